@@ -1,0 +1,3 @@
+from fedkeel.cli import main
+
+main(prog_name="fedkeel")

@@ -1,0 +1,171 @@
+"""Drives the round machine.
+
+The machine is touched only on the event loop, so it needs no lock. Its effects are carried out
+one at a time in a worker thread, so the loop goes on receiving while updates are combined.
+"""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fedkeel.aggregator.keeper import Download, ModelKeeper
+from fedkeel.aggregator.metrics import RunMetrics
+from fedkeel.aggregator.roster import Roster
+from fedkeel.aggregator.summary import summarize
+from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Ending, Fold, RoundMachine
+from fedkeel.rounds.tasks import Kind, Report, Verdict
+from fedkeel.spec.changes import frozen_changes
+from fedkeel.spec.members import members
+from fedkeel.spec.schema import Federation
+from fedkeel.status.live import RunStatus
+from fedkeel.storage.records import StorageError
+from fedkeel.tensors.key import trained_key
+from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.stored import StoredTensor
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Coordinator:
+    def __init__(self, federation: Federation, keeper: ModelKeeper) -> None:
+        self.id = uuid.uuid4().hex
+        self.federation = federation
+        self.members = members(federation.spec)
+        self.keeper = keeper
+        self.roster = Roster()
+        self.metrics = RunMetrics(federation, self.roster.connected)
+        self.machine = RoundMachine(federation.spec, time.monotonic())
+        self.download: Download | None = None
+        self.changed = asyncio.Event()
+        """Set, and replaced by a new event, whenever the status may have changed."""
+        self._problems: dict[tuple[str, Kind], Report] = {}
+        self._warnings: list[str] = []
+        self._offered_layout: Layout | None = None
+        self._effects: asyncio.Queue[Effect] = asyncio.Queue()
+        self._worker = ThreadPoolExecutor(1, "keeper")
+
+    async def resume(self) -> None:
+        """Go on from the last commit, if there is one. A store that cannot be used fails the run."""
+        spec = self.federation.spec
+        try:
+            run = await self._call(self.keeper.load)
+        except (StorageError, OSError) as error:
+            self.fail_on_storage(error)
+            return
+        if run is None:
+            return
+        self.download = await self._call(lambda: self.keeper.encode(run.record))
+        self.machine = RoundMachine(spec, time.monotonic(), run.record.progress, self.download.model_id)
+        self.metrics.show(run.record)
+        self._warnings = run.warnings
+        for warning in run.warnings:
+            log.warning("%s", warning)
+        log.info("Resuming after round %d", run.record.progress.round)
+        if changes := "; ".join(frozen_changes(run.spec, spec)):
+            message = (
+                f"The stored run cannot go on with this manifest: {changes}. Undo that, or start a new run"
+            )
+            self.machine.ending = Ending(False, "FrozenFieldChanged", message)
+        self._announce()
+
+    async def work(self) -> None:
+        """Carry out effects until cancelled. Raises Superseded if another aggregator has committed."""
+        try:
+            while True:
+                await self._carry_out(await self._effects.get())
+        except OSError as error:
+            self.fail_on_storage(error)
+            await asyncio.Event().wait()
+
+    async def close(self) -> None:
+        await self._call(self.keeper.close)
+        self._worker.shutdown()
+
+    def accept(self, site: str, report: Report, upload: tuple[Layout, list[StoredTensor]] | None) -> Verdict:
+        """Count a screened report and its whole upload, unless the task is settled already."""
+        order = report.order
+        verdict = self.machine.verdict(site, order)
+        if order.kind is Kind.TRAIN:
+            self.metrics.count_update(report.outcome if verdict is Verdict.COUNTED else verdict)
+        if verdict is not Verdict.COUNTED:
+            return verdict
+        if upload and (order.kind is Kind.INITIALIZE or report.weight > 0):
+            self._offered_layout, tensors = upload
+            self.keeper.db.cache({trained_key(t.info.name, order.round).from_site(site): t for t in tensors})
+        if report.outcome.failed:
+            log.warning("%s failed at %s (attempt %d): %s", site, order, order.attempt, report.message)
+            self._problems[site, order.kind] = report
+        else:
+            self._problems.pop((site, order.kind), None)
+        for effect in self.machine.report(site, report):
+            self._effects.put_nowait(effect)
+        if self.machine.ending:
+            self._announce()
+        else:
+            self.roster.wake(site)
+            self.touch()
+        return verdict
+
+    def transferred(self, *, bytes_up: int = 0, bytes_down: int = 0) -> None:
+        self.machine.transferred(bytes_up=bytes_up, bytes_down=bytes_down)
+        self.metrics.count_transfer(bytes_up, bytes_down)
+
+    def fail_on_storage(self, error: Exception) -> None:
+        self.machine.ending = Ending(
+            False, "StorageFailed", f"The aggregator cannot use its storage: {error}"
+        )
+        self._announce()
+
+    def status(self) -> RunStatus:
+        problems = {site: report for (site, _), report in self._problems.items()}
+        return summarize(
+            self.federation,
+            self.machine,
+            list(self.members),
+            self.roster.connected(),
+            problems,
+            self._warnings,
+        )
+
+    def touch(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    async def _carry_out(self, effect: Effect) -> None:
+        keeper = self.keeper
+        match effect:
+            case Fold(round, site, weight):
+                await self._call(lambda: keeper.fold(round, site, weight))
+            case Adopt(site):
+                if (layout := self._offered_layout) is None:
+                    raise RuntimeError("no initial model was uploaded")
+                await self._call(lambda: keeper.adopt(site, layout))
+                await self._carry_out(self.machine.model_ready(time.monotonic()))
+            case Combine(round, weights):
+                self.download = None
+                note = await self._call(lambda: keeper.combine(round, weights))
+                await self._carry_out(self.machine.model_ready(time.monotonic(), note))
+            case Commit(progress):
+                record = await self._call(lambda: keeper.commit(progress, time.time()))
+                if not progress.scored:
+                    self.download = await self._call(lambda: keeper.encode(record))
+                    log.info("Committed round %d of %d", progress.round, self.federation.spec.rounds)
+                    if progress.round:
+                        self.metrics.time_round(progress.line.seconds)
+                self.metrics.show(record)
+                self.machine.committed(record.model.content_id)
+                self._announce()
+
+    def _announce(self) -> None:
+        if ending := self.machine.ending:
+            log.log(logging.INFO if ending.succeeded else logging.ERROR, "%s", ending.message)
+        self.roster.wake_all()
+        self.touch()
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._worker, function)

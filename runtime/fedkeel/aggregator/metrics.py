@@ -1,0 +1,109 @@
+"""The round metrics. Their names are public: docs/monitoring.md lists them."""
+
+from collections.abc import Callable, Iterable, Iterator, Set
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from fedkeel.rounds.tasks import Outcome, Verdict
+from fedkeel.spec.members import members
+from fedkeel.spec.schema import Federation
+from fedkeel.status.history import HistoryLine, ScoredTask
+from fedkeel.storage.records import CommitRecord
+
+_ROUND_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000)
+_OUTCOMES = (Outcome.OK, Outcome.EMPTY, Outcome.EXCEPTION, Outcome.REFUSED, Verdict.DUPLICATE, Verdict.LATE)
+
+
+class RunMetrics(Collector):
+    """Gauges are read from one commit, so a scrape never mixes two rounds."""
+
+    def __init__(self, federation: Federation, connected: Callable[[], Set[str]]) -> None:
+        self._name = name = federation.metadata.name
+        self._rounds = federation.spec.rounds
+        self._sites = list(members(federation.spec))
+        self._connected = connected
+        self._record: CommitRecord | None = None
+        self.registry = registry = CollectorRegistry()
+        updates = Counter(
+            "fedkeel_updates", "Training results, by outcome.", ["federation", "outcome"], registry=registry
+        )
+        transfer = Counter(
+            "fedkeel_transfer_bytes",
+            "Bytes from (up) and to (down) sites.",
+            ["federation", "direction"],
+            registry=registry,
+        )
+        self._updates = {str(outcome): updates.labels(name, outcome) for outcome in _OUTCOMES}
+        self._up, self._down = transfer.labels(name, "up"), transfer.labels(name, "down")
+        self._duration = Histogram(
+            "fedkeel_round_duration_seconds",
+            "Time from one model to the next.",
+            ["federation"],
+            buckets=_ROUND_SECONDS,
+            registry=registry,
+        ).labels(name)
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def show(self, record: CommitRecord) -> None:
+        self._record = record
+
+    def time_round(self, seconds: float) -> None:
+        self._duration.observe(seconds)
+
+    def count_update(self, outcome: str) -> None:
+        self._updates[outcome].inc()
+
+    def count_transfer(self, bytes_up: int, bytes_down: int) -> None:
+        self._up.inc(bytes_up)
+        self._down.inc(bytes_down)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        record, connected = self._record, self._connected()
+        lines: list[tuple[ScoredTask, HistoryLine]] = [("train", record.progress.line)] if record else []
+        if record and record.progress.last_scored:
+            lines.append(("evaluate", record.progress.last_scored))
+        yield self._gauge(
+            "rounds_completed", "Rounds committed.", [], [([], record.progress.round if record else 0)]
+        )
+        yield self._gauge("rounds_target", "The spec's rounds.", [], [([], self._rounds)])
+        yield self._gauge(
+            "last_commit_timestamp_seconds",
+            "When the last commit was made.",
+            [],
+            [([], record.time)] if record else [],
+        )
+        yield self._gauge(
+            "model_metric",
+            "The weighted mean of a learner's metric.",
+            ["task", "metric"],
+            (([task, name], value) for task, line in lines for name, value in getattr(line, task).items()),
+        )
+        yield self._gauge(
+            "site_metric",
+            "A learner's metric at one site.",
+            ["site", "task", "metric"],
+            (
+                ([site, task, name], value)
+                for task, line in lines
+                for site, results in line.sites.items()
+                if task in results
+                for name, value in results[task].metrics.items()
+            ),
+        )
+        yield self._gauge(
+            "site_connected",
+            "1 while the site is connected.",
+            ["site"],
+            (([s], s in connected) for s in self._sites),
+        )
+
+    def _gauge(
+        self, name: str, help: str, labels: list[str], samples: Iterable[tuple[list[str], float]]
+    ) -> GaugeMetricFamily:
+        family = GaugeMetricFamily(f"fedkeel_{name}", help, labels=["federation", *labels])
+        for values, value in samples:
+            family.add_metric([self._name, *values], value)
+        return family

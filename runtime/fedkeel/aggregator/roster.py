@@ -1,0 +1,53 @@
+"""Who is connected. Of two copies of a site, the one that joined later wins."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+_REMEMBERED_INSTANCES = 16
+
+
+@dataclass(eq=False)
+class Session:
+    """One open Join call."""
+
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    replaced: bool = False
+
+
+class Roster:
+    def __init__(self) -> None:
+        self._sessions: dict[str, Session] = {}
+        self._instances: dict[str, deque[str]] = {}
+
+    def connected(self) -> set[str]:
+        return set(self._sessions)
+
+    def is_outdated(self, site: str, instance: str) -> bool:
+        seen = self._instances.get(site, ())
+        return instance in seen and instance != seen[-1]
+
+    @contextmanager
+    def session(self, site: str, instance: str) -> Iterator[Session]:
+        seen = self._instances.setdefault(site, deque(maxlen=_REMEMBERED_INSTANCES))
+        if instance not in seen:
+            seen.append(instance)
+        if earlier := self._sessions.get(site):
+            earlier.replaced = True
+            earlier.wake.set()
+        session = self._sessions[site] = Session()
+        try:
+            yield session
+        finally:
+            if self._sessions.get(site) is session:
+                del self._sessions[site]
+
+    def wake(self, site: str) -> None:
+        if session := self._sessions.get(site):
+            session.wake.set()
+
+    def wake_all(self) -> None:
+        for session in self._sessions.values():
+            session.wake.set()

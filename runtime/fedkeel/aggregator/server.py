@@ -1,0 +1,81 @@
+"""An aggregator's life: bind, resume, serve until released."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from prometheus_client import start_http_server
+
+from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.keeper import ModelKeeper
+from fedkeel.aggregator.service import ControlService, SiteService
+from fedkeel.pki.credentials import Credentials
+from fedkeel.process import Exit, first_finished
+from fedkeel.spec.schema import Federation
+from fedkeel.storage.commits import Superseded
+from fedkeel.tensors.staging import Staging
+from fedkeel.transport.channels import bind_server
+
+log = logging.getLogger(__name__)
+
+_STOP_GRACE_SECONDS = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    store: Path
+    scratch: Path
+    listen: str
+    metrics_listen: tuple[str, int] | None = None
+    export: Path | None = None
+    linger_seconds: float = 0
+    staging_bytes: int = 128 * 2**20
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    metrics_port: int | None
+    finished: asyncio.Task[Exit]
+
+
+@asynccontextmanager
+async def serve(
+    federation: Federation, credentials: Credentials, settings: Settings
+) -> AsyncIterator[Server]:
+    async with AsyncExitStack() as stack:
+        # Bind first, so that a second aggregator on the same port stops before it touches the store.
+        server, port = bind_server(settings.listen, credentials)
+        coordinator = Coordinator(federation, ModelKeeper(federation.spec, settings.store, settings.export))
+        stack.push_async_callback(coordinator.close)
+        metrics_port = None
+        if settings.metrics_listen:
+            host, wanted_port = settings.metrics_listen
+            exporter, _ = start_http_server(wanted_port, host, coordinator.metrics.registry)
+            stack.callback(exporter.server_close)
+            stack.callback(exporter.shutdown)
+            metrics_port = exporter.server_port
+        control = ControlService(coordinator)
+        sites = SiteService(coordinator, Staging(settings.staging_bytes, settings.scratch))
+        server.add_generic_rpc_handlers([sites.handler(), control.handler()])
+        await coordinator.resume()
+        await server.start()
+        stack.push_async_callback(server.stop, _STOP_GRACE_SECONDS)
+        log.info("Federation %s is listening on port %d", federation.metadata.name, port)
+        finished = asyncio.create_task(_run(coordinator, control, settings.linger_seconds))
+        stack.callback(finished.cancel)
+        yield Server(port, metrics_port, finished)
+
+
+async def _run(coordinator: Coordinator, control: ControlService, linger_seconds: float) -> Exit:
+    try:
+        await first_finished(coordinator.work(), control.released.wait())
+    except Superseded as error:
+        log.error("Stopping: %s", error)
+        return Exit.RETRY
+    # Prometheus gets a last scrape, and late sites are told to stop.
+    await asyncio.sleep(linger_seconds)
+    return Exit.DONE

@@ -1,0 +1,221 @@
+"""The gRPC handlers. Each one checks the caller's certificate first."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.pki.credentials import OBSERVER_NAME
+from fedkeel.rounds.screening import screen
+from fedkeel.rounds.tasks import Outcome, Report, Verdict
+from fedkeel.tensors.dtypes import TensorError
+from fedkeel.tensors.key import trained_key
+from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.staging import Staging
+from fedkeel.tensors.stored import StoredTensor
+from fedkeel.transport import chunks, messages
+from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.messages import ProtocolError
+
+log = logging.getLogger(__name__)
+Context = grpc.aio.ServicerContext[Any, Any]
+Code = grpc.StatusCode
+
+_CONCURRENT_TRANSFERS = 4
+"""In each direction, for models of more than one chunk. It bounds what gRPC buffers."""
+_CHUNK_TIMEOUT_SECONDS = 120
+"""A transfer that stalls for this long gives up its place; the site starts it again."""
+_STATUS_INTERVAL_SECONDS = 0.1
+
+
+class SiteService:
+    def __init__(self, coordinator: Coordinator, staging: Staging) -> None:
+        self._coordinator = coordinator
+        self._staging = staging
+        self._uploads = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
+        self._downloads = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        return grpc.method_handlers_generic_handler(
+            messages.AGGREGATOR_SERVICE,
+            {
+                "Join": grpc.unary_stream_rpc_method_handler(
+                    self._join, pb.JoinRequest.FromString, pb.Directive.SerializeToString
+                ),
+                "Download": grpc.unary_stream_rpc_method_handler(
+                    self._download, pb.DownloadRequest.FromString
+                ),
+                "Submit": grpc.stream_stream_rpc_method_handler(
+                    self._submit, None, pb.Receipt.SerializeToString
+                ),
+            },
+        )
+
+    async def _authorize(self, context: Context) -> tuple[str, str]:
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+        site, instance = metadata.get(messages.SITE_HEADER, ""), metadata.get(messages.INSTANCE_HEADER, "")
+        await _require_name(context, site)
+        if site not in self._coordinator.members:
+            await _refuse(context, f"{site!r} is not in spec.collaborators of this federation")
+        if self._coordinator.roster.is_outdated(site, instance):
+            await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
+        return site, instance
+
+    async def _join(self, request: pb.JoinRequest, context: Context) -> None:
+        site, instance = await self._authorize(context)
+        if request.protocol_version != messages.PROTOCOL_VERSION:
+            await context.abort(
+                Code.UNIMPLEMENTED,
+                f"{site} speaks protocol {request.protocol_version} and the aggregator speaks "
+                f"{messages.PROTOCOL_VERSION}; install the same fedkeel release on both",
+            )
+        coordinator = self._coordinator
+        member = coordinator.members[site]
+        welcome = messages.Welcome(
+            member.index, member.count, coordinator.federation.spec.seed, member.config
+        )
+        log.info("%s joined", site)
+        try:
+            with coordinator.roster.session(site, instance) as session:
+                coordinator.touch()
+                if not coordinator.machine.ending:
+                    await context.write(messages.write_directive(welcome))
+                while not (ending := coordinator.machine.ending):
+                    session.wake.clear()
+                    if session.replaced:
+                        await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
+                    assignment = messages.Assignment(coordinator.machine.orders_for(site), coordinator.id)
+                    await context.write(messages.write_directive(assignment))
+                    await session.wake.wait()
+                # The reason may quote another site's exception, which is not this site's business.
+                stop = messages.Stop("The run has succeeded" if ending.succeeded else "The run has failed")
+                await context.write(messages.write_directive(stop))
+        finally:
+            log.info("%s left", site)
+            coordinator.touch()
+
+    async def _download(self, request: pb.DownloadRequest, context: Context) -> None:
+        await self._authorize(context)
+        download = self._coordinator.download
+        if download is None or download.model_id != request.model_id:
+            await context.abort(Code.NOT_FOUND, f"model {request.model_id!r:.40} is not the current one")
+        async with (
+            self._downloads if len(download.chunks) > 1 else contextlib.nullcontext(),
+            _transfer(context),
+        ):
+            for content in download.chunks:
+                # Counted first: the site's report may close the step before the write returns.
+                self._coordinator.transferred(bytes_down=len(content))
+                async with asyncio.timeout(_CHUNK_TIMEOUT_SECONDS):
+                    await context.write(content)
+
+    async def _submit(self, _: AsyncIterator[bytes], context: Context) -> None:
+        site, _instance = await self._authorize(context)
+        coordinator, upload = self._coordinator, None
+        async with _transfer(context):
+            first = await self._read(context)
+            sent = messages.read_report(first.fields.report)
+            report = screen(sent)
+            if report.has_tensors and coordinator.machine.verdict(site, report.order) is Verdict.COUNTED:
+                try:
+                    upload = await self._receive(site, report, first, context)
+                except (TensorError, ProtocolError) as error:
+                    report = screen(Report(report.order, Outcome.REFUSED, message=str(error)))
+                except TimeoutError:
+                    raise
+                except OSError as error:
+                    coordinator.fail_on_storage(error)
+        await self._authorize(context)
+        verdict = coordinator.accept(site, report, upload)
+        # The staging buffer should come free when the update is folded, not when this call ends.
+        del upload
+        refusal = report.message if report.outcome is not sent.outcome else ""
+        await context.write(messages.write_receipt(messages.Receipt(verdict, coordinator.id, refusal)))
+
+    async def _receive(
+        self, site: str, report: Report, first: chunks.Chunk, context: Context
+    ) -> tuple[Layout, list[StoredTensor]]:
+        keeper = self._coordinator.keeper
+        unpacker = chunks.Unpacker(
+            keeper.codec,
+            lambda name: trained_key(name, report.order.round, site),
+            keeper.layout,
+            self._staging.allocate,
+            require_finite=True,
+        )
+        unpacker.feed(first)
+        if not unpacker.complete:
+            async with self._uploads:
+                await context.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
+                while not unpacker.complete:
+                    unpacker.feed(await self._read(context))
+        return unpacker.result()
+
+    async def _read(self, context: Context) -> chunks.Chunk:
+        async with asyncio.timeout(_CHUNK_TIMEOUT_SECONDS):
+            content = await context.read()
+        if not isinstance(content, bytes):
+            # A cut connection looks the same, so it does not cost the site an attempt.
+            await context.abort(Code.DATA_LOSS, "the upload ended early, so it was not counted")
+        self._coordinator.transferred(bytes_up=len(content))
+        return chunks.parse(content)
+
+
+class ControlService:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self.released = asyncio.Event()
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        return grpc.method_handlers_generic_handler(
+            messages.CONTROL_SERVICE,
+            {
+                "Watch": grpc.unary_stream_rpc_method_handler(
+                    self._watch, pb.WatchRequest.FromString, pb.Status.SerializeToString
+                ),
+                "Release": grpc.unary_unary_rpc_method_handler(
+                    self._release, pb.ReleaseRequest.FromString, pb.ReleaseReply.SerializeToString
+                ),
+            },
+        )
+
+    async def _watch(self, _: pb.WatchRequest, context: Context) -> None:
+        await _require_name(context, OBSERVER_NAME)
+        while True:
+            changed = self._coordinator.changed
+            await context.write(pb.Status(json=self._coordinator.status().to_json()))
+            # Changes that come faster than this are sent as one.
+            await asyncio.sleep(_STATUS_INTERVAL_SECONDS)
+            await changed.wait()
+
+    async def _release(self, _: pb.ReleaseRequest, context: Context) -> pb.ReleaseReply:
+        await _require_name(context, OBSERVER_NAME)
+        if not self._coordinator.machine.ending:
+            await context.abort(Code.FAILED_PRECONDITION, "the run has not ended")
+        self.released.set()
+        return pb.ReleaseReply()
+
+
+async def _require_name(context: Context, claimed: str) -> None:
+    names = [name.decode() for name in context.auth_context().get("x509_common_name", ())]
+    if names != [claimed]:
+        await _refuse(context, f"the certificate is for {', '.join(names)!r}, not for {claimed!r:.80}")
+
+
+async def _refuse(context: Context, reason: str) -> None:
+    log.warning("Refused a call from %s: %s", context.peer(), reason)
+    await context.abort(Code.PERMISSION_DENIED, reason)
+
+
+@contextlib.asynccontextmanager
+async def _transfer(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except ProtocolError as error:
+        await context.abort(Code.INVALID_ARGUMENT, str(error))
+    except TimeoutError:
+        await context.abort(Code.DEADLINE_EXCEEDED, f"no chunk moved for {_CHUNK_TIMEOUT_SECONDS} s")

@@ -1,0 +1,89 @@
+"""Says how a run stands: whom it waits for, and why."""
+
+from collections.abc import Mapping, Sequence, Set
+
+from fedkeel.rounds.machine import RoundMachine
+from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.tasks import Report
+from fedkeel.spec.schema import Federation
+from fedkeel.status.live import MAX_LISTED_SITES, Collaborators, Metrics, Phase, RunStatus, SiteStatus
+
+_NAMES_IN_A_MESSAGE = 3
+
+
+def summarize(
+    federation: Federation,
+    machine: RoundMachine,
+    sites: Sequence[str],
+    connected: Set[str],
+    problems: Mapping[str, Report],
+    warnings: Sequence[str],
+) -> RunStatus:
+    progress = machine.progress
+    scored = progress and progress.last_scored
+    tasks = {site: orders[0] for site in sites if (orders := machine.orders_for(site))}
+    by_interest = sorted(sites, key=lambda site: (site not in problems, site in connected, site not in tasks))
+    listed = sorted(by_interest[:MAX_LISTED_SITES])
+    phase: Phase
+    if ending := machine.ending:
+        phase, reason, message = "Succeeded" if ending.succeeded else "Failed", ending.reason, ending.message
+    else:
+        phase = "Running" if progress else "Pending"
+        reason, message = _describe_wait(progress, federation.spec.rounds, list(tasks), connected)
+    return RunStatus(
+        generation=federation.metadata.generation,
+        phase=phase,
+        reason=reason,
+        message=message,
+        round=progress.round if progress else 0,
+        metrics=Metrics(
+            train=progress.line.train if progress else {}, evaluate=scored.evaluate if scored else {}
+        ),
+        best=progress.best if progress else None,
+        collaborators=Collaborators(
+            total=len(sites),
+            connected=len(connected),
+            sites=[
+                SiteStatus(
+                    name=site,
+                    connected=site in connected,
+                    task=tasks[site].kind if site in tasks else None,
+                    problem=f"{problems[site].order}: {problems[site].message}" if site in problems else None,
+                )
+                for site in listed
+            ],
+        ),
+        tracebacks={s: problems[s].traceback for s in listed if s in problems and problems[s].traceback},
+        warnings=[*warnings, *_missing_metric(federation, progress)],
+    )
+
+
+def _describe_wait(
+    progress: Progress | None, rounds: int, busy: Sequence[str], connected: Set[str]
+) -> tuple[str, str]:
+    if progress is None:
+        step = "Initial model"
+    else:
+        step = f"Round {progress.round + 1} of {rounds}" if progress.round < rounds else "Closing evaluation"
+    if absent := [site for site in busy if site not in connected]:
+        return "WaitingForSites", f"{step}: waiting for {_some(absent)} to connect"
+    return "Training", f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"
+
+
+def _missing_metric(federation: Federation, progress: Progress | None) -> list[str]:
+    if not progress or progress.best or not (line := progress.last_scored):
+        return []
+    rule = federation.spec.evaluation.best
+    if not rule and not line.evaluate:
+        return []
+    wanted = f"{rule.metric!r}" if rule else "'accuracy' or 'loss'"
+    reported = _some([repr(name) for name in line.evaluate]) or "nothing"
+    return [
+        f"No best model is chosen, so the last one stands in: evaluate reports {reported}, "
+        f"and spec.evaluation.best.metric is {wanted}"
+    ]
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMES_IN_A_MESSAGE
+    return ", ".join(names[:_NAMES_IN_A_MESSAGE]) + (f" and {rest} more" if rest > 0 else "")

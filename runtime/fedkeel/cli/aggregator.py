@@ -1,0 +1,54 @@
+import tempfile
+from pathlib import Path
+
+import click
+
+from fedkeel.cli.manifest import load_or_exit
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command(hidden=True)
+@click.argument("file", type=_PATH)
+@click.option("--store", type=_PATH, required=True, help="The folder of the run's commits.")
+@click.option("--credentials", type=_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key.")
+@click.option("--listen", required=True, metavar="HOST:PORT")
+@click.option(
+    "--metrics-listen", type=(str, int), metavar="HOST PORT", help="Where to serve Prometheus metrics."
+)
+@click.option("--export", type=_PATH, help="A folder in which to keep the result files current.")
+@click.option("--scratch", type=_PATH, default=tempfile.gettempdir, help="A folder for updates that wait.")
+@click.option("--linger-seconds", type=float, default=0, help="How long to serve on once released.")
+@click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
+def aggregator(
+    file: Path,
+    store: Path,
+    credentials: Path,
+    listen: str,
+    metrics_listen: tuple[str, int] | None,
+    export: Path | None,
+    scratch: Path,
+    linger_seconds: float,
+    exit_with_stdin: bool,
+) -> None:
+    """Serve one federation. The operator and `fedkeel run` start this."""
+    from fedkeel.aggregator.server import Settings, serve
+    from fedkeel.cli.serving import serve_and_exit
+    from fedkeel.pki.credentials import Credentials
+    from fedkeel.process import Exit
+
+    federation = load_or_exit(file, Exit.FATAL)
+    settings = Settings(
+        store=store,
+        scratch=scratch,
+        listen=listen,
+        metrics_listen=metrics_listen,
+        export=export,
+        linger_seconds=linger_seconds,
+    )
+
+    async def activity(keys: Credentials) -> Exit:
+        async with serve(federation, keys, settings) as server:
+            return await server.finished
+
+    serve_and_exit(activity, credentials, exit_with_stdin)

@@ -1,0 +1,25 @@
+import sys
+from pathlib import Path
+
+import click
+
+
+@click.command(hidden=True)
+@click.argument("store", type=click.Path(path_type=Path))
+def export(store: Path) -> None:
+    """Write a store's result files to standard output as a tar archive. `kubectl fedkeel fetch` runs this."""
+    from fedkeel.storage.commits import CommitLog
+    from fedkeel.storage.folder import Folder
+    from fedkeel.storage.records import StorageError
+    from fedkeel.storage.results import write_archive
+
+    folder = Folder(store)
+    try:
+        run = CommitLog(folder).open()
+        if run is None:
+            raise click.ClickException("no model has been committed yet")
+        for warning in run.warnings:
+            click.echo(f"Warning: {warning}", err=True)
+        write_archive(folder, run, sys.stdout.buffer)
+    except (StorageError, OSError) as error:
+        raise click.ClickException(str(error)) from None

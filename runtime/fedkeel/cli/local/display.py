@@ -1,0 +1,155 @@
+"""Shows a run: a line per scored model, and on a terminal a live line below them."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.table import Column
+
+from fedkeel.spec.schema import Federation
+from fedkeel.status.history import HistoryLine
+from fedkeel.status.live import RunStatus
+from fedkeel.storage.results import BEST, HISTORY, LAST
+
+_METRICS_PER_LINE = 4
+_QUIET_SECONDS = 60
+"""Plain output says what the run waits for after this long without a line."""
+
+
+class Display:
+    def __init__(self, federation: Federation, output: Path) -> None:
+        self._federation = federation
+        self._output = output
+        # Markup is off because names and messages are the user's text.
+        self._out, self._err = (
+            Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+            for stderr in (False, True)
+        )
+        message = Column(no_wrap=True, overflow="ellipsis", ratio=1)
+        self._live = Progress(
+            SpinnerColumn(),
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False, table_column=message),
+            console=self._out,
+            transient=True,
+            expand=True,
+            disable=not self._out.is_interactive,
+        )
+        self._task = self._live.add_task("Starting", total=federation.spec.rounds)
+        self._started_at = self._printed_at = time.monotonic()
+        self._seen: set[str] = set()
+        self._history_bytes_read = 0
+        self._next_round = 0
+        self.status: RunStatus | None = None
+
+    def __enter__(self) -> Self:
+        spec = self._federation.spec
+        self._say(
+            f"Federation {self._federation.metadata.name} (sites: {spec.site_count}, rounds: {spec.rounds})"
+        )
+        if lines := self._new_history():
+            self._next_round = lines[-1].round + 1
+            self._say(f"Resuming the run in {self._output}")
+        self._history_bytes_read = 0
+        if not self._live.disable:
+            self._live.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if not self._live.disable:
+            self._live.stop()
+
+    def update(self, status: RunStatus) -> None:
+        self.status = status
+        self._live.update(self._task, completed=status.round, description=status.message)
+        for line in self._new_history():
+            if line.round >= self._next_round:
+                self._next_round = line.round + 1
+                self._show_round(line)
+        for site in status.collaborators.sites:
+            if site.problem:
+                self._warn_once(f"{site.name} failed at {site.problem}")
+        for text in (*status.tracebacks.values(), *status.warnings):
+            self._warn_once(text.rstrip())
+
+    def break_silence(self) -> None:
+        if self._live.disable and self.status and time.monotonic() - self._printed_at >= _QUIET_SECONDS:
+            self._say(self.status.message)
+
+    def warn(self, text: str) -> None:
+        # While the live line is up, only its own console can print without tearing it.
+        (self._out if self._live.live.is_started else self._err).print(text, style="yellow")
+
+    def fail(self, text: str) -> None:
+        self._err.print(text, style="red")
+
+    def summarize(self, status: RunStatus) -> None:
+        if status.phase != "Succeeded":
+            self.fail(f"Failed: {status.message}")
+            self._err.print(f"Logs are in {self._output / 'logs'}")
+            return
+        self._out.print(f"{status.message} in {time.monotonic() - self._started_at:.1f} s", style="green")
+        best = status.best
+        rows = {
+            BEST: f"{best.metric} {best.value:.4g}, from round {best.round}" if best else "the last model",
+            LAST: _numbers(status.metrics.evaluate) or f"from round {status.round}",
+            HISTORY: "every round's metrics",
+        }
+        for name, description in rows.items():
+            self._say(f"  {self._output / name}{' ' * (len(BEST) - len(name))}  {description}")
+
+    def _show_round(self, line: HistoryLine) -> None:
+        rounds = self._federation.spec.rounds
+        parts = [f"round {line.round:>{len(str(rounds))}}/{rounds}"]
+        parts += [
+            f"{task}: {_numbers(m)}" for task, m in (("train", line.train), ("evaluate", line.evaluate)) if m
+        ]
+        self._say("  ".join([*parts, f"{line.seconds:.2f} s" if line.round else "initial model"]))
+        if line.note:
+            self.warn(line.note)
+        for site, results in line.sites.items():
+            for task, result in results.items():
+                if result.message:
+                    self._warn_once(f"{site}, {task}: {result.message}")
+
+    def _new_history(self) -> list[HistoryLine]:
+        try:
+            with (self._output / HISTORY).open("rb") as file:
+                file.seek(self._history_bytes_read)
+                whole, newline, _ = file.read().rpartition(b"\n")
+            self._history_bytes_read += len(whole + newline)
+            return [HistoryLine.model_validate_json(line) for line in whole.splitlines()]
+        except (OSError, ValidationError):
+            # The aggregator writes the file anew when it starts.
+            self._history_bytes_read = 0
+            return []
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._seen:
+            self._seen.add(text)
+            self.warn(text)
+
+    def _say(self, text: str) -> None:
+        self._printed_at = time.monotonic()
+        self._out.print(text)
+
+
+def _numbers(metrics: Mapping[str, float]) -> str:
+    first = sorted(metrics, key=lambda name: name not in ("accuracy", "loss"))[:_METRICS_PER_LINE]
+    return ", ".join(f"{name} {metrics[name]:#.4g}" for name in first)

@@ -1,0 +1,93 @@
+"""Plays the operator's part on one machine: starts the processes, follows the run, ends them."""
+
+import asyncio
+import contextlib
+import signal
+from pathlib import Path
+
+from fedkeel.cli.local.display import Display
+from fedkeel.cli.local.supervisor import supervise
+from fedkeel.cli.local.workspace import Command, LaunchError, Workspace, open_workspace
+from fedkeel.process import first_finished
+from fedkeel.spec.schema import Federation
+from fedkeel.status.live import FINAL_PHASES
+from fedkeel.transport.channels import CallFailed
+from fedkeel.transport.observer import Observer
+
+_RETRY_SECONDS = 0.2
+_SILENCE_CHECK_SECONDS = 5
+_CLOSE_GRACE_SECONDS = 5
+
+
+def launch(federation: Federation, code: Path, output: Path, metrics_port: int | None) -> int:
+    """Return the command's exit code."""
+    display = Display(federation, output)
+    try:
+        with open_workspace(federation, code, output, metrics_port) as workspace, display:
+            number = asyncio.run(first_finished(_until_signalled(), _run(workspace, display)))
+    except LaunchError as error:
+        display.fail(f"Error: {error}")
+        return 1
+    if number or not display.status:
+        display.warn("Stopped. Every completed round is saved, and the same command resumes the run.")
+        return 128 + (number or signal.SIGINT)
+    display.summarize(display.status)
+    return {"RoundsCompleted": 0, "FrozenFieldChanged": 2}.get(display.status.reason, 1)
+
+
+async def _until_signalled() -> int | None:
+    numbers: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # nohup asks for SIGHUP to be ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, numbers.put_nowait, number)
+    return await numbers.get()
+
+
+async def _run(workspace: Workspace, display: Display) -> int | None:
+    def start(command: Command) -> asyncio.Task[None]:
+        return asyncio.create_task(
+            supervise(command, lambda: display.status.round if display.status else -1, display.warn)
+        )
+
+    observer = Observer(workspace.address, workspace.observer)
+    aggregator = start(workspace.aggregator)
+    sites = [start(command) for command in workspace.sites]
+    try:
+        await first_finished(
+            _follow(observer, display), _raise_first_error([aggregator, *sites]), _nudge(display)
+        )
+        # Connected sites have been told to stop, and are closing their learners.
+        await asyncio.wait(sites, timeout=_CLOSE_GRACE_SECONDS)
+        with contextlib.suppress(CallFailed):
+            await observer.release()
+            await aggregator
+    finally:
+        for task in (aggregator, *sites):
+            task.cancel()
+        await asyncio.gather(aggregator, *sites, return_exceptions=True)
+        await observer.close()
+    return None
+
+
+async def _follow(observer: Observer, display: Display) -> None:
+    """Return once the run has ended."""
+    while True:
+        with contextlib.suppress(CallFailed):
+            async for status in observer.watch():
+                display.update(status)
+                if status.phase in FINAL_PHASES:
+                    return
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _raise_first_error(tasks: list[asyncio.Task[None]]) -> None:
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    for task in done:
+        task.result()
+
+
+async def _nudge(display: Display) -> None:
+    while True:
+        await asyncio.sleep(_SILENCE_CHECK_SECONDS)
+        display.break_silence()

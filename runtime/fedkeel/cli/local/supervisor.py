@@ -1,0 +1,61 @@
+"""Keeps a process running, as a Job does, and leaves nothing of it behind."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+
+from fedkeel.cli.local.workspace import Command, LaunchError
+from fedkeel.process import Exit, describe_exit
+
+_DEATHS_IN_ONE_ROUND = 10
+_RESTART_SECONDS = 0.2
+_STOP_GRACE_SECONDS = 10
+_LOG_TAIL_BYTES = 2000
+
+
+async def supervise(
+    command: Command, current_round: Callable[[], int], notify: Callable[[str], None]
+) -> None:
+    """Return when the process has finished its work. Cancelling this stops the process."""
+    deaths, round = 0, current_round()
+    while (code := await _run_once(command)) != Exit.DONE:
+        deaths, round = (deaths + 1 if round == current_round() else 1), current_round()
+        what = f"{command.name} {describe_exit(code)}"
+        if code == Exit.FATAL or deaths >= _DEATHS_IN_ONE_ROUND:
+            raise LaunchError(
+                f"{what}, and restarting it does not help. {command.log} ends:\n{_tail(command)}"
+            )
+        notify(f"{what}; restarting it")
+        await asyncio.sleep(_RESTART_SECONDS)
+
+
+async def _run_once(command: Command) -> int:
+    with command.log.open("ab") as log:
+        # Its own session: Ctrl-C reaches only the launcher, and one signal reaches all that it started.
+        process = await asyncio.create_subprocess_exec(
+            *command.arguments,
+            env=command.environment,
+            stdin=asyncio.subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        return await process.wait()
+    finally:
+        try:
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
+                await asyncio.wait_for(process.wait(), _STOP_GRACE_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+
+
+def _tail(command: Command) -> str:
+    with command.log.open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        return log.read().decode(errors="replace").rstrip()

@@ -1,0 +1,124 @@
+"""The folders, certificates and command lines of a local run."""
+
+import errno
+import fcntl
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from fedkeel.pki.authority import Authority
+from fedkeel.pki.credentials import OBSERVER_NAME, Credentials
+from fedkeel.spec.members import members
+from fedkeel.spec.schema import Federation
+
+_HOST = "127.0.0.1"
+
+
+class LaunchError(Exception):
+    """The run cannot start or go on. The message says why."""
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    arguments: list[str]
+    environment: dict[str, str]
+    log: Path
+
+
+@dataclass(frozen=True)
+class Workspace:
+    address: str
+    observer: Credentials
+    aggregator: Command
+    sites: list[Command]
+
+
+@contextmanager
+def open_workspace(
+    federation: Federation, code: Path, output: Path, metrics_port: int | None
+) -> Iterator[Workspace]:
+    """Lock the output folder, and issue certificates that last as long as this launch."""
+    with ExitStack() as stack:
+        _lock(output, stack)
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
+        (private / "federation.json").write_text(federation.to_json(), encoding="utf-8")
+        now, output, sites = datetime.now(UTC), output.absolute(), members(federation.spec)
+        authority = Authority.create(now)
+        authority.issue_server([_HOST], now).write(private / "aggregator")
+        for site in sites:
+            authority.issue_client(site, now).write(private / "sites" / site)
+        address = f"{_HOST}:{_claim_port(0)}"
+        # Sites that each took every core would slow one another down many times over.
+        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // len(sites))), **os.environ}
+
+        def command(name: str, log: str, *arguments: object) -> Command:
+            words = [sys.executable, "-P", "-m", "fedkeel", *map(str, arguments), "--exit-with-stdin"]
+            return Command(name, words, environment, output / "logs" / log)
+
+        yield Workspace(
+            address,
+            authority.issue_client(OBSERVER_NAME, now),
+            command(
+                "the aggregator",
+                "aggregator.log",
+                *("aggregator", private / "federation.json", "--credentials", private / "aggregator"),
+                *("--listen", address, "--store", output / "store", "--export", output, "--scratch", output),
+                *(("--metrics-listen", _HOST, _claim_port(metrics_port)) if metrics_port else ()),
+            ),
+            [
+                command(
+                    f"site {site}",
+                    f"site-{site}.log",
+                    *("collaborator", "--site", site, "--credentials", private / "sites" / site),
+                    *(
+                        "--aggregator",
+                        address,
+                        "--entrypoint",
+                        federation.spec.learner.entrypoint,
+                        "--code",
+                        code,
+                    ),
+                    *("--state-dir", output / "sites" / site / "state"),
+                    *("--cache-dir", output / "sites" / site / "cache"),
+                )
+                for site in sites
+            ],
+        )
+
+
+def _lock(output: Path, stack: ExitStack) -> None:
+    try:
+        (output / "logs").mkdir(parents=True, exist_ok=True)
+        fcntl.flock(stack.enter_context((output / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise LaunchError(
+            f"another fedkeel run is using {output}; stop it, or choose another --output"
+        ) from None
+    except OSError as error:
+        # Some network file systems have no locks. The store still lets only one aggregator commit.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            raise LaunchError(
+                f"cannot write to {output} ({error.strerror}); choose another --output"
+            ) from None
+
+
+def _claim_port(port: int) -> int:
+    """Check that a port is free; 0 finds one."""
+    try:
+        with socket.create_server((_HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise LaunchError(
+            f"cannot listen on port {port} ({os.strerror(error.errno or 0)}); choose another"
+        ) from None
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

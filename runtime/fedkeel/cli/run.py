@@ -1,0 +1,39 @@
+import sys
+from pathlib import Path
+
+import click
+
+from fedkeel.cli.manifest import load_or_exit
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Where the run and its results are kept.  [default: runs/NAME]",
+)
+@click.option(
+    "--metrics-port",
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="Serve Prometheus metrics on this loopback port.",
+)
+def run(file: Path, output: Path | None, metrics_port: int | None) -> None:
+    """Run a federation as local processes.
+
+    Leaves last.safetensors, best.safetensors and history.jsonl in DIR. The same command resumes an
+    interrupted run. Exits 0 if the run succeeded, 1 if it failed, and 2 if the manifest is bad.
+
+    \b
+    Example:
+      fedkeel run examples/digits/federation.yaml --output runs/digits
+    """
+    federation = load_or_exit(file)
+
+    from fedkeel.cli.local.launcher import launch
+
+    folder = output or Path("runs", federation.metadata.name)
+    sys.exit(launch(federation, file.absolute().parent, folder, metrics_port))

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+import click
+
+from fedkeel.cli.manifest import load_or_exit
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+def validate(file: Path) -> None:
+    """Check a manifest without running it. Exits 0 if it is valid, else 2.
+
+    \b
+    Example:
+      fedkeel validate federation.yaml
+    """
+    federation = load_or_exit(file)
+    name, spec = federation.metadata.name, federation.spec
+    click.echo(f"{file}: Federation {name} is valid (sites: {spec.site_count}, rounds: {spec.rounds})")

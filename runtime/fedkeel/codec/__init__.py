@@ -1,0 +1,1 @@
+"""The TensorCodec, and one module per pipeline."""

@@ -1,0 +1,93 @@
+"""What a collaborator and its learner's process pass to each other.
+
+Messages are lines of JSON on a socket pair. Tensors lie in two shared buffers, one each way.
+"""
+
+import mmap
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from fedkeel.rounds.tasks import Order, Report
+from fedkeel.tensors.dtypes import Bytes
+
+ABORT_GRACE_SECONDS = 3
+"""How long a learner has to return from an aborted task, or to close."""
+
+Rows = list[tuple[str, str, tuple[int, ...], bool]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerSource:
+    """Where a site finds its learner and keeps its files. None of it comes over the wire."""
+
+    site: str
+    entrypoint: str
+    code: Path | None
+    state_dir: Path
+    cache_dir: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    source: LearnerSource
+    index: int
+    count: int
+    seed: int
+    config: dict[str, Any]
+    type: Literal["build"] = "build"
+
+
+@dataclass(frozen=True)
+class Run:
+    order: Order
+    layout: Rows | None
+    """Of the model in the inbox."""
+    type: Literal["run"] = "run"
+
+
+@dataclass(frozen=True)
+class Abort:
+    type: Literal["abort"] = "abort"
+
+
+@dataclass(frozen=True)
+class Done:
+    report: Report
+    layout: Rows | None = None
+    """Of the model in the outbox, when it is the initial one."""
+
+
+Request = Build | Run | Abort
+REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
+DONE = TypeAdapter(Done)
+
+
+class SharedBuffer:
+    """A nameless file that both processes map. It is reused, and grows when it has to."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._mapped: Bytes = np.empty(0, np.uint8)
+
+    @classmethod
+    def create(cls) -> Self:
+        if hasattr(os, "memfd_create"):
+            return cls(os.memfd_create("fedkeel"))
+        with tempfile.TemporaryFile() as file:
+            return cls(os.dup(file.fileno()))
+
+    def view(self, nbytes: int) -> Bytes:
+        if len(self._mapped) < nbytes:
+            if os.fstat(self.descriptor).st_size < nbytes:
+                os.ftruncate(self.descriptor, nbytes)
+            self._mapped = np.frombuffer(mmap.mmap(self.descriptor, nbytes), np.uint8)
+        return self._mapped[:nbytes]
+
+    def close(self) -> None:
+        os.close(self.descriptor)

@@ -1,0 +1,116 @@
+"""Runs the learner in a child process, and starts another when that one dies or will not stop."""
+
+import asyncio
+import contextlib
+import socket
+import sys
+from dataclasses import dataclass
+
+from fedkeel.collaborator.exchange import (
+    ABORT_GRACE_SECONDS,
+    DONE,
+    REQUEST,
+    Abort,
+    Build,
+    Done,
+    Request,
+    Run,
+    SharedBuffer,
+)
+from fedkeel.process import describe_exit, first_finished
+from fedkeel.rounds.tasks import Outcome, Report
+
+_MAX_LINE_BYTES = 2**28
+
+
+@dataclass
+class _Child:
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    build: Build
+
+    def send(self, request: Request) -> None:
+        self.writer.write(REQUEST.dump_json(request) + b"\n")
+
+    async def reply(self) -> Done | None:
+        """None if the process ended. Its children may hold the socket open, so its exit is watched too."""
+        with contextlib.suppress(ConnectionError):
+            line: object = await first_finished(self.reader.readline(), self.process.wait())
+            if isinstance(line, bytes) and line.endswith(b"\n"):
+                return DONE.validate_json(line)
+        return None
+
+
+class LearnerHost:
+    """One caller at a time."""
+
+    def __init__(self) -> None:
+        self.inbox = SharedBuffer.create()
+        self.outbox = SharedBuffer.create()
+        self._child: _Child | None = None
+
+    async def prepare(self, build: Build) -> _Child:
+        """Make sure that a process with this learner is running, or on its way."""
+        child = self._child
+        if child is None or child.process.returncode is not None or child.build != build:
+            await self._stop()
+            child = self._child = await self._spawn(build)
+            child.send(build)
+        return child
+
+    async def run(self, build: Build, request: Run) -> Done:
+        """Cancelling this aborts the task."""
+        child = await self.prepare(build)
+        child.send(request)
+        try:
+            done = await child.reply()
+        except asyncio.CancelledError:
+            await self._abort(child)
+            raise
+        if done:
+            return done
+        await self._stop()
+        message = f"the learner's process {describe_exit(await child.process.wait())}; see the site's log"
+        return Done(Report(request.order, Outcome.EXCEPTION, message=message))
+
+    async def close(self) -> None:
+        await self._stop()
+        self.inbox.close()
+        self.outbox.close()
+
+    async def _abort(self, child: _Child) -> None:
+        child.send(Abort())
+        returned = False
+        try:
+            with contextlib.suppress(TimeoutError):
+                returned = bool(await asyncio.wait_for(child.reply(), ABORT_GRACE_SECONDS))
+        finally:
+            if not returned:
+                await self._stop(grace_seconds=0)
+
+    async def _stop(self, grace_seconds: float = ABORT_GRACE_SECONDS) -> None:
+        child, self._child = self._child, None
+        if child is None:
+            return
+        child.writer.close()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(child.process.wait(), grace_seconds)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                child.process.kill()
+        await child.process.wait()
+
+    async def _spawn(self, build: Build) -> _Child:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            descriptors = (theirs.fileno(), self.inbox.descriptor, self.outbox.descriptor)
+            process = await asyncio.create_subprocess_exec(
+                # -P keeps the working folder off the import path; -u gets the learner's prints to the log.
+                *(sys.executable, "-P", "-u", "-m", "fedkeel.collaborator.worker", *map(str, descriptors)),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=descriptors,
+            )
+        reader, writer = await asyncio.open_connection(sock=ours, limit=_MAX_LINE_BYTES)
+        return _Child(process, reader, writer, build)

@@ -1,0 +1,1 @@
+"""Issuing certificates. Storing and presenting them is the callers' job."""

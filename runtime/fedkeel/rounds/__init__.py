@@ -1,0 +1,1 @@
+"""The round state machine. It has no socket, file, clock or lock: callers bring those."""

@@ -1,0 +1,22 @@
+"""The round machine's durable state: what it hands to a commit, and resumes from."""
+
+from fedkeel.status.history import Best, HistoryLine, Record
+
+
+class Progress(Record):
+    line: HistoryLine
+    """The newest model's. Its score comes with the next round, or with the closing evaluation."""
+    scored: bool = False
+    previous: HistoryLine | None = None
+    best: Best | None = None
+    state_rounds: dict[str, int] = {}
+    """By site, the last round whose saved state counts."""
+
+    @property
+    def round(self) -> int:
+        return self.line.round
+
+    @property
+    def last_scored(self) -> HistoryLine | None:
+        """The newest history line that will not change again."""
+        return self.line if self.scored else self.previous

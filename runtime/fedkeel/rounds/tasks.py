@@ -1,0 +1,86 @@
+"""The vocabulary that the aggregator and the sites share."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    INITIALIZE = "initialize"
+    EVALUATE = "evaluate"
+    TRAIN = "train"
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    UNSUPPORTED = "unsupported"
+    """The learner does not do this kind of task."""
+    EMPTY = "empty"
+    """The learner returned nothing."""
+    EXCEPTION = "exception"
+    REFUSED = "refused"
+    """What the learner returned cannot be used."""
+
+    @property
+    def failed(self) -> bool:
+        return self not in (Outcome.OK, Outcome.UNSUPPORTED)
+
+
+class Verdict(StrEnum):
+    """What becomes of a report."""
+
+    COUNTED = "counted"
+    DUPLICATE = "duplicate"
+    LATE = "late"
+
+
+@dataclass(frozen=True)
+class Order:
+    """A task as the aggregator issues it. Equal orders ask for the same work, across restarts too."""
+
+    kind: Kind
+    round: int
+    attempt: int = 1
+    model_id: str = ""
+    """Names the content of the model to start from."""
+    seed: int = 0
+    learning_rate: float | None = None
+    state_round: int = 0
+    """The last committed round in which this site saved state, or 0."""
+
+    @property
+    def model_round(self) -> int:
+        return self.round - 1 if self.kind is Kind.TRAIN else self.round
+
+    def __str__(self) -> str:
+        match self.kind:
+            case Kind.INITIALIZE:
+                return "making the initial model"
+            case Kind.EVALUATE:
+                return f"evaluating model {self.round}"
+            case Kind.TRAIN:
+                return f"training in round {self.round}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a task ended. Its tensors travel beside it."""
+
+    order: Order
+    outcome: Outcome
+    weight: float = 0.0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    saved_state: bool = False
+    message: str = ""
+    traceback: str = ""
+
+    @property
+    def has_tensors(self) -> bool:
+        return self.outcome is Outcome.OK and self.order.kind is not Kind.EVALUATE
+
+
+def task_seed(seed: int, round: int, site: str, kind: Kind) -> int:
+    """Changing this formula would change every user's results."""
+    digest = hashlib.sha256(f"{seed}/{round}/{site}/{kind}".encode()).digest()
+    return int.from_bytes(digest[:4], "big") >> 1

@@ -1,0 +1,1 @@
+"""The Federation schema and its loader. The CRD is generated from the schema."""

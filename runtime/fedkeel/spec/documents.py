@@ -1,0 +1,137 @@
+"""Turns the bytes of a manifest into the values that kubectl would send.
+
+kubectl reads YAML 1.1 with Go's library and then converts to JSON. That differs from PyYAML:
+`1e-3` is a number, `y` and `n` are booleans, dates and `1:30` stay text, `1.0` becomes the
+integer 1, and keys become text.
+"""
+
+import codecs
+import json
+import math
+import re
+from typing import Any, ClassVar
+
+import yaml
+
+from fedkeel import limits
+
+
+class DocumentError(ValueError):
+    """The file is not YAML or JSON that Kubernetes could take."""
+
+
+_TRUE = "y|Y|yes|Yes|YES|true|True|TRUE|on|On|ON"
+_FALSE = "n|N|no|No|NO|false|False|FALSE|off|Off|OFF"
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": f"{_TRUE}|{_FALSE}",
+    "int": r"[-+]?(0[xX]_*[0-9a-fA-F][0-9a-fA-F_]*|0[bB]_*[01][01_]*|0[oO]_*[0-7][0-7_]*|[0-9][0-9_]*)",
+    "float": r"[-+]?(\.[0-9][0-9_]*|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?"
+    r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+    "merge": "<<",
+}
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(_TAG + tag, re.compile(f"({pattern})$")) for tag, pattern in _SCALARS.items()]
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise DocumentError(
+                    f"line {key.start_mark.line + 1}: a key must be text, not a list or mapping"
+                )
+            if key.value in seen and key.tag != _TAG + "merge":
+                raise DocumentError(
+                    f"line {key.start_mark.line + 1}: {key.value!r} is given twice; remove one"
+                )
+            seen.add(key.value)
+        return node
+
+
+def _integer(_: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
+    text = node.value.replace("_", "")
+    if re.fullmatch(r"[-+]?0[0-7]+", text):
+        return int(text, 8)
+    return int(text, 10 if text.lstrip("+-").isdigit() else 0)
+
+
+_Loader.add_constructor(_TAG + "int", _integer)
+_Loader.add_constructor(_TAG + "bool", lambda _, node: node.value in _TRUE.split("|"))
+
+
+def read_documents(data: bytes) -> list[Any]:
+    """Return the file's documents as JSON values, leaving out empty ones."""
+    if len(data) > limits.MAX_MANIFEST_BYTES:
+        raise DocumentError(f"it is larger than the limit of {limits.MAX_MANIFEST_BYTES // 2**20} MiB")
+    try:
+        documents = _parse(_decode(data))
+        return [_to_json(document, "", 0) for document in documents if document is not None]
+    except RecursionError:
+        raise DocumentError(f"it nests deeper than the limit of {limits.MAX_MANIFEST_DEPTH}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise DocumentError(f"{line}not valid YAML: {error.problem}{hint}") from None
+    except DocumentError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:
+        raise DocumentError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _decode(data: bytes) -> str:
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DocumentError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def _parse(text: str) -> list[Any]:
+    try:
+        # YAML 1.1 refuses some JSON, such as JSON indented with tabs.
+        return [json.loads(text)]
+    except json.JSONDecodeError:
+        loader, documents = _Loader(text), []
+    while loader.check_node():
+        node = loader.get_node()
+        _count_values(node)
+        documents.append(loader.construct_document(node))  # type: ignore[no-untyped-call]
+    return documents
+
+
+def _count_values(root: yaml.Node | None) -> None:
+    """Refuse aliases that multiply, or refer to themselves, before anything is built from them."""
+    pending, count = [root], 0
+    while pending:
+        node = pending.pop()
+        count += 1
+        if count + len(pending) > limits.MAX_MANIFEST_VALUES:
+            raise DocumentError(
+                f"it holds over {limits.MAX_MANIFEST_VALUES} values once aliases are expanded"
+            )
+        if isinstance(node, yaml.MappingNode):
+            pending += [value for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+
+
+def _to_json(value: Any, path: str, depth: int) -> Any:
+    if depth > limits.MAX_MANIFEST_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        keys = [key if isinstance(key, str) else json.dumps(_to_json(key, path, depth)) for key in value]
+        return {k: _to_json(v, f"{path}.{k}", depth + 1) for k, v in zip(keys, value.values(), strict=True)}
+    if isinstance(value, list):
+        return [_to_json(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() and abs(value) < 2**63 else value
+    if value is None or isinstance(value, str | int):
+        return value
+    raise DocumentError(f"{path.lstrip('.')}: JSON cannot hold {value!r:.40}; put it in quotes")

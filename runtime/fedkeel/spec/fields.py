@@ -1,0 +1,53 @@
+"""Building blocks of the schema, and the marks from which the CRD's rules are generated."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class Section(BaseModel):
+    """A mapping in the manifest, as strict about types and unknown fields as the API server."""
+
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        # The API server treats a null as an absent field.
+        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Marks a field that cannot change during a run: CEL refuses the edit."""
+
+    shapes_result: bool = True
+    """Whether resuming from a commit made with another value is refused too."""
+
+
+def cel(*rules: tuple[str, str]) -> dict[str, Any]:
+    """Schema extras holding (rule, message) pairs. Each has a validator beside it that does the same."""
+    return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
+
+
+LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+LABEL_PATTERN = rf"^{LABEL}$"
+SUBDOMAIN_PATTERN = rf"^{LABEL}(\.{LABEL})*$"
+ENTRYPOINT_PATTERN = r"^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$"
+SIZE_PATTERN = r"^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$"
+IMAGE_PATTERN = r"^[^\s]*$"
+
+PATTERN_HINTS = {
+    LABEL_PATTERN: "lower-case letters, digits and '-', starting and ending with a letter or digit",
+    SUBDOMAIN_PATTERN: "lower-case letters, digits, '-' and '.', starting and ending with a letter or digit",
+    ENTRYPOINT_PATTERN: "module:callable, such as digits:build for the function build in digits.py",
+    SIZE_PATTERN: "a size with a unit, such as 500Mi or 10Gi",
+    IMAGE_PATTERN: "an image name with no spaces",
+}
+
+ObjectName = Annotated[str, Field(pattern=SUBDOMAIN_PATTERN, max_length=253)]
+Size = Annotated[str, Field(pattern=SIZE_PATTERN, max_length=32)]
+Image = Annotated[str, Field(pattern=IMAGE_PATTERN, max_length=512)]
+FreeForm = dict[str, Any]

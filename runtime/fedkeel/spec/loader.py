@@ -1,0 +1,90 @@
+"""Loads a Federation, and explains what is wrong with one in the manifest's own terms."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from fedkeel import limits
+from fedkeel.spec.documents import DocumentError, read_documents
+from fedkeel.spec.fields import PATTERN_HINTS, Section
+from fedkeel.spec.schema import API_VERSION, KIND, Federation
+
+
+class ManifestError(Exception):
+    """The manifest is refused. The message has a line per problem."""
+
+
+def load_federation(path: Path) -> Federation:
+    """Read the one Federation in a file; documents of other kinds are passed over."""
+    try:
+        with path.open("rb") as file:
+            return parse_federation(_choose(read_documents(file.read(limits.MAX_MANIFEST_BYTES + 1))))
+    except IsADirectoryError:
+        raise ManifestError(f"{path}: it is a folder; name the manifest in it") from None
+    except OSError as error:
+        raise ManifestError(f"{path}: cannot be read: {error.strerror}") from None
+    except (DocumentError, ManifestError) as error:
+        raise ManifestError("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
+
+
+def parse_federation(document: Mapping[str, Any]) -> Federation:
+    try:
+        return Federation.model_validate(document)
+    except ValidationError as error:
+        lines = [f"{_path(problem['loc'])}: {_explain(problem)}" for problem in error.errors()]
+        raise ManifestError("\n".join(lines)) from None
+
+
+def _choose(documents: list[Any]) -> dict[str, Any]:
+    objects = [document for document in documents if isinstance(document, dict)]
+    found = [document for document in objects if document.get("kind") == KIND]
+    if len(found) > 1:
+        raise ManifestError(f"it holds {len(found)} Federations; keep one in each file")
+    if not found:
+        kinds = ", ".join(repr(document["kind"]) for document in objects if "kind" in document)
+        raise ManifestError(
+            f"it holds no Federation{f', only {kinds}' if kinds else ''}; "
+            f"one starts with 'apiVersion: {API_VERSION}' and 'kind: {KIND}'"
+        )
+    return found[0]
+
+
+def _path(location: tuple[int | str, ...]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    got = f"got {json.dumps(problem['input'], default=str):.80}"
+    match problem["type"]:
+        case "missing":
+            return "is required"
+        case "extra_forbidden":
+            *parents, name = problem["loc"]
+            known = _field_names(parents)
+            near = difflib.get_close_matches(name, known, n=1)
+            return "unknown field; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}")
+        case "value_error":
+            return str(problem["ctx"]["error"])
+        case "string_pattern_mismatch":
+            return f"expected {PATTERN_HINTS[problem['ctx']['pattern'].removeprefix('^$|')]}; {got}"
+        case "string_type" if isinstance(problem["input"], int | float):
+            return f"expected text; {got}, so put the value in quotes"
+        case "model_type" | "dict_type":
+            return f"expected a mapping; {got}"
+        case _:
+            return f"{problem['msg'].replace('Input should be', 'expected')}; {got}"
+
+
+def _field_names(location: list[int | str]) -> list[str]:
+    section: Any = Federation
+    for part in location:
+        if isinstance(part, str):
+            kind = next(field.annotation for field in section.model_fields.values() if field.alias == part)
+            section = next(
+                k for k in (*get_args(kind), kind) if isinstance(k, type) and issubclass(k, Section)
+            )
+    return [field.alias for field in section.model_fields.values()]

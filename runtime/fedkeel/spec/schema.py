@@ -1,0 +1,207 @@
+"""The Federation resource. Descriptions here are what `kubectl explain` shows."""
+
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from fedkeel import limits
+from fedkeel.spec.fields import (
+    ENTRYPOINT_PATTERN,
+    LABEL_PATTERN,
+    SUBDOMAIN_PATTERN,
+    FreeForm,
+    Frozen,
+    Image,
+    ObjectName,
+    Section,
+    Size,
+    cel,
+)
+
+GROUP = "fedkeel.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "Federation"
+PLURAL = "federations"
+MAX_NAME_CHARS = 63
+
+Goal = Literal["Maximize", "Minimize"]
+
+_MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
+_NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
+_TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
+_NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
+
+
+class Code(Section):
+    config_map: ObjectName = Field(description="A ConfigMap in this namespace whose keys are file names.")
+
+
+class Claim(Section):
+    storage_class_name: ObjectName | None = Field(None, description="Default: the cluster's default class.")
+
+
+class Storage(Claim):
+    size: Size = Field("10Gi", description="The claim's size. Allow for five copies of the model.")
+
+
+class StateStorage(Claim):
+    size: Size = Field("1Gi", description="Each claim's size. Allow for three copies of the state.")
+
+
+class LearnerSpec(Section):
+    entrypoint: Annotated[str, Frozen()] = Field(
+        pattern=ENTRYPOINT_PATTERN,
+        max_length=256,
+        description="module:callable. It is called with a Site and returns a Learner.",
+    )
+    image: Image = Field("", description="The collaborators' image. Default: the chart's torch image.")
+    code: Annotated[Code | None, Frozen(shapes_result=False)] = Field(
+        None, description="Files to put on the import path. Locally, the manifest's folder is used instead."
+    )
+    config: Annotated[FreeForm, Frozen()] = Field(
+        {}, description="Free-form settings that every site receives as site.config."
+    )
+    learning_rate: Annotated[float | None, Frozen()] = Field(
+        None, ge=0, allow_inf_nan=False, description="Reaches the learner as task.learning_rate."
+    )
+    max_attempts: Annotated[int, Frozen()] = Field(
+        3, ge=1, le=100, description="How often a site tries a task before it is excused from it."
+    )
+    state_storage: Annotated[StateStorage | None, Frozen(shapes_result=False)] = Field(
+        None, description="A claim per site, so that Result.state outlives the site's pod."
+    )
+    pod_template: FreeForm = Field(
+        {}, description="Merged into every collaborator's pod. The container is named collaborator."
+    )
+
+
+class Collaborator(Section):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (f"!has(self.replicas) || size(self.name) <= {_MAX_REPLICATED_NAME_CHARS}", _NAME_TOO_LONG)
+        )
+    )
+
+    name: str = Field(
+        pattern=LABEL_PATTERN,
+        max_length=MAX_NAME_CHARS,
+        description="The site's name, and its certificate's.",
+    )
+    replicas: int | None = Field(
+        None, ge=1, le=limits.MAX_SITES, description="Makes this many sites, named NAME-0, NAME-1, ..."
+    )
+    config: Annotated[FreeForm, Frozen()] = Field({}, description="Overlaid, key by key, on learner.config.")
+    pod_template: FreeForm = Field({}, description="Merged into this site's pod, after learner.podTemplate.")
+
+    @model_validator(mode="after")
+    def _leave_room_for_the_index(self) -> Self:
+        if self.replicas and len(self.name) > _MAX_REPLICATED_NAME_CHARS:
+            raise ValueError(_NAME_TOO_LONG)
+        return self
+
+    def site_names(self) -> list[str]:
+        return [f"{self.name}-{i}" for i in range(self.replicas)] if self.replicas else [self.name]
+
+
+class BestRule(Section):
+    metric: str = Field(
+        min_length=1, max_length=limits.MAX_METRIC_NAME_CHARS, description="A metric that evaluate returns."
+    )
+    goal: Goal | None = Field(
+        None,
+        description="Default: Minimize if the name holds loss, error, mse, mae or perplexity, else Maximize.",
+    )
+
+
+class Evaluation(Section):
+    best: Annotated[BestRule | None, Frozen()] = Field(
+        None, description="How the best model is chosen. Default: by accuracy if reported, else by loss."
+    )
+
+
+class AggregatorSpec(Section):
+    image: Image = Field("", description="The aggregator's image. Default: the operator's own.")
+    pod_template: FreeForm = Field(
+        {}, description="Merged into the aggregator's pod. The container is named aggregator."
+    )
+
+
+class FederationSpec(Section):
+    rounds: int = Field(
+        ge=1, le=1_000_000, description="How many rounds to train. Raising it continues a run."
+    )
+    seed: Annotated[int, Frozen()] = Field(
+        0, ge=0, le=2**32 - 1, description="Reaches learners as site.seed, and determines every task.seed."
+    )
+    learner: LearnerSpec = Field(description="The code that trains at every site.")
+    collaborators: list[Collaborator] = Field(
+        min_length=1,
+        max_length=limits.MAX_COLLABORATOR_ENTRIES,
+        description="The sites. Nobody else can take part.",
+        json_schema_extra={
+            "x-kubernetes-list-type": "map",
+            "x-kubernetes-list-map-keys": ["name"],
+            **cel(
+                (
+                    f"self.map(c, has(c.replicas) ? c.replicas : 1).sum() <= {limits.MAX_SITES}",
+                    _TOO_MANY_SITES,
+                ),
+                (
+                    "self.all(a, !has(a.replicas) || self.all(b, has(b.replicas)"
+                    " || !b.name.startsWith(a.name + '-')"
+                    " || !b.name.substring(size(a.name)).matches('^-(0|[1-9][0-9]{0,4})$')"
+                    " || int(b.name.substring(size(a.name) + 1)) >= a.replicas))",
+                    _NAME_CLASH,
+                ),
+            ),
+        },
+    )
+    evaluation: Evaluation = Field(Evaluation(), description="How models are scored.")
+    storage: Annotated[Storage, Frozen(shapes_result=False)] = Field(
+        Storage(), description="The claim that holds the results. It outlives the Federation."
+    )
+    aggregator: AggregatorSpec = Field(AggregatorSpec(), description="The aggregator's pod.")
+
+    @property
+    def site_count(self) -> int:
+        return sum(entry.replicas or 1 for entry in self.collaborators)
+
+    @field_validator("collaborators")
+    @classmethod
+    def _name_each_site_once(cls, entries: list[Collaborator]) -> list[Collaborator]:
+        if sum(entry.replicas or 1 for entry in entries) > limits.MAX_SITES:
+            raise ValueError(_TOO_MANY_SITES)
+        for names in ([e.name for e in entries], [name for e in entries for name in e.site_names()]):
+            name, uses = Counter(names).most_common(1)[0]
+            if uses > 1:
+                raise ValueError(f"{name!r}: {_NAME_CLASH}")
+        return entries
+
+
+class Metadata(Section):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str = Field(pattern=SUBDOMAIN_PATTERN, max_length=MAX_NAME_CHARS)
+    namespace: str = Field("", pattern=f"^$|{LABEL_PATTERN}", max_length=MAX_NAME_CHARS)
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    uid: str = ""
+    generation: int = 0
+
+
+class Federation(Section):
+    """One model, trained across sites whose data stays where it is."""
+
+    api_version: Literal["fedkeel.io/v1alpha1"]
+    kind: Literal["Federation"]
+    metadata: Metadata
+    spec: FederationSpec
+    status: FreeForm = Field({}, exclude=True)
+
+    def to_json(self) -> str:
+        """The manifest that an aggregator is given. Defaults are left out, so an older image can read it."""
+        return self.model_dump_json(
+            by_alias=True, exclude_defaults=True, exclude={"metadata": {"labels", "annotations"}}
+        )

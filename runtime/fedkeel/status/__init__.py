@@ -1,0 +1,1 @@
+"""The records in which a run reports on itself: history lines and live status."""

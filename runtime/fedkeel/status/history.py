@@ -1,0 +1,52 @@
+"""One line of history.jsonl per model."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from fedkeel.spec.schema import Goal
+
+
+class Record(BaseModel):
+    """camelCase JSON. Unknown fields are ignored, so an operator can read a newer aggregator."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, populate_by_name=True, frozen=True, allow_inf_nan=False
+    )
+
+    def to_json(self) -> str:
+        return self.model_dump_json(by_alias=True, exclude_none=True)
+
+
+ScoredTask = Literal["train", "evaluate"]
+
+
+class SiteResult(Record):
+    """How one task ended at one site."""
+
+    outcome: str
+    weight: float = 0
+    metrics: dict[str, float] = {}
+    attempts: int = 1
+    message: str | None = None
+
+
+class HistoryLine(Record):
+    """Model `round`: the training that made it, and how it then scored."""
+
+    round: int
+    train: dict[str, float] = {}
+    evaluate: dict[str, float] = {}
+    sites: dict[str, dict[ScoredTask, SiteResult]] = {}
+    bytes_up: int = 0
+    bytes_down: int = 0
+    seconds: float = 0
+    note: str | None = None
+
+
+class Best(Record):
+    round: int = Field(description="The round that made the best model.")
+    metric: str = Field(description="The metric by which models are compared.")
+    goal: Goal = Field(description="Whether higher or lower is better.")
+    value: float = Field(description="The best model's score.")

@@ -1,0 +1,46 @@
+"""What an aggregator tells the launcher or the operator while it runs."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedkeel.status.history import Best, Record
+
+Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
+FINAL_PHASES = ("Succeeded", "Failed")
+MAX_LISTED_SITES = 20
+
+
+class Metrics(Record):
+    train: dict[str, float] = Field({}, description="Weighted means from the last completed round.")
+    evaluate: dict[str, float] = Field({}, description="Weighted means for the last model that was scored.")
+
+
+class SiteStatus(Record):
+    name: str = Field(description="The site's name.")
+    connected: bool = Field(description="Whether the site has a connection to the aggregator.")
+    task: str | None = Field(None, description="The task that the round still needs from this site.")
+    problem: str | None = Field(None, description="Why its last task failed.")
+
+
+class Collaborators(Record):
+    total: int = Field(description="How many sites the spec names.")
+    connected: int = Field(description="How many of them are connected.")
+    sites: list[SiteStatus] = Field(
+        description=f"At most {MAX_LISTED_SITES} sites, with preference for the failing, absent and busy."
+    )
+
+
+class RunStatus(Record):
+    generation: int
+    """The `metadata.generation` of the manifest that the aggregator was started with."""
+    phase: Phase
+    reason: str
+    message: str
+    round: int
+    metrics: Metrics
+    best: Best | None = None
+    collaborators: Collaborators
+    tracebacks: dict[str, str] = {}
+    """By site, for the listed sites that have a problem."""
+    warnings: list[str] = []

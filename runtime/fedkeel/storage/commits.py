@@ -1,0 +1,162 @@
+"""The log of commits.
+
+Data goes under unique names; then a numbered record that points to it is created only if absent.
+That one step is the commit, and it also decides between two aggregators. Records are never
+deleted: together they are the history, and a number that stays taken cannot be won by a stale writer.
+"""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fedkeel.rounds.progress import Progress
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.status.history import HistoryLine
+from fedkeel.storage.folder import Folder
+from fedkeel.storage.records import CommitRecord, ModelFile, Setup, StorageError, model_crc32, seal, unseal
+from fedkeel.storage.tensor_files import read_tensors, write_tensors
+from fedkeel.tensors.dtypes import Array, Model
+from fedkeel.tensors.layout import Layout
+
+_RECORD = re.compile(r"commits/(\d+)\.json")
+_MODEL = re.compile(r"models/(\d+)-.*")
+_DAMAGE = (ValueError, FileNotFoundError)
+
+
+class Superseded(Exception):
+    """Another aggregator has committed to this store."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    record: CommitRecord
+    spec: FederationSpec
+    layout: Layout
+    model: Model
+    history: list[HistoryLine]
+    warnings: list[str]
+
+
+class CommitLog:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._next_number = 0
+        self._head: CommitRecord | None = None
+        self._fallback: CommitRecord | None = None
+        self._setup_name: str | None = None
+
+    def open(self) -> StoredRun | None:
+        """Load the newest whole commit, or None if the store is new. It writes nothing."""
+        names = {
+            int(found[1]): found[0] for found in map(_RECORD.fullmatch, self.folder.names("commits")) if found
+        }
+        if not names:
+            return None
+        self._next_number = max(names) + 1
+        records: dict[int, CommitRecord] = {}
+        damage: dict[int, str] = {}
+        for number in sorted(names):
+            try:
+                records[number] = CommitRecord.model_validate(self._read(names[number]))
+            except _DAMAGE as error:
+                damage[number] = f"{names[number]} is damaged ({error})"
+        for number in sorted(records, reverse=True):
+            try:
+                return self._restore([r for n, r in records.items() if n <= number], number, damage)
+            except _DAMAGE as error:
+                damage[number] = f"the data of {names[number]} is damaged ({error})"
+        raise StorageError(
+            f"{self.folder.root} holds no whole commit: {damage[max(damage)]}; "
+            "restore it from a backup, or start again in an empty place"
+        )
+
+    def append(
+        self, progress: Progress, spec: FederationSpec, layout: Layout, model: Mapping[str, Array], now: float
+    ) -> CommitRecord:
+        head = self._head
+        is_new_model = head is None or head.model.round != progress.round
+        file = head.model if head and not is_new_model else self._write_model(progress.round, layout, model)
+        known = {f.round: f for f in (head and head.best_model, head and head.model, file) if f}
+        record = CommitRecord(
+            time=now,
+            setup=self._write_setup(spec, layout),
+            model=file,
+            best_model=progress.best and known[progress.best.round],
+            progress=progress,
+        )
+        try:
+            self.folder.create(f"commits/{self._next_number:08d}.json", seal(record))
+        except FileExistsError:
+            raise Superseded(f"another aggregator has committed to {self.folder.root}") from None
+        self._next_number += 1
+        self._head, self._fallback = record, head if is_new_model else self._fallback
+        self._prune()
+        return record
+
+    def _read(self, name: str) -> object:
+        try:
+            return unseal(self.folder.path(name).read_bytes())
+        except StorageError as error:
+            raise StorageError(f"{self.folder.path(name)}: {error}") from None
+
+    def _restore(self, records: list[CommitRecord], number: int, damage: dict[int, str]) -> StoredRun:
+        head = records[-1]
+        setup = Setup.model_validate(self._read(head.setup))
+        layout = Layout.from_rows(setup.tensors)
+        if head.best_model and head.best_model != head.model:
+            self._read_model(head.best_model, layout)
+        model = self._read_model(head.model, layout)
+        # Where a round was redone after damage, the later line replaces the earlier.
+        lines = {
+            line.round: line
+            for r in records
+            for line in (r.progress.previous, r.progress.last_scored)
+            if line
+        }
+        count = head.progress.round + head.progress.scored
+        warnings = [
+            f"{damage[n]}; fell back to round {head.progress.round}" for n in sorted(damage) if n > number
+        ]
+        if lost := [n for n in range(count) if n not in lines]:
+            warnings.append(f"damaged or missing commits have cost the history of {len(lost)} rounds")
+        self._head = head
+        self._fallback = next((r for r in reversed(records) if r.model.round < head.model.round), None)
+        history = [lines[n] for n in range(count) if n in lines]
+        return StoredRun(head, FederationSpec.model_validate(setup.spec), layout, model, history, warnings)
+
+    def _read_model(self, file: ModelFile, layout: Layout) -> Model:
+        tensors, _ = read_tensors(self.folder.path(file.name))
+        layout.require_same(Layout.of(tensors))
+        if model_crc32(layout, tensors) != file.crc32:
+            raise ValueError(f"the checksum of {file.name} does not match")
+        return {info.name: tensors[info.name] for info in layout}
+
+    def _write_model(self, round: int, layout: Layout, model: Mapping[str, Array]) -> ModelFile:
+        name = f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}.safetensors"
+        self.folder.put(name, lambda path: write_tensors(path, model, ("round", str(round))))
+        return ModelFile(name=name, round=round, crc32=model_crc32(layout, model))
+
+    def _write_setup(self, spec: FederationSpec, layout: Layout) -> str:
+        if self._setup_name is None:
+            # Pod templates do not shape the result, and may hold secrets in plain environment values.
+            private = {"pod_template"}
+            stored = spec.model_dump(
+                mode="json",
+                by_alias=True,
+                exclude_defaults=True,
+                exclude={"learner": private, "aggregator": private, "collaborators": {"__all__": private}},
+            )
+            content = seal(Setup(spec=stored, tensors=layout.rows()))
+            name = f"setups/{hashlib.sha256(content).hexdigest()[:24]}.json"
+            self.folder.put(name, lambda path: path.write_bytes(content))
+            self._setup_name = name
+        return self._setup_name
+
+    def _prune(self) -> None:
+        """Keep the models of this commit and of the round before. A later number belongs to a rival."""
+        needed = {name for record in (self._head, self._fallback) if record for name in record.model_names()}
+        for found in map(_MODEL.fullmatch, self.folder.names("models")):
+            if found and int(found[1]) < self._next_number and found[0] not in needed:
+                self.folder.delete(found[0])

@@ -1,0 +1,73 @@
+"""The stored format. docs/architecture.md describes it; a change needs a new version and a migration."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from fedkeel.rounds.progress import Progress
+from fedkeel.status.history import Record
+from fedkeel.tensors.dtypes import Array, as_bytes
+from fedkeel.tensors.layout import Layout
+
+FORMAT = 1
+
+
+class StorageError(Exception):
+    """The store cannot be used as it is. The message says what to do."""
+
+
+class ModelFile(Record):
+    name: str
+    round: int
+    crc32: int
+
+    @property
+    def content_id(self) -> str:
+        return f"{self.round}-{self.crc32:08x}"
+
+
+class Setup(Record):
+    """What stays the same from commit to commit, stored once."""
+
+    spec: dict[str, Any]
+    tensors: list[tuple[str, str, tuple[int, ...], bool]]
+
+
+class CommitRecord(Record):
+    time: float
+    setup: str
+    model: ModelFile
+    best_model: ModelFile | None = None
+    progress: Progress
+
+    def model_names(self) -> set[str]:
+        return {file.name for file in (self.model, self.best_model) if file}
+
+
+def seal(record: Record) -> bytes:
+    body = json.loads(record.to_json())
+    return json.dumps({"format": FORMAT, "crc32": _json_crc32(body), "body": body}).encode() + b"\n"
+
+
+def unseal(content: bytes) -> Any:
+    """Raise ValueError for damage. A newer format is not damage: falling back would discard its work."""
+    match json.loads(content):
+        case {"format": int(version)} if version > FORMAT:
+            raise StorageError(
+                f"it has format {version} and this fedkeel reads up to {FORMAT}; use a newer fedkeel"
+            )
+        case {"format": 1, "crc32": crc32, "body": body} if crc32 == _json_crc32(body):
+            return body
+    raise ValueError("its checksum does not match")
+
+
+def model_crc32(layout: Layout, model: Mapping[str, Array]) -> int:
+    crc32 = 0
+    for info in layout:
+        crc32 = zlib.crc32(as_bytes(model[info.name]).data, crc32)
+    return crc32
+
+
+def _json_crc32(body: Any) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True).encode())

@@ -1,0 +1,98 @@
+"""The three files that users take away. They are derived from the commits, never read back."""
+
+import io
+import os
+import shutil
+import tarfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from fedkeel.status.history import HistoryLine
+from fedkeel.storage.commits import StoredRun
+from fedkeel.storage.folder import Folder
+from fedkeel.storage.records import CommitRecord
+
+LAST = "last.safetensors"
+BEST = "best.safetensors"
+HISTORY = "history.jsonl"
+
+
+def _model_paths(store: Folder, record: CommitRecord) -> dict[str, Path]:
+    """While no model has a score, the last one stands in for the best."""
+    return {LAST: store.path(record.model.name), BEST: store.path((record.best_model or record.model).name)}
+
+
+def _history_bytes(lines: Iterable[HistoryLine]) -> bytes:
+    return "".join(line.to_json() + "\n" for line in lines).encode()
+
+
+class ResultFolder:
+    """Keeps the files current during a run, as hard links, which cost nothing per round."""
+
+    def __init__(self, store: Folder, folder: Path) -> None:
+        self._store = store
+        self._folder = folder
+        self._draft = folder / ".result.draft"
+        self._sources: dict[str, Path] = {}
+        self._last_round_written = -1
+
+    def start(self, run: StoredRun | None) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._draft.unlink(missing_ok=True)
+        self._draft.write_bytes(_history_bytes(run.history if run else []))
+        self._draft.replace(self._folder / HISTORY)
+        if run:
+            self._last_round_written = run.history[-1].round if run.history else -1
+            self.update(run.record)
+
+    def update(self, record: CommitRecord) -> None:
+        for name, source in _model_paths(self._store, record).items():
+            if self._sources.get(name) != source:
+                self._place(name, source, link=True)
+                self._sources[name] = source
+        line = record.progress.last_scored
+        if line and line.round > self._last_round_written:
+            with (self._folder / HISTORY).open("ab") as file:
+                file.write(_history_bytes([line]))
+            self._last_round_written = line.round
+
+    def detach(self) -> None:
+        """Turn the links into copies, so that overwriting a result cannot harm the store."""
+        for name, source in self._sources.items():
+            self._place(name, source, link=False)
+
+    def _place(self, name: str, source: Path, *, link: bool) -> None:
+        try:
+            if not (link and _try_link(source, self._draft)):
+                shutil.copyfile(source, self._draft)
+            self._draft.replace(self._folder / name)
+        finally:
+            # Renaming onto another link to the same file leaves the draft in place.
+            self._draft.unlink(missing_ok=True)
+
+
+def _try_link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
+
+
+def write_archive(store: Folder, run: StoredRun, output: BinaryIO) -> None:
+    """Stream the files as a tar archive."""
+    with ExitStack() as stack:
+        # Open both first: a running aggregator may prune them while they are being sent.
+        files: dict[str, BinaryIO] = {
+            name: stack.enter_context(path.open("rb"))
+            for name, path in _model_paths(store, run.record).items()
+        }
+        files[HISTORY] = io.BytesIO(_history_bytes(run.history))
+        archive = stack.enter_context(tarfile.open(fileobj=output, mode="w|"))
+        for name, file in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            archive.addfile(member, file)

@@ -1,0 +1,34 @@
+"""safetensors files, with the library's traps closed."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from fedkeel.tensors.dtypes import Array, Model
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, str]) -> None:
+    """`label` is the one metadata entry: with several, equal tensors would give unequal files."""
+    # The library saves a transposed array wrongly, and ascontiguousarray would turn 0-d into 1-d.
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(contiguous, path, metadata=dict([label]))
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    # Some releases of the library leave the file readable by its owner alone.
+    if path.stat().st_mode != usual_mode:
+        path.chmod(usual_mode)
+
+
+def read_tensors(path: Path) -> tuple[Model, dict[str, str]]:
+    """Return the tensors and the metadata. Raise ValueError if the file is damaged."""
+    try:
+        with safe_open(path, framework="np") as file:
+            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"{path.name} is not a whole safetensors file: {error}") from None

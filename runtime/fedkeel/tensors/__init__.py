@@ -1,0 +1,1 @@
+"""Tensors: their types, a model's layout, their keys, and where they are held."""

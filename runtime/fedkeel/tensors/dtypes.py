@@ -1,0 +1,40 @@
+"""The element types that travel and are stored unchanged."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Bytes = NDArray[np.uint8]
+DType = np.dtype[Any]
+Model = dict[str, Array]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES: dict[str, DType] = {
+    **{name: np.dtype(name) for name in ("float64", "float32", "float16", *_INTEGERS, "bool")},
+    "bfloat16": BFLOAT16,
+}
+
+
+class TensorError(ValueError):
+    """A tensor, or a set of them, is not what it has to be. The message names the tensor."""
+
+
+def is_float(dtype: DType) -> bool:
+    # numpy does not count bfloat16 among the floats.
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_finite(values: Array) -> bool:
+    if not is_float(values.dtype):
+        return True
+    with np.errstate(invalid="ignore"):
+        return bool(np.isfinite(values).all())
+
+
+def as_bytes(tensor: Array) -> Bytes:
+    """The elements in C order, without a copy if they already lie that way."""
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)

@@ -1,0 +1,85 @@
+"""Tensors that are read a block at a time, whether they lie in memory or in a scratch file."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+
+from fedkeel.tensors.dtypes import Array, Bytes, as_bytes
+from fedkeel.tensors.layout import Layout, TensorInfo
+
+BLOCK_ELEMENTS = 2**16
+"""A block and its float64 temporaries fit in a core's cache, which doubles the speed of combining."""
+
+
+class Region(Protocol):
+    def write(self, offset: int, data: Bytes) -> None: ...
+
+    def read(self, offset: int, nbytes: int) -> Bytes:
+        """The result may be a view, good for as long as the region is referred to."""
+
+
+class MemoryRegion:
+    def __init__(self, buffer: Bytes) -> None:
+        self._buffer = buffer
+
+    def write(self, offset: int, data: Bytes) -> None:
+        self._buffer[offset : offset + len(data)] = data
+
+    def read(self, offset: int, nbytes: int) -> Bytes:
+        return self._buffer[offset : offset + nbytes]
+
+
+class FileRegion:
+    """A nameless file, so that a crash leaves nothing. It is not mapped: mapped pages count as ours."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def write(self, offset: int, data: Bytes) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._file.fileno(), data[done:].data, offset + done)
+
+    def read(self, offset: int, nbytes: int) -> Bytes:
+        return np.frombuffer(os.pread(self._file.fileno(), nbytes, offset), np.uint8)
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    info: TensorInfo
+    region: Region
+    offset: int = 0
+
+    @classmethod
+    def wrap(cls, info: TensorInfo, tensor: Array) -> Self:
+        return cls(info, MemoryRegion(as_bytes(tensor)))
+
+    def blocks(self) -> Iterator[tuple[slice, Array]]:
+        """Yield the flattened elements in runs, each with its place."""
+        dtype, size = self.info.dtype, self.info.size
+        for start in range(0, size, BLOCK_ELEMENTS):
+            count = min(BLOCK_ELEMENTS, size - start)
+            data = self.region.read(self.offset + start * dtype.itemsize, count * dtype.itemsize)
+            yield slice(start, start + count), data.view(dtype)
+
+    def array(self) -> Array:
+        """The whole tensor: a view if it lies in memory, else a copy."""
+        if isinstance(self.region, MemoryRegion):
+            return (
+                self.region.read(self.offset, self.info.nbytes).view(self.info.dtype).reshape(self.info.shape)
+            )
+        whole = np.empty(self.info.size, self.info.dtype)
+        for place, block in self.blocks():
+            whole[place] = block
+        return whole.reshape(self.info.shape)
+
+
+def stored_tensors(layout: Layout, region: Region) -> list[StoredTensor]:
+    return [StoredTensor(info, region, layout.offsets[info.name]) for info in layout]

@@ -1,0 +1,76 @@
+"""mTLS channels and servers. There is no way to make one without certificates."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+
+from fedkeel.pki.credentials import Credentials
+
+_COMMON_OPTIONS = [
+    # Pings keep a proxy from dropping a connection during a long task, and find a dead peer.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_CLIENT_OPTIONS = [
+    *_COMMON_OPTIONS,
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+    ("grpc.enable_http_proxy", 0),
+    # Retries would keep a copy of what was sent, and the protocol has its own.
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+_SERVER_OPTIONS = [
+    *_COMMON_OPTIONS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # Without this, two aggregators could share a port and no one would notice.
+    ("grpc.so_reuseport", 0),
+]
+
+
+class CallFailed(Exception):
+    """Trying again may work."""
+
+
+class Rejected(Exception):
+    """The aggregator does not accept this caller, or a newer copy of it has joined."""
+
+
+class Incompatible(Exception):
+    """The two sides do not speak the same protocol."""
+
+
+_MEANINGS: dict[grpc.StatusCode, type[Exception]] = {
+    grpc.StatusCode.PERMISSION_DENIED: Rejected,
+    grpc.StatusCode.ABORTED: Rejected,
+    grpc.StatusCode.UNIMPLEMENTED: Incompatible,
+}
+
+
+@contextmanager
+def translated_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise _MEANINGS.get(error.code(), CallFailed)(error.details() or error.code().name) from None
+
+
+def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
+    return grpc.aio.secure_channel(address, tls, _CLIENT_OPTIONS)
+
+
+def bind_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server, int]:
+    """Return a server that is not started yet, and its port."""
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    tls = grpc.ssl_server_credentials(
+        [(credentials.key, credentials.certificate)], credentials.authority, require_client_auth=True
+    )
+    try:
+        return server, server.add_secure_port(address, tls)
+    except RuntimeError:
+        raise OSError(f"cannot listen on {address}; is the port in use?") from None
