@@ -26,7 +26,7 @@ class Roster:
         return set(self._sessions)
 
     def is_outdated(self, site: str, instance: str) -> bool:
-        seen = self._instances.get(site, ())
+        seen = self._instances.get(site, deque())
         return instance in seen and instance != seen[-1]
 
     @contextmanager

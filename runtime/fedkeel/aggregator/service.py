@@ -56,7 +56,7 @@ class SiteService:
         )
 
     async def _authorize(self, context: Context) -> tuple[str, str]:
-        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())  # type: ignore[arg-type]
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         site, instance = metadata.get(messages.SITE_HEADER, ""), metadata.get(messages.INSTANCE_HEADER, "")
         await _require_name(context, site)
         if site not in self._coordinator.members:

@@ -1,8 +1,10 @@
-"""What the aggregator and collaborator commands share: logs, credentials and signals."""
+"""What the aggregator and collaborator commands share: logs, credentials, memory and signals."""
 
 import asyncio
+import ctypes
 import logging
 import os
+import platform
 import signal
 import sys
 import threading
@@ -15,11 +17,14 @@ from fedkeel.process import Exit, first_finished
 
 log = logging.getLogger(__name__)
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
 
 def serve_and_exit(
     activity: Callable[[Credentials], Awaitable[Exit]], credentials_dir: Path, exit_with_stdin: bool
 ) -> NoReturn:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    _tune_allocator()
     try:
         credentials = Credentials.read(credentials_dir)
     except OSError as error:
@@ -32,6 +37,18 @@ def serve_and_exit(
     except OSError as error:
         log.error("Stopping: %s", error)
         sys.exit(Exit.RETRY)
+
+
+def _tune_allocator() -> None:
+    """Make glibc reuse the memory of chunks, instead of keeping a pool per gRPC thread or mapping fresh pages.
+
+    The learner's process is the user's, and is left as it is.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 async def _until_terminated() -> Exit:

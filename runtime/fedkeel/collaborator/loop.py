@@ -113,7 +113,7 @@ class _Site:
 
     async def _perform(self, build: Build, order: Order) -> tuple[Report, Sequence[Encoded]] | None:
         layout = None if order.kind is Kind.INITIALIZE else await self._persist(lambda: self._fetch(order))
-        done = await self._host.run(build, Run(order, layout and layout.rows()))
+        done = await self._host.run(build, Run(order, layout.rows() if layout else None))
         if not done.report.has_tensors:
             return done.report, ()
         layout = layout or Layout.from_rows(done.layout or ())

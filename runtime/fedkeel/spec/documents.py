@@ -102,7 +102,7 @@ def _parse(text: str) -> list[Any]:
     while loader.check_node():
         node = loader.get_node()
         _count_values(node)
-        documents.append(loader.construct_document(node))  # type: ignore[no-untyped-call]
+        documents.append(loader.construct_document(node))
     return documents
 
 

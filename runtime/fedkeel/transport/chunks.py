@@ -38,7 +38,7 @@ def pack(tensors: Sequence[Encoded], report: Report | None = None) -> Iterator[b
     """Yield serialized chunks. If there are several, the first holds no data."""
     headers = [_write_header(tensor.envelope) for tensor in tensors]
     first = pb.Chunk(
-        report=report and write_report(report),
+        report=write_report(report) if report else None,
         tensor_count=len(headers),
         headers=headers[:_HEADERS_PER_CHUNK],
     ).SerializeToString()
