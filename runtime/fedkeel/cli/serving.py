@@ -40,7 +40,7 @@ def serve_and_exit(
 
 
 def _tune_allocator() -> None:
-    """Make glibc reuse the memory of chunks, instead of keeping a pool per gRPC thread or mapping fresh pages.
+    """Make glibc reuse the memory of chunks, not keep a pool per gRPC thread or map fresh pages.
 
     The learner's process is the user's, and is left as it is.
     """

@@ -1,0 +1,64 @@
+# docs/development.md explains each target.
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint local-test cluster-test cluster-demo cluster-tools generate bench
+.NOTPARALLEL:
+
+demo: .venv/.demo
+	rm -rf runs/demo
+	$(BIN)/fedkeel run examples/digits/federation.yaml --output runs/demo
+
+test: lint local-test
+	@if tools/cluster available; then tools/cluster run $(MAKE) cluster-test; \
+	else echo "The cluster tests were skipped: run 'make cluster-tools' to include them."; fi
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+local-test: .venv/.dev
+	$(BIN)/pytest --ignore tests/cluster
+
+# Runs against whatever KUBECONFIG names, and installs the chart there.
+cluster-test: .venv/.dev
+	$(BIN)/pytest --cluster --junit-xml build/cluster-tests.xml tests/cluster
+
+cluster-demo: .venv/.dev
+	tools/cluster available || tools/install-cluster-tools
+	tools/cluster run $(BIN)/python -m tests.cluster.demo runs/cluster-demo
+
+cluster-tools:
+	tools/install-cluster-tools
+
+generate: .venv/.dev build/protoc/.done
+	$(BIN)/python -m fedkeel_operator.manifests.crd .
+	cd runtime && ../build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
+		fedkeel/transport/federation.proto
+
+bench: .venv/.dev build/flower/.done
+	$(BIN)/python benchmarks/compare.py --flower-python build/flower/bin/python
+
+.venv/.demo: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -e $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch,examples]'
+	touch $@
+
+.venv/.dev: .venv/.demo
+	$(BIN)/pip install --quiet --editable '.[operator,dev]'
+	touch $@
+
+# Generated code refuses a protobuf older than its generator's, so this is the oldest that we support.
+build/protoc/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet grpcio-tools==1.62.3
+	touch $@
+
+build/flower/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet flwr==1.42.0
+	touch $@

@@ -1,0 +1,21 @@
+{{- define "fedkeel.name" -}}
+{{ printf "%s-operator" .Release.Name }}
+{{- end }}
+
+{{/* Federations' NetworkPolicies admit the operator by the first two of these. */}}
+{{- define "fedkeel.selector" -}}
+app.kubernetes.io/name: fedkeel
+app.kubernetes.io/component: operator
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "fedkeel.labels" -}}
+{{ include "fedkeel.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes a list: the image's values, and the chart. */}}
+{{- define "fedkeel.image" -}}
+{{ (first .).repository }}:{{ (first .).tag | default (last .).AppVersion }}
+{{- end }}

@@ -1,0 +1,1 @@
+"""The Kubernetes side of fedkeel. Nothing here is public Python API."""

@@ -1,0 +1,1 @@
+"""The operator: kopf wakes one level-triggered reconcile per Federation."""

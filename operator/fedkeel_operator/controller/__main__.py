@@ -1,0 +1,67 @@
+"""Starts the operator.
+
+kopf only watches. Its timers and change handlers would add a finalizer and annotations, and its
+event handlers are never retried, so each event just wakes a worker that reads the truth itself.
+"""
+
+import logging
+from typing import Any
+
+import click
+import kopf
+
+from fedkeel.spec.schema import GROUP, PLURAL, VERSION
+from fedkeel_operator.controller.api import Api
+from fedkeel_operator.controller.reconcile import Settings
+from fedkeel_operator.controller.workers import Workers
+from fedkeel_operator.manifests.names import FEDERATION_LABEL
+from fedkeel_operator.manifests.status import Images
+
+
+@kopf.on.startup()
+async def start(memo: kopf.Memo, **_: Any) -> None:
+    memo.api = await Api.connect()
+    memo.workers = Workers(memo.api, memo.settings)
+
+
+@kopf.on.cleanup()
+async def stop(memo: kopf.Memo, **_: Any) -> None:
+    await memo.workers.close()
+    await memo.api.close()
+
+
+@kopf.on.event(GROUP, VERSION, PLURAL)
+async def federation_changed(meta: kopf.Meta, memo: kopf.Memo, **_: Any) -> None:
+    memo.workers.wake(meta["namespace"], meta["name"])
+
+
+@kopf.on.event("batch", "v1", "jobs", labels={FEDERATION_LABEL: kopf.PRESENT})
+async def job_changed(meta: kopf.Meta, memo: kopf.Memo, **_: Any) -> None:
+    if name := meta.labels[FEDERATION_LABEL]:
+        memo.workers.wake(meta["namespace"], name)
+
+
+@click.command()
+@click.option("--aggregator-image", required=True)
+@click.option("--collaborator-image", required=True)
+@click.option(
+    "--linger-seconds", type=int, required=True, help="How long a finished aggregator serves metrics."
+)
+@click.option("--liveness", metavar="URL", help="Where to answer liveness probes.")
+def main(aggregator_image: str, collaborator_image: str, linger_seconds: int, liveness: str | None) -> None:
+    """Turn Federations into pods."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    for chatty in ("kopf.objects", "aiohttp.access"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    settings = kopf.OperatorSettings()
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+    settings.watching.connect_timeout = 30
+    settings.watching.label_selectors["batch", "v1", "jobs"] = FEDERATION_LABEL
+    images = Images(aggregator=aggregator_image, collaborator=collaborator_image)
+    memo = kopf.Memo(settings=Settings(images, linger_seconds))
+    kopf.run(settings=settings, memo=memo, standalone=True, clusterwide=True, liveness_endpoint=liveness)
+
+
+if __name__ == "__main__":
+    main()

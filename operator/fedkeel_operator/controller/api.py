@@ -1,0 +1,122 @@
+"""The few API calls that the operator makes, on plain dicts.
+
+The client's typed APIs would cost seconds and 80 MB to import, so only its transport is used.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from kubernetes.aio import config
+from kubernetes.aio.client import ApiClient
+
+from fedkeel.spec.schema import API_VERSION, KIND, PLURAL
+from fedkeel_operator.manifests.names import Object
+
+_FIELD_MANAGER = "fedkeel-operator"
+_TIMEOUT_SECONDS = 30
+_RESOURCES = {
+    "ConfigMap": ("/api/v1", "configmaps"),
+    "Event": ("/api/v1", "events"),
+    "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
+    "Secret": ("/api/v1", "secrets"),
+    "Service": ("/api/v1", "services"),
+    "Job": ("/apis/batch/v1", "jobs"),
+    "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
+    KIND: (f"/apis/{API_VERSION}", PLURAL),
+}
+
+
+class Refused(Exception):
+    """The API server said no. The message is its own."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Api:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    @classmethod
+    async def connect(cls) -> Self:
+        if "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config()
+        else:
+            await config.load_kube_config()
+        return cls(ApiClient())
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def get(self, kind: str, namespace: str, name: str) -> Object | None:
+        return await self._unless_missing("GET", _path(kind, namespace, name))
+
+    async def find(self, kind: str, namespace: str, selector: str) -> list[Object]:
+        found = await self._call("GET", _path(kind, namespace), query={"labelSelector": selector})
+        return list(found["items"])
+
+    async def create(self, body: Object) -> Object:
+        # Strict, so that a misspelt field in a podTemplate is an error rather than dropped.
+        query = {"fieldManager": _FIELD_MANAGER, "fieldValidation": "Strict"}
+        return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body, query)
+
+    async def apply(self, body: Object, subresource: str = "") -> Object:
+        path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"], subresource)
+        query = {"fieldManager": _FIELD_MANAGER, "force": "true"}
+        return await self._call("PATCH", path, body, query, "application/apply-patch+yaml")
+
+    async def patch(self, kind: str, namespace: str, name: str, changes: Object) -> None:
+        await self._call("PATCH", _path(kind, namespace, name), changes, {}, "application/merge-patch+json")
+
+    async def delete(self, kind: str, namespace: str, name: str) -> None:
+        """The object stays until its pods have gone, so a replacement never runs beside them."""
+        await self._unless_missing(
+            "DELETE", _path(kind, namespace, name), {"propagationPolicy": "Foreground"}
+        )
+
+    async def _unless_missing(self, method: str, path: str, body: Object | None = None) -> Object | None:
+        try:
+            return await self._call(method, path, body)
+        except Refused as error:
+            if error.code != 404:
+                raise
+            return None
+
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        query: Mapping[str, str] | None = None,
+        content_type: str = "application/json",
+    ) -> Object:
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+        content = await response.read()
+        if response.status >= 400:
+            raise Refused(response.status, _explanation(content))
+        result: Object = json.loads(content)
+        return result
+
+
+def _path(kind: str, namespace: str, *rest: str) -> str:
+    prefix, plural = _RESOURCES[kind]
+    return "/".join([prefix, "namespaces", namespace, plural, *filter(None, rest)])
+
+
+def _explanation(content: bytes) -> str:
+    try:
+        status: dict[str, Any] = json.loads(content)
+        return str(status["message"])
+    except (ValueError, KeyError):
+        return content.decode(errors="replace")

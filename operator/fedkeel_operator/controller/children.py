@@ -1,0 +1,117 @@
+"""Brings a Federation's children in line with what the manifests want."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from fedkeel.pki.authority import Authority
+from fedkeel.spec.schema import Federation
+from fedkeel_operator.controller.api import Api, Refused
+from fedkeel_operator.manifests import names, network, secrets
+from fedkeel_operator.manifests.jobs import (
+    GENERATION_ANNOTATION,
+    INPUTS_ANNOTATION,
+    MANIFEST_ANNOTATION,
+    Workload,
+)
+from fedkeel_operator.manifests.names import Object
+
+_OUTCOME_DELAY = timedelta(seconds=10)
+"""By this long after a Job completes, the outcome that ended it has reached the operator."""
+
+
+class NameTaken(Exception):
+    """An object that this Federation does not own has the name of one of its children."""
+
+
+@dataclass(frozen=True)
+class Children:
+    api: Api
+    federation: Federation
+    now: datetime
+
+    async def jobs(self) -> dict[str, Object]:
+        meta = self.federation.metadata
+        found = await self.api.find("Job", meta.namespace, f"{names.FEDERATION_LABEL}={meta.name}")
+        return {job["metadata"]["name"]: job for job in found if names.is_owned(job, self.federation)}
+
+    async def ensure_authority(self) -> Authority:
+        secret = await self._ensure(
+            "Secret",
+            secrets.authority_secret_name(self.federation),
+            lambda: secrets.authority_secret(self.federation, Authority.create(self.now)),
+        )
+        return secrets.read_authority(secret)
+
+    async def apply_network(self) -> None:
+        for wanted in (network.network_policy(self.federation), network.service(self.federation)):
+            kind, meta = wanted["kind"], wanted["metadata"]
+            found = await self.api.get(kind, meta["namespace"], meta["name"])
+            if found and not names.is_owned(found, self.federation):
+                raise NameTaken(_taken(kind, meta["name"]))
+            await self.api.apply(wanted)
+
+    async def ensure_mounted(self, workload: Workload, authority: Authority) -> None:
+        federation, site = self.federation, workload.site
+
+        def issue() -> Object:
+            hosts = [network.aggregator_host(federation)]
+            keys = authority.issue_client(site, self.now) if site else authority.issue_server(hosts, self.now)
+            return secrets.credentials_secret(federation, authority, site, keys)
+
+        await self._ensure("Secret", secrets.credentials_secret_name(federation, authority, site), issue)
+        for wanted in workload.mounted:
+            await self._ensure(wanted["kind"], wanted["metadata"]["name"], wanted.copy)
+
+    async def create_job(self, workload: Workload) -> None:
+        try:
+            await self.api.create(workload.job)
+        except Refused as error:
+            if error.code == 409:
+                raise NameTaken(_taken("Job", workload.job["metadata"]["name"])) from None
+            raise
+
+    async def delete_job(self, job: Object, keep_manifest: str | None = None) -> None:
+        meta = job["metadata"]
+        if "deletionTimestamp" not in meta:
+            if (manifest := meta.get("annotations", {}).get(MANIFEST_ANNOTATION)) not in (
+                None,
+                keep_manifest,
+            ):
+                await self.api.delete("ConfigMap", meta["namespace"], manifest)
+            await self.api.delete("Job", meta["namespace"], meta["name"])
+
+    async def stop_job(self, job: Object) -> None:
+        meta = job["metadata"]
+        await self.api.patch("Job", meta["namespace"], meta["name"], {"spec": {"suspend": True}})
+
+    def needs_replacing(self, job: Object, workload: Workload, *, run_goes_on: bool) -> bool:
+        """A Job cannot be edited or run again, so it is replaced for either."""
+        found, wanted = job["metadata"].get("annotations", {}), workload.job["metadata"]["annotations"]
+        if found.get(INPUTS_ANNOTATION) != wanted[INPUTS_ANNOTATION]:
+            return True
+        if has_ended(job) and found.get(GENERATION_ANNOTATION) != wanted[GENERATION_ANNOTATION]:
+            return True
+        # A site can be told to stop by the aggregator of the generation before.
+        completed = job.get("status", {}).get("completionTime")
+        return bool(
+            run_goes_on and completed and self.now - datetime.fromisoformat(completed) > _OUTCOME_DELAY
+        )
+
+    async def _ensure(self, kind: str, name: str, build: Callable[[], Object]) -> Object:
+        return await self.api.get(kind, self.federation.metadata.namespace, name) or await self.api.create(
+            build()
+        )
+
+
+def has_condition(job: Object, *types: str) -> bool:
+    conditions = job.get("status", {}).get("conditions", ())
+    return any(condition["type"] in types and condition["status"] == "True" for condition in conditions)
+
+
+def has_ended(job: Object) -> bool:
+    return bool(job["spec"].get("suspend")) or has_condition(job, "Complete", "Failed")
+
+
+def _taken(kind: str, name: str) -> str:
+    return f"a {kind} named {name} exists and is not this Federation's; delete it, or use another name"

@@ -1,0 +1,51 @@
+"""The operator's connection to one aggregator."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from fedkeel.pki.credentials import Credentials
+from fedkeel.status.live import RunStatus
+from fedkeel.transport.channels import CallFailed
+from fedkeel.transport.observer import Observer
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1
+
+
+class Link:
+    def __init__(self, address: str, credentials: Credentials, on_change: Callable[[], None]) -> None:
+        self.authority = credentials.authority
+        self._observer = Observer(address, credentials)
+        self._on_change = on_change
+        self._latest: RunStatus | None = None
+        self._task = asyncio.create_task(self._follow(address))
+
+    def status_for(self, generation: int) -> RunStatus | None:
+        """None while the aggregator cannot be reached, or still runs an earlier spec."""
+        return self._latest if self._latest and self._latest.generation == generation else None
+
+    async def release(self) -> None:
+        with contextlib.suppress(CallFailed):
+            await self._observer.release()
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        await self._observer.close()
+
+    async def _follow(self, address: str) -> None:
+        while True:
+            try:
+                async for status in self._observer.watch():
+                    self._latest = status
+                    self._on_change()
+            except CallFailed as error:
+                log.info("Lost the aggregator at %s: %s", address, error)
+            except Exception:
+                log.exception("Cannot follow the aggregator at %s", address)
+            self._latest = None
+            self._on_change()
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,1 @@
+"""Pure functions from a Federation to Kubernetes objects."""

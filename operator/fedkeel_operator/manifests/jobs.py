@@ -1,0 +1,155 @@
+"""The aggregator's and the collaborators' Jobs, each with the objects that it mounts."""
+
+from dataclasses import dataclass
+
+from fedkeel.pki.authority import Authority
+from fedkeel.process import Exit
+from fedkeel.spec.members import Member, members
+from fedkeel.spec.schema import GROUP, Federation
+from fedkeel_operator.manifests import claims, names, network
+from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
+from fedkeel_operator.manifests.pods import pod_template
+from fedkeel_operator.manifests.secrets import credentials_secret_name
+from fedkeel_operator.manifests.status import Images
+
+INPUTS_ANNOTATION = f"{GROUP}/inputs"
+"""A digest of what the user decides about a Job, and no more, so that an upgrade replaces nothing."""
+GENERATION_ANNOTATION = f"{GROUP}/generation"
+MANIFEST_ANNOTATION = f"{GROUP}/manifest"
+"""The ConfigMap that is deleted with this Job when the Job is replaced."""
+
+STORE_PATH = "/var/lib/fedkeel/store"
+_CREDENTIALS_PATH = "/etc/fedkeel/tls"
+_MANIFEST_PATH = "/etc/fedkeel/manifest"
+_STATE_PATH = "/var/lib/fedkeel/state"
+_CODE_PATH = "/opt/fedkeel/code"
+
+
+@dataclass(frozen=True)
+class Workload:
+    site: str | None
+    """None for the aggregator."""
+    job: Object
+    mounted: list[Object]
+    """Apart from the credentials, which have to be issued."""
+
+
+def workloads(
+    federation: Federation, authority: Authority, images: Images, linger_seconds: int
+) -> list[Workload]:
+    return [
+        _aggregator(federation, authority, images, linger_seconds),
+        *(
+            _collaborator(federation, authority, images, member)
+            for member in members(federation.spec).values()
+        ),
+    ]
+
+
+def _aggregator(
+    federation: Federation, authority: Authority, images: Images, linger_seconds: int
+) -> Workload:
+    meta, spec = federation.metadata, federation.spec
+    image = spec.aggregator.image or images.aggregator
+    # A name per generation, because a kubelet may serve a changed ConfigMap's old content for a while.
+    manifest_name = names.child_name(federation, "manifest", meta.uid, meta.generation)
+    manifest = {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": names.metadata(federation, manifest_name),
+        "immutable": True,
+        "data": {"federation.json": federation.to_json()},
+    }
+    container = {
+        "name": AGGREGATOR,
+        "image": image,
+        "command": ["fedkeel", "aggregator", f"{_MANIFEST_PATH}/federation.json"],
+        "args": [
+            *("--store", STORE_PATH, "--credentials", _CREDENTIALS_PATH),
+            *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(linger_seconds)),
+            *("--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)),
+        ],
+        "ports": [
+            {"name": "tls", "containerPort": network.GRPC_PORT},
+            {"name": "metrics", "containerPort": network.METRICS_PORT},
+        ],
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+    }
+    mounts = {
+        "fedkeel-tls": _credentials_mount(federation, authority, None),
+        "fedkeel-manifest": (_MANIFEST_PATH, {"configMap": {"name": manifest_name}}),
+        "fedkeel-store": (
+            STORE_PATH,
+            {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}},
+        ),
+    }
+    scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(network.METRICS_PORT)}
+    overlays = [{"metadata": {"annotations": scrape}}, spec.aggregator.pod_template]
+    template = pod_template(container, mounts, names.labels(meta.name, AGGREGATOR), overlays)
+    inputs = names.digest(authority.fingerprint, meta.generation)
+    job = _job(federation, names.aggregator_name(federation), None, template, inputs)
+    job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
+    return Workload(None, job, [manifest, claims.results_claim(federation, image)])
+
+
+def _collaborator(federation: Federation, authority: Authority, images: Images, member: Member) -> Workload:
+    learner, site = federation.spec.learner, member.name
+    claim = claims.state_claim(federation, site)
+    state = {"persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} if claim else {"emptyDir": {}}
+    mounts = {
+        "fedkeel-tls": _credentials_mount(federation, authority, site),
+        "fedkeel-state": (_STATE_PATH, state),
+    }
+    if learner.code:
+        mounts["fedkeel-code"] = (_CODE_PATH, {"configMap": {"name": learner.code.config_map}})
+    container = {
+        "name": COLLABORATOR,
+        "image": learner.image or images.collaborator,
+        "command": ["fedkeel", "collaborator"],
+        "args": [
+            *("--site", site, "--aggregator", network.aggregator_address(federation)),
+            *("--credentials", _CREDENTIALS_PATH, "--entrypoint", learner.entrypoint),
+            *("--state-dir", _STATE_PATH, "--cache-dir", "/tmp/cache"),
+            # Without a ConfigMap, the image's working folder stands in for the manifest's.
+            *("--code", _CODE_PATH if learner.code else "."),
+        ],
+        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
+    }
+    overlays = [learner.pod_template, member.entry.pod_template]
+    template = pod_template(
+        container, mounts, names.labels(federation.metadata.name, COLLABORATOR, site), overlays
+    )
+    inputs = names.digest(authority.fingerprint, learner.image, overlays)
+    job = _job(federation, names.child_name(federation, site, COLLABORATOR), site, template, inputs)
+    return Workload(site, job, [claim] if claim else [])
+
+
+def _credentials_mount(federation: Federation, authority: Authority, site: str | None) -> tuple[str, Object]:
+    return _CREDENTIALS_PATH, {"secret": {"secretName": credentials_secret_name(federation, authority, site)}}
+
+
+def _job(federation: Federation, name: str, site: str | None, template: Object, inputs: str) -> Object:
+    def exits(action: str, code: Exit) -> Object:
+        container = COLLABORATOR if site else AGGREGATOR
+        return {
+            "action": action,
+            "onExitCodes": {"containerName": container, "operator": "In", "values": [code]},
+        }
+
+    annotations = {INPUTS_ANNOTATION: inputs, GENERATION_ANNOTATION: str(federation.metadata.generation)}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": names.metadata(federation, name, site) | {"annotations": annotations},
+        "spec": {
+            "backoffLimit": 1_000_000,
+            "podFailurePolicy": {
+                "rules": [
+                    {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+                    exits("Ignore", Exit.TERMINATED),
+                    exits("FailJob", Exit.FATAL),
+                ]
+            },
+            "template": template,
+        },
+    }

@@ -1,0 +1,84 @@
+"""What all of our pods share, and how a user's `podTemplate` is merged into one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedkeel_operator.manifests.names import Object
+
+_USER_ID = 65532
+_HOME = "/home/fedkeel"
+_MERGE_KEYS = {
+    **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
+    "volumeMounts": "mountPath",
+    "ports": "containerPort",
+}
+
+
+def pod_template(
+    container: Object,
+    mounts: Mapping[str, tuple[str, Object]],
+    labels: Mapping[str, str],
+    overlays: Sequence[Object],
+) -> Object:
+    """A template that passes the `restricted` Pod Security level. `mounts` is name -> (path, source)."""
+    mounts = {
+        "fedkeel-tmp": ("/tmp", {"emptyDir": {}}),
+        "fedkeel-home": (_HOME, {"emptyDir": {}}),
+        # The runtime's default of 64 MiB is too small for a DataLoader's workers.
+        "fedkeel-shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
+        **mounts,
+    }
+    defaults = {
+        # torch looks up the user's name, and in a user's image this UID may have none.
+        "env": [{"name": "HOME", "value": _HOME}, {"name": "USER", "value": "fedkeel"}],
+        "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in mounts.items()],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    template: Object = {
+        "spec": {
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": _USER_ID,
+                "runAsGroup": _USER_ID,
+                "fsGroup": _USER_ID,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [defaults | container],
+            "volumes": [{"name": name, **source} for name, (_, source) in mounts.items()],
+        }
+    }
+    # Our labels come last, because the Service and the NetworkPolicy select by them.
+    for overlay in (*overlays, {"metadata": {"labels": dict(labels)}}):
+        template = _merge(template, overlay)
+    return template
+
+
+def _merge(base: Any, overlay: Any, field: str = "") -> Any:
+    """Mappings merge, and a null removes a key. The lists of _MERGE_KEYS merge; others are replaced."""
+    if isinstance(base, dict) and isinstance(overlay, dict):
+        merged = base | {name: _merge(base.get(name), value, name) for name, value in overlay.items()}
+        return {name: value for name, value in merged.items() if value is not None}
+    key = _MERGE_KEYS.get(field)
+    if key and _is_keyed(base, key) and _is_keyed(overlay, key):
+        entries = {entry[key]: entry for entry in base}
+        for entry in overlay:
+            # A variable or a volume has exactly one source, so two must not be mixed.
+            whole = field in ("env", "volumes", "volumeMounts")
+            entries[entry[key]] = entry if whole else _merge(entries.get(entry[key]), entry)
+        return list(entries.values())
+    return overlay
+
+
+def _is_keyed(entries: Any, key: str) -> bool:
+    return isinstance(entries, list) and all(
+        isinstance(entry, dict) and isinstance(entry.get(key), str | int) for entry in entries
+    )

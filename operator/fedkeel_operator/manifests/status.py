@@ -1,0 +1,50 @@
+"""A Federation's `status`. Descriptions here are what `kubectl explain` shows."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from fedkeel.status.history import Best, Record
+from fedkeel.status.live import FINAL_PHASES, Collaborators, Metrics, Phase
+
+
+class Condition(Record):
+    type: str = Field(description="Ready (training can go on), Complete or Failed.")
+    status: Literal["True", "False", "Unknown"] = Field(description="Whether the condition holds.")
+    reason: str = Field(description="The cause, in one CamelCase word.")
+    message: str = Field(description="The cause, for people.")
+    observed_generation: int = Field(description="The generation that this was found for.")
+    last_transition_time: datetime = Field(description="When the condition's status last changed.")
+
+
+class Images(Record):
+    aggregator: str = Field(description="Used unless spec.aggregator.image is set.")
+    collaborator: str = Field(description="Used unless spec.learner.image is set.")
+
+
+class StorageStatus(Record):
+    claim_name: str = Field(description="The PersistentVolumeClaim that holds the results.")
+
+
+class FederationStatus(Record):
+    phase: Phase = Field("Pending", description="Pending until the initial model is committed.")
+    message: str = Field("", description="What the run is waiting for, or how it ended.")
+    observed_generation: int = Field(0, description="The generation that this status describes.")
+    conditions: list[Condition] = Field(
+        [],
+        description="Ready, Complete and Failed.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    round: int = Field(0, description="How many rounds are committed.")
+    metrics: Metrics | None = Field(None, description="The latest metrics, by task.")
+    best: Best | None = Field(None, description="The best model so far.")
+    collaborators: Collaborators | None = Field(
+        None, description="The sites, as the aggregator last saw them."
+    )
+    storage: StorageStatus | None = Field(None, description="Where the results are.")
+    images: Images | None = Field(None, description="The default images, pinned when the run began.")
+    warnings: list[str] = Field([], description="What the aggregator found amiss and worked around.")
+
+    def is_final_for(self, generation: int) -> bool:
+        return self.phase in FINAL_PHASES and self.observed_generation == generation
