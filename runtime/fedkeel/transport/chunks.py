@@ -84,6 +84,7 @@ class Unpacker:
         self._expected_layout = expected_layout
         self._allocate = allocate
         self._require_finite = require_finite
+        self._non_finite: str | None = None
         self._count = 0
         self._incoming: list[_Incoming] = []
         self._position = 0
@@ -109,6 +110,9 @@ class Unpacker:
     def result(self) -> tuple[Layout, list[StoredTensor]]:
         if self._layout is None or not self.complete:
             raise ProtocolError("the stream ended before the last tensor")
+        # Raised only now, because gRPC loses an answer that comes while the sender is still writing.
+        if self._non_finite:
+            raise TensorError(f"tensor {self._non_finite!r} holds NaN or infinity; try a lower learning rate")
         region = self._region or self._allocate(self._layout.nbytes)
         return self._layout, [
             StoredTensor(t.info, region, self._layout.offsets[t.info.name]) for t in self._incoming
@@ -144,10 +148,8 @@ class Unpacker:
             tensor = self._incoming[self._position]
             piece = data[: tensor.payload_bytes_left]
             values = tensor.decoder(piece)
-            if self._require_finite and not is_finite(values):
-                raise TensorError(
-                    f"tensor {tensor.info.name!r} holds NaN or infinity; try a lower learning rate"
-                )
+            if self._require_finite and not self._non_finite and not is_finite(values):
+                self._non_finite = tensor.info.name
             self._region.write(
                 self._layout.offsets[tensor.info.name] + tensor.bytes_written, as_bytes(values)
             )

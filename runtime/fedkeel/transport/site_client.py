@@ -59,7 +59,7 @@ class SiteClient:
         try:
             with translated_errors():
                 for batch in (itertools.islice(contents, 1), contents):
-                    # The aggregator may answer before it has read everything; the answer says why.
+                    # If the aggregator has ended the call, reading says why.
                     with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
                         for content in batch:
                             await call.write(content)

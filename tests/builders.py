@@ -1,0 +1,58 @@
+"""Manifests, models and waiting, for every suite."""
+
+import copy
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fedkeel.spec.loader import parse_federation
+from fedkeel.tensors.dtypes import DTYPES
+
+ROOT = Path(__file__).parent.parent
+
+
+def manifest(name="test", sites=("a", "b"), learner=None, **spec):
+    return copy.deepcopy(
+        {
+            "apiVersion": "fedkeel.io/v1alpha1",
+            "kind": "Federation",
+            "metadata": {"name": name},
+            "spec": {
+                "rounds": 2,
+                "learner": {"entrypoint": "learners:Counter", **(learner or {})},
+                "collaborators": [site if isinstance(site, dict) else {"name": site} for site in sites],
+                **spec,
+            },
+        }
+    )
+
+
+def federation(**options):
+    return parse_federation(manifest(**options))
+
+
+def awkward_model():
+    """Every dtype, and the shapes and names that other systems have tripped on."""
+    return {
+        **{name: np.arange(5).astype(dtype) for name, dtype in DTYPES.items()},
+        "z/0-d counter": np.array(7),
+        "empty": np.zeros((0, 3), np.float32),
+        "transposed é aggregated": np.arange(6, dtype=np.float32).reshape(2, 3).T,
+    }
+
+
+def assert_identical(found, expected):
+    assert sorted(found) == sorted(expected)
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        assert found[name].tobytes() == tensor.tobytes(), name
+
+
+def wait_until(condition, seconds=120):
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.05)
+    return value

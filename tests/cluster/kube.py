@@ -1,0 +1,102 @@
+"""kubectl and Helm, against whatever KUBECONFIG names."""
+
+import json
+import os
+import shlex
+import subprocess
+import uuid
+from contextlib import contextmanager
+
+from tests.builders import ROOT, manifest, wait_until
+
+SYSTEM = "fedkeel-test-system"
+TIMEOUT = "--timeout=240s"
+
+
+def call(*command, given=None, check=True):
+    done = subprocess.run(list(map(str, command)), input=given, capture_output=True, text=True, cwd=ROOT)
+    assert not (check and done.returncode), f"{command}\n{done.stdout}{done.stderr}"
+    return done
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    def kubectl(self, *arguments, **options):
+        # The flag comes last because kubectl takes none before a plugin's name.
+        return call("kubectl", *arguments, f"--namespace={self.name}", **options)
+
+    def get(self, *arguments):
+        found = json.loads(self.kubectl("get", *arguments, "--output=json").stdout)
+        return found.get("items", found)
+
+    def apply(self, document, *flags, **options):
+        text = document if isinstance(document, str) else json.dumps(document)
+        return self.kubectl("apply", "--filename=-", *flags, given=text, **options)
+
+    def federate(self, entrypoint="learners:Counter", config=None, learner=None, **options):
+        """Apply a Federation of tests/learners.py. They need only numpy, so the small image serves."""
+        code = {"learners.py": (ROOT / "tests/learners.py").read_text()}
+        self.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, "data": code})
+        (operator,) = Namespace(SYSTEM).get("deployments")
+        image = operator["spec"]["template"]["spec"]["containers"][0]["image"]
+        defaults = {
+            "entrypoint": entrypoint,
+            "config": config or {},
+            "code": {"configMap": "code"},
+            "image": image,
+        }
+        self.apply(manifest(learner=defaults | (learner or {}), **options))
+
+    def status(self, name="test"):
+        return self.get("federation", name).get("status", {})
+
+    def wait_for(self, condition, name="test"):
+        self.kubectl("wait", f"federation/{name}", f"--for=condition={condition}", TIMEOUT)
+
+    def events(self):
+        found = self.get("events", "--field-selector=involvedObject.kind=Federation")
+        return [(event["reason"], event["message"]) for event in found]
+
+    def ended_pods(self):
+        """Wait until no pod runs, and return them all."""
+
+        def ended():
+            pods = self.get("pods")
+            return all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in pods) and pods
+
+        return wait_until(ended)
+
+
+@contextmanager
+def restricted_namespace(name=None):
+    namespace = Namespace(name or f"fedkeel-test-{uuid.uuid4().hex[:8]}")
+    call("kubectl", "create", "namespace", namespace.name)
+    try:
+        call("kubectl", "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted")
+        yield namespace
+    finally:
+        call("kubectl", "delete", "namespace", namespace.name, "--wait=false")
+
+
+@contextmanager
+def installed_chart():
+    """HELM_ARGS can name other images, for a cluster that pulls them from a registry."""
+    with restricted_namespace(SYSTEM) as system:
+        extra = shlex.split(os.environ.get("HELM_ARGS", ""))
+        release = ("fedkeel-test", f"--namespace={SYSTEM}")
+        try:
+            call(
+                "helm",
+                "install",
+                *release,
+                "charts/fedkeel",
+                "--wait",
+                TIMEOUT,
+                "--set=lingerSeconds=5",
+                *extra,
+            )
+            yield system
+        finally:
+            call("helm", "uninstall", *release, check=False)

@@ -1,0 +1,75 @@
+"""A real Prometheus that finds pods by their annotations.
+
+It runs outside the cluster and scrapes through `kubectl proxy`, so it needs no image and no route to pods.
+"""
+
+import json
+import socket
+import subprocess
+import tempfile
+import urllib.parse
+import urllib.request
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from tests.builders import wait_until
+
+_POD = "__meta_kubernetes_pod_"
+
+
+class Prometheus:
+    def __init__(self, address):
+        self._address = address
+
+    def query(self, expression):
+        url = f"http://{self._address}/api/v1/query?{urllib.parse.urlencode({'query': expression})}"
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+            return json.load(response)["data"]["result"]
+
+    def is_ready(self):
+        with suppress(OSError):
+            return bool(self.query("vector(1)"))
+        return False
+
+
+@contextmanager
+def running_prometheus(namespace):
+    with ExitStack() as stack:
+
+        def start(*command, **streams):
+            process = stack.enter_context(subprocess.Popen(command, text=True, **streams))
+            stack.callback(process.terminate)
+            return process
+
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        proxy = start("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE).stdout.readline().split()[-1]
+        (folder / "config.json").write_text(json.dumps(_config(proxy, namespace)))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        flags = [f"--config.file={folder}/config.json", f"--storage.tsdb.path={folder}", "--log.level=error"]
+        start("prometheus", *flags, f"--web.listen-address={address}")
+        prometheus = Prometheus(address)
+        wait_until(prometheus.is_ready)
+        yield prometheus
+
+
+def _config(proxy, namespace):
+    relabel = [
+        {"source_labels": [f"{_POD}annotation_prometheus_io_scrape"], "regex": "true", "action": "keep"},
+        {"source_labels": [f"{_POD}container_port_name"], "regex": "metrics", "action": "keep"},
+        {
+            "source_labels": [f"{_POD}name", f"{_POD}annotation_prometheus_io_port"],
+            "regex": "(.+);(.+)",
+            "replacement": f"/api/v1/namespaces/{namespace}/pods/$1:$2/proxy/metrics",
+            "target_label": "__metrics_path__",
+        },
+        {"replacement": proxy, "target_label": "__address__"},
+    ]
+    discovery = {"role": "pod", "api_server": f"http://{proxy}", "namespaces": {"names": [namespace]}}
+    return {
+        # The example's rounds take a fraction of a second.
+        "global": {"scrape_interval": "200ms"},
+        "scrape_configs": [
+            {"job_name": "pods", "kubernetes_sd_configs": [discovery], "relabel_configs": relabel}
+        ],
+    }

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+from safetensors.numpy import load_file
+
+from tests.builders import assert_identical
+from tests.cluster.demo import run_example
+from tests.digits import EXAMPLE, load_network
+
+
+@pytest.mark.timeout(600)
+def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
+    system, namespace, local_digits, tmp_path
+):
+    outcome, rounds = run_example(namespace, tmp_path), EXAMPLE.spec.rounds
+
+    for name in ("last.safetensors", "best.safetensors"):
+        load_network(tmp_path / name)
+        assert_identical(load_file(tmp_path / name), load_file(local_digits / name))
+    accuracy = [
+        json.loads(line)["evaluate"]["accuracy"]
+        for line in (tmp_path / "history.jsonl").read_text().splitlines()
+    ]
+    assert len(accuracy) == rounds + 1
+    assert accuracy[-1] >= 0.95
+
+    # A model is scored during the next round, and the last one by the closing evaluation.
+    assert set(outcome.scraped) <= {(r + 1, value) for r, value in enumerate(accuracy)} | {
+        (rounds, accuracy[-1])
+    }
+    assert outcome.scraped[-1] == (rounds, accuracy[-1])
+    assert len(outcome.scraped) > 1
+
+    row = dict(zip(*(line.split() for line in outcome.table.splitlines()), strict=True))
+    assert [row[name] for name in ("PHASE", "ROUND", "METRIC")] == ["Succeeded", str(rounds), "accuracy"]
+    assert float(row["BEST"]) == max(accuracy)
+    assert {"Created", "Succeeded"} <= {reason for reason, _ in namespace.events()}
+    assert [pod["status"]["phase"] for pod in outcome.pods] == ["Succeeded"] * 5
+    assert len(namespace.get("pods")) == 5
+    log = system.kubectl("logs", "deployment/fedkeel-test-operator").stdout
+    assert not [line for line in log.splitlines() if " ERROR " in line or " WARNING " in line]

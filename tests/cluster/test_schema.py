@@ -1,0 +1,83 @@
+"""The API server and the loader agree."""
+
+import json
+
+import pytest
+import yaml
+
+from fedkeel.spec.loader import load_federation, parse_federation
+from tests.builders import manifest, wait_until
+from tests.cluster.kube import call, restricted_namespace
+from tests.spec.cases import BAD_MANIFESTS, YAML_SCALARS
+
+DRY_RUN = "--dry-run=server"
+# The learner's image is invalid, so that nothing is pulled or run.
+STORED = manifest(
+    learner={"config": {"deep": {"a": 1}}, "image": "INVALID"}, sites=[{"name": "a", "config": {"x": 1}}]
+)
+
+
+@pytest.fixture(scope="module")
+def namespace(system):
+    with restricted_namespace() as namespace:
+        namespace.apply(STORED | {"metadata": {"name": "stored"}})
+        yield namespace
+
+
+@pytest.mark.parametrize("document", [document for document, _ in BAD_MANIFESTS.values()], ids=BAD_MANIFESTS)
+def test_what_the_loader_refuses_the_api_server_refuses(namespace, document):
+    error = namespace.apply(document, DRY_RUN, check=False).stderr
+    assert "is invalid" in error or "unknown field" in error
+
+
+def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
+    sites = [{"name": "s", "replicas": 2}, "s-2", "s-01"]
+    text = yaml.safe_dump(manifest(sites=sites, learner={"config": {"values": "HERE"}, "stateStorage": {}}))
+    text = text.replace("HERE", "".join(f"\n      - {scalar}" for scalar in YAML_SCALARS))
+    (tmp_path / "f.yaml").write_text(text)
+    served = json.loads(namespace.apply(text, DRY_RUN, "--output=json").stdout)
+    assert parse_federation(served).spec == load_federation(tmp_path / "f.yaml").spec
+    assert (served["spec"]["storage"], served["spec"]["learner"]["maxAttempts"]) == ({"size": "10Gi"}, 3)
+
+
+@pytest.mark.parametrize(
+    ("edit", "frozen_field"),
+    [
+        ({"seed": 1}, "spec.seed"),
+        ({"learner": {"config": {"deep": {"a": 2}}}}, "spec.learner.config"),
+        ({"learner": {"learningRate": 1}}, "spec.learner.learningRate"),
+        ({"collaborators": [{"name": "a", "config": {"x": 2}}]}, "spec.collaborators[0].config"),
+        ({"storage": {"size": "1Ti"}}, "spec.storage"),
+        ({"rounds": 9, "learner": {"image": "other"}}, None),
+        ({"collaborators": [{"name": "new"}, {"name": "a", "config": {"x": 1}}]}, None),
+    ],
+    ids=str,
+)
+def test_only_frozen_fields_refuse_an_edit(namespace, edit, frozen_field):
+    patch = json.dumps({"spec": edit})
+    error = namespace.kubectl(
+        "patch", "federation/stored", "--type=merge", "-p", patch, DRY_RUN, check=False
+    ).stderr
+    assert f"{frozen_field}: Forbidden: cannot change during a run" in error if frozen_field else error == ""
+
+
+def test_kubectl_explains_a_field():
+    explain = ("kubectl", "explain", "federation.spec.learner.entrypoint")
+    assert "module:callable" in wait_until(lambda: call(*explain, check=False).stdout)
+
+
+@pytest.mark.parametrize(
+    ("action", "allowed"),
+    [
+        ("get secrets", True),
+        ("list secrets", False),
+        ("patch secrets", False),
+        ("delete persistentvolumeclaims", False),
+        ("patch federations.fedkeel.io", False),
+        ("create pods", False),
+    ],
+)
+def test_the_operator_has_only_the_rights_it_needs(system, namespace, action, allowed):
+    operator = f"--as=system:serviceaccount:{system.name}:fedkeel-test-operator"
+    answer = namespace.kubectl("auth", "can-i", *action.split(), operator, check=False).stdout
+    assert answer.split()[0] == ("yes" if allowed else "no")

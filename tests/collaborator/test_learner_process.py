@@ -1,0 +1,134 @@
+"""The learner's real child process, given learners written as users write them."""
+
+import asyncio
+import textwrap
+
+import numpy as np
+import pytest
+
+from fedkeel.collaborator.exchange import Build, LearnerSource, Run
+from fedkeel.collaborator.host import LearnerHost
+from fedkeel.collaborator.state import SiteState, StateLost
+from fedkeel.rounds.tasks import Kind, Order, Outcome
+from fedkeel.tensors.layout import Layout
+from tests.builders import wait_until
+
+LAYOUT = Layout.of({"w": np.zeros(2, np.float32), "n": np.array(0)})
+MODULE = """
+import os, time, pathlib
+import numpy as np
+from fedkeel import Learner, Result
+
+class Mine(Learner):
+    def __init__(self, site): pass
+    def initial_model(self): return {{}}
+    def train(self, model, task):
+{}
+"""
+
+
+@pytest.fixture
+async def host():
+    host = LearnerHost()
+    yield host
+    await host.close()
+
+
+@pytest.fixture
+def train(host, tmp_path):
+    async def train(body, round=1, entrypoint="mine:Mine", kind=Kind.TRAIN):
+        (tmp_path / "mine.py").write_text(MODULE.format(textwrap.indent(body, " " * 8)))
+        source = LearnerSource(
+            site="a", entrypoint=entrypoint, code=tmp_path, state_dir=tmp_path, cache_dir=tmp_path
+        )
+        build = Build(source=source, index=0, count=1, seed=0, config={})
+        return (await host.run(build, Run(Order(kind, round), LAYOUT.rows()))).report
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("pass", "train returned None; return a fedkeel.Result"),
+        ("return model", "train returned a dict; return a fedkeel.Result"),
+        ("return Result()", "Result.model is a NoneType; return a dict of name -> numpy array"),
+        ("return Result(model={'w': model['w']})", "tensor 'n' is missing"),
+        ("return Result(model={**model, 'w': [1, 2]})", "tensor 'w' is a list; return a numpy array"),
+        (
+            "return Result(model={**model, 'w': np.zeros(1)})",
+            "tensor 'w' has shape (1,), but the model's has (2,)",
+        ),
+        ("return Result(model={**model, 'n': np.array(0.5)})", "convert it to the model's int64"),
+        ("return Result(model=model, weight=-1)", "the weight is -1.0"),
+        (
+            "return Result(model=model, metrics={'loss': [1, 2]})",
+            "metric 'loss' is [1, 2]; return a single number",
+        ),
+        ("return Result(model=model, state={'a': [{1, 2}]})", "state['a'][0] is a set"),
+        ("raise NotImplementedError", "NotImplementedError"),
+        ("raise ValueError('bad \\udcff name')", "ValueError: bad ? name"),
+        ("os._exit(7)", "the learner's process exited with code 7"),
+    ],
+)
+async def test_a_bad_result_fails_with_the_cause_and_the_fix(train, body, message):
+    report = await train(body)
+    assert report.outcome.failed
+    assert message in report.message
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "message"),
+    [
+        ("mien:Mine", "there is no module 'mien'"),
+        ("mine:build", "mine.py has no function or class 'build'"),
+        ("builtins:repr", "builtins:repr returned a str; return a fedkeel.Learner"),
+    ],
+)
+async def test_a_bad_entrypoint_is_explained(train, entrypoint, message):
+    assert message in (await train("pass", entrypoint=entrypoint)).message
+
+
+async def test_a_learner_need_not_evaluate(train):
+    assert (await train("pass", kind=Kind.EVALUATE)).outcome is Outcome.UNSUPPORTED
+
+
+async def test_widened_floats_are_rounded_and_the_received_model_is_the_learners_own(train, host):
+    body = "model['n'] += 1\nreturn Result(model={**model, 'w': np.array([0.1, 0.2])})"
+    for _ in range(2):
+        assert (await train(body)).outcome is Outcome.OK
+    sent = LAYOUT.views(host.outbox.view(LAYOUT.nbytes))
+    assert (sent["w"].tolist(), sent["n"]) == (np.float32([0.1, 0.2]).tolist(), 1)
+
+
+@pytest.mark.parametrize(("condition", "survives"), [("not task.aborted", True), ("True", False)])
+async def test_an_aborted_task_returns_or_its_process_is_replaced(train, tmp_path, condition, survives):
+    body = f"""
+pathlib.Path(f"pid-{{task.round}}").write_text(str(os.getpid()))
+while task.round == 1 and {condition}: time.sleep(0.01)
+return Result(model=model, weight=task.round)"""
+    stuck = asyncio.create_task(train(body))
+    await asyncio.to_thread(wait_until, (tmp_path / "pid-1").exists)
+    stuck.cancel()
+    await asyncio.wait([stuck])
+    assert (await train(body, round=2)).weight == 2
+    assert ((tmp_path / "pid-1").read_text() == (tmp_path / "pid-2").read_text()) is survives
+
+
+def test_state_keeps_its_types(tmp_path):
+    state = {
+        "plain": [1, 2.5, None, True, "é"],
+        "adam": {0: (np.eye(2, dtype=np.float16), np.int8(3))},
+        "e": {},
+    }
+    SiteState(tmp_path).save(1, state, 0)
+    assert repr(SiteState(tmp_path).load(1)) == repr(state)
+
+
+def test_state_stays_until_later_rounds_are_committed_and_its_loss_is_reported(tmp_path):
+    state = SiteState(tmp_path)
+    for round, committed in ((1, 0), (2, 1), (3, 2), (4, 3), (5, 3)):
+        state.save(round, {"round": round}, committed)
+    assert [state.load(round)["round"] for round in (2, 3, 5)] == [2, 3, 5]
+    with pytest.raises(StateLost, match="saved in round 1"):
+        state.load(1)

@@ -1,0 +1,25 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.builders", "tests.cluster.kube")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cluster", action="store_true", help="install the chart in KUBECONFIG's cluster and test it"
+    )
+
+
+@pytest.fixture(scope="session")
+def local_digits(tmp_path_factory):
+    """The output folder of the example, run as the README says."""
+    output = tmp_path_factory.mktemp("digits")
+    manifest = Path(__file__).parent.parent / "examples/digits/federation.yaml"
+    subprocess.run([sys.executable, "-m", "fedkeel", "run", manifest, "--output", output], check=True)
+    return output

@@ -1,0 +1,81 @@
+"""numpy learners for the tests that run real processes, locally and as pods. `config` scripts them."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+
+from fedkeel import Learner, Result
+
+
+class Counter(Learner):
+    """Each round adds `step` to the model. The score peaks when the model reaches `peak`."""
+
+    def __init__(self, site):
+        self.site, self.config = site, site.config
+
+    def initial_model(self):
+        return {"w": np.zeros(self.config.get("size", 3), np.float32), "steps": np.array(0)}
+
+    def train(self, model, task):
+        if task.round == self.config.get("holdAt"):
+            self.hold(task)
+        trained = {"w": model["w"] + self.config.get("step", 1), "steps": model["steps"] + 1}
+        return Result(model=trained, weight=self.config.get("weight", 1), metrics={"round": task.round})
+
+    def evaluate(self, model, task):
+        return Result(metrics={"loss": abs(model["w"][0] - self.config.get("peak", 0))})
+
+    def hold(self, task):
+        """Stay in this task, deaf to aborts, until the test makes the file `go`."""
+        gate = Path(self.config["gate"])
+        (gate / f"held-{self.site.name}").touch()
+        while not (gate / "go").exists():
+            time.sleep(0.02)
+
+    def close(self):
+        print("the learner was closed")
+
+
+class Noisy(Counter):
+    """Its result depends on the task's seed, on its own state, and on the order of summing."""
+
+    def train(self, model, task):
+        super().train(model, task)
+        noise = np.random.default_rng(task.seed).standard_normal(model["w"].shape)
+        momentum = 0.9 * task.state.get("momentum", 0) + noise * 10.0**self.site.index
+        trained = {"w": model["w"] + momentum, "steps": model["steps"] + 1}
+        return Result(model=trained, weight=1 + self.site.index, state={"momentum": momentum})
+
+
+class Faulty(Counter):
+    def train(self, model, task):
+        match self.config.get("fault"):
+            case "raise":
+                raise KeyError("no column [bold]age[/bold]")
+            case "exit":
+                raise SystemExit(3)
+            case "segfault":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            case "nan":
+                return Result(model={**model, "w": model["w"] * np.nan})
+            case "once" if not (marker := self.site.cache_dir / "failed").exists():
+                marker.touch()
+                raise OSError("a passing fault")
+        return super().train(model, task)
+
+
+class Echo(Learner):
+    """Reports what it was told, as metrics. It does not evaluate."""
+
+    def __init__(self, site):
+        self.site = site
+
+    def initial_model(self):
+        return {"w": np.zeros(1)}
+
+    def train(self, model, task):
+        told = {name: getattr(self.site, name) for name in ("index", "count", "seed")}
+        return Result(model=model, metrics={**told, **self.site.config, "rate": task.learning_rate})

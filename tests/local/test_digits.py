@@ -1,0 +1,19 @@
+import torch
+
+from fedkeel import Site
+from tests.digits import EXAMPLE, example, load_network
+
+
+def test_the_example_scores_at_least_95_percent_on_images_that_no_site_trained_on(local_digits):
+    config = EXAMPLE.spec.learner.config
+    splits = [
+        example.split(Site(name="", index=i, count=4, seed=EXAMPLE.spec.seed, config=config))
+        for i in range(4)
+    ]
+    images, labels = (torch.cat(parts) for parts in zip(*(test.tensors for _, test in splits), strict=True))
+    accuracy = (load_network(local_digits / "last.safetensors")(images).argmax(1) == labels).float().mean()
+    assert accuracy >= 0.95
+    assert sum(len(part) for split in splits for part in split) == 1797
+    for train, _ in splits:
+        counts = train.tensors[1].bincount()
+        assert counts.max() > 4 * counts.min()

@@ -1,0 +1,75 @@
+import re
+from datetime import UTC, datetime
+
+import pytest
+
+from fedkeel.pki.authority import Authority
+from fedkeel.spec.loader import parse_federation
+from fedkeel_operator.manifests.jobs import INPUTS_ANNOTATION, workloads
+from fedkeel_operator.manifests.status import Images
+from tests.builders import manifest
+
+AUTHORITY = Authority.create(datetime.now(UTC))
+IMAGES = Images(aggregator="small", collaborator="torch")
+
+
+def build(name="test", generation=1, images=IMAGES, **options):
+    meta = {"name": name, "namespace": "ns", "uid": "uid", "generation": generation}
+    federation = parse_federation(manifest(**options) | {"metadata": meta})
+    return {workload.site: workload for workload in workloads(federation, AUTHORITY, images, 5)}
+
+
+def inputs(**options):
+    return {site: w.job["metadata"]["annotations"][INPUTS_ANNOTATION] for site, w in build(**options).items()}
+
+
+@pytest.mark.parametrize("name", ["a", "9.dots", "x" * 63, "x" * 53 + "-" + "y" * 9])
+def test_child_names_are_valid_and_distinct(name):
+    found = build(name, sites=["aggregator", "s" * 63, "s" * 62 + "t"], learner={"stateStorage": {}})
+    names = [child["metadata"]["name"] for w in found.values() for child in (w.job, *w.mounted)]
+    assert len(set(names)) == len(names)
+    assert all(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name) for name in names)
+
+
+def test_two_federations_cannot_claim_one_name():
+    assert (
+        build("a-b", sites=["c"])["c"].job["metadata"]["name"]
+        != build("a", sites=["b-c"])["b-c"].job["metadata"]["name"]
+    )
+
+
+def test_templates_merge_by_name_with_the_sites_own_last():
+    def template(**container):
+        return {"spec": {"containers": [{"name": "collaborator", **container}]}}
+
+    shared = template(
+        env=[{"name": "A", "value": "1"}, {"name": "B", "value": "1"}], resources={"limits": {"cpu": 1}}
+    )
+    own = template(env=[{"name": "B", "valueFrom": {}}], securityContext={"readOnlyRootFilesystem": None})
+    own["metadata"] = {"labels": {"team": "x", "fedkeel.io/site": "other"}}
+    pod = build(learner={"podTemplate": shared}, sites=[{"name": "a", "podTemplate": own}])["a"].job["spec"][
+        "template"
+    ]
+    (container,) = pod["spec"]["containers"]
+    assert container["env"][2:] == [{"name": "A", "value": "1"}, {"name": "B", "valueFrom": {}}]
+    assert (container["image"], sorted(container["resources"])) == ("torch", ["limits", "requests"])
+    assert "readOnlyRootFilesystem" not in container["securityContext"]
+    assert pod["metadata"]["labels"].items() >= {"team": "x", "fedkeel.io/site": "a"}.items()
+
+
+def test_a_job_is_replaced_only_when_the_users_spec_changes_it():
+    def replaced(**options):
+        return [site for site, digest in inputs(**options).items() if digest != inputs()[site]]
+
+    assert replaced(images=Images(aggregator="upgraded", collaborator="upgraded")) == []
+    assert replaced(generation=2, rounds=9) == [None]
+    assert replaced(generation=2, sites=["a", {"name": "b", "podTemplate": {"spec": {}}}]) == [None, "b"]
+
+
+def test_each_pod_mounts_one_secret_of_its_own_and_no_token():
+    pods = [workload.job["spec"]["template"]["spec"] for workload in build().values()]
+    secrets = [
+        volume["secret"]["secretName"] for pod in pods for volume in pod["volumes"] if "secret" in volume
+    ]
+    assert len(set(secrets)) == len(secrets) == len(pods)
+    assert [pod["automountServiceAccountToken"] for pod in pods] == [False] * 3

@@ -1,0 +1,58 @@
+from datetime import UTC, datetime, timedelta
+
+from fedkeel.status.live import Collaborators, Metrics, RunStatus
+from fedkeel_operator.controller.reporting import JOB_FAILED, Finding, ended_at, events_for, next_status
+from fedkeel_operator.manifests.status import FederationStatus
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+LATER = NOW + timedelta(hours=1)
+
+
+def seen(phase="Running", reason="Training", round=1):
+    sites = Collaborators(total=1, connected=1, sites=[])
+    return RunStatus(
+        generation=1,
+        phase=phase,
+        reason=reason,
+        message="m",
+        round=round,
+        metrics=Metrics(),
+        collaborators=sites,
+    )
+
+
+def true_conditions(status):
+    return [condition.type for condition in status.conditions if condition.status == "True"]
+
+
+RUNNING = next_status(FederationStatus(), 1, seen(), None, NOW)
+DONE = next_status(RUNNING, 1, seen("Succeeded", "RoundsCompleted"), None, NOW)
+
+
+def test_the_same_observation_changes_nothing():
+    assert (
+        next_status(FederationStatus.model_validate_json(RUNNING.to_json()), 1, seen(), None, LATER)
+        == RUNNING
+    )
+
+
+def test_a_failed_job_or_a_silent_aggregator_does_not_end_the_run():
+    for after in (
+        next_status(RUNNING, 1, seen(), Finding(JOB_FAILED, "a job failed"), LATER),
+        next_status(RUNNING, 1, None, None, LATER),
+    ):
+        assert (after.phase, after.round, true_conditions(after)) == ("Running", 1, [])
+
+
+def test_an_edit_reopens_a_finished_run():
+    reopened = next_status(DONE, 2, None, None, LATER)
+    assert (true_conditions(DONE), reopened.phase, true_conditions(reopened)) == (["Complete"], "Pending", [])
+    assert ended_at(next_status(DONE, 2, seen("Succeeded", "RoundsCompleted"), None, LATER)) == LATER
+
+
+def test_a_long_run_posts_few_events():
+    status, reasons = RUNNING, []
+    for round in range(2, 1000):
+        before, status = status, next_status(status, 1, seen(round=round), None, NOW)
+        reasons += [event.reason for event in events_for(before, status, 1000)]
+    assert reasons == ["Progress"] * 9

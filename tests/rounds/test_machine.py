@@ -1,0 +1,153 @@
+from itertools import permutations
+
+import pytest
+
+from fedkeel.rounds.machine import Adopt, Combine, Commit, Fold, RoundMachine
+from fedkeel.rounds.screening import screen
+from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict, task_seed
+from tests.builders import federation
+
+
+class Run:
+    """Plays the aggregator's part: carries out effects and commits."""
+
+    def __init__(self, **options):
+        self.spec = federation(**options).spec
+        self.machine = RoundMachine(self.spec, 0)
+        self.effects = []
+
+    def start(self):
+        self.answer("a", Kind.INITIALIZE)
+        self.effects.clear()
+        return self
+
+    def answer(self, site, kind, outcome=Outcome.OK, weight=1.0, **fields):
+        order = next(order for order in self.machine.orders_for(site) if order.kind is kind)
+        report = screen(Report(order, outcome, weight, **fields))
+        for effect in self.machine.report(site, report):
+            self.effects.append(effect)
+            if isinstance(effect, Adopt | Combine):
+                effect = self.machine.model_ready(0)
+            if isinstance(effect, Commit):
+                self.machine.committed(f"model-{effect.progress.round}")
+        return report
+
+    def step(self, **metrics):
+        for site, order in [(site, order) for site in "ab" for order in self.machine.orders_for(site)]:
+            self.answer(site, order.kind, metrics=metrics)
+
+    def tasks(self, site):
+        return [(order.kind, order.round) for order in self.machine.orders_for(site)]
+
+
+def test_a_run_is_an_initial_model_then_rounds_then_a_closing_evaluation():
+    run = Run(sites=["b", "a"])
+    seen = []
+    while not run.machine.ending:
+        seen.append((run.tasks("a"), len(run.tasks("b"))))
+        run.step()
+    assert seen == [
+        ([("initialize", 0)], 0),
+        ([("evaluate", 0), ("train", 1)], 2),
+        ([("evaluate", 1), ("train", 2)], 2),
+        ([("evaluate", 2)], 1),
+    ]
+    assert run.machine.ending.succeeded
+
+
+@pytest.mark.parametrize("arrival", list(permutations("abc")), ids="".join)
+def test_updates_are_folded_in_name_order_whatever_their_arrival(arrival):
+    run = Run(sites="abc").start()
+    for site in arrival:
+        run.answer(site, Kind.TRAIN)
+        ready = [name for name in "abc" if all(len(run.tasks(s)) == 1 for s in "abc" if s <= name)]
+        assert run.effects == [Fold(1, name, 1.0) for name in ready]
+
+
+def test_nothing_of_the_next_round_shows_before_its_commit():
+    machine = Run(sites="a").start().machine
+    effects = [
+        e for order in machine.orders_for("a") for e in machine.report("a", Report(order, Outcome.OK, 1))
+    ]
+    assert effects[-1] == Combine(1, {"a": 1})
+    machine.model_ready(0)
+    assert (machine.orders_for("a"), machine.progress.round) == ((), 0)
+    machine.committed("next")
+    assert [order.model_id for order in machine.orders_for("a")] == ["next", "next"]
+
+
+def test_a_repeat_is_a_duplicate_and_an_older_round_is_late():
+    run = Run(rounds=5).start()
+    report = run.answer("a", Kind.TRAIN)
+    assert run.machine.verdict("a", report.order) is Verdict.DUPLICATE
+    assert run.machine.report("a", report) == []
+    run.step()
+    run.step()
+    assert run.machine.verdict("a", report.order) is Verdict.LATE
+    assert run.machine.report("a", report) == []
+
+
+def test_a_failing_site_is_retried_then_excused_for_that_round_only():
+    run = Run(learner={"maxAttempts": 2}).start()
+    attempts = [
+        run.answer("a", Kind.TRAIN, Outcome.EXCEPTION, message="boom").order.attempt for _ in range(2)
+    ]
+    run.step()
+    assert attempts == [1, 2]
+    assert run.effects[-1] == Combine(1, {"b": 1.0})
+    assert run.machine.progress.line.sites["a"]["train"].message == "boom"
+    assert ("train", 2) in run.tasks("a")
+
+
+def test_the_run_fails_and_says_why_when_no_site_can_train():
+    run = Run(learner={"maxAttempts": 1}).start()
+    for site in "ab":
+        run.answer(site, Kind.TRAIN, Outcome.EXCEPTION, message="boom")
+    assert (
+        run.machine.ending.message
+        == "No site succeeded in training in round 1; a and 1 more failed 1 attempt: boom"
+    )
+    assert not run.machine.ending.succeeded
+    assert run.tasks("a") == []
+
+
+def test_metrics_are_weighted_and_non_finite_ones_left_out():
+    run = Run().start()
+    run.answer("a", Kind.TRAIN, weight=1, metrics={"loss": 4, "norm": float("nan")})
+    run.answer("b", Kind.TRAIN, weight=3, metrics={"loss": 0, "norm": 2})
+    run.step()
+    assert run.machine.progress.line.train == {"loss": 1, "norm": 2}
+
+
+@pytest.mark.parametrize(
+    ("best", "metric", "round"),
+    [
+        (None, "accuracy", 1),
+        (None, "loss", 0),
+        ({"metric": "f1"}, "f1", 1),
+        ({"metric": "f1", "goal": "Minimize"}, "f1", 0),
+    ],
+)
+def test_the_best_model_is_the_first_with_the_best_score(best, metric, round):
+    run = Run(rounds=3, evaluation={"best": best}).start()
+    for value in (0.1, 0.9, 0.9, 0.1):
+        run.step(**{metric: value})
+    assert (run.machine.progress.best.metric, run.machine.progress.best.round) == (metric, round)
+
+
+def test_a_machine_built_from_a_commit_asks_for_the_same_work():
+    run = Run().start()
+    run.answer("a", Kind.TRAIN, saved_state=True)
+    run.step()
+    resumed = RoundMachine(run.spec, 0, run.machine.progress, "model-1")
+    assert [resumed.orders_for(site) for site in "ab"] == [run.machine.orders_for(site) for site in "ab"]
+    assert [resumed.orders_for(site)[1].state_round for site in "ab"] == [1, 0]
+
+
+@pytest.mark.parametrize("weight", [-1, float("nan"), float("inf")])
+def test_a_bad_weight_is_refused(weight):
+    assert screen(Report(Order(Kind.TRAIN, 1), Outcome.OK, weight)).outcome is Outcome.REFUSED
+
+
+def test_task_seeds_never_change():
+    assert task_seed(42, 1, "site-0", Kind.TRAIN) == 1603827795

@@ -1,0 +1,91 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedkeel.rounds.progress import Progress
+from fedkeel.status.history import Best, HistoryLine
+from fedkeel.storage.commits import CommitLog, Superseded
+from fedkeel.storage.folder import Folder
+from fedkeel.storage.records import StorageError
+from fedkeel.tensors.layout import Layout
+from tests.builders import assert_identical, awkward_model, federation
+
+SPEC = federation().spec
+
+
+def commit(log, round, model=None, best=None):
+    model = model or {"w": np.full(100, round, np.float32)}
+    progress = Progress(
+        line=HistoryLine(round=round),
+        previous=HistoryLine(round=round - 1) if round else None,
+        best=None if best is None else Best(round=best, metric="loss", goal="Minimize", value=0),
+    )
+    return log.append(progress, SPEC, Layout.of(model), model, 0)
+
+
+def reopen(path):
+    return CommitLog(Folder(path)).open()
+
+
+def test_a_commit_reads_back_whole_and_in_order(tmp_path):
+    commit(CommitLog(Folder(tmp_path)), 0, awkward_model())
+    run = reopen(tmp_path)
+    assert_identical(run.model, awkward_model())
+    assert list(run.model) == list(awkward_model())
+    assert run.spec == SPEC
+
+
+def test_only_the_last_two_models_and_the_best_are_kept(tmp_path):
+    log = CommitLog(Folder(tmp_path))
+    for round in range(8):
+        commit(log, round, best=min(round - 1, 2) if round else None)
+    assert sorted(int(path.name[:8]) for path in (tmp_path / "models").iterdir()) == [2, 6, 7]
+    assert [line.round for line in reopen(tmp_path).history] == list(range(7))
+
+
+def test_of_two_writers_the_second_loses_and_harms_nothing(tmp_path):
+    first, second = CommitLog(Folder(tmp_path)), CommitLog(Folder(tmp_path))
+    commit(first, 0)
+    second.open()
+    winner = commit(first, 1)
+    with pytest.raises(Superseded):
+        commit(second, 1)
+    assert reopen(tmp_path).record == winner
+
+
+@pytest.mark.parametrize("kind", ["commits", "models"])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b[:-9] + b"1" + b[-8:]], ids=["cut", "altered"]
+)
+def test_a_damaged_newest_commit_falls_back_and_says_so(tmp_path, kind, damage):
+    log = CommitLog(Folder(tmp_path))
+    for round in range(3):
+        commit(log, round)
+    newest = max((tmp_path / kind).iterdir())
+    newest.write_bytes(damage(newest.read_bytes()))
+    log = CommitLog(Folder(tmp_path))
+    run = log.open()
+    assert run.model["w"][0] == 1
+    assert "fell back to round 1" in run.warnings[0]
+    commit(log, 2)
+    assert [line.round for line in reopen(tmp_path).history] == [0, 1]
+
+
+def test_a_newer_format_is_refused_rather_than_taken_for_damage(tmp_path):
+    commit(CommitLog(Folder(tmp_path)), 0)
+    (tmp_path / "commits/00000001.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(StorageError, match="use a newer fedkeel"):
+        reopen(tmp_path)
+
+
+def test_a_store_of_format_1_opens():
+    run = reopen(Path(__file__).with_name("format-1"))
+    assert_identical(run.model, {"w": np.full(3, 2, np.float32), "steps": np.array(2)})
+    assert [(line.round, line.evaluate) for line in run.history] == [
+        (0, {"loss": 1}),
+        (1, {"loss": 0}),
+        (2, {"loss": 1}),
+    ]
+    assert (run.record.best_model.round, run.spec.learner.config, run.warnings) == (1, {"peak": 1}, [])

@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedkeel.aggregation.weighted_mean import WeightedMean
+from fedkeel.tensors.db import TensorDB
+from fedkeel.tensors.dtypes import BFLOAT16, as_bytes
+from fedkeel.tensors.key import model_key, trained_key
+from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.staging import Staging
+from fedkeel.tensors.stored import FileRegion, MemoryRegion, StoredTensor
+from tests.builders import assert_identical, awkward_model
+
+CASES = [
+    json.loads(line) for line in Path(__file__).with_name("weighted_average.jsonl").read_text().splitlines()
+]
+KEY = trained_key("t", 1)
+
+
+def stored(array):
+    return StoredTensor.wrap(next(iter(Layout.of({"t": array}))), array)
+
+
+def mean(arrays, weights):
+    db, sites = TensorDB(), [f"{i:04d}" for i in range(len(arrays))]
+    db.cache({KEY.from_site(site): stored(array) for site, array in zip(sites, arrays, strict=True)})
+    return db.aggregate(KEY, dict(zip(sites, weights, strict=True)), WeightedMean).array()
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_the_mean_matches_other_libraries(case):
+    for name, expected in case["expected"]["model"].items():
+        arrays = [np.array(model[name], np.float32) for model in case["inputs"]["models"]]
+        np.testing.assert_allclose(mean(arrays, case["inputs"]["weights"]), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_equal_updates_come_back_unchanged_in_every_dtype_and_shape():
+    model = awkward_model() | {"large": np.array([2**63 - 1, -(2**63), 2**53 + 1])}
+    assert_identical({name: mean([tensor] * 3, [1, 2, 5]) for name, tensor in model.items()}, model)
+
+
+def test_counters_are_rounded_and_flags_follow_the_majority():
+    assert mean([np.array(10), np.array(13)], [1, 3]) == 12
+    assert mean([np.array([True, False]), np.array([False, True])], [2, 1]).tolist() == [True, False]
+
+
+def test_narrow_floats_are_summed_in_a_wide_one():
+    assert mean([np.ones(1, BFLOAT16)] * 1000, [1] * 1000)[0] == 1
+    assert mean([np.full(1, 60_000, np.float16)] * 2, [500, 500])[0] == 60_000
+
+
+def test_an_aggregate_needs_every_contribution_and_is_then_cached():
+    db = TensorDB()
+    db.cache({KEY.from_site("a"): stored(np.array([0.0]))})
+    assert db.aggregate(KEY, {"a": 1, "b": 3}, WeightedMean) is None
+    db.fold(KEY, "a", 1, WeightedMean)
+    assert db.get(KEY.from_site("a")) is None
+    db.cache({KEY.from_site("b"): stored(np.array([4.0]))})
+    result = db.aggregate(KEY, {"a": 1, "b": 3}, WeightedMean)
+    assert result.array() == [3.0]
+    assert db.get(KEY) is result
+
+
+def test_folding_out_of_name_order_is_refused():
+    db = TensorDB()
+    db.cache({KEY.from_site(site): stored(np.zeros(1)) for site in "ab"})
+    db.fold(KEY, "b", 1, WeightedMean)
+    with pytest.raises(ValueError, match="a cannot be folded into 't' after b"):
+        db.fold(KEY, "a", 1, WeightedMean)
+
+
+def test_clean_up_keeps_the_newest_round_and_metrics():
+    db, keys = TensorDB(), [model_key("t", 1), model_key("t", 2), model_key("loss", 1)._replace(report=True)]
+    db.cache({key: stored(np.zeros(1)) for key in keys})
+    db.clean_up()
+    assert [db.get(key) is not None for key in keys] == [False, True, True]
+
+
+def test_staging_spills_to_a_file_past_its_budget_and_reuses_memory(tmp_path):
+    array = np.arange(200_000, dtype=np.float32)
+    staging = Staging(array.nbytes, tmp_path)
+    first, second = staging.allocate(array.nbytes), staging.allocate(array.nbytes)
+    assert (type(first), type(second)) == (MemoryRegion, FileRegion)
+    second.write(0, as_bytes(array))
+    assert np.array_equal(StoredTensor(stored(array).info, second).array(), array)
+    del first
+    assert isinstance(staging.allocate(array.nbytes), MemoryRegion)

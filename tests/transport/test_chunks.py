@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from google.protobuf import descriptor_pb2
+from grpc_tools import protoc
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedkeel.codec.tensor_codec import TensorCodec
+from fedkeel.tensors.dtypes import DTYPES, TensorError
+from fedkeel.tensors.key import model_key
+from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.stored import MemoryRegion, StoredTensor
+from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.chunks import CHUNK_BYTES, Unpacker, pack, parse
+from fedkeel.transport.messages import ProtocolError
+from tests.builders import ROOT, assert_identical, awkward_model
+
+
+def send(model):
+    tensors = [StoredTensor.wrap(info, model[info.name]) for info in Layout.of(model)]
+    return list(pack([TensorCodec().compress(model_key(t.info.name, 0), t) for t in tensors]))
+
+
+def receive(contents, like=None, allocate=lambda nbytes: MemoryRegion(np.empty(nbytes, np.uint8))):
+    layout = like and Layout.of(like)
+    unpacker = Unpacker(TensorCodec(), lambda name: model_key(name, 0), layout, allocate, require_finite=True)
+    for content in contents:
+        unpacker.feed(parse(content))
+    return {tensor.info.name: tensor.array() for tensor in unpacker.result()[1]}
+
+
+shapes = st.lists(st.integers(0, 5), max_size=3) | st.tuples(
+    st.integers(CHUNK_BYTES // 8 - 2, CHUNK_BYTES + 2)
+)
+
+
+@given(st.lists(st.tuples(st.sampled_from(sorted(DTYPES)), shapes), min_size=1, max_size=4))
+def test_any_model_arrives_as_it_left(tensors):
+    random = np.random.default_rng(0)
+    model = {
+        str(i): random.integers(0, 99, shape).astype(DTYPES[dtype])
+        for i, (dtype, shape) in enumerate(tensors)
+    }
+    assert_identical(receive(send(model)), model)
+
+
+def test_small_tensors_share_one_chunk():
+    contents = send(awkward_model())
+    assert len(contents) == 1
+    assert_identical(receive(contents), awkward_model())
+
+
+def test_many_long_names_stay_under_the_message_limit():
+    model = {f"{i:01000d}": np.array(i) for i in range(5000)}
+    contents = send(model)
+    assert max(map(len, contents)) < 2 * CHUNK_BYTES
+    assert_identical(receive(contents), model)
+
+
+def test_chunks_framed_by_hand_are_what_protobuf_would_write():
+    contents = send({"w": np.arange(CHUNK_BYTES // 4 + 2, dtype=np.float32)})
+    assert [pb.Chunk.FromString(content).SerializeToString() for content in contents] == contents
+    assert len(contents) == 3
+
+
+@pytest.mark.parametrize(
+    ("sent", "message"),
+    [
+        ({"w": np.zeros(3)}, r"'w' is float64\[3\], but the model's is float64\[2\]"),
+        ({"w": np.zeros(2, np.float32)}, r"'w' is float32\[2\]"),
+        ({"v": np.zeros(2)}, "'w' is missing"),
+        ({"w": np.zeros(2), "v": np.zeros(2)}, "'v' is not in the model"),
+    ],
+)
+def test_another_layout_is_refused_before_anything_is_allocated(sent, message):
+    with pytest.raises(TensorError, match=message):
+        receive(send(sent), like={"w": np.zeros(2)}, allocate=lambda _: pytest.fail("allocated"))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda c: c[:-1], "ended before the last tensor"),
+        (lambda c: [*c, c[-1]], "data after the last tensor"),
+        (lambda c: [c[0], b""], "neither headers nor data"),
+        (lambda c: [c[0], c[0]], "more headers"),
+        (lambda c: [c[0], pb.Chunk(data=b"123").SerializeToString()], "multiples of 8"),
+        (lambda c: [b"\xff\xff"], "not a valid Chunk"),
+    ],
+)
+def test_a_broken_stream_is_refused(edit, message):
+    with pytest.raises(ProtocolError, match=message):
+        receive(edit(send({"w": np.zeros(CHUNK_BYTES // 4)})))
+
+
+def test_the_generated_code_matches_the_proto(tmp_path):
+    arguments = [f"-I{ROOT}/runtime", f"-o{tmp_path}/set", "fedkeel/transport/federation.proto"]
+    assert protoc.main(["protoc", *arguments]) == 0
+    (compiled,) = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file
+    for message in compiled.message_type:
+        for nested in (message, *message.nested_type):
+            for field in nested.field:
+                field.ClearField("json_name")
+    assert compiled == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb), (
+        "run make generate"
+    )
