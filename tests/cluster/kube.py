@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tests.builders import ROOT, manifest, wait_until
 
 SYSTEM = "fedkeel-test-system"
-TIMEOUT = "--timeout=240s"
+TIMEOUT = "--timeout=150s"
 
 
 def call(*command, given=None, check=True):
@@ -77,7 +77,7 @@ def restricted_namespace(name=None):
         call("kubectl", "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted")
         yield namespace
     finally:
-        call("kubectl", "delete", "namespace", namespace.name, "--wait=false")
+        call("kubectl", "delete", "namespace", namespace.name, f"--wait={name is not None}")
 
 
 @contextmanager

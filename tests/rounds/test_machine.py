@@ -33,7 +33,7 @@ class Run:
         return report
 
     def step(self, **metrics):
-        for site, order in [(site, order) for site in "ab" for order in self.machine.orders_for(site)]:
+        for site, order in [(s, o) for s in "ab" for o in self.machine.orders_for(s)]:
             self.answer(site, order.kind, metrics=metrics)
 
     def tasks(self, site):

@@ -210,9 +210,9 @@ spec:
                 - message: a federation has at most 10000 sites
                   rule: 'self.map(c, has(c.replicas) ? c.replicas : 1).sum() <= 10000'
                 - message: 'two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one'
-                  rule: self.all(a, !has(a.replicas) || self.all(b, has(b.replicas) || !b.name.startsWith(a.name
-                    + '-') || !b.name.substring(size(a.name)).matches('^-(0|[1-9][0-9]{0,4})$') || int(b.name.substring(size(a.name)
-                    + 1)) >= a.replicas))
+                  rule: self.all(b, has(b.replicas) || !b.name.matches('-(0|[1-9][0-9]{0,4})$') || [b.name.substring(0,
+                    b.name.lastIndexOf('-'))].all(stem, self.all(a, a.name != stem || !has(a.replicas) || int(b.name.substring(size(stem)
+                    + 1)) >= a.replicas)))
               evaluation:
                 description: How models are scored.
                 type: object

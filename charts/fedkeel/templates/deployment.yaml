@@ -32,7 +32,7 @@ spec:
             - --aggregator-image={{ $image }}
             - --collaborator-image={{ include "fedkeel.image" (list .Values.torchImage .Chart) }}
             - --linger-seconds={{ int .Values.lingerSeconds }}
-            - --liveness=http://:8080/healthz
+            - --liveness=http://0.0.0.0:8080/healthz
           env:
             # Without it kopf looks up the user's name, which an arbitrary UID does not have.
             - name: POD_ID

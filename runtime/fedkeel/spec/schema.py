@@ -149,10 +149,10 @@ class FederationSpec(Section):
                     _TOO_MANY_SITES,
                 ),
                 (
-                    "self.all(a, !has(a.replicas) || self.all(b, has(b.replicas)"
-                    " || !b.name.startsWith(a.name + '-')"
-                    " || !b.name.substring(size(a.name)).matches('^-(0|[1-9][0-9]{0,4})$')"
-                    " || int(b.name.substring(size(a.name) + 1)) >= a.replicas))",
+                    # A list of one binds a name, which keeps the inner loop within CEL's cost budget.
+                    "self.all(b, has(b.replicas) || !b.name.matches('-(0|[1-9][0-9]{0,4})$')"
+                    " || [b.name.substring(0, b.name.lastIndexOf('-'))].all(stem, self.all(a, a.name != stem"
+                    " || !has(a.replicas) || int(b.name.substring(size(stem) + 1)) >= a.replicas)))",
                     _NAME_CLASH,
                 ),
             ),
