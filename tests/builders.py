@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedkeel.spec.loader import parse_federation
-from fedkeel.tensors.dtypes import DTYPES
+from fedkeel.tensors.dtypes import DTYPE_NAMES, dtype_named
 
 ROOT = Path(__file__).parent.parent
 
@@ -35,7 +35,7 @@ def federation(**options):
 def awkward_model():
     """Every dtype, and the shapes and names that other systems have tripped on."""
     return {
-        **{name: np.arange(5).astype(dtype) for name, dtype in DTYPES.items()},
+        **{name: np.arange(5).astype(dtype_named(name)) for name in DTYPE_NAMES},
         "z/0-d counter": np.array(7),
         "empty": np.zeros((0, 3), np.float32),
         "transposed é aggregated": np.arange(6, dtype=np.float32).reshape(2, 3).T,

@@ -1,4 +1,8 @@
+import io
 import json
+import subprocess
+import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +39,14 @@ def test_a_commit_reads_back_whole_and_in_order(tmp_path):
     assert_identical(run.model, awkward_model())
     assert list(run.model) == list(awkward_model())
     assert run.spec == SPEC
+
+
+def test_a_new_process_exports_a_store_of_every_dtype(tmp_path):
+    record = commit(CommitLog(Folder(tmp_path)), 0, awkward_model())
+    archive = subprocess.check_output([sys.executable, "-m", "fedkeel", "export", tmp_path])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        assert tar.getnames() == ["last.safetensors", "best.safetensors", "history.jsonl"]
+        assert tar.extractfile("last.safetensors").read() == (tmp_path / record.model.name).read_bytes()
 
 
 def test_only_the_last_two_models_and_the_best_are_kept(tmp_path):

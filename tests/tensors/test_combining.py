@@ -6,7 +6,7 @@ import pytest
 
 from fedkeel.aggregation.weighted_mean import WeightedMean
 from fedkeel.tensors.db import TensorDB
-from fedkeel.tensors.dtypes import BFLOAT16, as_bytes
+from fedkeel.tensors.dtypes import as_bytes, dtype_named
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.staging import Staging
@@ -47,7 +47,7 @@ def test_counters_are_rounded_and_flags_follow_the_majority():
 
 
 def test_narrow_floats_are_summed_in_a_wide_one():
-    assert mean([np.ones(1, BFLOAT16)] * 1000, [1] * 1000)[0] == 1
+    assert mean([np.ones(1, dtype_named("bfloat16"))] * 1000, [1] * 1000)[0] == 1
     assert mean([np.full(1, 60_000, np.float16)] * 2, [500, 500])[0] == 60_000
 
 

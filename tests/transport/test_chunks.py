@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedkeel.codec.tensor_codec import TensorCodec
-from fedkeel.tensors.dtypes import DTYPES, TensorError
+from fedkeel.tensors.dtypes import DTYPE_NAMES, TensorError, dtype_named
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import MemoryRegion, StoredTensor
@@ -34,11 +34,11 @@ shapes = st.lists(st.integers(0, 5), max_size=3) | st.tuples(
 )
 
 
-@given(st.lists(st.tuples(st.sampled_from(sorted(DTYPES)), shapes), min_size=1, max_size=4))
+@given(st.lists(st.tuples(st.sampled_from(DTYPE_NAMES), shapes), min_size=1, max_size=4))
 def test_any_model_arrives_as_it_left(tensors):
     random = np.random.default_rng(0)
     model = {
-        str(i): random.integers(0, 99, shape).astype(DTYPES[dtype])
+        str(i): random.integers(0, 99, shape).astype(dtype_named(dtype))
         for i, (dtype, shape) in enumerate(tensors)
     }
     assert_identical(receive(send(model)), model)

@@ -15,7 +15,7 @@ import numpy as np
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import FORMAT
 from fedkeel.storage.tensor_files import read_tensors, write_tensors
-from fedkeel.tensors.dtypes import DTYPES, Model
+from fedkeel.tensors.dtypes import DTYPE_NAMES, Model
 
 _FILE = re.compile(r"rounds/(\d+)\.safetensors.*")
 
@@ -65,7 +65,7 @@ def _name(round: int) -> str:
 
 def _flatten(value: Any, arrays: Model, path: str) -> Any:
     """Containers become one-entry mappings that name their type, so tuples and integer keys survive."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.name in DTYPES:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.name in DTYPE_NAMES:
         name = str(len(arrays))
         arrays[name] = np.asarray(value)
         return {"array" if isinstance(value, np.ndarray) else "scalar": name}

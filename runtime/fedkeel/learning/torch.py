@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fedkeel.api import Learner, Result, Task
-from fedkeel.tensors.dtypes import BFLOAT16, Array, Model
+from fedkeel.tensors.dtypes import BFLOAT16, Array, Model, dtype_named
 
 __all__ = ["TorchLearner"]
 
@@ -135,13 +135,13 @@ def _holds_class_scores(outputs: object, targets: torch.Tensor) -> bool:
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.detach().cpu()
-    # torch cannot hand bfloat16 to numpy, so its bits go across as integers.
-    return (
-        tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
+    if tensor.dtype == torch.bfloat16:
+        # torch cannot hand this type to numpy, so its bits go across as integers.
+        return tensor.view(torch.int16).numpy().view(dtype_named(BFLOAT16))
+    return tensor.numpy()
 
 
 def _to_torch(array: Array) -> torch.Tensor:
-    if array.dtype == BFLOAT16:
+    if array.dtype.name == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

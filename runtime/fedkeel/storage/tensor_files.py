@@ -7,7 +7,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from fedkeel.tensors.dtypes import Array, Model
+from fedkeel.tensors.dtypes import BFLOAT16, Array, Model, dtype_named
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, str]) -> None:
@@ -29,6 +29,10 @@ def read_tensors(path: Path) -> tuple[Model, dict[str, str]]:
     """Return the tensors and the metadata. Raise ValueError if the file is damaged."""
     try:
         with safe_open(path, framework="np") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+            names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                # The library asks numpy for the type by name, and numpy knows it only after this.
+                dtype_named(BFLOAT16)
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except SafetensorError as error:
         raise ValueError(f"{path.name} is not a whole safetensors file: {error}") from None

@@ -1,8 +1,8 @@
 """The element types that travel and are stored unchanged."""
 
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,21 +11,28 @@ Bytes = NDArray[np.uint8]
 DType = np.dtype[Any]
 Model = dict[str, Array]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16 = "bfloat16"
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-DTYPES: dict[str, DType] = {
-    **{name: np.dtype(name) for name in ("float64", "float32", "float16", *_INTEGERS, "bool")},
-    "bfloat16": BFLOAT16,
-}
+DTYPE_NAMES = ("float64", "float32", "float16", BFLOAT16, *_INTEGERS, "bool")
 
 
 class TensorError(ValueError):
     """A tensor, or a set of them, is not what it has to be. The message names the tensor."""
 
 
+@cache
+def dtype_named(name: str) -> DType:
+    if name != BFLOAT16:
+        return np.dtype(name)
+    # Importing this takes most of a second, in every process, so only a model that needs it pays.
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def is_float(dtype: DType) -> bool:
     # numpy does not count bfloat16 among the floats.
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype.name == BFLOAT16
 
 
 def is_finite(values: Array) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from fedkeel import limits
-from fedkeel.tensors.dtypes import DTYPES, Array, Bytes, DType, Model, TensorError, is_float
+from fedkeel.tensors.dtypes import DTYPE_NAMES, Array, Bytes, DType, Model, TensorError, dtype_named, is_float
 
 ALIGNMENT = 8
 """The widest element. Tensors start at multiples of it, in buffers and on the wire."""
@@ -31,16 +31,16 @@ class TensorInfo:
                 f"tensor {self.name!r:.80} needs another name: one of 1 to "
                 f"{limits.MAX_TENSOR_NAME_BYTES} bytes that is not '__metadata__'"
             )
-        if self.dtype_name not in DTYPES:
+        if self.dtype_name not in DTYPE_NAMES:
             raise TensorError(
-                f"tensor {self.name!r} has dtype {self.dtype_name:.40}; use one of {', '.join(DTYPES)}"
+                f"tensor {self.name!r} has dtype {self.dtype_name:.40}; use {', '.join(DTYPE_NAMES)}"
             )
         if len(self.shape) > limits.MAX_TENSOR_RANK or math.prod(n for n in self.shape if n) >= 2**48:
             raise TensorError(f"tensor {self.name!r} has an impossible shape, {self.shape!s:.80}")
 
     @property
     def dtype(self) -> DType:
-        return DTYPES[self.dtype_name]
+        return dtype_named(self.dtype_name)
 
     @property
     def size(self) -> int:
