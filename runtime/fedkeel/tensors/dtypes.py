@@ -27,7 +27,8 @@ def dtype_named(name: str) -> DType:
     # Importing this takes most of a second, in every process, so only a model that needs it pays.
     import ml_dtypes
 
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def is_float(dtype: DType) -> bool:
