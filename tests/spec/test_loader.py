@@ -58,6 +58,7 @@ def test_a_bad_manifest_is_refused_with_the_field_and_the_cause(document, messag
         ("kind: Kustomization", "only 'Kustomization'"),
         (f"{CLEAN}---\n{CLEAN}", "holds 2 Federations"),
         (CLEAN + "kind: Federation\n", "'kind' is given twice"),
+        ("a:\u00a01\nb: 2", "line 1 has a no-break space"),
         ("spec:\n\trounds: 1", "indent with spaces"),
         (CLEAN.encode("latin-1"), "save the file as UTF-8"),
         (CLEAN.replace("Zürich", ".nan"), "JSON cannot hold nan"),

@@ -76,12 +76,19 @@ def read_documents(data: bytes) -> list[Any]:
         raise DocumentError(f"it nests deeper than the limit of {limits.MAX_MANIFEST_DEPTH}") from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise DocumentError(f"{line}not valid YAML: {error.problem}{hint}") from None
+        raise DocumentError(f"{line}not valid YAML: {error.problem}{_hint(error, _decode(data))}") from None
     except DocumentError:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise DocumentError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _hint(error: yaml.MarkedYAMLError, text: str) -> str:
+    if "'\\t'" in str(error.problem):
+        return "; indent with spaces, not tabs"
+    if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:
+        return f"; line {len(text[: place + 1].splitlines())} has a no-break space, so retype its spaces"
+    return ""
 
 
 def _decode(data: bytes) -> str:

@@ -37,7 +37,7 @@ class Display:
             Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
             for stderr in (False, True)
         )
-        message = Column(no_wrap=True, overflow="ellipsis", ratio=1)
+        message = Column(no_wrap=True, overflow="ellipsis")
         self._live = Progress(
             SpinnerColumn(),
             BarColumn(bar_width=16),
@@ -46,7 +46,6 @@ class Display:
             TextColumn("{task.description}", markup=False, table_column=message),
             console=self._out,
             transient=True,
-            expand=True,
             disable=not self._out.is_interactive,
         )
         self._task = self._live.add_task("Starting", total=federation.spec.rounds)
