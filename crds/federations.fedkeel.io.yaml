@@ -228,7 +228,7 @@ spec:
                         - Maximize
                         - Minimize
                         type: string
-                        description: 'Default: Minimize if the name holds loss, error, mse, mae or perplexity, else
+                        description: 'Default: Minimize for a name such as loss, error, cross_entropy or rmse, else
                           Maximize.'
                     required:
                     - metric

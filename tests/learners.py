@@ -50,6 +50,13 @@ class Noisy(Counter):
         return Result(model=trained, weight=1 + self.site.index, state={"momentum": momentum})
 
 
+class SlowToClose(Counter):
+    def close(self):
+        Path("closing").touch()
+        while not Path("go").exists():
+            time.sleep(0.02)
+
+
 class Faulty(Counter):
     def train(self, model, task):
         match self.config.get("fault"):

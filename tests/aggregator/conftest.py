@@ -39,7 +39,7 @@ class PlayedSite:
         return found[0]
 
     def encode(self, order, model):
-        tensors = [StoredTensor.wrap(info, model[info.name]) for info in Layout.of(model)]
+        tensors = [StoredTensor.wrap(info, model[info.name]) for info in Layout.of(model, ["mask"])]
         return [TensorCodec().compress(trained_key(t.info.name, order.round, self.name), t) for t in tensors]
 
     async def send(self, order, model=None, weight=1, **metrics):

@@ -94,6 +94,20 @@ async def test_a_round_with_no_usable_mean_keeps_the_model_and_says_so(stage, we
     assert note in json.loads((stage.folder / "history.jsonl").read_text().splitlines()[1])["note"]
 
 
+async def test_a_buffer_may_keep_its_infinities_but_not_gain_any(stage):
+    a, b = await two_sites(stage, {"mask": np.array([0, -np.inf])}, learner={"maxAttempts": 1})
+    assert "'mask' holds NaN or infinity" in (await a.train(1, {"mask": np.full(2, -np.inf)})).refusal
+    await b.train(1, {"mask": np.array([1, -np.inf])})
+    assert_identical(await stage.model_after(1), {"mask": np.array([1, -np.inf])})
+
+
+@pytest.mark.parametrize("model", [{"w": np.array([np.inf])}, {"mask": np.array([np.nan])}], ids=str)
+async def test_an_unsound_initial_model_is_refused(stage, model):
+    await stage.start(model, learner={"maxAttempts": 1})
+    status = await stage.status_when(lambda status: status.phase == "Failed")
+    assert "only a buffer may hold infinities" in status.message
+
+
 async def test_status_says_whom_the_run_waits_for(stage):
     await stage.start(filled(0))
     absent = await stage.status_when(lambda status: status.phase == "Running")

@@ -66,6 +66,7 @@ def train(host, tmp_path):
             "metric 'loss' is [1, 2]; return a single number",
         ),
         ("return Result(model=model, state={'a': [{1, 2}]})", "state['a'][0] is a set"),
+        ("return Result(model=model, state=np.zeros(3))", "Result.state is a ndarray; return a dict"),
         ("raise NotImplementedError", "NotImplementedError"),
         ("raise ValueError('bad \\udcff name')", "ValueError: bad ? name"),
         ("os._exit(7)", "the learner's process exited with code 7"),
@@ -87,6 +88,13 @@ async def test_a_bad_result_fails_with_the_cause_and_the_fix(train, body, messag
 )
 async def test_a_bad_entrypoint_is_explained(train, entrypoint, message):
     assert message in (await train("pass", entrypoint=entrypoint)).message
+
+
+async def test_the_learner_works_in_its_codes_folder_even_if_that_is_importable_already(
+    train, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert (await train("raise OSError(os.getcwd())")).message == f"OSError: {tmp_path}"
 
 
 async def test_a_learner_need_not_evaluate(train):

@@ -47,7 +47,7 @@ def test_a_passing_fault_is_retried_and_a_lasting_one_excuses_its_site(project):
     results = {site: tasks["train"] for site, tasks in project.history()[1]["sites"].items()}
     assert [(r["outcome"], r["attempts"]) for r in results.values()] == [("ok", 2), ("refused", 3)]
     assert project.model()["w"].tolist() == [2, 2, 2]
-    assert "tensor 'w' holds NaN" in output
+    assert "b gave no update in 2 of 2 rounds: tensor 'w' holds NaN" in output
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda n: n.name)
@@ -76,6 +76,16 @@ def test_a_killed_process_is_restarted_and_changes_nothing(project, new_project,
     project.let_go()
     assert "was killed by SIGKILL (often a lack of memory); restarting it" in project.finish(process)
     assert_same_as_undisturbed(project, new_project())
+
+
+def test_an_aggregator_that_dies_after_the_end_is_not_waited_for(project):
+    process = project.write("learners:SlowToClose").start()
+    wait_until((project.folder / "closing").exists)
+    next(line for line in process.stdout if line.startswith("round 2/2"))
+    for aggregator in project.processes("aggregator"):
+        aggregator.kill()
+    project.let_go()
+    assert "Completed 2 rounds" in project.finish(process)
 
 
 def assert_same_as_undisturbed(project, other):

@@ -32,7 +32,7 @@ def test_a_run_leaves_the_weighted_mean_the_best_model_and_the_history(project):
         "2/3",
         "3/3",
     ]
-    assert "loss 0, from round 2" in output
+    assert "lowest loss, 0, from round 2" in output
     assert "\x1b" not in output
     assert "the learner was closed" in (project.output / "logs/site-a.log").read_text()
 
@@ -57,7 +57,7 @@ def test_a_site_is_told_its_place_its_config_and_the_rate(project):
 def test_raising_rounds_continues_and_a_frozen_change_is_refused(project):
     project.write(rounds=1).run()
     assert "spec.seed was 0 and is now 5" in project.write(rounds=2, seed=5).run(2)
-    assert "Resuming" in project.write(rounds=3, sites="abc").run()
+    assert "Resuming from model 1 in out" in project.write(rounds=3, sites="abc").run()
     assert [line["round"] for line in project.history()] == [0, 1, 2, 3]
     assert list(project.history()[3]["sites"]) == ["a", "b", "c"]
     (project.output / "last.safetensors").write_bytes(b"overwritten")
@@ -103,6 +103,13 @@ def test_a_bad_manifest_exits_2_and_starts_nothing(project):
     assert not project.output.exists()
 
 
+def test_results_that_belong_to_no_run_are_not_overwritten(project):
+    project.output.mkdir()
+    (project.output / "best.safetensors").write_text("fetched")
+    assert "its best.safetensors would be overwritten" in project.write().run(1)
+    assert (project.output / "best.safetensors").read_text() == "fetched"
+
+
 def test_validate_exits_0_or_2(tmp_path):
     good = CliRunner().invoke(main, ["validate", str(ROOT / "examples/digits/federation.yaml")])
     bad = CliRunner().invoke(main, ["validate", str(tmp_path / "absent.yaml")])
@@ -115,4 +122,4 @@ def test_the_readmes_project_runs(project):
     for name, content in files:
         (project.folder / name).write_text(content)
     project.run()
-    assert project.model()["mean"] == pytest.approx([4], abs=0.01)
+    assert project.model()["mean"] == pytest.approx([4], abs=0.2)

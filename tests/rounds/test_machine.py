@@ -135,6 +135,34 @@ def test_the_best_model_is_the_first_with_the_best_score(best, metric, round):
     assert (run.machine.progress.best.metric, run.machine.progress.best.round) == (metric, round)
 
 
+@pytest.mark.parametrize(
+    "gap", [{"metrics": {"loss": float("inf")}}, {"outcome": Outcome.EXCEPTION}], ids=str
+)
+def test_a_mean_that_leaves_out_a_site_cannot_make_a_model_the_best(gap):
+    run = Run(learner={"maxAttempts": 1}).start()
+    for others, b_has_a_gap in ((0.1, True), (5, False), (0.1, True)):
+        if b_has_a_gap:
+            run.answer("b", Kind.EVALUATE, **gap)
+        run.step(loss=others)
+    assert run.machine.progress.best.round == 1
+
+
+@pytest.mark.parametrize(
+    ("metric", "goal"), [("val_RMSE", "Minimize"), ("cross_entropy", "Minimize"), ("answers", "Maximize")]
+)
+def test_the_goal_follows_from_the_metrics_name(metric, goal):
+    run = Run(evaluation={"best": {"metric": metric}}).start()
+    run.step(**{metric: 1})
+    assert run.machine.progress.best.goal == goal
+
+
+def test_work_for_another_number_of_replicas_is_late():
+    before, after = (federation(sites=[{"name": "s", "replicas": n}]).spec for n in (1, 2))
+    progress = Run().start().machine.progress
+    order = RoundMachine(before, 0, progress).orders_for("s-0")[1]
+    assert RoundMachine(after, 0, progress).verdict("s-0", order) is Verdict.LATE
+
+
 def test_a_machine_built_from_a_commit_asks_for_the_same_work():
     run = Run().start()
     run.answer("a", Kind.TRAIN, saved_state=True)

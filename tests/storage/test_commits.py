@@ -12,7 +12,7 @@ from fedkeel.rounds.progress import Progress
 from fedkeel.status.history import Best, HistoryLine
 from fedkeel.storage.commits import CommitLog, Superseded
 from fedkeel.storage.folder import Folder
-from fedkeel.storage.records import StorageError
+from fedkeel.storage.records import Setup, StorageError, seal, unseal
 from fedkeel.tensors.layout import Layout
 from tests.builders import assert_identical, awkward_model, federation
 
@@ -90,6 +90,24 @@ def test_a_newer_format_is_refused_rather_than_taken_for_damage(tmp_path):
     (tmp_path / "commits/00000001.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(StorageError, match="use a newer fedkeel"):
         reopen(tmp_path)
+
+
+def test_a_setting_from_a_newer_release_is_not_taken_for_damage(tmp_path):
+    setup = tmp_path / commit(CommitLog(Folder(tmp_path)), 0).setup
+    body = unseal(setup.read_bytes())
+    body["spec"]["fromTheFuture"] = 1
+    setup.write_bytes(seal(Setup(**body)))
+    with pytest.raises(StorageError, match="use a newer fedkeel"):
+        reopen(tmp_path)
+
+
+def test_a_damaged_best_model_does_not_cost_the_run(tmp_path):
+    log = CommitLog(Folder(tmp_path))
+    records = [commit(log, round, best=0 if round else None) for round in range(4)]
+    (tmp_path / records[0].model.name).write_bytes(b"overwritten")
+    run = reopen(tmp_path)
+    assert (run.record.progress.round, run.record.progress.best) == (3, None)
+    assert "the best model is damaged" in run.warnings[0]
 
 
 def test_a_store_of_format_1_opens():

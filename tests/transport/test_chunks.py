@@ -23,7 +23,7 @@ def send(model):
 
 def receive(contents, like=None, allocate=lambda nbytes: MemoryRegion(np.empty(nbytes, np.uint8))):
     layout = like and Layout.of(like)
-    unpacker = Unpacker(TensorCodec(), lambda name: model_key(name, 0), layout, allocate, require_finite=True)
+    unpacker = Unpacker(TensorCodec(), lambda name: model_key(name, 0), layout, allocate, watch_values=True)
     for content in contents:
         unpacker.feed(parse(content))
     return {tensor.info.name: tensor.array() for tensor in unpacker.result()[1]}

@@ -45,6 +45,7 @@ class Coordinator:
         """Set, and replaced by a new event, whenever the status may have changed."""
         self._problems: dict[tuple[str, Kind], Report] = {}
         self._warnings: list[str] = []
+        self._resumed_round: int | None = None
         self._offered_layout: Layout | None = None
         self._effects: asyncio.Queue[Effect] = asyncio.Queue()
         self._worker = ThreadPoolExecutor(1, "keeper")
@@ -62,7 +63,7 @@ class Coordinator:
         self.download = await self._call(lambda: self.keeper.encode(run.record))
         self.machine = RoundMachine(spec, time.monotonic(), run.record.progress, self.download.model_id)
         self.metrics.show(run.record)
-        self._warnings = run.warnings
+        self._warnings, self._resumed_round = run.warnings, run.record.progress.round
         for warning in run.warnings:
             log.warning("%s", warning)
         log.info("Resuming after round %d", run.record.progress.round)
@@ -123,7 +124,7 @@ class Coordinator:
 
     def status(self) -> RunStatus:
         problems = {site: report for (site, _), report in self._problems.items()}
-        return summarize(
+        status = summarize(
             self.federation,
             self.machine,
             list(self.members),
@@ -131,6 +132,7 @@ class Coordinator:
             problems,
             self._warnings,
         )
+        return status.model_copy(update={"resumed_round": self._resumed_round})
 
     def touch(self) -> None:
         self.changed.set()

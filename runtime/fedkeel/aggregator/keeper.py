@@ -1,11 +1,13 @@
 """Carries out the round machine's effects on tensors and storage.
 
-Every method blocks, and all are called from one worker thread.
+The methods block, and are called from one worker thread. Only `is_sound` may be called from another.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from fedkeel.aggregation.weighted_mean import WeightedMean
 from fedkeel.codec.tensor_codec import TensorCodec
@@ -67,10 +69,21 @@ class ModelKeeper:
             if mean is None:
                 raise RuntimeError(f"a counted update has no tensor {info.name!r}")
             model[info.name] = mean.array()
-            if not is_finite(model[info.name]):
+            if not self.is_sound(mean, round):
                 note = f"the mean of tensor {info.name!r} overflowed"
         self._install(layout, round, self._model(round - 1) if note else model)
         return note and f"The model is unchanged: {note}"
+
+    def is_sound(self, tensor: StoredTensor, round: int) -> bool:
+        """Whether a tensor for model `round` is finite. A buffer, such as a mask, may keep its infinities."""
+        if all(is_finite(block) for _, block in tensor.blocks()):
+            return True
+        before = self.db.get(model_key(tensor.info.name, round - 1)) if round else tensor
+        if before is None or not before.info.buffer:
+            return False
+        values = tensor.array()
+        with np.errstate(invalid="ignore"):
+            return bool((np.isfinite(values) | (values == before.array())).all())
 
     def commit(self, progress: Progress, now: float) -> CommitRecord:
         record = self._log.append(

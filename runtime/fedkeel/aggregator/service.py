@@ -145,7 +145,7 @@ class SiteService:
             lambda name: trained_key(name, report.order.round, site),
             keeper.layout,
             self._staging.allocate,
-            require_finite=True,
+            watch_values=True,
         )
         unpacker.feed(first)
         if not unpacker.complete:
@@ -153,7 +153,14 @@ class SiteService:
                 await context.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
                 while not unpacker.complete:
                     unpacker.feed(await self._read(context))
-        return unpacker.result()
+        layout, tensors = unpacker.result()
+        for tensor in tensors:
+            if tensor.info.name in unpacker.non_finite and not keeper.is_sound(tensor, report.order.round):
+                advice = (
+                    "try a lower learning rate" if report.order.round else "only a buffer may hold infinities"
+                )
+                raise TensorError(f"tensor {tensor.info.name!r} holds NaN or infinity; {advice}")
+        return layout, tensors
 
     async def _read(self, context: Context) -> chunks.Chunk:
         async with asyncio.timeout(_CHUNK_TIMEOUT_SECONDS):

@@ -1,3 +1,4 @@
+import signal
 import sys
 from pathlib import Path
 
@@ -31,9 +32,12 @@ def run(file: Path, output: Path | None, metrics_port: int | None) -> None:
     Example:
       fedkeel run examples/digits/federation.yaml --output runs/digits
     """
-    federation = load_or_exit(file)
+    try:
+        federation = load_or_exit(file)
 
-    from fedkeel.cli.local.launcher import launch
+        from fedkeel.cli.local.launcher import launch
 
-    folder = output or Path("runs", federation.metadata.name)
-    sys.exit(launch(federation, file.absolute().parent, folder, metrics_port))
+        folder = output or Path("runs", federation.metadata.name)
+        sys.exit(launch(federation, file.absolute().parent, folder, metrics_port))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -105,7 +105,7 @@ class Executor:
 
 def _build_learner(build: Build) -> Learner:
     source = build.source
-    if source.code and str(source.code) not in sys.path:
+    if source.code:
         os.chdir(source.code)
         sys.path.insert(0, str(source.code))
     source.cache_dir.mkdir(parents=True, exist_ok=True)

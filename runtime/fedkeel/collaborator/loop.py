@@ -85,8 +85,8 @@ class _Site:
             self._changed.clear()
             if not (build := self._build):
                 continue
-            await self._host.prepare(build)
             assignment = self._assignment
+            await self._host.prepare(build)
             for order in assignment.orders:
                 if (assignment.aggregator_id, order) not in self._answered:
                     await self._serve(build, order)
@@ -132,7 +132,7 @@ class _Site:
                 lambda name: model_key(name, order.model_round),
                 None,
                 lambda nbytes: MemoryRegion(self._host.inbox.view(nbytes)),
-                require_finite=False,
+                watch_values=False,
             )
             await self._client.download(order.model_id, unpacker)
             self._inbox = order.model_id, unpacker.result()[0]

@@ -20,7 +20,7 @@ def to_report(order: Order, result: object) -> Report:
         raise BadResult(f"{order.kind} returned a {type(result).__name__}; return a fedkeel.Result")
     if order.kind is Kind.EVALUATE and result.state is not None:
         raise BadResult("evaluate returned state; only train can keep state")
-    for name, value in (("metrics", result.metrics), ("state", result.state or {})):
+    for name, value in (("metrics", result.metrics), ("state", {} if result.state is None else result.state)):
         if not isinstance(value, Mapping):
             raise BadResult(f"Result.{name} is a {type(value).__name__}; return a dict")
     return Report(

@@ -75,7 +75,8 @@ class RoundMachine:
         self, spec: FederationSpec, now: float, progress: Progress | None = None, model_id: str = ""
     ) -> None:
         self._spec = spec
-        self._sites = list(members(spec))
+        self._members = members(spec)
+        self._sites = list(self._members)
         self._started_at = now
         self._counted: dict[tuple[str, Kind], Order] = {}
         self._proposed: Progress | None = None
@@ -131,11 +132,13 @@ class RoundMachine:
         saved = {
             site: line.round for site, r in sorted(self._step.reports[Kind.TRAIN].items()) if r.saved_state
         }
-        return self._propose(
-            Progress(
-                line=line, previous=before.line, best=before.best, state_rounds=before.state_rounds | saved
-            )
-        )
+        changes = {
+            "line": line,
+            "scored": False,
+            "previous": before.line,
+            "state_rounds": before.state_rounds | saved,
+        }
+        return self._propose(before.model_copy(update=changes))
 
     def committed(self, model_id: str) -> None:
         if self._proposed is None:
@@ -162,10 +165,11 @@ class RoundMachine:
                     seed=task_seed(self._spec.seed, number, site, kind),
                     learning_rate=learner.learning_rate,
                     state_round=progress.state_rounds.get(site, 0),
+                    site_count=member.count,
                 )
                 for kind, number in wanted
             ]
-            for site in self._sites
+            for site, member in self._members.items()
         }
         return Step(orders, learner.max_attempts)
 
@@ -190,8 +194,9 @@ class RoundMachine:
                 "bytes_down": self._step.bytes_down,
             }
         )
-        best = choose_best(progress.best, line, self._spec.evaluation.best)
-        return progress.model_copy(update={"line": line, "scored": True, "best": best})
+        return choose_best(
+            progress.model_copy(update={"line": line, "scored": True}), self._spec.evaluation.best
+        )
 
     def _propose(self, progress: Progress) -> Commit:
         self._proposed = progress

@@ -9,6 +9,8 @@ class Progress(Record):
     scored: bool = False
     previous: HistoryLine | None = None
     best: Best | None = None
+    best_gaps: int = 0
+    """How many sites failed to score the best model."""
     state_rounds: dict[str, int] = {}
     """By site, the last round whose saved state counts."""
 

@@ -4,11 +4,15 @@ import math
 import re
 from collections.abc import Collection
 
+from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.schema import BestRule, Goal
-from fedkeel.status.history import Best, HistoryLine, SiteResult
+from fedkeel.status.history import Best, SiteResult
 
 _DEFAULT_METRICS = ("accuracy", "loss")
-_LOWER_IS_BETTER = re.compile("loss|error|mse|mae|perplexity", re.IGNORECASE)
+_LOWER_IS_BETTER = re.compile(
+    "loss|error|entropy|perplexity|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er|brier)(?![a-z])", re.IGNORECASE
+)
 
 
 def weighted_means(results: Collection[SiteResult]) -> dict[str, float]:
@@ -25,16 +29,30 @@ def weighted_means(results: Collection[SiteResult]) -> dict[str, float]:
     return means
 
 
-def choose_best(best: Best | None, line: HistoryLine, rule: BestRule | None) -> Best | None:
-    """A model takes over only if it is strictly better. The first score fixes the metric."""
+def choose_best(progress: Progress, rule: BestRule | None) -> Progress:
+    """Let the newest model, now scored, challenge the best. The first score fixes the metric.
+
+    A mean that leaves a site out can flatter, as when the model has diverged on that site's data. So
+    the model with fewer such gaps wins, and with as many, the newer one only if it is strictly better.
+    """
+    best, line = progress.best, progress.line
     candidates = (best.metric,) if best else (rule.metric,) if rule else _DEFAULT_METRICS
     metric = next((name for name in candidates if name in line.evaluate), None)
     if metric is None:
-        return best
+        return progress
     goal, value = (rule and rule.goal) or _usual_goal(metric), line.evaluate[metric]
-    if best and not (value > best.value if goal == "Maximize" else value < best.value):
-        return best
-    return Best(round=line.round, metric=metric, goal=goal, value=value)
+    gaps = sum(_is_gap(tasks["evaluate"], metric) for tasks in line.sites.values() if "evaluate" in tasks)
+    sign = -1 if goal == "Maximize" else 1
+    if best and (progress.best_gaps, sign * best.value) <= (gaps, sign * value):
+        return progress
+    winner = Best(round=line.round, metric=metric, goal=goal, value=value)
+    return progress.model_copy(update={"best": winner, "best_gaps": gaps})
+
+
+def _is_gap(result: SiteResult, metric: str) -> bool:
+    """The site failed, or screening left the metric out, which is when a success carries a message."""
+    left_out = result.weight > 0 and result.message is not None and metric not in result.metrics
+    return left_out or Outcome(result.outcome).failed
 
 
 def _usual_goal(metric: str) -> Goal:

@@ -48,6 +48,8 @@ class Order:
     learning_rate: float | None = None
     state_round: int = 0
     """The last committed round in which this site saved state, or 0."""
+    site_count: int = 1
+    """The site's `count`. Work on a partition for another count must not be taken for this."""
 
     @property
     def model_round(self) -> int:

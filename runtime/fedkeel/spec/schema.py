@@ -111,7 +111,7 @@ class BestRule(Section):
     )
     goal: Goal | None = Field(
         None,
-        description="Default: Minimize if the name holds loss, error, mse, mae or perplexity, else Maximize.",
+        description="Default: Minimize for a name such as loss, error, cross_entropy or rmse, else Maximize.",
     )
 
 

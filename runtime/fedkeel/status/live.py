@@ -38,6 +38,8 @@ class RunStatus(Record):
     reason: str
     message: str
     round: int
+    resumed_round: int | None = None
+    """The round that this aggregator found in its store."""
     metrics: Metrics
     best: Best | None = None
     collaborators: Collaborators

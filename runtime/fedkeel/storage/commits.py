@@ -11,6 +11,8 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from pydantic import ValidationError
+
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
@@ -104,9 +106,14 @@ class CommitLog:
     def _restore(self, records: list[CommitRecord], number: int, damage: dict[int, str]) -> StoredRun:
         head = records[-1]
         setup = Setup.model_validate(self._read(head.setup))
+        try:
+            spec = FederationSpec.model_validate(setup.spec)
+        except ValidationError:
+            # Its checksum held, so this is not damage, and falling back would discard work.
+            raise StorageError(
+                f"{self.folder.root} was made with settings unknown here; use a newer fedkeel"
+            ) from None
         layout = Layout.from_rows(setup.tensors)
-        if head.best_model and head.best_model != head.model:
-            self._read_model(head.best_model, layout)
         model = self._read_model(head.model, layout)
         # Where a round was redone after damage, the later line replaces the earlier.
         lines = {
@@ -121,10 +128,18 @@ class CommitLog:
         ]
         if lost := [n for n in range(count) if n not in lines]:
             warnings.append(f"damaged or missing commits have cost the history of {len(lost)} rounds")
+        try:
+            if head.best_model and head.best_model != head.model:
+                self._read_model(head.best_model, layout)
+        except _DAMAGE as error:
+            warnings.append(f"the best model is damaged ({error}); it is chosen again from here on")
+            head = head.model_copy(
+                update={"best_model": None, "progress": head.progress.model_copy(update={"best": None})}
+            )
         self._head = head
         self._fallback = next((r for r in reversed(records) if r.model.round < head.model.round), None)
         history = [lines[n] for n in range(count) if n in lines]
-        return StoredRun(head, FederationSpec.model_validate(setup.spec), layout, model, history, warnings)
+        return StoredRun(head, spec, layout, model, history, warnings)
 
     def _read_model(self, file: ModelFile, layout: Layout) -> Model:
         tensors, _ = read_tensors(self.folder.path(file.name))

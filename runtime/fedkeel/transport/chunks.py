@@ -67,7 +67,8 @@ class Unpacker:
     """Checks and decodes tensors as they arrive. Nothing is allocated until the headers have passed.
 
     `expected_key` gives the key that a tensor must have once decoded. With `expected_layout`, the
-    names, types and shapes must match it.
+    names, types and shapes must match it. With `watch_values`, `non_finite` names the tensors that hold
+    NaN or infinity. That is not raised, because gRPC loses an answer sent while the peer is still writing.
     """
 
     def __init__(
@@ -77,14 +78,14 @@ class Unpacker:
         expected_layout: Layout | None,
         allocate: Callable[[int], Region],
         *,
-        require_finite: bool,
+        watch_values: bool,
     ) -> None:
         self._codec = codec
         self._expected_key = expected_key
         self._expected_layout = expected_layout
         self._allocate = allocate
-        self._require_finite = require_finite
-        self._non_finite: str | None = None
+        self._watch_values = watch_values
+        self.non_finite: set[str] = set()
         self._count = 0
         self._incoming: list[_Incoming] = []
         self._position = 0
@@ -110,9 +111,6 @@ class Unpacker:
     def result(self) -> tuple[Layout, list[StoredTensor]]:
         if self._layout is None or not self.complete:
             raise ProtocolError("the stream ended before the last tensor")
-        # Raised only now, because gRPC loses an answer that comes while the sender is still writing.
-        if self._non_finite:
-            raise TensorError(f"tensor {self._non_finite!r} holds NaN or infinity; try a lower learning rate")
         region = self._region or self._allocate(self._layout.nbytes)
         return self._layout, [
             StoredTensor(t.info, region, self._layout.offsets[t.info.name]) for t in self._incoming
@@ -148,8 +146,8 @@ class Unpacker:
             tensor = self._incoming[self._position]
             piece = data[: tensor.payload_bytes_left]
             values = tensor.decoder(piece)
-            if self._require_finite and not self._non_finite and not is_finite(values):
-                self._non_finite = tensor.info.name
+            if self._watch_values and not is_finite(values):
+                self.non_finite.add(tensor.info.name)
             self._region.write(
                 self._layout.offsets[tensor.info.name] + tensor.bytes_written, as_bytes(values)
             )

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"fedkeel/transport/federation.proto\x12\nfedkeel.v1\"\'\n\x0bJoinRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"\x8b\x01\n\tDirective\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x13.fedkeel.v1.WelcomeH\x00\x12,\n\nassignment\x18\x02 \x01(\x0b\x32\x16.fedkeel.v1.AssignmentH\x00\x12 \n\x04stop\x18\x03 \x01(\x0b\x32\x10.fedkeel.v1.StopH\x00\x42\x06\n\x04kind\"J\n\x07Welcome\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\"F\n\nAssignment\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.fedkeel.v1.Order\x12\x15\n\raggregator_id\x18\x02 \x01(\t\"\x17\n\x04Stop\x12\x0f\n\x07message\x18\x01 \x01(\t\"\x98\x01\n\x05Order\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x10\n\x08model_id\x18\x04 \x01(\t\x12\x0c\n\x04seed\x18\x05 \x01(\r\x12\x1a\n\rlearning_rate\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bstate_round\x18\x07 \x01(\rB\x10\n\x0e_learning_rate\"\xe6\x01\n\x06Report\x12 \n\x05order\x18\x01 \x01(\x0b\x32\x11.fedkeel.v1.Order\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\x30\n\x07metrics\x18\x04 \x03(\x0b\x32\x1f.fedkeel.v1.Report.MetricsEntry\x12\x13\n\x0bsaved_state\x18\x05 \x01(\x08\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x11\n\ttraceback\x18\x07 \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"#\n\x0f\x44ownloadRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\"z\n\x05\x43hunk\x12\"\n\x06report\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Report\x12\x14\n\x0ctensor_count\x18\x02 \x01(\r\x12)\n\x07headers\x18\x03 \x03(\x0b\x32\x18.fedkeel.v1.TensorHeader\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\"\x81\x01\n\x0cTensorHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06\x62uffer\x18\x04 \x01(\x08\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12\x10\n\x08pipeline\x18\x06 \x01(\t\x12\x15\n\rpayload_bytes\x18\x07 \x01(\x04\"\xb6\x01\n\x07Receipt\x12,\n\x07verdict\x18\x01 \x01(\x0e\x32\x1b.fedkeel.v1.Receipt.Verdict\x12\x15\n\raggregator_id\x18\x02 \x01(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"U\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x0b\n\x07PROCEED\x10\x01\x12\x0b\n\x07\x43OUNTED\x10\x02\x12\r\n\tDUPLICATE\x10\x03\x12\x08\n\x04LATE\x10\x04\"\x0e\n\x0cWatchRequest\"\x16\n\x06Status\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x10\n\x0eReleaseRequest\"\x0e\n\x0cReleaseReply2\xba\x01\n\nAggregator\x12\x38\n\x04Join\x12\x17.fedkeel.v1.JoinRequest\x1a\x15.fedkeel.v1.Directive0\x01\x12<\n\x08\x44ownload\x12\x1b.fedkeel.v1.DownloadRequest\x1a\x11.fedkeel.v1.Chunk0\x01\x12\x34\n\x06Submit\x12\x11.fedkeel.v1.Chunk\x1a\x13.fedkeel.v1.Receipt(\x01\x30\x01\x32\x83\x01\n\x07\x43ontrol\x12\x37\n\x05Watch\x12\x18.fedkeel.v1.WatchRequest\x1a\x12.fedkeel.v1.Status0\x01\x12?\n\x07Release\x12\x1a.fedkeel.v1.ReleaseRequest\x1a\x18.fedkeel.v1.ReleaseReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\"fedkeel/transport/federation.proto\x12\nfedkeel.v1\"\'\n\x0bJoinRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\"\x8b\x01\n\tDirective\x12&\n\x07welcome\x18\x01 \x01(\x0b\x32\x13.fedkeel.v1.WelcomeH\x00\x12,\n\nassignment\x18\x02 \x01(\x0b\x32\x16.fedkeel.v1.AssignmentH\x00\x12 \n\x04stop\x18\x03 \x01(\x0b\x32\x10.fedkeel.v1.StopH\x00\x42\x06\n\x04kind\"J\n\x07Welcome\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\r\x12\x13\n\x0b\x63onfig_json\x18\x04 \x01(\t\"F\n\nAssignment\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.fedkeel.v1.Order\x12\x15\n\raggregator_id\x18\x02 \x01(\t\"\x17\n\x04Stop\x12\x0f\n\x07message\x18\x01 \x01(\t\"\xac\x01\n\x05Order\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05round\x18\x02 \x01(\r\x12\x0f\n\x07\x61ttempt\x18\x03 \x01(\r\x12\x10\n\x08model_id\x18\x04 \x01(\t\x12\x0c\n\x04seed\x18\x05 \x01(\r\x12\x1a\n\rlearning_rate\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x0bstate_round\x18\x07 \x01(\r\x12\x12\n\nsite_count\x18\x08 \x01(\rB\x10\n\x0e_learning_rate\"\xe6\x01\n\x06Report\x12 \n\x05order\x18\x01 \x01(\x0b\x32\x11.fedkeel.v1.Order\x12\x0f\n\x07outcome\x18\x02 \x01(\t\x12\x0e\n\x06weight\x18\x03 \x01(\x01\x12\x30\n\x07metrics\x18\x04 \x03(\x0b\x32\x1f.fedkeel.v1.Report.MetricsEntry\x12\x13\n\x0bsaved_state\x18\x05 \x01(\x08\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x11\n\ttraceback\x18\x07 \x01(\t\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"#\n\x0f\x44ownloadRequest\x12\x10\n\x08model_id\x18\x01 \x01(\t\"z\n\x05\x43hunk\x12\"\n\x06report\x18\x01 \x01(\x0b\x32\x12.fedkeel.v1.Report\x12\x14\n\x0ctensor_count\x18\x02 \x01(\r\x12)\n\x07headers\x18\x03 \x03(\x0b\x32\x18.fedkeel.v1.TensorHeader\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\"\x81\x01\n\x0cTensorHeader\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06\x62uffer\x18\x04 \x01(\x08\x12\x0c\n\x04tags\x18\x05 \x03(\t\x12\x10\n\x08pipeline\x18\x06 \x01(\t\x12\x15\n\rpayload_bytes\x18\x07 \x01(\x04\"\xb6\x01\n\x07Receipt\x12,\n\x07verdict\x18\x01 \x01(\x0e\x32\x1b.fedkeel.v1.Receipt.Verdict\x12\x15\n\raggregator_id\x18\x02 \x01(\t\x12\x0f\n\x07refusal\x18\x03 \x01(\t\"U\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x0b\n\x07PROCEED\x10\x01\x12\x0b\n\x07\x43OUNTED\x10\x02\x12\r\n\tDUPLICATE\x10\x03\x12\x08\n\x04LATE\x10\x04\"\x0e\n\x0cWatchRequest\"\x16\n\x06Status\x12\x0c\n\x04json\x18\x01 \x01(\t\"\x10\n\x0eReleaseRequest\"\x0e\n\x0cReleaseReply2\xba\x01\n\nAggregator\x12\x38\n\x04Join\x12\x17.fedkeel.v1.JoinRequest\x1a\x15.fedkeel.v1.Directive0\x01\x12<\n\x08\x44ownload\x12\x1b.fedkeel.v1.DownloadRequest\x1a\x11.fedkeel.v1.Chunk0\x01\x12\x34\n\x06Submit\x12\x11.fedkeel.v1.Chunk\x1a\x13.fedkeel.v1.Receipt(\x01\x30\x01\x32\x83\x01\n\x07\x43ontrol\x12\x37\n\x05Watch\x12\x18.fedkeel.v1.WatchRequest\x1a\x12.fedkeel.v1.Status0\x01\x12?\n\x07Release\x12\x1a.fedkeel.v1.ReleaseRequest\x1a\x18.fedkeel.v1.ReleaseReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,31 +34,31 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STOP']._serialized_start=381
   _globals['_STOP']._serialized_end=404
   _globals['_ORDER']._serialized_start=407
-  _globals['_ORDER']._serialized_end=559
-  _globals['_REPORT']._serialized_start=562
-  _globals['_REPORT']._serialized_end=792
-  _globals['_REPORT_METRICSENTRY']._serialized_start=746
-  _globals['_REPORT_METRICSENTRY']._serialized_end=792
-  _globals['_DOWNLOADREQUEST']._serialized_start=794
-  _globals['_DOWNLOADREQUEST']._serialized_end=829
-  _globals['_CHUNK']._serialized_start=831
-  _globals['_CHUNK']._serialized_end=953
-  _globals['_TENSORHEADER']._serialized_start=956
-  _globals['_TENSORHEADER']._serialized_end=1085
-  _globals['_RECEIPT']._serialized_start=1088
-  _globals['_RECEIPT']._serialized_end=1270
-  _globals['_RECEIPT_VERDICT']._serialized_start=1185
-  _globals['_RECEIPT_VERDICT']._serialized_end=1270
-  _globals['_WATCHREQUEST']._serialized_start=1272
-  _globals['_WATCHREQUEST']._serialized_end=1286
-  _globals['_STATUS']._serialized_start=1288
-  _globals['_STATUS']._serialized_end=1310
-  _globals['_RELEASEREQUEST']._serialized_start=1312
-  _globals['_RELEASEREQUEST']._serialized_end=1328
-  _globals['_RELEASEREPLY']._serialized_start=1330
-  _globals['_RELEASEREPLY']._serialized_end=1344
-  _globals['_AGGREGATOR']._serialized_start=1347
-  _globals['_AGGREGATOR']._serialized_end=1533
-  _globals['_CONTROL']._serialized_start=1536
-  _globals['_CONTROL']._serialized_end=1667
+  _globals['_ORDER']._serialized_end=579
+  _globals['_REPORT']._serialized_start=582
+  _globals['_REPORT']._serialized_end=812
+  _globals['_REPORT_METRICSENTRY']._serialized_start=766
+  _globals['_REPORT_METRICSENTRY']._serialized_end=812
+  _globals['_DOWNLOADREQUEST']._serialized_start=814
+  _globals['_DOWNLOADREQUEST']._serialized_end=849
+  _globals['_CHUNK']._serialized_start=851
+  _globals['_CHUNK']._serialized_end=973
+  _globals['_TENSORHEADER']._serialized_start=976
+  _globals['_TENSORHEADER']._serialized_end=1105
+  _globals['_RECEIPT']._serialized_start=1108
+  _globals['_RECEIPT']._serialized_end=1290
+  _globals['_RECEIPT_VERDICT']._serialized_start=1205
+  _globals['_RECEIPT_VERDICT']._serialized_end=1290
+  _globals['_WATCHREQUEST']._serialized_start=1292
+  _globals['_WATCHREQUEST']._serialized_end=1306
+  _globals['_STATUS']._serialized_start=1308
+  _globals['_STATUS']._serialized_end=1330
+  _globals['_RELEASEREQUEST']._serialized_start=1332
+  _globals['_RELEASEREQUEST']._serialized_end=1348
+  _globals['_RELEASEREPLY']._serialized_start=1350
+  _globals['_RELEASEREPLY']._serialized_end=1364
+  _globals['_AGGREGATOR']._serialized_start=1367
+  _globals['_AGGREGATOR']._serialized_end=1553
+  _globals['_CONTROL']._serialized_start=1556
+  _globals['_CONTROL']._serialized_end=1687
 # @@protoc_insertion_point(module_scope)

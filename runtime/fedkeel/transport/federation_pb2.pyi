@@ -49,7 +49,7 @@ class Stop(_message.Message):
     def __init__(self, message: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round")
+    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count")
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,7 @@ class Order(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
     STATE_ROUND_FIELD_NUMBER: _ClassVar[int]
+    SITE_COUNT_FIELD_NUMBER: _ClassVar[int]
     kind: str
     round: int
     attempt: int
@@ -64,7 +65,8 @@ class Order(_message.Message):
     seed: int
     learning_rate: float
     state_round: int
-    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ...) -> None: ...
+    site_count: int
+    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback")

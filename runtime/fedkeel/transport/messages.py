@@ -132,4 +132,5 @@ def _read_order(message: pb.Order) -> Order:
         message.seed,
         message.learning_rate if message.HasField("learning_rate") else None,
         message.state_round,
+        message.site_count,
     )

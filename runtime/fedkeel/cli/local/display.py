@@ -18,12 +18,14 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.schema import Federation
-from fedkeel.status.history import HistoryLine
+from fedkeel.status.history import Best, HistoryLine
 from fedkeel.status.live import RunStatus
 from fedkeel.storage.results import BEST, HISTORY, LAST
 
 _METRICS_PER_LINE = 4
+_GAUGE_COLUMNS = 44
 _QUIET_SECONDS = 60
 """Plain output says what the run waits for after this long without a line."""
 
@@ -37,7 +39,9 @@ class Display:
             Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
             for stderr in (False, True)
         )
-        message = Column(no_wrap=True, overflow="ellipsis")
+        message = Column(
+            no_wrap=True, overflow="ellipsis", max_width=max(10, self._out.width - _GAUGE_COLUMNS)
+        )
         self._live = Progress(
             SpinnerColumn(),
             BarColumn(bar_width=16),
@@ -53,6 +57,7 @@ class Display:
         self._seen: set[str] = set()
         self._history_bytes_read = 0
         self._next_round = 0
+        self._missed: dict[str, dict[int, str | None]] = {}
         self.status: RunStatus | None = None
 
     def __enter__(self) -> Self:
@@ -60,10 +65,6 @@ class Display:
         self._say(
             f"Federation {self._federation.metadata.name} (sites: {spec.site_count}, rounds: {spec.rounds})"
         )
-        if lines := self._new_history():
-            self._next_round = lines[-1].round + 1
-            self._say(f"Resuming the run in {self._output}")
-        self._history_bytes_read = 0
         if not self._live.disable:
             self._live.start()
         return self
@@ -75,12 +76,21 @@ class Display:
             self._live.stop()
 
     def update(self, status: RunStatus) -> None:
+        if self.status is None and status.resumed_round is not None:
+            self._next_round = status.resumed_round
+            self._say(
+                f"Resuming from model {status.resumed_round} in {self._output}. "
+                "To start again, delete that folder or choose another --output."
+            )
         self.status = status
         self._live.update(self._task, completed=status.round, description=status.message)
         for line in self._new_history():
             if line.round >= self._next_round:
                 self._next_round = line.round + 1
                 self._show_round(line)
+            for name, tasks in line.sites.items():
+                if "train" in tasks and Outcome(tasks["train"].outcome).failed:
+                    self._missed.setdefault(name, {})[line.round] = tasks["train"].message
         for site in status.collaborators.sites:
             if site.problem:
                 self._warn_once(f"{site.name} failed at {site.problem}")
@@ -104,9 +114,12 @@ class Display:
             self._err.print(f"Logs are in {self._output / 'logs'}")
             return
         self._out.print(f"{status.message} in {time.monotonic() - self._started_at:.1f} s", style="green")
-        best = status.best
+        for site, reasons in self._missed.items():
+            self.warn(
+                f"{site} gave no update in {len(reasons)} of {status.round} rounds: {reasons[max(reasons)]}"
+            )
         rows = {
-            BEST: f"{best.metric} {best.value:.4g}, from round {best.round}" if best else "the last model",
+            BEST: _describe_best(status.best) if status.best else "the last model",
             LAST: _numbers(status.metrics.evaluate) or f"from round {status.round}",
             HISTORY: "every round's metrics",
         }
@@ -147,6 +160,11 @@ class Display:
     def _say(self, text: str) -> None:
         self._printed_at = time.monotonic()
         self._out.print(text)
+
+
+def _describe_best(best: Best) -> str:
+    extreme = "highest" if best.goal == "Maximize" else "lowest"
+    return f"{extreme} {best.metric}, {best.value:.4g}, from round {best.round}"
 
 
 def _numbers(metrics: Mapping[str, float]) -> str:

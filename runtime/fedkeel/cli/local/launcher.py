@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedkeel.cli.local.display import Display
 from fedkeel.cli.local.supervisor import supervise
-from fedkeel.cli.local.workspace import Command, LaunchError, Workspace, open_workspace
+from fedkeel.cli.local.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
 from fedkeel.spec.schema import Federation
 from fedkeel.status.live import FINAL_PHASES
@@ -45,14 +45,9 @@ async def _until_signalled() -> int | None:
 
 
 async def _run(workspace: Workspace, display: Display) -> int | None:
-    def start(command: Command) -> asyncio.Task[None]:
-        return asyncio.create_task(
-            supervise(command, lambda: display.status.round if display.status else -1, display.warn)
-        )
-
     observer = Observer(workspace.address, workspace.observer)
-    aggregator = start(workspace.aggregator)
-    sites = [start(command) for command in workspace.sites]
+    aggregator = asyncio.create_task(supervise(workspace.aggregator, display))
+    sites = [asyncio.create_task(supervise(command, display)) for command in workspace.sites]
     try:
         await first_finished(
             _follow(observer, display), _raise_first_error([aggregator, *sites]), _nudge(display)

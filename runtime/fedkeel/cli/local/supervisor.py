@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections import Counter
 
+from fedkeel.cli.local.display import Display
 from fedkeel.cli.local.workspace import Command, LaunchError
 from fedkeel.process import Exit, describe_exit
+from fedkeel.status.live import FINAL_PHASES
 
 _DEATHS_IN_ONE_ROUND = 10
 _RESTART_SECONDS = 0.2
@@ -15,19 +17,21 @@ _STOP_GRACE_SECONDS = 10
 _LOG_TAIL_BYTES = 2000
 
 
-async def supervise(
-    command: Command, current_round: Callable[[], int], notify: Callable[[str], None]
-) -> None:
-    """Return when the process has finished its work. Cancelling this stops the process."""
-    deaths, round = 0, current_round()
+async def supervise(command: Command, display: Display) -> None:
+    """Return when the process has finished, or has died after the run's end. Cancelling this stops it."""
+    deaths: Counter[int | None] = Counter()
     while (code := await _run_once(command)) != Exit.DONE:
-        deaths, round = (deaths + 1 if round == current_round() else 1), current_round()
+        status = display.status
+        if status and status.phase in FINAL_PHASES:
+            return
+        round = status.round if status else None
+        deaths[round] += 1
         what = f"{command.name} {describe_exit(code)}"
-        if code == Exit.FATAL or deaths >= _DEATHS_IN_ONE_ROUND:
+        if code == Exit.FATAL or deaths[round] >= _DEATHS_IN_ONE_ROUND:
             raise LaunchError(
                 f"{what}, and restarting it does not help. {command.log} ends:\n{_tail(command)}"
             )
-        notify(f"{what}; restarting it")
+        display.warn(f"{what}; restarting it")
         await asyncio.sleep(_RESTART_SECONDS)
 
 

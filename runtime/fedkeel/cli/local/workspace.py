@@ -16,8 +16,10 @@ from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME, Credentials
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
+from fedkeel.storage.results import BEST, HISTORY, LAST
 
 _HOST = "127.0.0.1"
+_STORE = "store"
 
 
 class LaunchError(Exception):
@@ -46,6 +48,7 @@ def open_workspace(
 ) -> Iterator[Workspace]:
     """Lock the output folder, and issue certificates that last as long as this launch."""
     with ExitStack() as stack:
+        _spare_other_results(output)
         _lock(output, stack)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         (private / "federation.json").write_text(federation.to_json(), encoding="utf-8")
@@ -69,7 +72,7 @@ def open_workspace(
                 "the aggregator",
                 "aggregator.log",
                 *("aggregator", private / "federation.json", "--credentials", private / "aggregator"),
-                *("--listen", address, "--store", output / "store", "--export", output, "--scratch", output),
+                *("--listen", address, "--store", output / _STORE, "--export", output, "--scratch", output),
                 *(("--metrics-listen", _HOST, _claim_port(metrics_port)) if metrics_port else ()),
             ),
             [
@@ -93,9 +96,19 @@ def open_workspace(
         )
 
 
+def _spare_other_results(output: Path) -> None:
+    # Unlike Path.exists, this is simply false for a folder that cannot be read.
+    exists = os.path.exists
+    if not exists(output / _STORE) and (found := [n for n in (LAST, BEST, HISTORY) if exists(output / n)]):
+        raise LaunchError(
+            f"{output} holds no run, and its {found[0]} would be overwritten; choose another --output"
+        )
+
+
 def _lock(output: Path, stack: ExitStack) -> None:
     try:
-        (output / "logs").mkdir(parents=True, exist_ok=True)
+        for name in ("logs", _STORE):
+            (output / name).mkdir(parents=True, exist_ok=True)
         fcntl.flock(stack.enter_context((output / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise LaunchError(
