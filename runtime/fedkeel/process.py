@@ -1,6 +1,7 @@
 """How aggregator and collaborator processes end, for them and for whatever supervises them."""
 
 import asyncio
+import os
 import signal
 from collections.abc import Awaitable
 from enum import IntEnum
@@ -16,6 +17,11 @@ class Exit(IntEnum):
     FATAL = 78
     """Starting again cannot help. The only code that fails a Job."""
     TERMINATED = 143
+
+
+def exit_when_terminated() -> None:
+    """Call before slow imports: a container's first process ignores SIGTERM until it has a handler."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(Exit.TERMINATED))
 
 
 def describe_exit(returncode: int) -> str:

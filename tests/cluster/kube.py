@@ -5,7 +5,7 @@ import os
 import shlex
 import subprocess
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from tests.builders import ROOT, manifest, wait_until
 
@@ -86,7 +86,8 @@ def installed_chart():
     with restricted_namespace(SYSTEM) as system:
         extra = shlex.split(os.environ.get("HELM_ARGS", ""))
         release = ("fedkeel-test", f"--namespace={SYSTEM}")
-        try:
+        with ExitStack() as stack:
+            stack.callback(call, "helm", "uninstall", *release, check=False)
             call(
                 "helm",
                 "install",
@@ -97,6 +98,6 @@ def installed_chart():
                 "--set=lingerSeconds=5",
                 *extra,
             )
+            # Helm refuses a CRD of another release, so this one is ours. If left, it blocks an install.
+            stack.callback(call, "kubectl", "delete", "crd", "federations.fedkeel.io")
             yield system
-        finally:
-            call("helm", "uninstall", *release, check=False)

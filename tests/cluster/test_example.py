@@ -37,5 +37,6 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     assert {"Created", "Succeeded"} <= {reason for reason, _ in namespace.events()}
     assert [pod["status"]["phase"] for pod in outcome.pods] == ["Succeeded"] * 5
     assert len(namespace.get("pods")) == 5
-    log = system.kubectl("logs", "deployment/fedkeel-test-operator").stdout
+    created = namespace.get("federation", "digits")["metadata"]["creationTimestamp"]
+    log = system.kubectl("logs", "deployment/fedkeel-test-operator", f"--since-time={created}").stdout
     assert not [line for line in log.splitlines() if " ERROR " in line or " WARNING " in line]

@@ -2,10 +2,11 @@ import json
 
 from safetensors.numpy import load_file
 
-from tests.builders import wait_until
+from tests.builders import manifest, wait_until
 from tests.cluster.kube import TIMEOUT, call
 
 HELD = {"holdAt": 2, "gate": "/tmp"}
+DELETE = {"$patch": "delete"}
 SITES = "--selector=app.kubernetes.io/component=collaborator"
 AGGREGATOR = "--selector=app.kubernetes.io/component=aggregator"
 
@@ -14,6 +15,10 @@ def fetch(namespace, folder, name="test"):
     namespace.kubectl("fedkeel", "fetch", name, "--output", folder)
     rounds = [json.loads(line)["round"] for line in (folder / "history.jsonl").read_text().splitlines()]
     return load_file(folder / "last.safetensors"), rounds
+
+
+def uids(namespace, *query):
+    return [found["metadata"]["uid"] for found in namespace.get(*query)]
 
 
 def let_go(namespace):
@@ -26,15 +31,17 @@ def test_a_run_outlives_its_aggregators_pod_and_the_operator(system, namespace, 
     wait_until(lambda: namespace.status().get("message") == "Round 2 of 3: waiting for results from a, b")
     namespace.wait_for("Ready")
     assert fetch(namespace, tmp_path)[0]["steps"] == 1
-    jobs = [job["metadata"]["uid"] for job in namespace.get("jobs")]
+    jobs, (evicted,) = uids(namespace, "jobs", SITES), uids(namespace, "jobs", AGGREGATOR)
     namespace.kubectl("delete", "pods", AGGREGATOR)
+    # Replacing the Job spares it the Job controller's growing delay.
+    wait_until(lambda: evicted not in uids(namespace, "jobs", AGGREGATOR))
     namespace.kubectl("delete", "service", "test-aggregator")
     system.kubectl("delete", "pods", "--all")
     let_go(namespace)
     namespace.wait_for("Complete")
     model, rounds = fetch(namespace, tmp_path)
     assert (model["w"].tolist(), rounds) == ([3, 3, 3], [0, 1, 2, 3])
-    assert [job["metadata"]["uid"] for job in namespace.get("jobs")] == jobs
+    assert uids(namespace, "jobs", SITES) == jobs
 
 
 def test_raising_rounds_continues_with_site_state_and_results_outlive_the_federation(namespace, tmp_path):
@@ -84,6 +91,53 @@ def test_a_run_that_fails_with_a_site_unreachable_still_ends_its_pods(namespace,
     assert len(namespace.ended_pods()) == 2
     refusal = namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path, check=False)
     assert (refusal.returncode, "no model has been committed yet" in refusal.stderr) == (1, True)
+
+
+def test_a_typo_in_mid_run_stops_nothing(namespace):
+    namespace.federate(config=HELD)
+    namespace.wait_for("Ready")
+    pods = uids(namespace, "pods")
+    namespace.federate(config=HELD, aggregator={"podTemplate": {"spec": {"nodeSelectr": {}}}})
+    wait_until(lambda: "nodeSelectr" in namespace.status()["message"])
+    assert uids(namespace, "pods") == pods
+
+
+def test_a_federation_does_not_inherit_the_outcome_of_the_one_it_replaces(namespace):
+    namespace.federate()
+    namespace.wait_for("Complete")
+    replacement = json.dumps(manifest(rounds=50))
+    namespace.kubectl("replace", "--force", "--cascade=orphan", "--filename=-", given=replacement)
+    wait_until(namespace.status)
+    assert (namespace.status()["phase"], namespace.status()["round"]) == ("Pending", 0)
+
+
+def test_a_lost_claim_is_reported_rather_than_retrained(namespace, tmp_path):
+    namespace.federate()
+    namespace.wait_for("Complete")
+    namespace.ended_pods()
+    namespace.kubectl("delete", "jobs,pvc", "--all", TIMEOUT)
+    assert "is deleted" in namespace.kubectl("fedkeel", "fetch", "test", "-o", tmp_path, check=False).stderr
+    namespace.federate(rounds=3)
+    assert "which held round 2, is gone" in wait_until(lambda: dict(namespace.events()).get("ResultsLost"))
+    assert namespace.get("jobs,pvc") == []
+
+
+def test_fetch_follows_the_aggregators_latest_image_and_template(namespace, tmp_path):
+    namespace.federate(aggregator={"image": "INVALID"})
+    wait_until(lambda: [c for c in namespace.get("pvc") if c["status"]["phase"] == "Bound"])
+    assert "INVALID" in namespace.kubectl("fedkeel", "fetch", "test", "-o", tmp_path, check=False).stderr
+    container = {"name": "aggregator", "resources": {"limits": {"memory": "1Gi"}}}
+    spec = {"containers": [container], "securityContext": {"runAsUser": DELETE, "runAsGroup": DELETE}}
+    namespace.federate(aggregator={"podTemplate": {"spec": spec}})
+    namespace.wait_for("Complete")
+    assert (
+        "runAsUser"
+        not in namespace.get("job", "test-aggregator")["spec"]["template"]["spec"]["securityContext"]
+    )
+    namespace.kubectl("delete", "federation", "test", "--cascade=foreground", TIMEOUT)
+    namespace.kubectl("create", "quota", "limits", "--hard=limits.memory=10Gi")
+    wait_until(lambda: namespace.get("quota", "limits")["status"].get("used"))
+    assert fetch(namespace, tmp_path)[0]["steps"] == 2
 
 
 def test_somebody_elses_service_is_left_alone(namespace):

@@ -37,7 +37,7 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
     (tmp_path / "f.yaml").write_text(text)
     served = json.loads(namespace.apply(text, DRY_RUN, "--output=json").stdout)
     assert parse_federation(served).spec == load_federation(tmp_path / "f.yaml").spec
-    assert (served["spec"]["storage"], served["spec"]["learner"]["maxAttempts"]) == ({"size": "10Gi"}, 3)
+    assert (served["spec"]["storage"], served["spec"]["learner"]["maxAttempts"]) == ({}, 3)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def test_templates_merge_by_name_with_the_sites_own_last():
     shared = template(
         env=[{"name": "A", "value": "1"}, {"name": "B", "value": "1"}], resources={"limits": {"cpu": 1}}
     )
-    own = template(env=[{"name": "B", "valueFrom": {}}], securityContext={"readOnlyRootFilesystem": None})
+    own = template(
+        env=[{"name": "B", "valueFrom": {}}], securityContext={"readOnlyRootFilesystem": {"$patch": "delete"}}
+    )
     own["metadata"] = {"labels": {"team": "x", "fedkeel.io/site": "other"}}
     pod = build(learner={"podTemplate": shared}, sites=[{"name": "a", "podTemplate": own}])["a"].job["spec"][
         "template"
@@ -64,6 +66,17 @@ def test_a_job_is_replaced_only_when_the_users_spec_changes_it():
     assert replaced(images=Images(aggregator="upgraded", collaborator="upgraded")) == []
     assert replaced(generation=2, rounds=9) == [None]
     assert replaced(generation=2, sites=["a", {"name": "b", "podTemplate": {"spec": {}}}]) == [None, "b"]
+
+
+@pytest.mark.parametrize(
+    "template", [{"spec": "x"}, {"spec": {"containers": 1}}, {"spec": {"containers": [1]}}], ids=str
+)
+def test_a_malformed_template_is_left_for_the_api_server_to_refuse(template):
+    job = build(aggregator={"podTemplate": template})[None].job
+    assert (
+        job["spec"]["template"]["spec"] == "x"
+        or job["spec"]["template"]["spec"].items() >= template["spec"].items()
+    )
 
 
 def test_each_pod_mounts_one_secret_of_its_own_and_no_token():

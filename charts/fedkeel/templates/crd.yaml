@@ -251,11 +251,10 @@ spec:
                     type: string
                     description: 'Default: the cluster''s default class.'
                   size:
-                    description: The claim's size. Allow for five copies of the model.
                     maxLength: 32
                     pattern: ^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$
                     type: string
-                    default: 10Gi
+                    description: 'Allow for five copies of the model. Default: 10Gi.'
                 default: {}
               aggregator:
                 description: The aggregator's pod.

@@ -22,8 +22,11 @@ rules:
     verbs: [list, watch, create, patch, delete]
   # It cannot list or change Secrets, and it cannot delete results.
   - apiGroups: [""]
-    resources: [secrets, persistentvolumeclaims]
+    resources: [secrets]
     verbs: [get, create]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get, create, patch]
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, create, delete]

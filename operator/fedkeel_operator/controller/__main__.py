@@ -4,6 +4,7 @@ kopf only watches. Its timers and change handlers would add a finalizer and anno
 event handlers are never retried, so each event just wakes a worker that reads the truth itself.
 """
 
+import asyncio
 import logging
 from typing import Any
 
@@ -17,10 +18,16 @@ from fedkeel_operator.controller.workers import Workers
 from fedkeel_operator.manifests.names import FEDERATION_LABEL
 from fedkeel_operator.manifests.status import Images
 
+_CRD_CHECK_SECONDS = 5
+
 
 @kopf.on.startup()
 async def start(memo: kopf.Memo, **_: Any) -> None:
     memo.api = await Api.connect()
+    # kopf looks for the resource only once, and would otherwise run on, healthy and idle.
+    while not await memo.api.serves_federations():
+        logging.getLogger(__name__).warning("Waiting for the Federation CRD; apply crds/, or set crd.install")
+        await asyncio.sleep(_CRD_CHECK_SECONDS)
     memo.workers = Workers(memo.api, memo.settings)
 
 

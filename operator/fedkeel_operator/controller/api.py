@@ -54,13 +54,19 @@ class Api:
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
         return await self._unless_missing("GET", _path(kind, namespace, name))
 
+    async def serves_federations(self) -> bool:
+        found = await self._unless_missing("GET", f"/apis/{API_VERSION}")
+        return any(resource["name"] == PLURAL for resource in (found or {}).get("resources", ()))
+
     async def find(self, kind: str, namespace: str, selector: str) -> list[Object]:
         found = await self._call("GET", _path(kind, namespace), query={"labelSelector": selector})
         return list(found["items"])
 
-    async def create(self, body: Object) -> Object:
+    async def create(self, body: Object, *, dry_run: bool = False) -> Object:
         # Strict, so that a misspelt field in a podTemplate is an error rather than dropped.
-        query = {"fieldManager": _FIELD_MANAGER, "fieldValidation": "Strict"}
+        query = {"fieldManager": _FIELD_MANAGER, "fieldValidation": "Strict"} | (
+            {"dryRun": "All"} if dry_run else {}
+        )
         return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body, query)
 
     async def apply(self, body: Object, subresource: str = "") -> Object:

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import Federation
 from fedkeel_operator.controller.api import Api, Refused
-from fedkeel_operator.manifests import names, network, secrets
+from fedkeel_operator.manifests import claims, names, network, secrets
 from fedkeel_operator.manifests.jobs import (
     GENERATION_ANNOTATION,
     INPUTS_ANNOTATION,
@@ -61,7 +61,26 @@ class Children:
 
         await self._ensure("Secret", secrets.credentials_secret_name(federation, authority, site), issue)
         for wanted in workload.mounted:
-            await self._ensure(wanted["kind"], wanted["metadata"]["name"], wanted.copy)
+            kind, meta = wanted["kind"], wanted["metadata"]
+            found, notes = await self._ensure(kind, meta["name"], wanted.copy), meta.get("annotations", {})
+            if not notes.items() <= found["metadata"].get("annotations", {}).items():
+                await self.api.patch(
+                    kind, meta["namespace"], meta["name"], {"metadata": {"annotations": notes}}
+                )
+
+    async def has_results(self) -> bool:
+        name = claims.results_claim_name(self.federation)
+        return bool(await self.api.get("PersistentVolumeClaim", self.federation.metadata.namespace, name))
+
+    async def vet_job(self, workload: Workload) -> None:
+        """Raise Refused if the Job is malformed, so that a typo does not stop the one that works."""
+        meta = workload.job["metadata"] | {"name": names.child_name(self.federation, "dry-run")}
+        try:
+            await self.api.create(workload.job | {"metadata": meta}, dry_run=True)
+        except Refused as error:
+            # Another refusal, such as a quota's, may end once the old Job has gone.
+            if error.code in (400, 422):
+                raise
 
     async def create_job(self, workload: Workload) -> None:
         try:
@@ -111,6 +130,13 @@ def has_condition(job: Object, *types: str) -> bool:
 
 def has_ended(job: Object) -> bool:
     return bool(job["spec"].get("suspend")) or has_condition(job, "Complete", "Failed")
+
+
+def waits_after_eviction(job: Object) -> bool:
+    """For a Job that has had a pod: whether that pod is gone though it neither failed nor succeeded."""
+    status = job.get("status", {})
+    signs_of_life = ("active", "terminating", "failed", "succeeded", "uncountedTerminatedPods")
+    return not has_ended(job) and not any(status.get(sign) for sign in signs_of_life)
 
 
 def _taken(kind: str, name: str) -> str:

@@ -14,7 +14,13 @@ from fedkeel.spec.schema import API_VERSION, KIND
 from fedkeel.status.live import FINAL_PHASES
 from fedkeel_operator.controller import reporting
 from fedkeel_operator.controller.api import Api, Refused
-from fedkeel_operator.controller.children import Children, NameTaken, has_condition, has_ended
+from fedkeel_operator.controller.children import (
+    Children,
+    NameTaken,
+    has_condition,
+    has_ended,
+    waits_after_eviction,
+)
 from fedkeel_operator.controller.link import Link
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests import claims, names, network
@@ -36,7 +42,7 @@ class Settings:
 
 
 class Reconciler:
-    """All that it holds between passes can be made again from the cluster."""
+    """Losing what it holds between passes costs only time."""
 
     def __init__(
         self, api: Api, settings: Settings, namespace: str, name: str, wake: Callable[[], None]
@@ -47,7 +53,9 @@ class Reconciler:
         self._name = name
         self._wake = wake
         self._link: Link | None = None
-        self._checked: tuple[tuple[str, int], datetime, Authority] | None = None
+        self._uid = ""
+        self._checked: tuple[int, datetime, Authority] | None = None
+        self._started_jobs: set[str] = set()
 
     async def close(self) -> None:
         link, self._link = self._link, None
@@ -59,6 +67,10 @@ class Reconciler:
         body = await self._api.get(KIND, self._namespace, self._name)
         if body is None or "deletionTimestamp" in body["metadata"]:
             return False
+        if body["metadata"]["uid"] != self._uid:
+            # A new Federation of the same name must not be given the old one's outcome.
+            await self.close()
+            self._uid, self._checked, self._started_jobs = body["metadata"]["uid"], None, set()
         generation = body["metadata"]["generation"]
         status = FederationStatus.model_validate(body.get("status", {}))
         try:
@@ -79,7 +91,7 @@ class Reconciler:
         federation = children.federation
         images = before.images or self._settings.images
         try:
-            trouble = await self._mend(children, jobs, images)
+            trouble = await self._mend(children, jobs, images, before.round)
         except (Refused, NameTaken) as error:
             trouble = Finding(reporting.CHILD_REFUSED, str(error))
         seen = self._link.status_for(federation.metadata.generation) if self._link else None
@@ -89,16 +101,21 @@ class Reconciler:
         await self._report(body, before, after)
         return after
 
-    async def _mend(self, children: Children, jobs: dict[str, Object], images: Images) -> Finding | None:
+    async def _mend(
+        self, children: Children, jobs: dict[str, Object], images: Images, round: int
+    ) -> Finding | None:
         federation, checked = children.federation, self._checked
-        version = (federation.metadata.uid, federation.metadata.generation)
-        if checked and checked[0] == version and children.now - checked[1] < RESYNC:
+        generation = federation.metadata.generation
+        if checked and checked[0] == generation and children.now - checked[1] < RESYNC:
             resync, authority = False, checked[2]
+        elif round and not await children.has_results():
+            lost = f"Claim {claims.results_claim_name(federation)}, which held round {round}, is gone"
+            return Finding(reporting.RESULTS_LOST, f"{lost}; restore it, or create the Federation anew")
         else:
             resync, authority = True, await children.ensure_authority()
             await children.apply_network()
-            self._checked = version, children.now, authority
-        seen = (await self._connect(children, authority)).status_for(federation.metadata.generation)
+            self._checked = generation, children.now, authority
+        seen = (await self._connect(children, authority)).status_for(generation)
         is_training = seen is not None and seen.phase not in FINAL_PHASES
         unwanted, troubles = dict(jobs), []
         for workload in workloads(federation, authority, images, self._settings.linger_seconds):
@@ -106,12 +123,34 @@ class Reconciler:
             try:
                 if job is None or (resync and not job.get("status", {}).get("ready")):
                     await children.ensure_mounted(workload, authority)
-                troubles.append(await _mend_job(children, workload, job, is_training))
+                troubles.append(await self._mend_job(children, workload, job, is_training))
             except (Refused, NameTaken) as error:
                 troubles.append(Finding(reporting.CHILD_REFUSED, f"Cannot start {_who(workload)}: {error}"))
         for job in unwanted.values():
             await children.delete_job(job)
         return next(filter(None, troubles), None)
+
+    async def _mend_job(
+        self, children: Children, workload: Workload, job: Object | None, is_training: bool
+    ) -> Finding | None:
+        meta = workload.job["metadata"]
+        if job is None:
+            self._started_jobs.discard(meta["name"])
+            await children.create_job(workload)
+            return None
+        if job.get("status", {}).get("active"):
+            self._started_jobs.add(meta["name"])
+        # The Job controller doubles its delay with every eviction, up to minutes. A new Job has no past.
+        evicted = meta["name"] in self._started_jobs and waits_after_eviction(job)
+        if evicted or children.needs_replacing(
+            job, workload, run_goes_on=is_training or workload.site is None
+        ):
+            await children.vet_job(workload)
+            await children.delete_job(job, keep_manifest=meta["annotations"].get(MANIFEST_ANNOTATION))
+        elif has_condition(job, "Failed"):
+            advice = f"see kubectl logs job/{meta['name']}, then delete the Job to try again"
+            return Finding(reporting.JOB_FAILED, f"The Job of {_who(workload)} has failed; {advice}")
+        return None
 
     async def _wind_down(self, children: Children, jobs: dict[str, Object], status: FederationStatus) -> bool:
         """The outcome is recorded, so the aggregator may go. Pods that never heard of the end are stopped."""
@@ -162,20 +201,6 @@ class Reconciler:
             await self._api.create(body)
         except Refused as error:
             log.warning("%s/%s: cannot post an Event: %s", self._namespace, self._name, error)
-
-
-async def _mend_job(
-    children: Children, workload: Workload, job: Object | None, is_training: bool
-) -> Finding | None:
-    meta = workload.job["metadata"]
-    if job is None:
-        await children.create_job(workload)
-    elif children.needs_replacing(job, workload, run_goes_on=is_training or workload.site is None):
-        await children.delete_job(job, keep_manifest=meta["annotations"].get(MANIFEST_ANNOTATION))
-    elif has_condition(job, "Failed"):
-        advice = f"see kubectl logs job/{meta['name']}, then delete the Job to try again"
-        return Finding(reporting.JOB_FAILED, f"The Job of {_who(workload)} has failed; {advice}")
-    return None
 
 
 def _who(workload: Workload) -> str:

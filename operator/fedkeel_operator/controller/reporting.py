@@ -11,8 +11,9 @@ from fedkeel_operator.manifests.status import Condition, FederationStatus
 INVALID_SPEC = "InvalidSpec"
 CHILD_REFUSED = "ChildRefused"
 JOB_FAILED = "JobFailed"
+RESULTS_LOST = "ResultsLost"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
-_TROUBLES = (INVALID_SPEC, CHILD_REFUSED, JOB_FAILED)
+_TROUBLES = (INVALID_SPEC, CHILD_REFUSED, JOB_FAILED, RESULTS_LOST)
 _PROGRESS_EVENTS = 10
 
 

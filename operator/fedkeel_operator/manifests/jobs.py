@@ -9,6 +9,7 @@ from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
 from fedkeel_operator.manifests.pods import pod_template
+from fedkeel_operator.manifests.reader import reader_annotations
 from fedkeel_operator.manifests.secrets import credentials_secret_name
 from fedkeel_operator.manifests.status import Images
 
@@ -18,7 +19,6 @@ GENERATION_ANNOTATION = f"{GROUP}/generation"
 MANIFEST_ANNOTATION = f"{GROUP}/manifest"
 """The ConfigMap that is deleted with this Job when the Job is replaced."""
 
-STORE_PATH = "/var/lib/fedkeel/store"
 _CREDENTIALS_PATH = "/etc/fedkeel/tls"
 _MANIFEST_PATH = "/etc/fedkeel/manifest"
 _STATE_PATH = "/var/lib/fedkeel/state"
@@ -65,7 +65,7 @@ def _aggregator(
         "image": image,
         "command": ["fedkeel", "aggregator", f"{_MANIFEST_PATH}/federation.json"],
         "args": [
-            *("--store", STORE_PATH, "--credentials", _CREDENTIALS_PATH),
+            *("--store", claims.STORE_PATH, "--credentials", _CREDENTIALS_PATH),
             *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(linger_seconds)),
             *("--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)),
         ],
@@ -79,7 +79,7 @@ def _aggregator(
         "fedkeel-tls": _credentials_mount(federation, authority, None),
         "fedkeel-manifest": (_MANIFEST_PATH, {"configMap": {"name": manifest_name}}),
         "fedkeel-store": (
-            STORE_PATH,
+            claims.STORE_PATH,
             {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}},
         ),
     }
@@ -89,7 +89,8 @@ def _aggregator(
     inputs = names.digest(authority.fingerprint, meta.generation)
     job = _job(federation, names.aggregator_name(federation), None, template, inputs)
     job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
-    return Workload(None, job, [manifest, claims.results_claim(federation, image)])
+    claim = claims.results_claim(federation, reader_annotations(image, spec.aggregator.pod_template))
+    return Workload(None, job, [manifest, claim])
 
 
 def _collaborator(federation: Federation, authority: Authority, images: Images, member: Member) -> Workload:

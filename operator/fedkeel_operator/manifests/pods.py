@@ -7,6 +7,8 @@ from fedkeel_operator.manifests.names import Object
 
 _USER_ID = 65532
 _HOME = "/home/fedkeel"
+_DELETE = {"$patch": "delete"}
+"""Removes a key. A null cannot: `kubectl apply` drops nulls on the way, and `kubectl create` does not."""
 _MERGE_KEYS = {
     **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
     "volumeMounts": "mountPath",
@@ -63,10 +65,15 @@ def pod_template(
 
 
 def _merge(base: Any, overlay: Any, field: str = "") -> Any:
-    """Mappings merge, and a null removes a key. The lists of _MERGE_KEYS merge; others are replaced."""
-    if isinstance(base, dict) and isinstance(overlay, dict):
-        merged = base | {name: _merge(base.get(name), value, name) for name, value in overlay.items()}
-        return {name: value for name, value in merged.items() if value is not None}
+    """Mappings merge, and so do the lists of _MERGE_KEYS. Any other value replaces."""
+    if isinstance(overlay, dict):
+        merged = dict(base) if isinstance(base, dict) else {}
+        for name, value in overlay.items():
+            if value == _DELETE:
+                merged.pop(name, None)
+            elif value is not None:
+                merged[name] = _merge(merged.get(name), value, name)
+        return merged
     key = _MERGE_KEYS.get(field)
     if key and _is_keyed(base, key) and _is_keyed(overlay, key):
         entries = {entry[key]: entry for entry in base}

@@ -1,43 +1,81 @@
-"""A short-lived pod through which the results are read from their claim."""
+"""A short-lived pod through which the results are read from their claim.
 
+How to start it is noted on the claim, because the claim outlives the Federation.
+"""
+
+import json
+from typing import Any
+
+from fedkeel.spec.schema import GROUP
 from fedkeel_operator.manifests import names
-from fedkeel_operator.manifests.jobs import STORE_PATH
+from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.pods import pod_template
 
 READER = "reader"
+_ANNOTATION = f"{GROUP}/reader"
 _LIFETIME_SECONDS = 6 * 3600
-_INHERITED = (
-    "affinity",
-    "imagePullSecrets",
-    "nodeSelector",
-    "securityContext",
-    "serviceAccountName",
-    "tolerations",
-)
+_INHERITED = {
+    "metadata": {"labels": None, "annotations": None},
+    "spec": dict.fromkeys(
+        (
+            "affinity",
+            "imagePullSecrets",
+            "nodeSelector",
+            "securityContext",
+            "serviceAccountName",
+            "tolerations",
+        )
+    ),
+}
+_INHERITED_BY_CONTAINER = {"securityContext": None, "resources": {"limits": {"cpu": None, "memory": None}}}
 
 
-def reader_pod(claim: Object, image: str, aggregator_spec: Object, node: str | None) -> Object:
-    """It is placed, and pulls its image, as the aggregator does. `node` is where the claim is in use now."""
+def reader_annotations(image: str, aggregator_template: Object) -> dict[str, str]:
+    """The reader is placed, admitted and pulled as the user arranged for the aggregator."""
+    containers = _pick(aggregator_template, {"spec": {"containers": None}}).get("spec", {}).get("containers")
+    mine = (
+        [c for c in containers if _pick(c, {"name": None}) == {"name": names.AGGREGATOR}]
+        if isinstance(containers, list)
+        else []
+    )
+    settings = {
+        "image": image,
+        "pod": _pick(aggregator_template, _INHERITED),
+        "container": _pick(mine[0] if mine else {}, _INHERITED_BY_CONTAINER),
+    }
+    return {_ANNOTATION: json.dumps(settings, sort_keys=True)}
+
+
+def reader_pod(claim: Object, node: str | None) -> Object:
+    """`node` is where the claim is in use now."""
     meta = claim["metadata"]
+    settings = json.loads(meta["annotations"][_ANNOTATION])
     container = {
         "name": READER,
-        "image": image,
+        "image": settings["image"],
         "command": ["sleep", str(_LIFETIME_SECONDS)],
         "resources": {"requests": {"cpu": "10m", "memory": "128Mi"}},
     }
-    mounts = {
-        "fedkeel-store": (
-            STORE_PATH,
-            {"persistentVolumeClaim": {"claimName": meta["name"], "readOnly": True}},
-        )
+    source = {"persistentVolumeClaim": {"claimName": meta["name"], "readOnly": True}}
+    spec = {
+        "containers": [settings["container"] | {"name": READER}],
+        "terminationGracePeriodSeconds": 1,
+        "nodeName": node,
     }
-    spec = {key: aggregator_spec[key] for key in _INHERITED if key in aggregator_spec}
-    spec |= {"terminationGracePeriodSeconds": 1, "nodeName": node}
     labels = names.labels(meta["labels"][names.FEDERATION_LABEL], READER)
-    pod = pod_template(container, mounts, labels, [{"spec": spec}])
+    pod = pod_template(
+        container, {"fedkeel-store": (STORE_PATH, source)}, labels, [settings["pod"], {"spec": spec}]
+    )
     pod["metadata"] |= {
         "generateName": f"{meta['name'][:50].rstrip('-')}-{READER}-",
         "namespace": meta["namespace"],
     }
     return {"apiVersion": "v1", "kind": "Pod", **pod}
+
+
+def _pick(source: Any, wanted: Object) -> Object:
+    """The parts of `source` that `wanted` names; None there takes the whole value."""
+    if not isinstance(source, dict):
+        return {}
+    return {k: _pick(source[k], part) if part else source[k] for k, part in wanted.items() if k in source}

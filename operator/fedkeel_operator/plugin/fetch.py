@@ -1,7 +1,9 @@
+import contextlib
 import json
 import shutil
 import tarfile
 import tempfile
+import time
 from pathlib import Path
 from typing import IO
 
@@ -10,13 +12,13 @@ import click
 from fedkeel.spec.schema import GROUP, PLURAL
 from fedkeel.storage.results import BEST, HISTORY, LAST
 from fedkeel_operator.manifests import names
-from fedkeel_operator.manifests.claims import IMAGE_ANNOTATION
-from fedkeel_operator.manifests.jobs import STORE_PATH
+from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.reader import READER, reader_pod
 from fedkeel_operator.plugin.kubectl import Kubectl
 
-_START_TIMEOUT = "5m"
+_START_TIMEOUT_SECONDS = 300
+_HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 
 
 @click.command()
@@ -56,46 +58,60 @@ def fetch(
 def _reader_for(kubectl: Kubectl, name: str) -> Object:
     labels = names.labels(name, names.AGGREGATOR)
     federation = kubectl.get(f"{PLURAL}.{GROUP}", name)
-    claims = sorted(
-        kubectl.find("persistentvolumeclaims", labels), key=lambda c: c["metadata"]["creationTimestamp"]
-    )
+    claims = [
+        claim
+        for claim in kubectl.find("persistentvolumeclaims", labels)
+        if claim["status"].get("phase") == "Bound" and "deletionTimestamp" not in claim["metadata"]
+    ]
     if federation is None:
         if not claims:
             raise click.ClickException(
                 f"no Federation {name}, and no results of one, in this namespace; try -n"
             )
-        claim = claims[-1]
+        claim = max(claims, key=lambda claim: claim["metadata"]["creationTimestamp"])
         click.echo(
             f"Federation {name} is gone; reading its newest claim, {claim['metadata']['name']}", err=True
         )
-        return reader_pod(claim, claim["metadata"]["annotations"][IMAGE_ANNOTATION], {}, None)
-    status, aggregator = federation.get("status", {}), federation["spec"].get("aggregator", {})
-    claim_name = status.get("storage", {}).get("claimName")
-    bound = [c for c in claims if c["metadata"]["name"] == claim_name and c["status"].get("phase") == "Bound"]
-    if not bound:
-        why = status.get("message") or "the operator has not seen it yet"
-        raise click.ClickException(
-            f"Federation {name} has no bound claim, so there is nothing to fetch: {why}"
-        )
+        return reader_pod(claim, None)
+    claim_name = federation.get("status", {}).get("storage", {}).get("claimName")
+    if claim_name is None:
+        raise click.ClickException(f"the operator has not set up Federation {name} yet; see kubectl describe")
+    if not (current := [claim for claim in claims if claim["metadata"]["name"] == claim_name]):
+        raise click.ClickException(f"claim {claim_name} is not bound yet, or is deleted; see kubectl get pvc")
     nodes = [p["spec"]["nodeName"] for p in kubectl.find("pods", labels) if p["status"]["phase"] == "Running"]
-    image = aggregator.get("image") or status["images"]["aggregator"]
-    return reader_pod(
-        bound[0], image, aggregator.get("podTemplate", {}).get("spec", {}), next(iter(nodes), None)
-    )
+    return reader_pod(current[0], next(iter(nodes), None))
 
 
 def _read_through(kubectl: Kubectl, wanted: Object, archive: IO[bytes]) -> None:
-    pod = (
-        "pod/"
-        + json.loads(kubectl.run("create", "--filename=-", "--output=json", given=wanted))["metadata"]["name"]
-    )
+    pod = json.loads(kubectl.run("create", "--filename=-", "--output=json", given=wanted))["metadata"]["name"]
     try:
-        kubectl.run("wait", pod, "--for=condition=Ready", f"--timeout={_START_TIMEOUT}")
+        _wait_until_running(kubectl, pod)
         kubectl.run(
             "exec", pod, f"--container={READER}", "--", "fedkeel", "export", STORE_PATH, output=archive
         )
     finally:
-        kubectl.run("delete", pod, "--ignore-not-found")
+        kubectl.run("delete", "pod", pod, "--ignore-not-found")
+
+
+def _wait_until_running(kubectl: Kubectl, pod: str) -> None:
+    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
+    while True:
+        with contextlib.suppress(click.ClickException):
+            kubectl.run("wait", f"pod/{pod}", "--for=condition=Ready", "--timeout=5s")
+            return
+        status = json.loads(kubectl.run("get", "pod", pod, "--output=json"))["status"]
+        waits = [container["state"].get("waiting", {}) for container in status.get("containerStatuses", ())]
+        hopeless = status["phase"] == "Failed" or any(wait.get("reason") in _HOPELESS for wait in waits)
+        if hopeless or time.monotonic() > deadline:
+            why = next(
+                (
+                    part["message"]
+                    for part in (*waits, status, *status.get("conditions", ()))
+                    if "message" in part
+                ),
+                status["phase"],
+            )
+            raise click.ClickException(f"the pod that reads the results does not start: {why}")
 
 
 def _unpack(archive: IO[bytes], folder: Path) -> None:

@@ -32,10 +32,13 @@ def aggregator(
     exit_with_stdin: bool,
 ) -> None:
     """Serve one federation. The operator and `fedkeel run` start this."""
+    from fedkeel.process import Exit, exit_when_terminated
+
+    exit_when_terminated()
+
     from fedkeel.aggregator.server import Settings, serve
     from fedkeel.cli.serving import serve_and_exit
     from fedkeel.pki.credentials import Credentials
-    from fedkeel.process import Exit
 
     federation = load_or_exit(file, Exit.FATAL)
     settings = Settings(

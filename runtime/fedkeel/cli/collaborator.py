@@ -25,6 +25,10 @@ def collaborator(
     exit_with_stdin: bool,
 ) -> None:
     """Work as one site. The operator and `fedkeel run` start this."""
+    from fedkeel.process import exit_when_terminated
+
+    exit_when_terminated()
+
     from fedkeel.cli.serving import serve_and_exit
     from fedkeel.collaborator.exchange import LearnerSource
     from fedkeel.collaborator.loop import collaborate

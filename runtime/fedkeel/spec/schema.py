@@ -25,6 +25,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "Federation"
 PLURAL = "federations"
 MAX_NAME_CHARS = 63
+DEFAULT_STORAGE_SIZE = "10Gi"
 
 Goal = Literal["Maximize", "Minimize"]
 
@@ -43,7 +44,10 @@ class Claim(Section):
 
 
 class Storage(Claim):
-    size: Size = Field("10Gi", description="The claim's size. Allow for five copies of the model.")
+    # Not defaulted by the API server, whose rules could then never tell whether a size was asked for.
+    size: Size | None = Field(
+        None, description=f"Allow for five copies of the model. Default: {DEFAULT_STORAGE_SIZE}."
+    )
 
 
 class StateStorage(Claim):
