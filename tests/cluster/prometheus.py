@@ -42,7 +42,11 @@ def running_prometheus(namespace):
             return process
 
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        proxy = start("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE).stdout.readline().split()[-1]
+        proxy = (
+            start("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            .stdout.readline()
+            .split()[-1]
+        )
         (folder / "config.json").write_text(json.dumps(_config(proxy, namespace)))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
