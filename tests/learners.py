@@ -86,3 +86,9 @@ class Echo(Learner):
     def train(self, model, task):
         told = {name: getattr(self.site, name) for name in ("index", "count", "seed")}
         return Result(model=model, metrics={**told, **self.site.config, "rate": task.learning_rate})
+
+
+def add_history(model, updates, state, round):
+    """A custom rule: the first site's model, plus the sum of all round numbers so far."""
+    state["sum"] = state.get("sum", 0) + round
+    return {**updates[0].tensors, "w": updates[0].tensors["w"] + state["sum"]}

@@ -4,6 +4,6 @@ The names here and `fedkeel.learning.torch.TorchLearner` are the public Python A
 module is private and may change in any release.
 """
 
-from fedkeel.api import Learner, Result, Site, Task
+from fedkeel.api import Learner, Result, Site, Task, Update
 
-__all__ = ["Learner", "Result", "Site", "Task"]
+__all__ = ["Learner", "Result", "Site", "Task", "Update"]

@@ -61,6 +61,17 @@ class Result:
     """Arrays and JSON values that `train` keeps on the site for later tasks. None keeps the earlier state."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """One site's result, as a custom aggregation rule gets it."""
+
+    site: str
+    weight: float
+    metrics: Mapping[str, float]
+    tensors: Mapping[str, NDArray[Any]]
+    """The site's trained model. Each lookup loads one tensor anew."""
+
+
 class _NoEvaluation(NotImplementedError):
     """Sets a learner that does not evaluate apart from one whose code hit a NotImplementedError."""
 

@@ -13,7 +13,7 @@ from fedkeel.rounds.tasks import Kind, Order, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, bind_server
-from tests.aggregator.conftest import NOW
+from tests.stage import NOW
 
 MODEL = {"w": np.zeros(2)}
 FIRST_ORDER = Order(Kind.INITIALIZE, 0)

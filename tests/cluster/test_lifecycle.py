@@ -140,6 +140,12 @@ def test_fetch_follows_the_aggregators_latest_image_and_template(namespace, tmp_
     assert fetch(namespace, tmp_path)[0]["steps"] == 2
 
 
+def test_a_custom_rule_runs_in_the_aggregators_pod(namespace, tmp_path):
+    namespace.federate(aggregation={"method": "Custom", "entrypoint": "learners:add_history"}, rounds=3)
+    namespace.wait_for("Complete")
+    assert fetch(namespace, tmp_path)[0]["w"].tolist() == [13, 13, 13]
+
+
 def test_somebody_elses_service_is_left_alone(namespace):
     namespace.kubectl("create", "service", "clusterip", "test-aggregator", "--tcp=80")
     before = namespace.get("service", "test-aggregator")

@@ -31,8 +31,14 @@ def test_what_the_loader_refuses_the_api_server_refuses(namespace, document):
 
 
 def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
-    sites = [{"name": "s", "replicas": 2}, "s-2", "s-01"]
-    text = yaml.safe_dump(manifest(sites=sites, learner={"config": {"values": "HERE"}, "stateStorage": {}}))
+    sites = [{"name": "s", "replicas": 3}, "s-3", "s-01"]
+    optimizer = {"name": "Yogi", "beta1": 0, "schedule": {"decay": "Exponential", "rate": 1}}
+    aggregation = {"method": "Krum", "byzantine": 1, "selected": 4, "optimizer": optimizer}
+    text = yaml.safe_dump(
+        manifest(
+            sites=sites, aggregation=aggregation, learner={"config": {"values": "HERE"}, "stateStorage": {}}
+        )
+    )
     text = text.replace("HERE", "".join(f"\n      - {scalar}" for scalar in YAML_SCALARS))
     (tmp_path / "f.yaml").write_text(text)
     served = json.loads(namespace.apply(text, DRY_RUN, "--output=json").stdout)
@@ -47,6 +53,7 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
         ({"learner": {"config": {"deep": {"a": 2}}}}, "spec.learner.config"),
         ({"learner": {"learningRate": 1}}, "spec.learner.learningRate"),
         ({"collaborators": [{"name": "a", "config": {"x": 2}}]}, "spec.collaborators[0].config"),
+        ({"aggregation": {"optimizer": {"name": "Yogi"}}}, "spec.aggregation"),
         ({"storage": {"size": "1Ti"}}, "spec.storage"),
         ({"rounds": 9, "learner": {"image": "other"}}, None),
         ({"collaborators": [{"name": "new"}, {"name": "a", "config": {"x": 1}}]}, None),

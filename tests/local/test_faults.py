@@ -4,7 +4,12 @@ import pytest
 
 from tests.builders import assert_identical, wait_until
 
-NOISY = {"entrypoint": "learners:Noisy", "sites": [{"name": "s", "replicas": 2}], "rounds": 5}
+NOISY = {
+    "entrypoint": "learners:Noisy",
+    "sites": [{"name": "s", "replicas": 2}],
+    "rounds": 5,
+    "aggregation": {"optimizer": {"name": "Yogi", "biasCorrection": True, "schedule": {"warmupRounds": 4}}},
+}
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_nothing_of_the_next_round_shows_before_its_commit():
     effects = [
         e for order in machine.orders_for("a") for e in machine.report("a", Report(order, Outcome.OK, 1))
     ]
-    assert effects[-1] == Combine(1, {"a": 1})
+    assert effects[-1].round.weights == {"a": 1}
     machine.model_ready(0)
     assert (machine.orders_for("a"), machine.progress.round) == ((), 0)
     machine.committed("next")
@@ -94,7 +94,7 @@ def test_a_failing_site_is_retried_then_excused_for_that_round_only():
     ]
     run.step()
     assert attempts == [1, 2]
-    assert run.effects[-1] == Combine(1, {"b": 1.0})
+    assert run.effects[-1].round.weights == {"b": 1.0}
     assert run.machine.progress.line.sites["a"]["train"].message == "boom"
     assert ("train", 2) in run.tasks("a")
 

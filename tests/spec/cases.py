@@ -24,6 +24,36 @@ BAD_MANIFESTS = {
         "'Maximize' or 'Minimize'",
     ),
     "size with no unit": (manifest(storage={"size": "10"}), "a size with a unit"),
+    "Krum, few sites": (
+        manifest(sites="abcd", aggregation={"method": "Krum", "byzantine": 1}),
+        "2*byzantine + 3 sites",
+    ),
+    "Krum, all selected": (
+        manifest(
+            sites=[{"name": "s", "replicas": 5}],
+            aggregation={"method": "Krum", "byzantine": 1, "selected": 5},
+        ),
+        "selected + byzantine",
+    ),
+    "trim of half": (
+        manifest(aggregation={"method": "TrimmedMean", "trimFraction": 0.5}),
+        "would leave nothing",
+    ),
+    "no trim": (
+        manifest(aggregation={"method": "TrimmedMean"}),
+        "trimFraction is required with method TrimmedMean",
+    ),
+    "another method's": (manifest(aggregation={"entrypoint": "a:b"}), "entrypoint is only for method Custom"),
+    "another optimizer's": (
+        manifest(aggregation={"optimizer": {"name": "Adagrad", "beta2": 0.9}}),
+        "spec.aggregation.optimizer: beta2 is only for name Adam or Yogi",
+    ),
+    "momentum of 1": (manifest(aggregation={"optimizer": {"momentum": 1}}), "expected less than 1"),
+    "schedule, no rate": (manifest(learner={"schedule": {"warmupRounds": 2}}), "needs a learningRate"),
+    "growing rate": (
+        manifest(learner={"learningRate": 1, "schedule": {"decay": "Exponential", "rate": 2}}),
+        "would grow without bound",
+    ),
     "long name": (manifest(name="f" * 64), "metadata.name: String should have at most 63 characters"),
 }
 

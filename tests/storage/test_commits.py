@@ -85,6 +85,22 @@ def test_a_damaged_newest_commit_falls_back_and_says_so(tmp_path, kind, damage):
     assert [line.round for line in reopen(tmp_path).history] == [0, 1]
 
 
+def test_server_state_is_committed_pruned_and_checked_with_its_model(tmp_path):
+    log, model = CommitLog(Folder(tmp_path)), {"w": np.zeros(1)}
+    for round in range(4):
+        record = log.append(
+            Progress(line=HistoryLine(round=round)),
+            SPEC,
+            Layout.of(model),
+            model,
+            0,
+            {"m": np.full(9, round)},
+        )
+    assert (reopen(tmp_path).state["m"][0], len(list((tmp_path / "models").iterdir()))) == (3, 4)
+    (tmp_path / record.state).write_bytes((tmp_path / record.state).read_bytes()[:-1] + b"1")
+    assert (reopen(tmp_path).record.progress.round, reopen(tmp_path).state["m"][0]) == (2, 2)
+
+
 def test_a_newer_format_is_refused_rather_than_taken_for_damage(tmp_path):
     commit(CommitLog(Folder(tmp_path)), 0)
     (tmp_path / "commits/00000001.json").write_text(json.dumps({"format": 2}))

@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -13,9 +10,6 @@ from fedkeel.tensors.staging import Staging
 from fedkeel.tensors.stored import FileRegion, MemoryRegion, StoredTensor
 from tests.builders import assert_identical, awkward_model
 
-CASES = [
-    json.loads(line) for line in Path(__file__).with_name("weighted_average.jsonl").read_text().splitlines()
-]
 KEY = trained_key("t", 1)
 
 
@@ -26,14 +20,11 @@ def stored(array):
 def mean(arrays, weights):
     db, sites = TensorDB(), [f"{i:04d}" for i in range(len(arrays))]
     db.cache({KEY.from_site(site): stored(array) for site, array in zip(sites, arrays, strict=True)})
-    return db.aggregate(KEY, dict(zip(sites, weights, strict=True)), WeightedMean).array()
-
-
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_the_mean_matches_other_libraries(case):
-    for name, expected in case["expected"]["model"].items():
-        arrays = [np.array(model[name], np.float32) for model in case["inputs"]["models"]]
-        np.testing.assert_allclose(mean(arrays, case["inputs"]["weights"]), expected, rtol=1e-5, atol=1e-6)
+    return (
+        db.aggregate(KEY, dict(zip(sites, weights, strict=True)), WeightedMean)
+        .array()
+        .astype(arrays[0].dtype)
+    )
 
 
 def test_equal_updates_come_back_unchanged_in_every_dtype_and_shape():

@@ -109,6 +109,50 @@ spec:
                     minimum: 0
                     type: number
                     description: Reaches the learner as task.learning_rate.
+                  schedule:
+                    description: How learningRate changes from round to round.
+                    type: object
+                    properties:
+                      decay:
+                        description: 'With u = rounds since warm-up / decayRounds: 1, rate^u, 1/(1+rate*u), or its
+                          root.'
+                        enum:
+                        - Constant
+                        - Exponential
+                        - InverseLinear
+                        - InverseSqrt
+                        type: string
+                        default: Constant
+                      rate:
+                        minimum: 0
+                        type: number
+                        description: Required, unless decay is Constant.
+                      decayRounds:
+                        maximum: 1000000
+                        minimum: 1
+                        type: integer
+                        description: 'The unit of u. Default: 1.'
+                      staircase:
+                        type: boolean
+                        description: 'Whether u is rounded down. Default: false.'
+                      warmupRounds:
+                        description: Rounds over which the rate first rises evenly.
+                        maximum: 1000000
+                        minimum: 0
+                        type: integer
+                        default: 0
+                    x-kubernetes-validations:
+                    - message: rate is only for decay Exponential or InverseLinear or InverseSqrt; remove it
+                      rule: '!has(self.rate) || self.decay in [''Exponential'', ''InverseLinear'', ''InverseSqrt'']'
+                    - message: rate is required with decay Exponential or InverseLinear or InverseSqrt
+                      rule: has(self.rate) || !(self.decay in ['Exponential', 'InverseLinear', 'InverseSqrt'])
+                    - message: decayRounds is only for decay Exponential or InverseLinear or InverseSqrt; remove
+                        it
+                      rule: '!has(self.decayRounds) || self.decay in [''Exponential'', ''InverseLinear'', ''InverseSqrt'']'
+                    - message: staircase is only for decay Exponential or InverseLinear or InverseSqrt; remove it
+                      rule: '!has(self.staircase) || self.decay in [''Exponential'', ''InverseLinear'', ''InverseSqrt'']'
+                    - message: an Exponential rate above 1 would grow without bound; use 1 or less
+                      rule: self.decay != 'Exponential' || !has(self.rate) || self.rate <= 1.0
                   maxAttempts:
                     description: How often a site tries a task before it is excused from it.
                     maximum: 100
@@ -138,6 +182,8 @@ spec:
                 required:
                 - entrypoint
                 x-kubernetes-validations:
+                - message: a schedule needs a learningRate to start from
+                  rule: '!has(self.schedule) || has(self.learningRate)'
                 - rule: has(self.entrypoint) == has(oldSelf.entrypoint) && (!has(self.entrypoint) || self.entrypoint
                     == oldSelf.entrypoint)
                   fieldPath: .entrypoint
@@ -154,6 +200,11 @@ spec:
                 - rule: has(self.learningRate) == has(oldSelf.learningRate) && (!has(self.learningRate) || self.learningRate
                     == oldSelf.learningRate)
                   fieldPath: .learningRate
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.schedule) == has(oldSelf.schedule) && (!has(self.schedule) || self.schedule ==
+                    oldSelf.schedule)
+                  fieldPath: .schedule
                   reason: FieldValueForbidden
                   message: cannot change during a run; undo the edit, or create another Federation
                 - rule: has(self.maxAttempts) == has(oldSelf.maxAttempts) && (!has(self.maxAttempts) || self.maxAttempts
@@ -213,6 +264,172 @@ spec:
                   rule: self.all(b, has(b.replicas) || !b.name.matches('-(0|[1-9][0-9]{0,4})$') || [b.name.substring(0,
                     b.name.lastIndexOf('-'))].all(stem, self.all(a, a.name != stem || !has(a.replicas) || int(b.name.substring(size(stem)
                     + 1)) >= a.replicas)))
+              aggregation:
+                description: How updates become the next model.
+                type: object
+                properties:
+                  method:
+                    description: How the sites' models are combined.
+                    enum:
+                    - WeightedMean
+                    - Median
+                    - TrimmedMean
+                    - Krum
+                    - GeometricMedian
+                    - Custom
+                    type: string
+                    default: WeightedMean
+                  trimFraction:
+                    minimum: 0
+                    type: number
+                    description: 'For TrimmedMean: the share dropped at each end.'
+                  byzantine:
+                    maximum: 10000
+                    minimum: 0
+                    type: integer
+                    description: 'For Krum: how many sites may be hostile.'
+                  selected:
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                    description: 'For Krum: how many updates are averaged. Default: 1.'
+                  entrypoint:
+                    maxLength: 256
+                    pattern: ^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
+                    type: string
+                    description: 'For Custom: module:callable. It runs in the aggregator.'
+                  buffers:
+                    description: Whether buffers, such as BatchNorm's statistics, are combined or stay as in model
+                      0.
+                    enum:
+                    - Combine
+                    - Frozen
+                    type: string
+                    default: Combine
+                  optimizer:
+                    description: How the model moves towards the combination.
+                    type: object
+                    properties:
+                      name:
+                        description: SGD at a rate of 1 is FedAvg.
+                        enum:
+                        - SGD
+                        - Adagrad
+                        - Adam
+                        - Yogi
+                        type: string
+                        default: SGD
+                      learningRate:
+                        minimum: 0
+                        type: number
+                        description: 'Default: 1 for SGD, else 0.01.'
+                      schedule:
+                        description: How learningRate changes from round to round.
+                        type: object
+                        properties:
+                          decay:
+                            description: 'With u = rounds since warm-up / decayRounds: 1, rate^u, 1/(1+rate*u),
+                              or its root.'
+                            enum:
+                            - Constant
+                            - Exponential
+                            - InverseLinear
+                            - InverseSqrt
+                            type: string
+                            default: Constant
+                          rate:
+                            minimum: 0
+                            type: number
+                            description: Required, unless decay is Constant.
+                          decayRounds:
+                            maximum: 1000000
+                            minimum: 1
+                            type: integer
+                            description: 'The unit of u. Default: 1.'
+                          staircase:
+                            type: boolean
+                            description: 'Whether u is rounded down. Default: false.'
+                          warmupRounds:
+                            description: Rounds over which the rate first rises evenly.
+                            maximum: 1000000
+                            minimum: 0
+                            type: integer
+                            default: 0
+                        x-kubernetes-validations:
+                        - message: rate is only for decay Exponential or InverseLinear or InverseSqrt; remove it
+                          rule: '!has(self.rate) || self.decay in [''Exponential'', ''InverseLinear'', ''InverseSqrt'']'
+                        - message: rate is required with decay Exponential or InverseLinear or InverseSqrt
+                          rule: has(self.rate) || !(self.decay in ['Exponential', 'InverseLinear', 'InverseSqrt'])
+                        - message: decayRounds is only for decay Exponential or InverseLinear or InverseSqrt; remove
+                            it
+                          rule: '!has(self.decayRounds) || self.decay in [''Exponential'', ''InverseLinear'', ''InverseSqrt'']'
+                        - message: staircase is only for decay Exponential or InverseLinear or InverseSqrt; remove
+                            it
+                          rule: '!has(self.staircase) || self.decay in [''Exponential'', ''InverseLinear'', ''InverseSqrt'']'
+                        - message: an Exponential rate above 1 would grow without bound; use 1 or less
+                          rule: self.decay != 'Exponential' || !has(self.rate) || self.rate <= 1.0
+                      momentum:
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        description: 'For SGD. Default: 0.'
+                        maximum: 1
+                      beta1:
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        description: 'Default: 0 for Adagrad, 0.9 for Adam and Yogi.'
+                        maximum: 1
+                      beta2:
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        description: 'For Adam and Yogi. Default: 0.99.'
+                        maximum: 1
+                      tau:
+                        exclusiveMinimum: true
+                        type: number
+                        description: 'Added to the root of v. Default: 0.001.'
+                        minimum: 0
+                      initialAccumulator:
+                        minimum: 0
+                        type: number
+                        description: 'Where v starts. Default: 0.'
+                      biasCorrection:
+                        type: boolean
+                        description: 'For Adam and Yogi. Default: false.'
+                    x-kubernetes-validations:
+                    - message: momentum is only for name SGD; remove it
+                      rule: '!has(self.momentum) || self.name in [''SGD'']'
+                    - message: beta1 is only for name Adagrad or Adam or Yogi; remove it
+                      rule: '!has(self.beta1) || self.name in [''Adagrad'', ''Adam'', ''Yogi'']'
+                    - message: tau is only for name Adagrad or Adam or Yogi; remove it
+                      rule: '!has(self.tau) || self.name in [''Adagrad'', ''Adam'', ''Yogi'']'
+                    - message: initialAccumulator is only for name Adagrad or Adam or Yogi; remove it
+                      rule: '!has(self.initialAccumulator) || self.name in [''Adagrad'', ''Adam'', ''Yogi'']'
+                    - message: beta2 is only for name Adam or Yogi; remove it
+                      rule: '!has(self.beta2) || self.name in [''Adam'', ''Yogi'']'
+                    - message: biasCorrection is only for name Adam or Yogi; remove it
+                      rule: '!has(self.biasCorrection) || self.name in [''Adam'', ''Yogi'']'
+                    default: {}
+                x-kubernetes-validations:
+                - message: trimFraction is only for method TrimmedMean; remove it
+                  rule: '!has(self.trimFraction) || self.method in [''TrimmedMean'']'
+                - message: trimFraction is required with method TrimmedMean
+                  rule: has(self.trimFraction) || !(self.method in ['TrimmedMean'])
+                - message: byzantine is only for method Krum; remove it
+                  rule: '!has(self.byzantine) || self.method in [''Krum'']'
+                - message: byzantine is required with method Krum
+                  rule: has(self.byzantine) || !(self.method in ['Krum'])
+                - message: selected is only for method Krum; remove it
+                  rule: '!has(self.selected) || self.method in [''Krum'']'
+                - message: entrypoint is only for method Custom; remove it
+                  rule: '!has(self.entrypoint) || self.method in [''Custom'']'
+                - message: entrypoint is required with method Custom
+                  rule: has(self.entrypoint) || !(self.method in ['Custom'])
+                - message: a trimFraction of half or more would leave nothing; use less than 0.5
+                  rule: '!has(self.trimFraction) || self.trimFraction < 0.5'
+                default: {}
               evaluation:
                 description: How models are scored.
                 type: object
@@ -261,7 +478,8 @@ spec:
                 type: object
                 properties:
                   image:
-                    description: 'The aggregator''s image. Default: the operator''s own.'
+                    description: 'The aggregator''s image. Default: the operator''s own; with a Custom rule, the
+                      learner''s.'
                     maxLength: 512
                     pattern: ^[^\s]*$
                     type: string
@@ -276,8 +494,18 @@ spec:
             - learner
             - collaborators
             x-kubernetes-validations:
+            - message: Krum needs at least 2*byzantine + 3 sites, and selected + byzantine; add sites, or lower
+                those
+              rule: '!has(self.aggregation.byzantine) || [self.collaborators.map(c, has(c.replicas) ? c.replicas
+                : 1).sum()].all(n, [self.aggregation].all(a, n >= 2 * a.byzantine + 3 && (!has(a.selected) || n
+                >= a.selected + a.byzantine)))'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
               fieldPath: .seed
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or create another Federation
+            - rule: has(self.aggregation) == has(oldSelf.aggregation) && (!has(self.aggregation) || self.aggregation
+                == oldSelf.aggregation)
+              fieldPath: .aggregation
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or create another Federation
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)

@@ -95,6 +95,10 @@ def _value(source: Object, annotation: Any, with_defaults: bool) -> Object:
     # An optional field is its type or null, and the API server drops nulls by itself.
     node = {k: v for k, v in (source.get("anyOf", [{}])[0] | source).items() if k not in ("anyOf", "title")}
     default = node.pop("default", None)
+    for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if flag in node:
+            # In OpenAPI 3.0 these are flags on the bound.
+            node[bound], node[flag] = node[flag], True
     nested = next((k for k in (annotation, *get_args(annotation)) if _is_model(k)), None)
     if nested and node.pop("$ref", None):
         node |= _object(nested, with_defaults=with_defaults)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fedkeel.pki.authority import Authority
 from fedkeel.process import Exit
 from fedkeel.spec.members import Member, members
-from fedkeel.spec.schema import GROUP, Federation
+from fedkeel.spec.schema import GROUP, Federation, LearnerSpec
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
 from fedkeel_operator.manifests.pods import pod_template
@@ -50,7 +50,12 @@ def _aggregator(
     federation: Federation, authority: Authority, images: Images, linger_seconds: int
 ) -> Workload:
     meta, spec = federation.metadata, federation.spec
-    image = spec.aggregator.image or images.aggregator
+    # Only a custom rule brings the user's code, and the image that it needs, into the aggregator.
+    is_custom = spec.aggregation.entrypoint is not None
+    code_arguments, code_mount = _code(spec.learner) if is_custom else ([], {})
+    image = spec.aggregator.image or (
+        spec.learner.image or images.collaborator if is_custom else images.aggregator
+    )
     # A name per generation, because a kubelet may serve a changed ConfigMap's old content for a while.
     manifest_name = names.child_name(federation, "manifest", meta.uid, meta.generation)
     manifest = {
@@ -68,6 +73,7 @@ def _aggregator(
             *("--store", claims.STORE_PATH, "--credentials", _CREDENTIALS_PATH),
             *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(linger_seconds)),
             *("--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)),
+            *code_arguments,
         ],
         "ports": [
             {"name": "tls", "containerPort": network.GRPC_PORT},
@@ -77,6 +83,7 @@ def _aggregator(
     }
     mounts = {
         "fedkeel-tls": _credentials_mount(federation, authority, None),
+        **code_mount,
         "fedkeel-manifest": (_MANIFEST_PATH, {"configMap": {"name": manifest_name}}),
         "fedkeel-store": (
             claims.STORE_PATH,
@@ -101,8 +108,8 @@ def _collaborator(federation: Federation, authority: Authority, images: Images, 
         "fedkeel-tls": _credentials_mount(federation, authority, site),
         "fedkeel-state": (_STATE_PATH, state),
     }
-    if learner.code:
-        mounts["fedkeel-code"] = (_CODE_PATH, {"configMap": {"name": learner.code.config_map}})
+    code_arguments, code_mount = _code(learner)
+    mounts |= code_mount
     container = {
         "name": COLLABORATOR,
         "image": learner.image or images.collaborator,
@@ -111,8 +118,7 @@ def _collaborator(federation: Federation, authority: Authority, images: Images, 
             *("--site", site, "--aggregator", network.aggregator_address(federation)),
             *("--credentials", _CREDENTIALS_PATH, "--entrypoint", learner.entrypoint),
             *("--state-dir", _STATE_PATH, "--cache-dir", "/tmp/cache"),
-            # Without a ConfigMap, the image's working folder stands in for the manifest's.
-            *("--code", _CODE_PATH if learner.code else "."),
+            *code_arguments,
         ],
         "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
     }
@@ -123,6 +129,15 @@ def _collaborator(federation: Federation, authority: Authority, images: Images, 
     inputs = names.digest(authority.fingerprint, learner.image, overlays)
     job = _job(federation, names.child_name(federation, site, COLLABORATOR), site, template, inputs)
     return Workload(site, job, [claim] if claim else [])
+
+
+def _code(learner: LearnerSpec) -> tuple[list[str], dict[str, tuple[str, Object]]]:
+    """Arguments and mounts. Without a ConfigMap, the image's working folder stands in for the manifest's."""
+    if learner.code is None:
+        return ["--code", "."], {}
+    return ["--code", _CODE_PATH], {
+        "fedkeel-code": (_CODE_PATH, {"configMap": {"name": learner.code.config_map}})
+    }
 
 
 def _credentials_mount(federation: Federation, authority: Authority, site: str | None) -> tuple[str, Object]:

@@ -1,1 +1,1 @@
-"""Rules that combine the sites' tensors."""
+"""Rules that combine the sites' tensors, server optimizers, and schedules."""

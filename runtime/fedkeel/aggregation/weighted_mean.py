@@ -1,7 +1,6 @@
 """FedAvg (McMahan et al., https://arxiv.org/abs/1602.05629): x = sum(w_i * x_i) / sum(w_i).
 
-Sums are made in float64 and rounded once, to the tensor's own type. Integers and booleans get the
-nearest whole value, ties to even.
+Sums are made in float64. Integers and booleans get the nearest whole value, ties to even.
 """
 
 import numpy as np
@@ -35,8 +34,10 @@ class WeightedMean:
     def result(self) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
             mean = np.divide(self._sum, self._total_weight, out=self._sum)
-            if self._bounds is None:
-                return mean.astype(self._info.dtype).reshape(self._info.shape)
-            low, high = self._bounds
-            whole = np.where(mean >= high, high, np.clip(np.rint(mean).astype(self._info.dtype), low, high))
-            return whole.reshape(self._info.shape)
+            return (round_within(mean, *self._bounds) if self._bounds else mean).reshape(self._info.shape)
+
+
+def round_within(mean: Array, low: Array, high: Array) -> Array:
+    """The nearest values of the bounds' type that lie between them."""
+    with np.errstate(invalid="ignore"):
+        return np.where(mean >= high, high, np.clip(np.rint(mean).astype(low.dtype), low, high))

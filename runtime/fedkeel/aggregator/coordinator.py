@@ -12,18 +12,22 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from fedkeel.aggregation.custom import RuleFailed
 from fedkeel.aggregator.keeper import Download, ModelKeeper
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.aggregator.roster import Roster
 from fedkeel.aggregator.summary import summarize
+from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
 from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Ending, Fold, RoundMachine
+from fedkeel.rounds.screening import printable
 from fedkeel.rounds.tasks import Kind, Report, Verdict
 from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.status.live import RunStatus
 from fedkeel.storage.records import StorageError
-from fedkeel.tensors.key import trained_key
+from fedkeel.storage.state_files import UnsavableState
+from fedkeel.tensors.key import AGGREGATOR, trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import StoredTensor
 
@@ -46,6 +50,7 @@ class Coordinator:
         self._problems: dict[tuple[str, Kind], Report] = {}
         self._warnings: list[str] = []
         self._resumed_round: int | None = None
+        self._rule_traceback: dict[str, str] = {}
         self._offered_layout: Layout | None = None
         self._effects: asyncio.Queue[Effect] = asyncio.Queue()
         self._worker = ThreadPoolExecutor(1, "keeper")
@@ -77,11 +82,17 @@ class Coordinator:
     async def work(self) -> None:
         """Carry out effects until cancelled. Raises Superseded if another aggregator has committed."""
         try:
+            if not self.machine.ending:
+                await self._call(self.keeper.prepare)
             while True:
                 await self._carry_out(await self._effects.get())
         except OSError as error:
             self.fail_on_storage(error)
-            await asyncio.Event().wait()
+        except RuleFailed as error:
+            self._fail_in_rule(str(error), error.traceback)
+        except UnsavableState as error:
+            self._fail_in_rule(str(error), "")
+        await asyncio.Event().wait()
 
     async def close(self) -> None:
         await self._call(self.keeper.close)
@@ -132,7 +143,12 @@ class Coordinator:
             problems,
             self._warnings,
         )
-        return status.model_copy(update={"resumed_round": self._resumed_round})
+        return status.model_copy(
+            update={
+                "resumed_round": self._resumed_round,
+                "tracebacks": status.tracebacks | self._rule_traceback,
+            }
+        )
 
     def touch(self) -> None:
         self.changed.set()
@@ -148,9 +164,9 @@ class Coordinator:
                     raise RuntimeError("no initial model was uploaded")
                 await self._call(lambda: keeper.adopt(site, layout))
                 await self._carry_out(self.machine.model_ready(time.monotonic()))
-            case Combine(round, weights):
+            case Combine(updates):
                 self.download = None
-                note = await self._call(lambda: keeper.combine(round, weights))
+                note = await self._call(lambda: keeper.combine(updates))
                 await self._carry_out(self.machine.model_ready(time.monotonic(), note))
             case Commit(progress):
                 record = await self._call(lambda: keeper.commit(progress, time.time()))
@@ -162,6 +178,14 @@ class Coordinator:
                 self.metrics.show(record)
                 self.machine.committed(record.model.content_id)
                 self._announce()
+
+    def _fail_in_rule(self, message: str, traceback: str) -> None:
+        if traceback:
+            log.error("%s", traceback)
+            self._rule_traceback = {AGGREGATOR: printable(traceback[-MAX_TRACEBACK_CHARS:])}
+        message = printable(f"The aggregation rule failed: {message}"[:MAX_MESSAGE_CHARS])
+        self.machine.ending = Ending(False, "AggregationFailed", message)
+        self._announce()
 
     def _announce(self) -> None:
         if ending := self.machine.ending:

@@ -5,11 +5,12 @@ The methods block, and are called from one worker thread. Only `is_sound` may be
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from fedkeel.aggregation.weighted_mean import WeightedMean
+from fedkeel.aggregation.round import Round
+from fedkeel.aggregation.server import ServerStep, Unusable
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import FederationSpec
@@ -18,7 +19,7 @@ from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import CommitRecord
 from fedkeel.storage.results import ResultFolder
 from fedkeel.tensors.db import TensorDB
-from fedkeel.tensors.dtypes import Array, is_finite
+from fedkeel.tensors.dtypes import Array, is_sound
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import StoredTensor
@@ -34,18 +35,29 @@ class Download:
 
 
 class ModelKeeper:
-    def __init__(self, spec: FederationSpec, store: Path, export: Path | None) -> None:
+    def __init__(self, spec: FederationSpec, store: Path, export: Path | None, code: Path | None) -> None:
         self._spec = spec
         self._log = CommitLog(Folder(store))
         self._results = export and ResultFolder(self._log.folder, export)
+        self._code = code
+        self._state: dict[str, Any] = {}
         self.db = TensorDB()
         self.codec = TensorCodec()
         self.layout: Layout | None = None
+
+    @cached_property
+    def _server_step(self) -> ServerStep:
+        return ServerStep(self._spec.aggregation, self.db, self._code)
+
+    def prepare(self) -> None:
+        """Raise RuleFailed now, rather than after a round, if a custom rule cannot be imported."""
+        _ = self._server_step
 
     def load(self) -> StoredRun | None:
         run = self._log.open()
         if run:
             self._install(run.layout, run.record.progress.round, run.model)
+            self._state = run.state
         if self._results:
             self._results.start(run)
         return run
@@ -56,38 +68,26 @@ class ModelKeeper:
         self._install(layout, 0, {name: tensor.array().copy() for name, tensor in upload.items()})
 
     def fold(self, round: int, site: str, weight: float) -> None:
-        for info in self._known_layout():
-            self.db.fold(trained_key(info.name, round), site, weight, WeightedMean)
+        self._server_step.fold(self._known_layout(), round, site, weight)
 
-    def combine(self, round: int, weights: Mapping[str, float]) -> str | None:
-        """Make model `round`. If it can only be a copy of the one before, return the reason."""
-        layout = self._known_layout()
-        note = None if weights else "no update had a weight above 0"
-        model = {}
-        for info in layout if weights else ():
-            mean = self.db.aggregate(trained_key(info.name, round), weights, WeightedMean)
-            if mean is None:
-                raise RuntimeError(f"a counted update has no tensor {info.name!r}")
-            model[info.name] = mean.array()
-            if not self.is_sound(mean, round):
-                note = f"the mean of tensor {info.name!r} overflowed"
-        self._install(layout, round, self._model(round - 1) if note else model)
-        return note and f"The model is unchanged: {note}"
+    def combine(self, round: Round) -> str | None:
+        """Make the round's model. If it can only be a copy of the one before, return the reason."""
+        layout, model, note = self._known_layout(), self._model(round.number - 1), None
+        try:
+            model, self._state = self._server_step.advance(layout, model, self._state, round)
+        except Unusable as reason:
+            note = f"The model is unchanged: {reason}"
+        self._install(layout, round.number, model)
+        return note
 
     def is_sound(self, tensor: StoredTensor, round: int) -> bool:
-        """Whether a tensor for model `round` is finite. A buffer, such as a mask, may keep its infinities."""
-        if all(is_finite(block) for _, block in tensor.blocks()):
-            return True
+        """Whether a site's tensor for model `round` may be combined."""
         before = self.db.get(model_key(tensor.info.name, round - 1)) if round else tensor
-        if before is None or not before.info.buffer:
-            return False
-        values = tensor.array()
-        with np.errstate(invalid="ignore"):
-            return bool((np.isfinite(values) | (values == before.array())).all())
+        return is_sound(tensor.array(), before.array() if before and before.info.buffer else None)
 
     def commit(self, progress: Progress, now: float) -> CommitRecord:
         record = self._log.append(
-            progress, self._spec, self._known_layout(), self._model(progress.round), now
+            progress, self._spec, self._known_layout(), self._model(progress.round), now, self._state
         )
         if self._results:
             self._results.update(record)

@@ -31,6 +31,7 @@ class Settings:
     listen: str
     metrics_listen: tuple[str, int] | None = None
     export: Path | None = None
+    code: Path | None = None
     linger_seconds: float = 0
     staging_bytes: int = 128 * 2**20
 
@@ -49,7 +50,9 @@ async def serve(
     async with AsyncExitStack() as stack:
         # Bind first, so that a second aggregator on the same port stops before it touches the store.
         server, port = bind_server(settings.listen, credentials)
-        coordinator = Coordinator(federation, ModelKeeper(federation.spec, settings.store, settings.export))
+        coordinator = Coordinator(
+            federation, ModelKeeper(federation.spec, settings.store, settings.export, settings.code)
+        )
         stack.push_async_callback(coordinator.close)
         metrics_port = None
         if settings.metrics_listen:

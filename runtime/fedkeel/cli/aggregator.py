@@ -5,7 +5,8 @@ import click
 
 from fedkeel.cli.manifest import load_or_exit
 
-_PATH = click.Path(path_type=Path)
+# Absolute, because a custom rule changes the working folder.
+_PATH = click.Path(path_type=Path, resolve_path=True)
 
 
 @click.command(hidden=True)
@@ -18,6 +19,7 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option("--export", type=_PATH, help="A folder in which to keep the result files current.")
 @click.option("--scratch", type=_PATH, default=tempfile.gettempdir, help="A folder for updates that wait.")
+@click.option("--code", type=_PATH, help="A folder from which to import a custom rule.")
 @click.option("--linger-seconds", type=float, default=0, help="How long to serve on once released.")
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def aggregator(
@@ -28,6 +30,7 @@ def aggregator(
     metrics_listen: tuple[str, int] | None,
     export: Path | None,
     scratch: Path,
+    code: Path | None,
     linger_seconds: float,
     exit_with_stdin: bool,
 ) -> None:
@@ -47,6 +50,7 @@ def aggregator(
         listen=listen,
         metrics_listen=metrics_listen,
         export=export,
+        code=code,
         linger_seconds=linger_seconds,
     )
 

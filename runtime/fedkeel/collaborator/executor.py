@@ -1,29 +1,20 @@
 """Builds the user's learner and gives it tasks. Whatever it does becomes a report."""
 
-import importlib
-import os
-import sys
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import fedkeel
 from fedkeel.api import Learner, Site, Task, _NoEvaluation
 from fedkeel.collaborator import results
 from fedkeel.collaborator.exchange import Build, Done, Run, SharedBuffer
 from fedkeel.collaborator.results import BadResult
-from fedkeel.collaborator.state import SiteState, StateLost, UnsavableState
+from fedkeel.collaborator.state import SiteState, StateLost
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.storage.state_files import UnsavableState
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.layout import Layout
-
-_OUR_FILES = (f"{Path(fedkeel.__file__).parent}{os.sep}", "<frozen importlib", importlib.__file__)
-
-
-class BadEntrypoint(Exception):
-    """`learner.entrypoint` does not lead to a Learner."""
+from fedkeel.tensors.returned import to_model
+from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_traceback
 
 
 class Executor:
@@ -53,8 +44,8 @@ class Executor:
         except (BadEntrypoint, StateLost) as error:
             report = Report(order, Outcome.EXCEPTION, message=str(error))
         except (Exception, SystemExit) as error:
-            message = f"{type(error).__name__}: {error}".removesuffix(": ")
-            report = Report(order, Outcome.EXCEPTION, message=message, traceback=_users_traceback(error))
+            message = describe_exception(error)
+            report = Report(order, Outcome.EXCEPTION, message=message, traceback=users_traceback(error))
         return Done(screen(report))
 
     def close(self) -> None:
@@ -71,7 +62,7 @@ class Executor:
 
     def _initialize(self, order: Order) -> Done:
         learner = self._built()
-        model = results.to_model(learner.initial_model(), "the initial model")
+        model = to_model(learner.initial_model(), "the initial model")
         layout = results.initial_layout(model, learner.buffers())
         results.write_model(model, layout, self._outbox.view(layout.nbytes))
         return Done(Report(order, Outcome.OK), layout.rows())
@@ -96,7 +87,7 @@ class Executor:
             )
         report = screen(results.to_report(order, result))
         if report.has_tensors:
-            trained = results.to_model(result.model, "Result.model")
+            trained = to_model(result.model, "Result.model")
             results.write_model(trained, layout, self._outbox.view(layout.nbytes))
         if report.saved_state:
             self._state.save(order.round, result.state, order.state_round)
@@ -105,9 +96,6 @@ class Executor:
 
 def _build_learner(build: Build) -> Learner:
     source = build.source
-    if source.code:
-        os.chdir(source.code)
-        sys.path.insert(0, str(source.code))
     source.cache_dir.mkdir(parents=True, exist_ok=True)
     site = Site(
         name=source.site,
@@ -117,39 +105,9 @@ def _build_learner(build: Build) -> Learner:
         config=build.config,
         cache_dir=source.cache_dir,
     )
-    learner = _resolve(source.entrypoint, source.code)(site)
+    learner = resolve(source.entrypoint, source.code, "spec.learner.entrypoint")(site)
     if not isinstance(learner, Learner):
         raise BadEntrypoint(
             f"{source.entrypoint} returned a {type(learner).__name__}; return a fedkeel.Learner"
         )
     return learner
-
-
-def _resolve(entrypoint: str, code: Path | None) -> Any:
-    module_name, _, attributes = entrypoint.partition(":")
-    try:
-        found: Any = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        places = f"{f'in {code} or ' if code else ''}among the installed packages"
-        raise BadEntrypoint(
-            f"there is no module {module_name!r} {places}; check spec.learner.entrypoint"
-        ) from None
-    origin = getattr(found, "__file__", None) or module_name
-    for attribute in attributes.split("."):
-        found = getattr(found, attribute, None)
-    if not callable(found):
-        raise BadEntrypoint(
-            f"{origin} has no function or class {attributes!r}; check spec.learner.entrypoint"
-        )
-    return found
-
-
-def _users_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not ours, or all of it if every frame is."""
-    start = error.__traceback__
-    while start and start.tb_frame.f_code.co_filename.startswith(_OUR_FILES):
-        start = start.tb_next
-    frames = start if start or isinstance(error, SyntaxError) else error.__traceback__
-    return "".join(traceback.format_exception(type(error), error, frames))

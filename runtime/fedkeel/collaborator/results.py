@@ -7,8 +7,9 @@ import numpy as np
 
 from fedkeel.api import Result
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
-from fedkeel.tensors.dtypes import Array, Bytes, Model, is_float
+from fedkeel.tensors.dtypes import Bytes, Model
 from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.returned import require_fit
 
 
 class BadResult(ValueError):
@@ -32,12 +33,6 @@ def to_report(order: Order, result: object) -> Report:
     )
 
 
-def to_model(value: object, source: str) -> Model:
-    if not isinstance(value, Mapping):
-        raise BadResult(f"{source} is a {type(value).__name__}; return a dict of name -> numpy array")
-    return {name: _tensor(name, tensor) for name, tensor in value.items()}
-
-
 def initial_layout(model: Model, buffers: Collection[str]) -> Layout:
     if unknown := [name for name in buffers if name not in model]:
         raise BadResult(f"buffers() names {unknown[0]!r}, which is not in the initial model")
@@ -45,27 +40,10 @@ def initial_layout(model: Model, buffers: Collection[str]) -> Layout:
 
 
 def write_model(model: Model, layout: Layout, buffer: Bytes) -> None:
-    """Floats are rounded to the model's type, since numpy widens them readily. Nothing else is."""
-    layout.require_names(model)
+    require_fit(model, layout)
     for name, target in layout.views(buffer).items():
-        tensor = model[name]
-        if tensor.shape != target.shape:
-            raise BadResult(f"tensor {name!r} has shape {tensor.shape}, but the model's has {target.shape}")
-        if tensor.dtype.name != target.dtype.name and not (is_float(tensor.dtype) and is_float(target.dtype)):
-            raise BadResult(
-                f"tensor {name!r} is {tensor.dtype.name}; convert it to the model's {target.dtype.name}"
-            )
         with np.errstate(over="ignore"):
-            np.copyto(target, tensor, casting="unsafe")
-
-
-def _tensor(name: object, value: object) -> Array:
-    if not isinstance(name, str):
-        raise BadResult(f"a tensor is named {name!r}; use text for names")
-    if not isinstance(value, np.ndarray | np.generic):
-        hint = " (for torch, .detach().cpu().numpy())" if hasattr(value, "detach") else ""
-        raise BadResult(f"tensor {name!r} is a {type(value).__name__}; return a numpy array{hint}")
-    return np.asarray(value)
+            np.copyto(target, model[name], casting="unsafe")
 
 
 def _number(what: str, value: Any) -> float:

@@ -17,9 +17,10 @@ carries on as if nothing had happened. Updates are released in the order of site
 order of arrival cannot reach the model.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fedkeel.aggregation.round import Round
+from fedkeel.aggregation.schedules import scheduled_rate
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import choose_best, weighted_means
 from fedkeel.rounds.step import Step
@@ -47,10 +48,9 @@ class Fold:
 
 @dataclass(frozen=True)
 class Combine:
-    """Make model `round` from these updates, or keep the model if there are none. Then `model_ready`."""
+    """Make the next model from these updates, or keep the model if they are no use. Then `model_ready`."""
 
-    round: int
-    weights: Mapping[str, float]
+    round: Round
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,7 @@ class RoundMachine:
             "line": line,
             "scored": False,
             "previous": before.line,
+            "skipped": before.skipped + bool(note),
             "state_rounds": before.state_rounds | saved,
         }
         return self._propose(before.model_copy(update=changes))
@@ -156,6 +157,9 @@ class RoundMachine:
         if not wanted:
             plural = "" if progress.round == 1 else "s"
             self.ending = Ending(True, "RoundsCompleted", f"Completed {progress.round} round{plural}")
+        rate = learner.learning_rate and scheduled_rate(
+            learner.learning_rate, learner.schedule, progress.step
+        )
         orders = {
             site: [
                 Order(
@@ -163,7 +167,7 @@ class RoundMachine:
                     number,
                     model_id=model_id,
                     seed=task_seed(self._spec.seed, number, site, kind),
-                    learning_rate=learner.learning_rate,
+                    learning_rate=rate,
                     state_round=progress.state_rounds.get(site, 0),
                     site_count=member.count,
                 )
@@ -178,7 +182,8 @@ class RoundMachine:
             return Adopt(self._sites[0])
         if trained := self._step.reports[Kind.TRAIN]:
             weights = {site: report.weight for site, report in sorted(trained.items()) if report.weight > 0}
-            return Combine(self.progress.round + 1, weights)
+            metrics = {site: trained[site].metrics for site in weights}
+            return Combine(Round(self.progress.round + 1, self.progress.step, weights, metrics))
         return self._propose(self._with_scores(self.progress))
 
     def _with_scores(self, progress: Progress) -> Progress:

@@ -8,6 +8,8 @@ class Progress(Record):
     """The newest model's. Its score comes with the next round, or with the closing evaluation."""
     scored: bool = False
     previous: HistoryLine | None = None
+    skipped: int = 0
+    """How many rounds left the model unchanged. Schedules and the optimizer do not count them."""
     best: Best | None = None
     best_gaps: int = 0
     """How many sites failed to score the best model."""
@@ -17,6 +19,10 @@ class Progress(Record):
     @property
     def round(self) -> int:
         return self.line.round
+
+    @property
+    def step(self) -> int:
+        return self.round - self.skipped
 
     @property
     def last_scored(self) -> HistoryLine | None:

@@ -15,8 +15,8 @@ def screen(report: Report) -> Report:
         return Report(
             report.order,
             report.outcome,
-            message=_printable(" ".join(report.message.split())[: limits.MAX_MESSAGE_CHARS]),
-            traceback=_printable(report.traceback[-limits.MAX_TRACEBACK_CHARS :]),
+            message=printable(" ".join(report.message.split())[: limits.MAX_MESSAGE_CHARS]),
+            traceback=printable(report.traceback[-limits.MAX_TRACEBACK_CHARS :]),
         )
     if problem := _find_problem(report):
         return Report(report.order, Outcome.REFUSED, message=problem)
@@ -24,7 +24,7 @@ def screen(report: Report) -> Report:
     dropped = ", ".join(sorted(report.metrics.keys() - finite.keys()))
     message = f"metrics left out as NaN or infinite: {dropped}" if dropped else report.message
     return replace(
-        report, metrics=finite, message=_printable(message[: limits.MAX_MESSAGE_CHARS]), traceback=""
+        report, metrics=finite, message=printable(message[: limits.MAX_MESSAGE_CHARS]), traceback=""
     )
 
 
@@ -39,5 +39,5 @@ def _find_problem(report: Report) -> str | None:
     return None
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)

@@ -1,5 +1,6 @@
 """Building blocks of the schema, and the marks from which the CRD's rules are generated."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -27,6 +28,37 @@ class Frozen:
     """Whether resuming from a commit made with another value is refused too."""
 
 
+@dataclass(frozen=True)
+class Parameters:
+    """Which values of the field `selector` each parameter belongs to, as CEL rules and as a check."""
+
+    selector: str
+    owners: Mapping[str, tuple[str, ...]]
+    required: tuple[str, ...] = ()
+
+    def rules(self) -> Iterator[tuple[str, str]]:
+        for name, owners in self.owners.items():
+            applies = f"self.{self.selector} in {list(owners)}"
+            yield f"!has(self.{name}) || {applies}", self._misplaced(name)
+            if name in self.required:
+                yield f"has(self.{name}) || !({applies})", self._missing(name)
+
+    def check(self, section: Section) -> None:
+        values = section.model_dump(by_alias=True)
+        for name, owners in self.owners.items():
+            given, applies = values[name] is not None, values[self.selector] in owners
+            if given and not applies:
+                raise ValueError(self._misplaced(name))
+            if applies and not given and name in self.required:
+                raise ValueError(self._missing(name))
+
+    def _misplaced(self, name: str) -> str:
+        return f"{name} is only for {self.selector} {' or '.join(self.owners[name])}; remove it"
+
+    def _missing(self, name: str) -> str:
+        return f"{name} is required with {self.selector} {' or '.join(self.owners[name])}"
+
+
 def cel(*rules: tuple[str, str]) -> dict[str, Any]:
     """Schema extras holding (rule, message) pairs. Each has a validator beside it that does the same."""
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
@@ -47,6 +79,7 @@ PATTERN_HINTS = {
     IMAGE_PATTERN: "an image name with no spaces",
 }
 
+Entrypoint = Annotated[str, Field(pattern=ENTRYPOINT_PATTERN, max_length=256)]
 ObjectName = Annotated[str, Field(pattern=SUBDOMAIN_PATTERN, max_length=253)]
 Size = Annotated[str, Field(pattern=SIZE_PATTERN, max_length=32)]
 Image = Annotated[str, Field(pattern=IMAGE_PATTERN, max_length=512)]

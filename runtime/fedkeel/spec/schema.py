@@ -6,10 +6,11 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fedkeel import limits
+from fedkeel.spec.aggregation import Aggregation, Schedule
 from fedkeel.spec.fields import (
-    ENTRYPOINT_PATTERN,
     LABEL_PATTERN,
     SUBDOMAIN_PATTERN,
+    Entrypoint,
     FreeForm,
     Frozen,
     Image,
@@ -32,6 +33,9 @@ Goal = Literal["Maximize", "Minimize"]
 _MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
 _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
 _TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
+_NO_RATE = "a schedule needs a learningRate to start from"
+_SITE_COUNT = "self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
+_KRUM = "Krum needs at least 2*byzantine + 3 sites, and selected + byzantine; add sites, or lower those"
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 
 
@@ -55,9 +59,11 @@ class StateStorage(Claim):
 
 
 class LearnerSpec(Section):
-    entrypoint: Annotated[str, Frozen()] = Field(
-        pattern=ENTRYPOINT_PATTERN,
-        max_length=256,
+    model_config = ConfigDict(
+        json_schema_extra=cel(("!has(self.schedule) || has(self.learningRate)", _NO_RATE))
+    )
+
+    entrypoint: Annotated[Entrypoint, Frozen()] = Field(
         description="module:callable. It is called with a Site and returns a Learner.",
     )
     image: Image = Field("", description="The collaborators' image. Default: the chart's torch image.")
@@ -70,6 +76,9 @@ class LearnerSpec(Section):
     learning_rate: Annotated[float | None, Frozen()] = Field(
         None, ge=0, allow_inf_nan=False, description="Reaches the learner as task.learning_rate."
     )
+    schedule: Annotated[Schedule | None, Frozen()] = Field(
+        None, description="How learningRate changes from round to round."
+    )
     max_attempts: Annotated[int, Frozen()] = Field(
         3, ge=1, le=100, description="How often a site tries a task before it is excused from it."
     )
@@ -79,6 +88,12 @@ class LearnerSpec(Section):
     pod_template: FreeForm = Field(
         {}, description="Merged into every collaborator's pod. The container is named collaborator."
     )
+
+    @model_validator(mode="after")
+    def _give_the_schedule_a_rate(self) -> Self:
+        if self.schedule and self.learning_rate is None:
+            raise ValueError(_NO_RATE)
+        return self
 
 
 class Collaborator(Section):
@@ -126,15 +141,28 @@ class Evaluation(Section):
 
 
 class AggregatorSpec(Section):
-    image: Image = Field("", description="The aggregator's image. Default: the operator's own.")
+    image: Image = Field(
+        "",
+        description="The aggregator's image. Default: the operator's own; with a Custom rule, the learner's.",
+    )
     pod_template: FreeForm = Field(
         {}, description="Merged into the aggregator's pod. The container is named aggregator."
     )
 
 
 class FederationSpec(Section):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (
+                f"!has(self.aggregation.byzantine) || [{_SITE_COUNT}].all(n, [self.aggregation].all(a,"
+                " n >= 2 * a.byzantine + 3 && (!has(a.selected) || n >= a.selected + a.byzantine)))",
+                _KRUM,
+            )
+        )
+    )
+
     rounds: int = Field(
-        ge=1, le=1_000_000, description="How many rounds to train. Raising it continues a run."
+        ge=1, le=limits.MAX_ROUNDS, description="How many rounds to train. Raising it continues a run."
     )
     seed: Annotated[int, Frozen()] = Field(
         0, ge=0, le=2**32 - 1, description="Reaches learners as site.seed, and determines every task.seed."
@@ -162,6 +190,9 @@ class FederationSpec(Section):
             ),
         },
     )
+    aggregation: Annotated[Aggregation, Frozen()] = Field(
+        Aggregation(), description="How updates become the next model."
+    )
     evaluation: Evaluation = Field(Evaluation(), description="How models are scored.")
     storage: Annotated[Storage, Frozen(shapes_result=False)] = Field(
         Storage(), description="The claim that holds the results. It outlives the Federation."
@@ -171,6 +202,13 @@ class FederationSpec(Section):
     @property
     def site_count(self) -> int:
         return sum(entry.replicas or 1 for entry in self.collaborators)
+
+    @model_validator(mode="after")
+    def _have_sites_enough_for_krum(self) -> Self:
+        byzantine, selected = self.aggregation.byzantine, self.aggregation.selected or 1
+        if byzantine is not None and self.site_count < max(2 * byzantine + 3, selected + byzantine):
+            raise ValueError(_KRUM)
+        return self
 
     @field_validator("collaborators")
     @classmethod

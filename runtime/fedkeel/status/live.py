@@ -44,5 +44,5 @@ class RunStatus(Record):
     best: Best | None = None
     collaborators: Collaborators
     tracebacks: dict[str, str] = {}
-    """By site, for the listed sites that have a problem."""
+    """By site, for the listed sites that have a problem; and that of a custom rule."""
     warnings: list[str] = []

@@ -10,6 +10,7 @@ import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -18,6 +19,7 @@ from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import CommitRecord, ModelFile, Setup, StorageError, model_crc32, seal, unseal
+from fedkeel.storage.state_files import read_state, write_state
 from fedkeel.storage.tensor_files import read_tensors, write_tensors
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.layout import Layout
@@ -37,6 +39,7 @@ class StoredRun:
     spec: FederationSpec
     layout: Layout
     model: Model
+    state: dict[str, Any]
     history: list[HistoryLine]
     warnings: list[str]
 
@@ -75,7 +78,13 @@ class CommitLog:
         )
 
     def append(
-        self, progress: Progress, spec: FederationSpec, layout: Layout, model: Mapping[str, Array], now: float
+        self,
+        progress: Progress,
+        spec: FederationSpec,
+        layout: Layout,
+        model: Mapping[str, Array],
+        now: float,
+        state: Mapping[str, Any] | None = None,
     ) -> CommitRecord:
         head = self._head
         is_new_model = head is None or head.model.round != progress.round
@@ -86,6 +95,7 @@ class CommitLog:
             setup=self._write_setup(spec, layout),
             model=file,
             best_model=progress.best and known[progress.best.round],
+            state=head.state if head and not is_new_model else self._write_state(state),
             progress=progress,
         )
         try:
@@ -115,6 +125,7 @@ class CommitLog:
             ) from None
         layout = Layout.from_rows(setup.tensors)
         model = self._read_model(head.model, layout)
+        state = read_state(self.folder.path(head.state)) if head.state else {}
         # Where a round was redone after damage, the later line replaces the earlier.
         lines = {
             line.round: line
@@ -139,7 +150,7 @@ class CommitLog:
         self._head = head
         self._fallback = next((r for r in reversed(records) if r.model.round < head.model.round), None)
         history = [lines[n] for n in range(count) if n in lines]
-        return StoredRun(head, spec, layout, model, history, warnings)
+        return StoredRun(head, spec, layout, model, state, history, warnings)
 
     def _read_model(self, file: ModelFile, layout: Layout) -> Model:
         tensors, _ = read_tensors(self.folder.path(file.name))
@@ -152,6 +163,13 @@ class CommitLog:
         name = f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}.safetensors"
         self.folder.put(name, lambda path: write_tensors(path, model, ("round", str(round))))
         return ModelFile(name=name, round=round, crc32=model_crc32(layout, model))
+
+    def _write_state(self, state: Mapping[str, Any] | None) -> str | None:
+        if not state:
+            return None
+        name = f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}.state.safetensors"
+        self.folder.put(name, lambda path: write_state(path, state))
+        return name
 
     def _write_setup(self, spec: FederationSpec, layout: Layout) -> str:
         if self._setup_name is None:
@@ -171,7 +189,7 @@ class CommitLog:
 
     def _prune(self) -> None:
         """Keep the models of this commit and of the round before. A later number belongs to a rival."""
-        needed = {name for record in (self._head, self._fallback) if record for name in record.model_names()}
+        needed = {name for record in (self._head, self._fallback) if record for name in record.file_names()}
         for found in map(_MODEL.fullmatch, self.folder.names("models")):
             if found and int(found[1]) < self._next_number and found[0] not in needed:
                 self.folder.delete(found[0])

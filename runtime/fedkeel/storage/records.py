@@ -39,10 +39,14 @@ class CommitRecord(Record):
     setup: str
     model: ModelFile
     best_model: ModelFile | None = None
+    state: str | None = None
+    """The file of the server optimizer's and a custom rule's state. It holds its own checksum."""
     progress: Progress
 
-    def model_names(self) -> set[str]:
-        return {file.name for file in (self.model, self.best_model) if file}
+    def file_names(self) -> set[str]:
+        return {file.name for file in (self.model, self.best_model) if file} | (
+            {self.state} if self.state else set()
+        )
 
 
 def seal(record: Record) -> bytes:

@@ -6,8 +6,8 @@ the rule normalises them.
 """
 
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from fedkeel.tensors.dtypes import Array
@@ -21,7 +21,8 @@ class Combiner(Protocol):
 
     def add(self, tensor: StoredTensor, weight: float) -> None: ...
 
-    def result(self) -> Array: ...
+    def result(self) -> Array:
+        """Floats come back as float64, so that a small change to a narrow one reaches the optimizer."""
 
 
 Rule = Callable[[TensorInfo], Combiner]
@@ -56,6 +57,11 @@ class TensorDB:
         with self._lock:
             return self._tensors[key]
 
+    def discard(self, keys: Iterable[TensorKey]) -> None:
+        with self._lock:
+            for key in keys:
+                self._tensors.pop(key, None)
+
     def fold(self, key: TensorKey, site: str, weight: float, rule: Rule) -> None:
         """Move one site's contribution into the aggregate of `key`. Sites must come in name order."""
         with self._combining:
@@ -83,7 +89,8 @@ class TensorDB:
             for site in waiting:
                 self.fold(key, site, weights[site], rule)
             partial = self._partials.pop(key)
-            result = StoredTensor.wrap(partial.info, partial.combiner.result())
+            values = partial.combiner.result()
+            result = StoredTensor.wrap(replace(partial.info, dtype_name=values.dtype.name), values)
             self.cache({key: result})
             return result
 

@@ -43,6 +43,14 @@ def is_finite(values: Array) -> bool:
         return bool(np.isfinite(values).all())
 
 
+def is_sound(values: Array, buffer_before: Array | None) -> bool:
+    """Whether the values are finite. A buffer, such as a mask, may keep the infinities that it had."""
+    if is_finite(values):
+        return True
+    with np.errstate(invalid="ignore"):
+        return buffer_before is not None and bool((np.isfinite(values) | (values == buffer_before)).all())
+
+
 def as_bytes(tensor: Array) -> Bytes:
     """The elements in C order, without a copy if they already lie that way."""
     return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)

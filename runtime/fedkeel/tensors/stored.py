@@ -61,11 +61,11 @@ class StoredTensor:
     def wrap(cls, info: TensorInfo, tensor: Array) -> Self:
         return cls(info, MemoryRegion(as_bytes(tensor)))
 
-    def blocks(self) -> Iterator[tuple[slice, Array]]:
+    def blocks(self, elements: int = BLOCK_ELEMENTS) -> Iterator[tuple[slice, Array]]:
         """Yield the flattened elements in runs, each with its place."""
         dtype, size = self.info.dtype, self.info.size
-        for start in range(0, size, BLOCK_ELEMENTS):
-            count = min(BLOCK_ELEMENTS, size - start)
+        for start in range(0, size, elements):
+            count = min(elements, size - start)
             data = self.region.read(self.offset + start * dtype.itemsize, count * dtype.itemsize)
             yield slice(start, start + count), data.view(dtype)
 

@@ -73,6 +73,7 @@ def open_workspace(
                 "aggregator.log",
                 *("aggregator", private / "federation.json", "--credentials", private / "aggregator"),
                 *("--listen", address, "--store", output / _STORE, "--export", output, "--scratch", output),
+                *("--code", code),
                 *(("--metrics-listen", _HOST, _claim_port(metrics_port)) if metrics_port else ()),
             ),
             [

@@ -1,0 +1,62 @@
+"""Calls a user's own rule."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedkeel.api import Update
+from fedkeel.tensors.dtypes import Array, Model, TensorError
+from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.returned import require_fit, to_model
+from fedkeel.tensors.stored import StoredTensor
+from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_traceback
+
+
+class RuleFailed(Exception):
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = traceback
+
+
+class OnDemand(Mapping[str, Array]):
+    """Each lookup is a new copy, so the rule may keep or change it although staging buffers are reused."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return self._tensors[name].array().copy()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+class CustomRule:
+    def __init__(self, entrypoint: str, code: Path | None) -> None:
+        """Imports the rule now, so that a mistake shows before any training."""
+        self._name = entrypoint
+        try:
+            self._function = resolve(entrypoint, code, "spec.aggregation.entrypoint")
+        except (Exception, SystemExit) as error:
+            raise self._failure(error) from None
+
+    def __call__(
+        self, layout: Layout, model: Model, updates: list[Update], state: dict[str, Any], round: int
+    ) -> tuple[Model, dict[str, Any]]:
+        """Return the combination and the next state. The arguments are left as they are."""
+        state = copy.deepcopy(state)
+        try:
+            combined = to_model(self._function(copy.deepcopy(model), updates, state, round), "its result")
+            require_fit(combined, layout)
+        except (Exception, SystemExit) as error:
+            raise self._failure(error) from None
+        return combined, state
+
+    def _failure(self, error: BaseException) -> RuleFailed:
+        if isinstance(error, BadEntrypoint | TensorError):
+            return RuleFailed(f"{self._name}: {error}")
+        return RuleFailed(f"{self._name}: {describe_exception(error)}", users_traceback(error))

@@ -1,0 +1,80 @@
+"""Server optimizers (Reddi et al., https://arxiv.org/abs/2003.00295), with d = combination - x:
+
+    SGD       m = momentum*m + rate*d                 x += m
+    adaptive  m = beta1*m + (1 - beta1)*d             x += rate * c * m / (sqrt(v) + tau)
+    Adagrad   v += d^2
+    Adam      v = beta2*v + (1 - beta2)*d^2
+    Yogi      v -= (1 - beta2) * d^2 * sign(v - d^2)
+
+c is 1, or with bias correction sqrt(1 - beta2^t) / (1 - beta1^t), t from 1. Steps are made in float64.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedkeel.aggregation.schedules import scheduled_rate
+from fedkeel.spec.aggregation import Optimizer
+from fedkeel.tensors.dtypes import Array
+from fedkeel.tensors.stored import BLOCK_ELEMENTS
+
+Slots = dict[str, Array]
+"""One tensor's optimizer state, flat. It is float32 unless the tensor is float64."""
+
+
+def optimize(
+    spec: Optimizer, step: int, x: Array, target: Array, slots: Mapping[str, Array]
+) -> tuple[Array, Slots]:
+    """Return the tensor's next value and next slots. The arguments are left as they are."""
+    rate = scheduled_rate(_or(spec.learning_rate, 1 if spec.name == "SGD" else 0.01), spec.schedule, step)
+    starts = (
+        {"m": 0.0, "v": spec.initial_accumulator or 0.0}
+        if spec.name != "SGD"
+        else {"m": 0.0}
+        if spec.momentum
+        else {}
+    )
+    if not starts and rate == 1:
+        # x + (target - x) is not always exactly the target.
+        return target.astype(x.dtype), {}
+    flat, goal, moved = x.reshape(-1), target.reshape(-1), np.empty(x.size, x.dtype)
+    kept = {name: np.empty(x.size, np.float64 if x.dtype == np.float64 else np.float32) for name in starts}
+    for start in range(0, x.size, BLOCK_ELEMENTS):
+        place = slice(start, start + BLOCK_ELEMENTS)
+        here = flat[place].astype(np.float64)
+        state = {
+            n: slots[n][place].astype(np.float64) if slots else np.full_like(here, v)
+            for n, v in starts.items()
+        }
+        update = _sgd if spec.name == "SGD" else _adaptive
+        moved[place] = here + update(spec, rate, step + 1, goal[place] - here, state)
+        for name, values in state.items():
+            kept[name][place] = values
+    return moved.reshape(x.shape), kept
+
+
+def _sgd(spec: Optimizer, rate: float, _: int, delta: Array, state: Slots) -> Array:
+    if not spec.momentum:
+        return rate * delta
+    state["m"] = spec.momentum * state["m"] + rate * delta
+    return state["m"]
+
+
+def _adaptive(spec: Optimizer, rate: float, t: int, delta: Array, state: Slots) -> Array:
+    beta1, beta2 = _or(spec.beta1, 0 if spec.name == "Adagrad" else 0.9), _or(spec.beta2, 0.99)
+    squared, v = delta * delta, state["v"]
+    if spec.name == "Adagrad":
+        v = v + squared
+    elif spec.name == "Adam":
+        v = beta2 * v + (1 - beta2) * squared
+    else:
+        v = v - (1 - beta2) * squared * np.sign(v - squared)
+    state["m"], state["v"] = beta1 * state["m"] + (1 - beta1) * delta, v
+    correction = math.sqrt(1 - beta2**t) / (1 - beta1**t) if spec.bias_correction else 1
+    change: Array = rate * correction * state["m"] / (np.sqrt(v) + _or(spec.tau, 0.001))
+    return change
+
+
+def _or(value: float | None, default: float) -> float:
+    return default if value is None else value

@@ -1,0 +1,14 @@
+"""What is known of a round's updates, apart from their tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    step: int
+    """How many earlier rounds changed the model."""
+    weights: Mapping[str, float]
+    """By site, in name order; all above 0."""
+    metrics: Mapping[str, Mapping[str, float]]

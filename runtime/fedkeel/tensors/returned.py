@@ -1,0 +1,36 @@
+"""Checks a model that the user's code returned, and says how to mend it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedkeel.tensors.dtypes import Array, Model, TensorError, is_float
+from fedkeel.tensors.layout import Layout
+
+
+def require_fit(model: Model, layout: Layout) -> None:
+    """Any float may stand for any other, since numpy widens them readily. No other type may differ."""
+    layout.require_names(model)
+    for info in layout:
+        name, tensor = info.name, model[info.name]
+        if tensor.shape != info.shape:
+            raise TensorError(f"tensor {name!r} has shape {tensor.shape}, but the model's has {info.shape}")
+        if tensor.dtype.name != info.dtype_name and not (is_float(tensor.dtype) and is_float(info.dtype)):
+            raise TensorError(
+                f"tensor {name!r} is {tensor.dtype.name}; convert it to the model's {info.dtype_name}"
+            )
+
+
+def to_model(value: object, source: str) -> Model:
+    if not isinstance(value, Mapping):
+        raise TensorError(f"{source} is a {type(value).__name__}; return a dict of name -> numpy array")
+    return {name: _tensor(name, tensor) for name, tensor in value.items()}
+
+
+def _tensor(name: object, value: object) -> Array:
+    if not isinstance(name, str):
+        raise TensorError(f"a tensor is named {name!r}; use text for names")
+    if not isinstance(value, np.ndarray | np.generic):
+        hint = " (for torch, .detach().cpu().numpy())" if hasattr(value, "detach") else ""
+        raise TensorError(f"tensor {name!r} is a {type(value).__name__}; return a numpy array{hint}")
+    return np.asarray(value)
