@@ -408,7 +408,8 @@ spec:
                       rule: '!has(self.beta2) || self.name in [''Adam'', ''Yogi'']'
                     - message: biasCorrection is only for name Adam or Yogi; remove it
                       rule: '!has(self.biasCorrection) || self.name in [''Adam'', ''Yogi'']'
-                    default: {}
+                    default:
+                      name: SGD
                 x-kubernetes-validations:
                 - message: trimFraction is only for method TrimmedMean; remove it
                   rule: '!has(self.trimFraction) || self.method in [''TrimmedMean'']'
@@ -426,7 +427,11 @@ spec:
                   rule: has(self.entrypoint) || !(self.method in ['Custom'])
                 - message: a trimFraction of half or more would leave nothing; use less than 0.5
                   rule: '!has(self.trimFraction) || self.trimFraction < 0.5'
-                default: {}
+                default:
+                  method: WeightedMean
+                  buffers: Combine
+                  optimizer:
+                    name: SGD
               evaluation:
                 description: How models are scored.
                 type: object
@@ -485,7 +490,8 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
-                default: {}
+                default:
+                  podTemplate: {}
             required:
             - rounds
             - learner

@@ -9,8 +9,11 @@ def clipped_mean(model: dict, updates: list[Update], state: dict, round: int) ->
     """Shorten each update to a running median of the updates' lengths, then take the weighted mean.
 
     Only one site's tensor is loaded at a time, so memory does not grow with the number of sites.
+    Counters, and masks that hold infinities, stay as they are.
     """
-    floats = [name for name, tensor in model.items() if tensor.dtype.kind == "f"]
+    floats = [
+        name for name, tensor in model.items() if "float" in tensor.dtype.name and np.isfinite(tensor).all()
+    ]
 
     def change(update: Update, name: str) -> np.ndarray:
         return update.tensors[name].astype(np.float64) - model[name]

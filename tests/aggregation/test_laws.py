@@ -70,10 +70,17 @@ async def test_a_robust_rule_shrugs_off_one_hostile_site_even_from_scratch_files
     assert 1 <= found.min() == found.max() <= 3
 
 
+@pytest.mark.parametrize("garbage", [1e30, 1e200])
+async def test_the_geometric_median_withstands_a_bare_minority_of_huge_values(stage, garbage):
+    rounds = await Rounds(stage).start(one(0, float), 11, aggregation={"method": "GeometricMedian"})
+    found = await rounds.play([one(value, float) for value in [garbage] * 5 + [1, 2, 3, 4, 5, 6]])
+    assert 1 <= found["w"] <= 6.01
+
+
 async def test_krum_keeps_the_model_when_too_few_updates_are_left_to_compare(stage):
     rounds = await Rounds(stage).start(one(0), 5, aggregation={"method": "Krum", "byzantine": 1})
-    assert_identical(await rounds.play([one(5)] * 5, [1, 1, 1, 0, 0]), one(0))
-    assert "Krum needs 4 updates to compare, and there were 3" in await finish(rounds)
+    assert_identical(await rounds.play([one(5)] * 5, [1, 1, 1, 1, 0]), one(0))
+    assert "Krum needs 5 updates to compare, and there were 4" in await finish(rounds)
 
 
 @pytest.mark.parametrize(("buffers", "mask", "counter"), [("Combine", 3, 3), ("Frozen", 1, 1)])

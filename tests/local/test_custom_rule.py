@@ -38,15 +38,28 @@ def combine(model, updates, state, round):
         ),
         ("return 1 / 0", 'rule.py", line 2, in combine'),
         ("return {'w': model['w']}", "rule:combine: tensor 'steps' is missing"),
+        ("state['me'] = state; return model", "RecursionError"),
         ("state['seen'] = {1}; return model", "['seen'] is a set"),
     ],
-    ids=["absent", "raises", "incomplete", "unsavable"],
+    ids=["absent", "raises", "incomplete", "circular", "unsavable"],
 )
 def test_a_faulty_rule_fails_the_run_with_the_cause(project, body, expected):
     (project.folder / "rule.py").write_text(f"def combine(model, updates, state, round):\n    {body}")
     output = project.write(aggregation=RULE).run(1)
     assert "Failed: The aggregation rule failed" in output
     assert expected in output
+
+
+def test_state_comes_back_in_its_stored_form_even_without_a_restart(project):
+    (project.folder / "rule.py").write_text("""
+def combine(model, updates, state, round):
+    if round == 1:
+        state["a"] = state["b"] = model["w"]
+    state["a"] += 1
+    return {**model, "w": state["b"]}
+""")
+    project.write(aggregation=RULE, rounds=3).run()
+    assert project.model()["w"].tolist() == [1, 1, 1]
 
 
 def test_the_clipping_example_finds_the_honest_sites_centre(project):

@@ -1,5 +1,6 @@
 """Generates the CustomResourceDefinition from the schema. `make generate` writes it out."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any, get_args
@@ -28,7 +29,8 @@ _COLUMNS = [
 
 def generated_files() -> dict[str, str]:
     """By path from the repository's root. The chart has a template because Helm never upgrades its crds/."""
-    text = yaml.safe_dump(_definition(), sort_keys=False, width=110)
+    # Through JSON, or values that appear twice would be written as YAML anchors.
+    text = yaml.safe_dump(json.loads(json.dumps(_definition())), sort_keys=False, width=110)
     kept = text.replace("metadata:\n", "metadata:\n  annotations:\n    helm.sh/resource-policy: keep\n", 1)
     return {
         f"crds/{PLURAL}.{GROUP}.yaml": _NOTICE + text,
@@ -102,8 +104,11 @@ def _value(source: Object, annotation: Any, with_defaults: bool) -> Object:
     nested = next((k for k in (annotation, *get_args(annotation)) if _is_model(k)), None)
     if nested and node.pop("$ref", None):
         node |= _object(nested, with_defaults=with_defaults)
-        # The API server fills an empty mapping with its fields' own defaults.
-        default = None if default is None else {}
+        if default is not None:
+            # Spelled out, because the API server checks a default against the rules before filling it in.
+            default = {
+                name: field["default"] for name, field in node["properties"].items() if "default" in field
+            }
     elif nested:
         node["items"] = _object(nested, with_defaults=with_defaults)
     elif node.get("additionalProperties") is True:

@@ -10,6 +10,7 @@ from fedkeel.tensors.dtypes import Array, Model, TensorError
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.returned import require_fit, to_model
 from fedkeel.tensors.stored import StoredTensor
+from fedkeel.tensors.trees import UnsavableState, as_restored
 from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_traceback
 
 
@@ -48,15 +49,16 @@ class CustomRule:
         self, layout: Layout, model: Model, updates: list[Update], state: dict[str, Any], round: int
     ) -> tuple[Model, dict[str, Any]]:
         """Return the combination and the next state. The arguments are left as they are."""
-        state = copy.deepcopy(state)
+        state = as_restored(state)
         try:
             combined = to_model(self._function(copy.deepcopy(model), updates, state, round), "its result")
             require_fit(combined, layout)
+            # The next round must see the same whether or not the aggregator restarts before it.
+            return combined, as_restored(state)
         except (Exception, SystemExit) as error:
             raise self._failure(error) from None
-        return combined, state
 
     def _failure(self, error: BaseException) -> RuleFailed:
-        if isinstance(error, BadEntrypoint | TensorError):
+        if isinstance(error, BadEntrypoint | TensorError | UnsavableState):
             return RuleFailed(f"{self._name}: {error}")
         return RuleFailed(f"{self._name}: {describe_exception(error)}", users_traceback(error))

@@ -26,7 +26,6 @@ from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.status.live import RunStatus
 from fedkeel.storage.records import StorageError
-from fedkeel.storage.state_files import UnsavableState
 from fedkeel.tensors.key import AGGREGATOR, trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import StoredTensor
@@ -90,8 +89,6 @@ class Coordinator:
             self.fail_on_storage(error)
         except RuleFailed as error:
             self._fail_in_rule(str(error), error.traceback)
-        except UnsavableState as error:
-            self._fail_in_rule(str(error), "")
         await asyncio.Event().wait()
 
     async def close(self) -> None:

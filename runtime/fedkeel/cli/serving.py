@@ -1,10 +1,12 @@
 """What the aggregator and collaborator commands share: logs, credentials, memory and signals."""
 
 import asyncio
+import contextlib
 import ctypes
 import logging
 import os
 import platform
+import resource
 import signal
 import sys
 import threading
@@ -25,6 +27,7 @@ def serve_and_exit(
 ) -> NoReturn:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     _tune_allocator()
+    _allow_many_files()
     try:
         credentials = Credentials.read(credentials_dir)
     except OSError as error:
@@ -49,6 +52,13 @@ def _tune_allocator() -> None:
         mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+
+
+def _allow_many_files() -> None:
+    """An aggregator holds a socket per site, and under some rules a scratch file too."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _until_terminated() -> Exit:

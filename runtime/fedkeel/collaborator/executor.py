@@ -10,10 +10,10 @@ from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.state import SiteState, StateLost
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
-from fedkeel.storage.state_files import UnsavableState
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.returned import to_model
+from fedkeel.tensors.trees import UnsavableState
 from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_traceback
 
 

@@ -1,0 +1,53 @@
+"""Nested state as a JSON tree and a flat set of arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fedkeel.tensors.dtypes import DTYPE_NAMES, Model
+
+
+class UnsavableState(ValueError):
+    """The state holds something other than arrays and JSON values."""
+
+
+def as_restored(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in the form in which it would come back from storage: plain containers, and nothing shared."""
+    arrays: Model = {}
+    tree = flatten(state, arrays, "state")
+    restored: dict[str, Any] = rebuild(tree, {name: array.copy() for name, array in arrays.items()})
+    return restored
+
+
+def flatten(value: Any, arrays: Model, path: str) -> Any:
+    """Containers become one-entry mappings that name their type, so tuples and integer keys survive."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.name in DTYPE_NAMES:
+        name = str(len(arrays))
+        arrays[name] = np.asarray(value)
+        return {"array" if isinstance(value, np.ndarray) else "scalar": name}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {"dict": [[flatten(x, arrays, f"{path}[{k!r}]") for x in (k, v)] for k, v in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [flatten(item, arrays, f"{path}[{i}]") for i, item in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": items}
+    raise UnsavableState(
+        f"{path} is a {type(value).__name__}; keep only numeric numpy arrays and JSON values"
+    )
+
+
+def rebuild(node: Any, arrays: Model) -> Any:
+    match node:
+        case {"array": name}:
+            return arrays[name]
+        case {"scalar": name}:
+            return arrays[name][()]
+        case {"dict": pairs}:
+            return {rebuild(key, arrays): rebuild(value, arrays) for key, value in pairs}
+        case {"list": items}:
+            return [rebuild(item, arrays) for item in items]
+        case {"tuple": items}:
+            return tuple(rebuild(item, arrays) for item in items)
+    return node
