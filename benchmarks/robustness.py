@@ -1,20 +1,12 @@
 """Trains the digits example on 10 sites, 2 of which send garbage, under each rule."""
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-import yaml
+from digits_runs import example, history
 
 from fedkeel import Learner, Result, Site, Task
 
-HERE = Path(__file__).absolute().parent
-EXAMPLE = HERE.parent / "examples/digits"
 RULES = [
     (0, {"method": "WeightedMean"}),
     (2, {"method": "WeightedMean"}),
@@ -44,20 +36,12 @@ def build(site: Site) -> Learner:
 
 
 def final_accuracy(hostile: int, aggregation: dict) -> float:
-    manifest = yaml.safe_load((EXAMPLE / "federation.yaml").read_text())
+    manifest = example()
     spec = manifest["spec"]
     spec |= {"rounds": 40, "aggregation": aggregation, "collaborators": [{"name": "site", "replicas": 10}]}
     spec["learner"]["entrypoint"] = "robustness:build"
     spec["learner"]["config"] |= {"hostile": hostile, "skew": 0.3}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "f.json").write_text(json.dumps(manifest))
-        subprocess.run(
-            [sys.executable, "-m", "fedkeel", "run", f"{folder}/f.json", "--output", folder],
-            env=os.environ | {"PYTHONPATH": f"{HERE}{os.pathsep}{EXAMPLE}"},
-            capture_output=True,
-            check=True,
-        )
-        return json.loads(Path(folder, "history.jsonl").read_text().splitlines()[-1])["evaluate"]["accuracy"]
+    return history(manifest)[-1]["evaluate"]["accuracy"]
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,39 @@ class Faulty(Counter):
                 marker.touch()
                 raise OSError("a passing fault")
         return super().train(model, task)
+
+
+class Scripted(Learner):
+    """Round r adds `deltas[r - 1]` to the model. Every model that it scores is saved."""
+
+    def __init__(self, site):
+        self.deltas = site.config["deltas"]
+
+    def initial_model(self):
+        return {name: np.zeros(np.shape(delta), np.float32) for name, delta in self.deltas[0].items()}
+
+    def train(self, model, task):
+        return Result(model={n: model[n] + np.float32(d) for n, d in self.deltas[task.round - 1].items()})
+
+    def evaluate(self, model, task):
+        np.savez(f"model-{task.round}.npz", **model)
+        return Result()
+
+
+class Straggler(Counter):
+    """Trains until it is aborted, or, with `waitsFor`, until that other site has begun the round."""
+
+    def train(self, model, task):
+        Path(f"{self.site.name}-in-{task.round}").write_text(str(task.state))
+        other = Path(f"{self.config.get('waitsFor')}-in-{task.round}")
+        while not task.aborted and not other.exists():
+            time.sleep(0.02)
+        return replace(super().train(model, task), state={"round": task.round})
+
+
+class Modelless(Counter):
+    def initial_model(self):
+        raise NotImplementedError
 
 
 class Echo(Learner):

@@ -16,7 +16,6 @@ from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.rounds.tasks import Kind, Outcome, Report
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import StoredTensor
 from fedkeel.transport.messages import Assignment
 from fedkeel.transport.observer import Observer
 from fedkeel.transport.site_client import SiteClient
@@ -39,8 +38,10 @@ class PlayedSite:
         return found[0]
 
     def encode(self, order, model):
-        tensors = [StoredTensor.wrap(info, model[info.name]) for info in Layout.of(model, ["mask"])]
-        return [TensorCodec().compress(trained_key(t.info.name, order.round, self.name), t) for t in tensors]
+        return [
+            TensorCodec().compress(trained_key(info.name, order.round, self.name), info, model[info.name])
+            for info in Layout.of(model, ["mask"])
+        ]
 
     async def send(self, order, model=None, weight=1, **metrics):
         tensors = self.encode(order, model) if model else ()

@@ -26,13 +26,14 @@ def one(value, dtype=np.float32):
     return {"w": np.array([value], dtype)}
 
 
-async def descend(rounds, count, weigh=lambda loss: 1):
+async def descend(rounds, count, weigh=lambda loss: 1, rate_at=None, prepare=lambda site, x: x):
     """Two sites take a step of SGD on a fixed batch each round. Returns the loss before each step."""
     losses = []
     for _ in range(count):
-        rate, w = await rounds.rate(), rounds.model["w"]
-        errors = [X[part] @ w - Y[part] for part in (slice(10), slice(10, 20))]
-        models = [{"w": w - rate * 2 * x.T @ e / 10} for x, e in zip(np.split(X, 2), errors, strict=True)]
+        rate, w = rate_at(rounds.number) if rate_at else await rounds.rate(), rounds.model["w"]
+        batches = [prepare(site, x) for site, x in enumerate(np.split(X, 2))]
+        errors = [x @ w - y for x, y in zip(batches, np.split(Y, 2), strict=True)]
+        models = [{"w": w - rate * 2 * x.T @ e / 10} for x, e in zip(batches, errors, strict=True)]
         await rounds.play(models, [weigh(np.mean(e**2)) for e in errors])
         losses.append(np.mean(np.square(errors)))
     return losses
@@ -138,3 +139,21 @@ async def test_decaying_rates_slow_learning_down(stage):
     decay = {"decay": "InverseLinear", "rate": 1}
     losses = await descend(await linear(stage, {"schedule": decay}, schedule=decay), 6)
     assert 0 < losses[3] - losses[5] < losses[0] - losses[2]
+
+
+def inverse_square(model, updates, state, round):
+    """The mean, at a server rate that no schedule of the manifest has."""
+    return {"w": model["w"] + (np.mean([u.tensors["w"] for u in updates], 0) - model["w"]) / round**2}
+
+
+@pytest.mark.parametrize(
+    ("rate", "prepare"),
+    [(0.1, lambda site, x: x), (0.01, lambda site, x: (2 + site) * x)],
+    ids=["raw", "preprocessed"],
+)
+async def test_inverse_square_rates_on_both_sides_slow_learning_down(stage, rate, prepare):
+    aggregation = {"method": "Custom", "entrypoint": f"{__name__}:inverse_square"}
+    rounds = await Rounds(stage).start({"w": np.zeros(2)}, 2, aggregation=aggregation)
+    losses = await descend(rounds, 6, rate_at=lambda r: rate / (r + 1) ** 2, prepare=prepare)
+    assert losses[5] < losses[0]
+    assert losses[3] - losses[5] < losses[0] - losses[2]

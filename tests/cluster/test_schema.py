@@ -8,7 +8,7 @@ import yaml
 from fedkeel.spec.loader import load_federation, parse_federation
 from tests.builders import manifest, wait_until
 from tests.cluster.kube import call, restricted_namespace
-from tests.spec.cases import BAD_MANIFESTS, YAML_SCALARS
+from tests.spec.cases import BAD_MANIFESTS, EDGE_MANIFESTS, YAML_SCALARS
 
 DRY_RUN = "--dry-run=server"
 # The learner's image is invalid, so that nothing is pulled or run.
@@ -28,6 +28,12 @@ def namespace(system):
 def test_what_the_loader_refuses_the_api_server_refuses(namespace, document):
     error = namespace.apply(document, DRY_RUN, check=False).stderr
     assert "is invalid" in error or "unknown field" in error
+
+
+@pytest.mark.parametrize("document", EDGE_MANIFESTS.values(), ids=EDGE_MANIFESTS)
+def test_what_is_just_allowed_is_allowed_on_both_sides(namespace, document):
+    served = json.loads(namespace.apply(document, DRY_RUN, "--output=json").stdout)
+    assert parse_federation(served).spec == parse_federation(document).spec
 
 
 def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
@@ -55,6 +61,10 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
         ({"collaborators": [{"name": "a", "config": {"x": 2}}]}, "spec.collaborators[0].config"),
         ({"aggregation": {"optimizer": {"name": "Yogi"}}}, "spec.aggregation"),
         ({"storage": {"size": "1Ti"}}, "spec.storage"),
+        ({"compression": {"upload": {"codec": "KC"}}}, "spec.compression"),
+        ({"evaluation": {"patience": 3}}, "spec.evaluation.patience"),
+        ({"initialModel": {"url": "start.safetensors"}}, "spec.initialModel"),
+        ({"participation": {"deadlineSeconds": 60, "sampleFraction": 0.5}}, None),
         ({"rounds": 9, "learner": {"image": "other"}}, None),
         ({"collaborators": [{"name": "new"}, {"name": "a", "config": {"x": 1}}]}, None),
     ],

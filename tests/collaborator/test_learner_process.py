@@ -10,6 +10,7 @@ from fedkeel.collaborator.exchange import Build, LearnerSource, Run
 from fedkeel.collaborator.host import LearnerHost
 from fedkeel.collaborator.state import SiteState, StateLost
 from fedkeel.rounds.tasks import Kind, Order, Outcome
+from fedkeel.spec.compression import Compression
 from fedkeel.tensors.layout import Layout
 from tests.builders import wait_until
 
@@ -20,7 +21,9 @@ import numpy as np
 from fedkeel import Learner, Result
 
 class Mine(Learner):
-    def __init__(self, site): pass
+    def __init__(self, site):
+        with open("builds", "a") as file: file.write("x")
+        while os.path.exists("slow"): time.sleep(0.01)
     def initial_model(self): return {{}}
     def train(self, model, task):
 {}
@@ -36,13 +39,20 @@ async def host():
 
 @pytest.fixture
 def train(host, tmp_path):
-    async def train(body, round=1, entrypoint="mine:Mine", kind=Kind.TRAIN):
+    async def train(body, round=1, entrypoint="mine:Mine", kind=Kind.TRAIN, compression=None, **fields):
         (tmp_path / "mine.py").write_text(MODULE.format(textwrap.indent(body, " " * 8)))
         source = LearnerSource(
             site="a", entrypoint=entrypoint, code=tmp_path, state_dir=tmp_path, cache_dir=tmp_path
         )
-        build = Build(source=source, index=0, count=1, seed=0, config={})
-        return (await host.run(build, Run(Order(kind, round), LAYOUT.rows()))).report
+        build = Build(
+            source=source,
+            index=0,
+            count=1,
+            seed=0,
+            config={},
+            compression=Compression.model_validate(compression or {}),
+        )
+        return (await host.run(build, Run(Order(kind, round, **fields), LAYOUT.rows()))).report
 
     return train
 
@@ -123,18 +133,43 @@ return Result(model=model, weight=task.round)"""
     assert ((tmp_path / "pid-1").read_text() == (tmp_path / "pid-2").read_text()) is survives
 
 
+async def test_an_abort_spares_a_learner_that_is_still_being_built(train, tmp_path):
+    (tmp_path / "slow").touch()
+    early = asyncio.create_task(train("return Result(model=model)"))
+    await asyncio.to_thread(wait_until, (tmp_path / "builds").exists)
+    early.cancel()
+    await asyncio.wait([early])
+    (tmp_path / "slow").unlink()
+    assert (await train("return Result(model=model)")).outcome is Outcome.OK
+    assert (tmp_path / "builds").read_text() == "x"
+
+
+async def test_residuals_carry_the_learners_state_along_and_their_loss_is_reported(train, tmp_path):
+    body = """
+seen, task.state["kept"] = task.state.get("kept", 0), -1
+state = {"kept": 7} if task.round == 1 else None
+model["w"] += [4, 1]
+return Result(model=model, state=state, weight=task.round != 3, metrics={"seen": seen})"""
+    stc = {"upload": {"codec": "STC", "keep": 0.5}}
+    reports = [await train(body, r, compression=stc, state_round=r - 1) for r in (1, 2, 3)]
+    assert [(r.metrics["seen"], r.saved_state) for r in reports] == [(0, True), (7, True), (7, True)]
+    assert [SiteState(tmp_path, "residuals").load(r)["w"].tolist() for r in (2, 3)] == [[0, 2], [0, 2]]
+    (tmp_path / "residuals/00000003.safetensors").unlink()
+    assert "StateLost" in (await train(body, 4, compression=stc, state_round=3)).message
+
+
 def test_state_keeps_its_types(tmp_path):
     state = {
         "plain": [1, 2.5, None, True, "é"],
         "adam": {0: (np.eye(2, dtype=np.float16), np.int8(3))},
         "e": {},
     }
-    SiteState(tmp_path).save(1, state, 0)
-    assert repr(SiteState(tmp_path).load(1)) == repr(state)
+    SiteState(tmp_path, "rounds").save(1, state, 0)
+    assert repr(SiteState(tmp_path, "rounds").load(1)) == repr(state)
 
 
 def test_state_stays_until_later_rounds_are_committed_and_its_loss_is_reported(tmp_path):
-    state = SiteState(tmp_path)
+    state = SiteState(tmp_path, "rounds")
     for round, committed in ((1, 0), (2, 1), (3, 2), (4, 3), (5, 3)):
         state.save(round, {"round": round}, committed)
     assert [state.load(round)["round"] for round in (2, 3, 5)] == [2, 3, 5]

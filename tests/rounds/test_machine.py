@@ -2,42 +2,11 @@ from itertools import permutations
 
 import pytest
 
-from fedkeel.rounds.machine import Adopt, Combine, Commit, Fold, RoundMachine
+from fedkeel.rounds.machine import Fold, RoundMachine
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict, task_seed
 from tests.builders import federation
-
-
-class Run:
-    """Plays the aggregator's part: carries out effects and commits."""
-
-    def __init__(self, **options):
-        self.spec = federation(**options).spec
-        self.machine = RoundMachine(self.spec, 0)
-        self.effects = []
-
-    def start(self):
-        self.answer("a", Kind.INITIALIZE)
-        self.effects.clear()
-        return self
-
-    def answer(self, site, kind, outcome=Outcome.OK, weight=1.0, **fields):
-        order = next(order for order in self.machine.orders_for(site) if order.kind is kind)
-        report = screen(Report(order, outcome, weight, **fields))
-        for effect in self.machine.report(site, report):
-            self.effects.append(effect)
-            if isinstance(effect, Adopt | Combine):
-                effect = self.machine.model_ready(0)
-            if isinstance(effect, Commit):
-                self.machine.committed(f"model-{effect.progress.round}")
-        return report
-
-    def step(self, **metrics):
-        for site, order in [(s, o) for s in "ab" for o in self.machine.orders_for(s)]:
-            self.answer(site, order.kind, metrics=metrics)
-
-    def tasks(self, site):
-        return [(order.kind, order.round) for order in self.machine.orders_for(site)]
+from tests.rounds.driver import Run
 
 
 def test_a_run_is_an_initial_model_then_rounds_then_a_closing_evaluation():

@@ -2,6 +2,28 @@
 
 from tests.builders import manifest
 
+
+def group(fraction, task):
+    return {"name": task.lower(), "fraction": fraction, "tasks": [task]}
+
+
+EDGE_MANIFESTS = {
+    "0.29 of 100 is 29": manifest(
+        sites=[{"name": "s", "replicas": 100}], participation={"sampleFraction": 0.29, "minResults": 29}
+    ),
+    "a small group gets one": manifest(
+        participation={"groups": [group(0.8, "Train"), group(0.2, "Evaluate")], "deadlineSeconds": 0.5}
+    ),
+    "Krum, just enough": manifest(
+        sites=[{"name": "s", "replicas": 10}, {"name": "holdout", "tasks": ["Evaluate"]}],
+        aggregation={"method": "Krum", "byzantine": 1, "selected": 4},
+        participation={"sampleFraction": 0.5, "groups": []},
+    ),
+    "every codec parameter": manifest(
+        compression={"upload": {"codec": "SKC", "keep": 1, "clusters": 256}, "download": {"codec": "SCR"}}
+    ),
+}
+
 BAD_MANIFESTS = {
     "no rounds": (manifest(rounds=None), "spec.rounds: is required"),
     "zero rounds": (manifest(rounds=0), "spec.rounds: expected greater than or equal to 1; got 0"),
@@ -54,6 +76,47 @@ BAD_MANIFESTS = {
         manifest(learner={"learningRate": 1, "schedule": {"decay": "Exponential", "rate": 2}}),
         "would grow without bound",
     ),
+    "Krum, few sampled": (
+        manifest(
+            sites="abcdef",
+            aggregation={"method": "Krum", "byzantine": 1},
+            participation={"sampleFraction": 0.8},
+        ),
+        "needed: 5; training in each round: 4",
+    ),
+    "another codec's": (
+        manifest(compression={"upload": {"codec": "EDEN", "keep": 0.1}}),
+        "spec.compression.upload: keep is only for codec STC or SKC",
+    ),
+    "a parameter, no codec": (manifest(compression={"download": {"bits": 4}}), "bits is only for codec EDEN"),
+    "nine bits": (manifest(compression={"upload": {"codec": "EDEN", "bits": 9}}), "less than or equal to 8"),
+    "keep nothing": (manifest(compression={"upload": {"codec": "STC", "keep": 0}}), "greater than 0"),
+    "no tasks": (manifest(sites=["a", {"name": "b", "tasks": []}]), "tasks: List should have at least 1"),
+    "a task twice": (manifest(sites=[{"name": "a", "tasks": ["Train", "Train"]}]), "listed twice"),
+    "no trainer": (manifest(sites=[{"name": "a", "tasks": ["Evaluate"]}]), "no site would train"),
+    "testers only": (manifest(participation={"groups": [group(1, "Evaluate")]}), "no site would train"),
+    "minResults, few sites": (
+        manifest(participation={"minResults": 3}),
+        "needed: 3; training in each round: 2",
+    ),
+    "minResults, testers": (
+        manifest(participation={"minResults": 2, "groups": [group(0.2, "Evaluate")]}),
+        "minResults is more than the sites that train",
+    ),
+    "groups over 1": (
+        manifest(participation={"groups": [group(0.6, "Train"), group(0.6, "Evaluate")]}),
+        "add up to more than 1",
+    ),
+    "more groups than sites": (
+        manifest(sites="a", participation={"groups": [group(0.5, "Train"), group(0.5, "Evaluate")]}),
+        "the groups need more sites",
+    ),
+    "a group twice": (manifest(participation={"groups": [group(0.5, "Train")] * 2}), "the same name"),
+    "patience, no scores": (
+        manifest(sites=[{"name": "a", "tasks": ["Train"]}], evaluation={"patience": 1}),
+        "need a site that evaluates",
+    ),
+    "unknown scheme": (manifest(initialModel={"url": "ftp://models/start"}), "use a path, or a URL"),
     "long name": (manifest(name="f" * 64), "metadata.name: String should have at most 63 characters"),
 }
 

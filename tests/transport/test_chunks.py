@@ -9,7 +9,7 @@ from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.tensors.dtypes import DTYPE_NAMES, TensorError, dtype_named
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, StoredTensor
+from fedkeel.tensors.stored import MemoryRegion
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.chunks import CHUNK_BYTES, Unpacker, pack, parse
 from fedkeel.transport.messages import ProtocolError
@@ -17,8 +17,9 @@ from tests.builders import ROOT, assert_identical, awkward_model
 
 
 def send(model):
-    tensors = [StoredTensor.wrap(info, model[info.name]) for info in Layout.of(model)]
-    return list(pack([TensorCodec().compress(model_key(t.info.name, 0), t) for t in tensors]))
+    return list(
+        pack([TensorCodec().compress(model_key(i.name, 0), i, model[i.name]) for i in Layout.of(model)])
+    )
 
 
 def receive(contents, like=None, allocate=lambda nbytes: MemoryRegion(np.empty(nbytes, np.uint8))):
@@ -91,6 +92,19 @@ def test_another_layout_is_refused_before_anything_is_allocated(sent, message):
 def test_a_broken_stream_is_refused(edit, message):
     with pytest.raises(ProtocolError, match=message):
         receive(edit(send({"w": np.zeros(CHUNK_BYTES // 4)})))
+
+
+@pytest.mark.parametrize(
+    ("like", "delta_bytes", "message"),
+    [
+        (None, [8], "there is no model to add them to"),
+        ({"w": np.zeros(2)}, [8, 8], "the model has 1 tensors, not 2"),
+        ({"w": np.zeros(2)}, [8], "'w' is a delta, and there is no model to add it to"),
+    ],
+)
+def test_deltas_that_nothing_fits_are_refused(like, delta_bytes, message):
+    with pytest.raises(TensorError, match=message):
+        receive([pb.Chunk(tensor_count=1, delta_bytes=delta_bytes).SerializeToString()], like)
 
 
 def test_the_generated_code_matches_the_proto(tmp_path):

@@ -160,7 +160,7 @@ spec:
                     type: integer
                     default: 3
                   stateStorage:
-                    description: A claim per site, so that Result.state outlives the site's pod.
+                    description: A claim per site, so that Result.state outlives its pod. Automatic with error feedback.
                     type: object
                     properties:
                       storageClassName:
@@ -232,6 +232,20 @@ spec:
                       minimum: 1
                       type: integer
                       description: Makes this many sites, named NAME-0, NAME-1, ...
+                    tasks:
+                      description: What the site may be asked to do.
+                      items:
+                        enum:
+                        - Train
+                        - Evaluate
+                        type: string
+                      maxItems: 2
+                      minItems: 1
+                      type: array
+                      x-kubernetes-list-type: set
+                      default:
+                      - Train
+                      - Evaluate
                     config:
                       description: Overlaid, key by key, on learner.config.
                       type: object
@@ -264,6 +278,20 @@ spec:
                   rule: self.all(b, has(b.replicas) || !b.name.matches('-(0|[1-9][0-9]{0,4})$') || [b.name.substring(0,
                     b.name.lastIndexOf('-'))].all(stem, self.all(a, a.name != stem || !has(a.replicas) || int(b.name.substring(size(stem)
                     + 1)) >= a.replicas)))
+              initialModel:
+                description: 'Where model 0''s values come from. Default: the first site''s initial_model().'
+                type: object
+                properties:
+                  url:
+                    description: 'A safetensors file: an http(s) or file URL, or a path from the code''s folder.'
+                    maxLength: 8192
+                    minLength: 1
+                    type: string
+                required:
+                - url
+                x-kubernetes-validations:
+                - message: use a path, or a URL that starts with one of file://, http://, https://
+                  rule: '!self.url.contains(''://'') || [''file://'', ''http://'', ''https://''].exists(s, self.url.startsWith(s))'
               aggregation:
                 description: How updates become the next model.
                 type: object
@@ -435,6 +463,191 @@ spec:
                   buffers: Combine
                   optimizer:
                     name: SGD
+              compression:
+                description: How tensors travel.
+                type: object
+                properties:
+                  upload:
+                    description: From the sites to the aggregator.
+                    type: object
+                    properties:
+                      codec:
+                        description: All but Lossless carry the change since the model before.
+                        enum:
+                        - Lossless
+                        - Float16
+                        - KC
+                        - STC
+                        - SKC
+                        - SCR
+                        - EDEN
+                        type: string
+                        default: Lossless
+                      clusters:
+                        maximum: 256
+                        minimum: 2
+                        type: integer
+                        description: 'For KC and SKC: how many values a tensor may take. Default: 6.'
+                      keep:
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        description: 'For STC and SKC: the share of values that is sent. Default: 0.1.'
+                        minimum: 0
+                      threshold:
+                        minimum: 0
+                        type: number
+                        description: 'For SCR: drop slices at most this strong, relative to the strongest. Default:
+                          0.'
+                      bits:
+                        maximum: 8
+                        minimum: 1
+                        type: integer
+                        description: 'For EDEN: bits per value. Default: 8.'
+                    x-kubernetes-validations:
+                    - message: clusters is only for codec KC or SKC; remove it
+                      rule: '!has(self.clusters) || self.codec in [''KC'', ''SKC'']'
+                    - message: keep is only for codec STC or SKC; remove it
+                      rule: '!has(self.keep) || self.codec in [''STC'', ''SKC'']'
+                    - message: threshold is only for codec SCR; remove it
+                      rule: '!has(self.threshold) || self.codec in [''SCR'']'
+                    - message: bits is only for codec EDEN; remove it
+                      rule: '!has(self.bits) || self.codec in [''EDEN'']'
+                    default:
+                      codec: Lossless
+                  download:
+                    description: From the aggregator to the sites.
+                    type: object
+                    properties:
+                      codec:
+                        description: All but Lossless carry the change since the model before.
+                        enum:
+                        - Lossless
+                        - Float16
+                        - KC
+                        - STC
+                        - SKC
+                        - SCR
+                        - EDEN
+                        type: string
+                        default: Lossless
+                      clusters:
+                        maximum: 256
+                        minimum: 2
+                        type: integer
+                        description: 'For KC and SKC: how many values a tensor may take. Default: 6.'
+                      keep:
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        description: 'For STC and SKC: the share of values that is sent. Default: 0.1.'
+                        minimum: 0
+                      threshold:
+                        minimum: 0
+                        type: number
+                        description: 'For SCR: drop slices at most this strong, relative to the strongest. Default:
+                          0.'
+                      bits:
+                        maximum: 8
+                        minimum: 1
+                        type: integer
+                        description: 'For EDEN: bits per value. Default: 8.'
+                    x-kubernetes-validations:
+                    - message: clusters is only for codec KC or SKC; remove it
+                      rule: '!has(self.clusters) || self.codec in [''KC'', ''SKC'']'
+                    - message: keep is only for codec STC or SKC; remove it
+                      rule: '!has(self.keep) || self.codec in [''STC'', ''SKC'']'
+                    - message: threshold is only for codec SCR; remove it
+                      rule: '!has(self.threshold) || self.codec in [''SCR'']'
+                    - message: bits is only for codec EDEN; remove it
+                      rule: '!has(self.bits) || self.codec in [''EDEN'']'
+                    default:
+                      codec: Lossless
+                  errorFeedback:
+                    description: Whether what a lossy codec leaves out is added to the sender's next change.
+                    type: boolean
+                    default: true
+                default:
+                  upload:
+                    codec: Lossless
+                  download:
+                    codec: Lossless
+                  errorFeedback: true
+              participation:
+                description: Who works in a round, and when it closes.
+                type: object
+                properties:
+                  sampleFraction:
+                    description: The share of the sites that may train which is drawn for each round.
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    minimum: 0
+                    default: 1.0
+                  minResults:
+                    description: No round closes with fewer updates.
+                    maximum: 10000
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  closeAtFraction:
+                    description: A round closes once this share of its results is in.
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    minimum: 0
+                    default: 1.0
+                  deadlineSeconds:
+                    exclusiveMinimum: true
+                    maximum: 31536000
+                    type: number
+                    description: 'A round closes this long after its first task went out. Default: it waits.'
+                    minimum: 0
+                  groups:
+                    description: Dealt anew each round from the sites that have both tasks. The rest keep both.
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: Tells the groups apart.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        fraction:
+                          description: 'Its share of the sites: rounded down, but at least one.'
+                          exclusiveMinimum: true
+                          maximum: 1
+                          type: number
+                          minimum: 0
+                        tasks:
+                          description: What its sites do in that round.
+                          items:
+                            enum:
+                            - Train
+                            - Evaluate
+                            type: string
+                          maxItems: 2
+                          minItems: 1
+                          type: array
+                          x-kubernetes-list-type: set
+                      required:
+                      - name
+                      - fraction
+                      - tasks
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    default: []
+                x-kubernetes-validations:
+                - message: the groups' fractions add up to more than 1; lower them
+                  rule: size(self.groups) == 0 || self.groups.map(g, g.fraction).sum() <= 1.01
+                default:
+                  sampleFraction: 1.0
+                  minResults: 1
+                  closeAtFraction: 1.0
+                  groups: []
               evaluation:
                 description: How models are scored.
                 type: object
@@ -457,12 +670,44 @@ spec:
                           Maximize.'
                     required:
                     - metric
+                  everyRounds:
+                    description: Models 0, N, 2N, ... and the last one are scored.
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    default: 1
+                  patience:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: Stop when this many scores in a row are not the best.
+                  locallyTuned:
+                    description: Whether a site also scores the model that it has just trained.
+                    type: boolean
+                    default: false
                 x-kubernetes-validations:
                 - rule: has(self.best) == has(oldSelf.best) && (!has(self.best) || self.best == oldSelf.best)
                   fieldPath: .best
                   reason: FieldValueForbidden
                   message: cannot change during a run; undo the edit, or create another Federation
-                default: {}
+                - rule: has(self.everyRounds) == has(oldSelf.everyRounds) && (!has(self.everyRounds) || self.everyRounds
+                    == oldSelf.everyRounds)
+                  fieldPath: .everyRounds
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.patience) == has(oldSelf.patience) && (!has(self.patience) || self.patience ==
+                    oldSelf.patience)
+                  fieldPath: .patience
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.locallyTuned) == has(oldSelf.locallyTuned) && (!has(self.locallyTuned) || self.locallyTuned
+                    == oldSelf.locallyTuned)
+                  fieldPath: .locallyTuned
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                default:
+                  everyRounds: 1
+                  locallyTuned: false
               storage:
                 description: The claim that holds the results. It outlives the Federation.
                 type: object
@@ -500,18 +745,48 @@ spec:
             - learner
             - collaborators
             x-kubernetes-validations:
-            - message: Krum needs at least 2*byzantine + 3 sites, and selected + byzantine; add sites, or lower
-                those
-              rule: '!has(self.aggregation.byzantine) || [self.collaborators.map(c, has(c.replicas) ? c.replicas
-                : 1).sum()].all(n, [self.aggregation].all(a, n >= 2 * a.byzantine + 3 && (!has(a.selected) || n
-                >= a.selected + a.byzantine)))'
+            - message: the groups need more sites than have both tasks; add sites, or remove a group
+              rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
+                self.participation.groups.map(g, [1, int(g.fraction * double(d) + 0.000000001)].max()).sum() <=
+                d)'
+            - message: no site would train; give Train to a site or to a group
+              rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
+                [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
+                - self.participation.groups.map(g, ''Train'' in g.tasks ? 0 : [1, int(g.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
+                n != 0))'
+            - message: minResults is more than the sites that train in a round; lower it, or let more sites train
+              rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
+                [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
+                - self.participation.groups.map(g, ''Train'' in g.tasks ? 0 : [1, int(g.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
+                [1, int(self.participation.sampleFraction * double(n) + 0.000000001)].max() >= self.participation.minResults))'
+            - message: Krum needs at least 2*byzantine + 3 sites, and selected + byzantine, to train in each round;
+                add sites, or lower those
+              rule: '!has(self.aggregation.byzantine) || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(g, ''Train'' in g.tasks ? 0 : [1, int(g.fraction
+                * double(d) + 0.000000001)].max()).sum()].all(n, [[1, int(self.participation.sampleFraction * double(n)
+                + 0.000000001)].max()].all(k, [self.aggregation].all(a, k >= 2 * a.byzantine + 3 && (!has(a.selected)
+                || k >= a.selected + a.byzantine)))))'
+            - message: patience and locallyTuned need a site that evaluates; give Evaluate to one, or remove them
+              rule: '!(has(self.evaluation.patience) || self.evaluation.locallyTuned) || self.collaborators.exists(c,
+                ''Evaluate'' in c.tasks)'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
               fieldPath: .seed
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or create another Federation
+            - rule: has(self.initialModel) == has(oldSelf.initialModel) && (!has(self.initialModel) || self.initialModel
+                == oldSelf.initialModel)
+              fieldPath: .initialModel
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or create another Federation
             - rule: has(self.aggregation) == has(oldSelf.aggregation) && (!has(self.aggregation) || self.aggregation
                 == oldSelf.aggregation)
               fieldPath: .aggregation
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or create another Federation
+            - rule: has(self.compression) == has(oldSelf.compression) && (!has(self.compression) || self.compression
+                == oldSelf.compression)
+              fieldPath: .compression
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or create another Federation
             - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)

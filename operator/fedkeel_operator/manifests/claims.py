@@ -18,7 +18,7 @@ def results_claim(federation: Federation, annotations: dict[str, str]) -> Object
 
 
 def state_claim(federation: Federation, site: str) -> Object | None:
-    storage = federation.spec.learner.state_storage
+    storage = federation.spec.site_claim
     name = child_name(federation, f"{site}-state", federation.metadata.uid)
     return _claim(metadata(federation, name, site), storage, storage.size) if storage else None
 

@@ -50,9 +50,10 @@ def _aggregator(
     federation: Federation, authority: Authority, images: Images, linger_seconds: int
 ) -> Workload:
     meta, spec = federation.metadata, federation.spec
-    # Only a custom rule brings the user's code, and the image that it needs, into the aggregator.
+    # Only a custom rule runs the user's code in the aggregator, and so needs the user's image.
     is_custom = spec.aggregation.entrypoint is not None
-    code_arguments, code_mount = _code(spec.learner) if is_custom else ([], {})
+    reads_code = is_custom or (spec.initial_model and spec.initial_model.may_lie_with_the_code)
+    code_arguments, code_mount = _code(spec.learner) if reads_code else ([], {})
     image = spec.aggregator.image or (
         spec.learner.image or images.collaborator if is_custom else images.aggregator
     )

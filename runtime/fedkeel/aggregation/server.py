@@ -119,8 +119,8 @@ class ServerStep:
         if (byzantine := self._spec.byzantine) is None:
             shares = geometric_median.shares(models, list(round.weights.values()))
             return {site: share for site, share in zip(sites, shares, strict=True) if share > 0}
-        if len(sites) < 2 * byzantine + 3:
-            raise Unusable(f"Krum needs {2 * byzantine + 3} updates to compare, and there were {len(sites)}")
+        if len(sites) < (needed := self._spec.updates_to_compare):
+            raise Unusable(f"Krum needs {needed} updates to compare, and there were {len(sites)}")
         # With sites missing, taking as many as the spec says could take in the hostile ones.
         selected = min(self._spec.selected or 1, len(sites) - byzantine)
         return {

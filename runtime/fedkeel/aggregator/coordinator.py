@@ -13,19 +13,22 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fedkeel.aggregation.custom import RuleFailed
-from fedkeel.aggregator.keeper import Download, ModelKeeper
+from fedkeel.aggregator.downloads import Download
+from fedkeel.aggregator.keeper import ModelKeeper
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.aggregator.roster import Roster
 from fedkeel.aggregator.summary import summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
-from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Ending, Fold, RoundMachine
+from fedkeel.rounds.endings import Ending
+from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Fold, RoundMachine
 from fedkeel.rounds.screening import printable
-from fedkeel.rounds.tasks import Kind, Report, Verdict
+from fedkeel.rounds.tasks import Kind, Order, Report, Verdict
 from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.status.live import RunStatus
 from fedkeel.storage.records import StorageError
+from fedkeel.storage.sources import SourceError
 from fedkeel.tensors.key import AGGREGATOR, trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import StoredTensor
@@ -51,6 +54,7 @@ class Coordinator:
         self._resumed_round: int | None = None
         self._rule_traceback: dict[str, str] = {}
         self._offered_layout: Layout | None = None
+        self._deadline: asyncio.TimerHandle | None = None
         self._effects: asyncio.Queue[Effect] = asyncio.Queue()
         self._worker = ThreadPoolExecutor(1, "keeper")
 
@@ -83,23 +87,41 @@ class Coordinator:
         try:
             if not self.machine.ending:
                 await self._call(self.keeper.prepare)
+                await self._offer_initial_model()
+            self._enqueue(self.machine.close_if_due())
             while True:
                 await self._carry_out(await self._effects.get())
         except OSError as error:
             self.fail_on_storage(error)
         except RuleFailed as error:
             self._fail_in_rule(str(error), error.traceback)
+        except SourceError as error:
+            message = printable(f"spec.initialModel.url cannot be used: {error}"[:MAX_MESSAGE_CHARS])
+            self.machine.ending = Ending(False, "NoInitialModel", message)
+            self._announce()
         await asyncio.Event().wait()
 
     async def close(self) -> None:
+        self._stop_clock()
+        self.keeper.stopping.set()
         await self._call(self.keeper.close)
         self._worker.shutdown()
+
+    def hand_out(self, site: str) -> tuple[Order, ...]:
+        """The site's open tasks. A step's time starts with its first task; model 0's, with any site."""
+        orders = self.machine.orders_for(site)
+        seconds = self.federation.spec.participation.deadline_seconds
+        if seconds and not self._deadline and (orders or not self.machine.progress):
+            self._deadline = asyncio.get_running_loop().call_later(seconds, self._on_deadline)
+        return orders
 
     def accept(self, site: str, report: Report, upload: tuple[Layout, list[StoredTensor]] | None) -> Verdict:
         """Count a screened report and its whole upload, unless the task is settled already."""
         order = report.order
         verdict = self.machine.verdict(site, order)
-        if order.kind is Kind.TRAIN:
+        if order.kind is Kind.TRAIN and not (
+            verdict is Verdict.LATE and self.machine.was_cut_off(site, order)
+        ):
             self.metrics.count_update(report.outcome if verdict is Verdict.COUNTED else verdict)
         if verdict is not Verdict.COUNTED:
             return verdict
@@ -111,8 +133,7 @@ class Coordinator:
             self._problems[site, order.kind] = report
         else:
             self._problems.pop((site, order.kind), None)
-        for effect in self.machine.report(site, report):
-            self._effects.put_nowait(effect)
+        self._enqueue(self.machine.report(site, report))
         if self.machine.ending:
             self._announce()
         else:
@@ -151,6 +172,30 @@ class Coordinator:
         self.changed.set()
         self.changed = asyncio.Event()
 
+    async def _offer_initial_model(self) -> None:
+        spec = self.federation.spec
+        if (source := spec.initial_model) and not self.machine.progress:
+            self.download = await self._call(lambda: self.keeper.offer(source.url))
+            self.machine = RoundMachine(spec, time.monotonic(), None, self.download.model_id)
+            self._stop_clock()
+            self._announce()
+
+    def _enqueue(self, effects: list[Effect]) -> None:
+        for effect in effects:
+            self._effects.put_nowait(effect)
+
+    def _on_deadline(self) -> None:
+        self._enqueue(self.machine.deadline_passed(self.roster.connected()))
+        if not self.machine.progress:
+            self._stop_clock()
+        self.roster.wake_all()
+        self.touch()
+
+    def _stop_clock(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
+
     async def _carry_out(self, effect: Effect) -> None:
         keeper = self.keeper
         match effect:
@@ -171,9 +216,11 @@ class Coordinator:
                     self.download = await self._call(lambda: keeper.encode(record))
                     log.info("Committed round %d of %d", progress.round, self.federation.spec.rounds)
                     if progress.round:
-                        self.metrics.time_round(progress.line.seconds)
+                        self.metrics.count_round(progress.line)
                 self.metrics.show(record)
+                self._stop_clock()
                 self.machine.committed(record.model.content_id)
+                self._enqueue(self.machine.close_if_due())
                 self._announce()
 
     def _fail_in_rule(self, message: str, traceback: str) -> None:

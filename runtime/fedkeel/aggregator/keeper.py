@@ -3,46 +3,48 @@
 The methods block, and are called from one worker thread. Only `is_sound` may be called from another.
 """
 
+import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fedkeel.aggregation.round import Round
 from fedkeel.aggregation.server import ServerStep, Unusable
+from fedkeel.aggregator.downloads import Deltas, Download, narrow_to_codec
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.storage.commits import CommitLog, StoredRun
 from fedkeel.storage.folder import Folder
-from fedkeel.storage.records import CommitRecord
+from fedkeel.storage.records import CommitRecord, content_id, model_crc32
 from fedkeel.storage.results import ResultFolder
+from fedkeel.storage.sources import fitted, read_model
 from fedkeel.tensors.db import TensorDB
-from fedkeel.tensors.dtypes import Array, is_sound
+from fedkeel.tensors.dtypes import Array, Model, is_sound
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import StoredTensor
-from fedkeel.transport.chunks import pack
 
-
-@dataclass(frozen=True)
-class Download:
-    """A committed model, encoded once for all sites."""
-
-    model_id: str
-    chunks: tuple[bytes, ...]
+_RESIDUALS = "download"
 
 
 class ModelKeeper:
-    def __init__(self, spec: FederationSpec, store: Path, export: Path | None, code: Path | None) -> None:
+    def __init__(
+        self, spec: FederationSpec, store: Path, scratch: Path, export: Path | None, code: Path | None
+    ) -> None:
         self._spec = spec
         self._log = CommitLog(Folder(store))
         self._results = export and ResultFolder(self._log.folder, export)
+        self._scratch = scratch
         self._code = code
         self._state: dict[str, Any] = {}
+        self._offered: Model | None = None
+        self._served_id = ""
+        self._deltas: Deltas | None = None
+        self.stopping = threading.Event()
         self.db = TensorDB()
-        self.codec = TensorCodec()
+        self.upload_codec = TensorCodec(spec.compression.upload)
         self.layout: Layout | None = None
 
     @cached_property
@@ -62,10 +64,20 @@ class ModelKeeper:
             self._results.start(run)
         return run
 
+    def offer(self, url: str) -> Download:
+        """Read the values of model 0, and hold them until a site has said how its learner lays them out."""
+        model = self._offered = read_model(url, self._code or Path(), self._scratch, self.stopping)
+        layout = Layout.of(model)
+        return Download.of(f"offered-{content_id(0, model_crc32(layout, model))}", 0, layout, model)
+
     def adopt(self, site: str, layout: Layout) -> None:
-        """Take a site's upload as model 0. It is copied, because staging buffers are reused."""
+        """Make model 0 of a site's upload. It is copied, because staging buffers are reused."""
         upload = {info.name: self.db[trained_key(info.name, 0).from_site(site)] for info in layout}
-        self._install(layout, 0, {name: tensor.array().copy() for name, tensor in upload.items()})
+        offered, self._offered = self._offered, None
+        if offered is None:
+            self._install(layout, 0, {name: tensor.array().copy() for name, tensor in upload.items()})
+        else:
+            self._install(layout, 0, fitted(offered, layout))
 
     def fold(self, round: int, site: str, weight: float) -> None:
         self._server_step.fold(self._known_layout(), round, site, weight)
@@ -74,9 +86,15 @@ class ModelKeeper:
         """Make the round's model. If it can only be a copy of the one before, return the reason."""
         layout, model, note = self._known_layout(), self._model(round.number - 1), None
         try:
-            model, self._state = self._server_step.advance(layout, model, self._state, round)
+            moved, state = self._server_step.advance(layout, model, self._state, round)
         except Unusable as reason:
             note = f"The model is unchanged: {reason}"
+        else:
+            deltas, owed = narrow_to_codec(
+                self._spec.compression, round.number, layout, moved, model, self._state.get(_RESIDUALS, {})
+            )
+            model, self._state = moved, state | ({_RESIDUALS: owed} if owed else {})
+            self._deltas = Deltas(self._served_id, deltas)
         self._install(layout, round.number, model)
         return note
 
@@ -94,9 +112,10 @@ class ModelKeeper:
         return record
 
     def encode(self, record: CommitRecord) -> Download:
-        keys = [model_key(info.name, record.model.round) for info in self._known_layout()]
-        encoded = [self.codec.compress(key, self.db[key]) for key in keys]
-        return Download(record.model.content_id, tuple(pack(encoded)))
+        """Deltas are not stored, so after a restart the sites that lack the model get it whole."""
+        file, deltas = record.model, self._deltas
+        self._served_id, self._deltas = file.content_id, None
+        return Download.of(file.content_id, file.round, self._known_layout(), self._model(file.round), deltas)
 
     def close(self) -> None:
         if self._results:

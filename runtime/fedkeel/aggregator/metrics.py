@@ -50,8 +50,10 @@ class RunMetrics(Collector):
     def show(self, record: CommitRecord) -> None:
         self._record = record
 
-    def time_round(self, seconds: float) -> None:
-        self._duration.observe(seconds)
+    def count_round(self, line: HistoryLine) -> None:
+        """A site that was cut off aborts its task and sends nothing, so it is counted here."""
+        self._duration.observe(line.seconds)
+        self._updates[Outcome.LATE].inc(sum(t["train"].outcome == Outcome.LATE for t in line.sites.values()))
 
     def count_update(self, outcome: str) -> None:
         self._updates[outcome].inc()
@@ -62,9 +64,11 @@ class RunMetrics(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         record, connected = self._record, self._connected()
-        lines: list[tuple[ScoredTask, HistoryLine]] = [("train", record.progress.line)] if record else []
-        if record and record.progress.last_scored:
-            lines.append(("evaluate", record.progress.last_scored))
+        lines: list[tuple[ScoredTask, HistoryLine]] = []
+        if record:
+            lines += [("train", record.progress.line), ("locallyTuned", record.progress.line)]
+        if record and record.progress.newest_scores:
+            lines.append(("evaluate", record.progress.newest_scores))
         yield self._gauge(
             "rounds_completed", "Rounds committed.", [], [([], record.progress.round if record else 0)]
         )
@@ -79,7 +83,7 @@ class RunMetrics(Collector):
             "model_metric",
             "The weighted mean of a learner's metric.",
             ["task", "metric"],
-            (([task, name], value) for task, line in lines for name, value in getattr(line, task).items()),
+            (([task, name], value) for task, line in lines for name, value in line.means(task).items()),
         )
         yield self._gauge(
             "site_metric",

@@ -51,7 +51,8 @@ async def serve(
         # Bind first, so that a second aggregator on the same port stops before it touches the store.
         server, port = bind_server(settings.listen, credentials)
         coordinator = Coordinator(
-            federation, ModelKeeper(federation.spec, settings.store, settings.export, settings.code)
+            federation,
+            ModelKeeper(federation.spec, settings.store, settings.scratch, settings.export, settings.code),
         )
         stack.push_async_callback(coordinator.close)
         metrics_port = None

@@ -27,6 +27,8 @@ Code = grpc.StatusCode
 
 _CONCURRENT_TRANSFERS = 4
 """In each direction, for models of more than one chunk. It bounds what gRPC buffers."""
+_CONCURRENT_DECODINGS = 2
+"""One small chunk of lossy deltas may unfold to a whole model."""
 _CHUNK_TIMEOUT_SECONDS = 120
 """A transfer that stalls for this long gives up its place; the site starts it again."""
 _STATUS_INTERVAL_SECONDS = 0.1
@@ -38,6 +40,7 @@ class SiteService:
         self._staging = staging
         self._uploads = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
         self._downloads = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
+        self._decodings = asyncio.Semaphore(_CONCURRENT_DECODINGS)
 
     def handler(self) -> grpc.GenericRpcHandler:
         return grpc.method_handlers_generic_handler(
@@ -74,10 +77,15 @@ class SiteService:
                 f"{messages.PROTOCOL_VERSION}; install the same fedkeel release on both",
             )
         coordinator = self._coordinator
-        member = coordinator.members[site]
-        welcome = messages.Welcome(
-            member.index, member.count, coordinator.federation.spec.seed, member.config
-        )
+        spec, member = coordinator.federation.spec, coordinator.members[site]
+        needs = {
+            messages.COMPRESSION: spec.compression.is_lossy,
+            messages.LOCALLY_TUNED: spec.evaluation.locally_tuned,
+        }
+        if lacking := [name for name, needed in needs.items() if needed and name not in request.features]:
+            reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
+            await context.abort(Code.UNIMPLEMENTED, reason)
+        welcome = messages.Welcome(member.index, member.count, spec.seed, member.config, spec.compression)
         log.info("%s joined", site)
         try:
             with coordinator.roster.session(site, instance) as session:
@@ -88,7 +96,7 @@ class SiteService:
                     session.wake.clear()
                     if session.replaced:
                         await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
-                    assignment = messages.Assignment(coordinator.machine.orders_for(site), coordinator.id)
+                    assignment = messages.Assignment(coordinator.hand_out(site), coordinator.id)
                     await context.write(messages.write_directive(assignment))
                     await session.wake.wait()
                 # The reason may quote another site's exception, which is not this site's business.
@@ -103,11 +111,9 @@ class SiteService:
         download = self._coordinator.download
         if download is None or download.model_id != request.model_id:
             await context.abort(Code.NOT_FOUND, f"model {request.model_id!r:.40} is not the current one")
-        async with (
-            self._downloads if len(download.chunks) > 1 else contextlib.nullcontext(),
-            _transfer(context),
-        ):
-            for content in download.chunks:
+        contents = download.chunks_for(request.held_model_id)
+        async with self._downloads if len(contents) > 1 else contextlib.nullcontext(), _transfer(context):
+            for content in contents:
                 # Counted first: the site's report may close the step before the write returns.
                 self._coordinator.transferred(bytes_down=len(content))
                 async with asyncio.timeout(_CHUNK_TIMEOUT_SECONDS):
@@ -122,7 +128,7 @@ class SiteService:
             report = screen(sent)
             if report.has_tensors and coordinator.machine.verdict(site, report.order) is Verdict.COUNTED:
                 try:
-                    upload = await self._receive(site, report, first, context)
+                    upload = await self._receive(report, first, context)
                 except (TensorError, ProtocolError) as error:
                     report = screen(Report(report.order, Outcome.REFUSED, message=str(error)))
                 except TimeoutError:
@@ -137,22 +143,23 @@ class SiteService:
         await context.write(messages.write_receipt(messages.Receipt(verdict, coordinator.id, refusal)))
 
     async def _receive(
-        self, site: str, report: Report, first: chunks.Chunk, context: Context
+        self, report: Report, first: chunks.Chunk, context: Context
     ) -> tuple[Layout, list[StoredTensor]]:
         keeper = self._coordinator.keeper
         unpacker = chunks.Unpacker(
-            keeper.codec,
-            lambda name: trained_key(name, report.order.round, site),
+            keeper.upload_codec,
+            lambda name: trained_key(name, report.order.round),
             keeper.layout,
             self._staging.allocate,
+            bases=keeper.db.get,
             watch_values=True,
         )
-        unpacker.feed(first)
+        await self._feed(unpacker, first)
         if not unpacker.complete:
             async with self._uploads:
                 await context.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
                 while not unpacker.complete:
-                    unpacker.feed(await self._read(context))
+                    await self._feed(unpacker, await self._read(context))
         layout, tensors = unpacker.result()
         for tensor in tensors:
             if tensor.info.name in unpacker.non_finite and not keeper.is_sound(tensor, report.order.round):
@@ -161,6 +168,13 @@ class SiteService:
                 )
                 raise TensorError(f"tensor {tensor.info.name!r} holds NaN or infinity; {advice}")
         return layout, tensors
+
+    async def _feed(self, unpacker: chunks.Unpacker, chunk: chunks.Chunk) -> None:
+        if not self._coordinator.keeper.upload_codec.is_lossy:
+            unpacker.feed(chunk)
+            return
+        async with self._decodings:
+            await asyncio.to_thread(unpacker.feed, chunk)
 
     async def _read(self, context: Context) -> chunks.Chunk:
         async with asyncio.timeout(_CHUNK_TIMEOUT_SECONDS):

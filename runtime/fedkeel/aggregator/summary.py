@@ -20,7 +20,7 @@ def summarize(
     warnings: Sequence[str],
 ) -> RunStatus:
     progress = machine.progress
-    scored = progress and progress.last_scored
+    scored = progress and progress.newest_scores
     tasks = {site: orders[0] for site in sites if (orders := machine.orders_for(site))}
     by_interest = sorted(sites, key=lambda site: (site not in problems, site in connected, site not in tasks))
     listed = sorted(by_interest[:MAX_LISTED_SITES])
@@ -30,6 +30,10 @@ def summarize(
     else:
         phase = "Running" if progress else "Pending"
         reason, message = _describe_wait(progress, federation.spec.rounds, list(tasks), connected)
+        if not progress and not tasks and federation.spec.initial_model:
+            message = "Initial model: reading spec.initialModel.url"
+        if short := machine.overdue_shortfall:
+            message += f"; the deadline has passed, and it takes {short} more to close"
     return RunStatus(
         generation=federation.metadata.generation,
         phase=phase,
@@ -71,7 +75,7 @@ def _describe_wait(
 
 
 def _missing_metric(federation: Federation, progress: Progress | None) -> list[str]:
-    if not progress or progress.best or not (line := progress.last_scored):
+    if not progress or progress.best or not (line := progress.newest_scores):
         return []
     rule = federation.spec.evaluation.best
     if not rule and not line.evaluate:

@@ -1,6 +1,7 @@
 """What a collaborator and its learner's process pass to each other.
 
-Messages are lines of JSON on a socket pair. Tensors lie in two shared buffers, one each way.
+Messages are lines of JSON on a socket pair, and an empty line answers Build. Tensors lie in two shared
+buffers, one each way.
 """
 
 import mmap
@@ -13,7 +14,9 @@ from typing import Any, Literal, Self
 import numpy as np
 from pydantic import TypeAdapter
 
+from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.rounds.tasks import Order, Report
+from fedkeel.spec.compression import Compression
 from fedkeel.tensors.dtypes import Bytes
 
 ABORT_GRACE_SECONDS = 3
@@ -40,6 +43,7 @@ class Build:
     count: int
     seed: int
     config: dict[str, Any]
+    compression: Compression
     type: Literal["build"] = "build"
 
 
@@ -61,6 +65,7 @@ class Done:
     report: Report
     layout: Rows | None = None
     """Of the model in the outbox, when it is the initial one."""
+    deltas: tuple[Envelope, ...] = ()
 
 
 Request = Build | Run | Abort

@@ -30,15 +30,22 @@ class _Child:
     writer: asyncio.StreamWriter
     build: Build
 
+    def __post_init__(self) -> None:
+        self.built = asyncio.create_task(self._line())
+
     def send(self, request: Request) -> None:
-        self.writer.write(REQUEST.dump_json(request) + b"\n")
+        self.writer.write(REQUEST.dump_json(request, by_alias=True) + b"\n")
 
     async def reply(self) -> Done | None:
+        line = await self._line()
+        return DONE.validate_json(line) if line else None
+
+    async def _line(self) -> bytes | None:
         """None if the process ended. Its children may hold the socket open, so its exit is watched too."""
         with contextlib.suppress(ConnectionError):
             line: object = await first_finished(self.reader.readline(), self.process.wait())
             if isinstance(line, bytes) and line.endswith(b"\n"):
-                return DONE.validate_json(line)
+                return line
         return None
 
 
@@ -62,6 +69,8 @@ class LearnerHost:
     async def run(self, build: Build, request: Run) -> Done:
         """Cancelling this aborts the task."""
         child = await self.prepare(build)
+        # An abort must not kill a learner that is still being built, or short rounds would never let it in.
+        await asyncio.shield(child.built)
         child.send(request)
         try:
             done = await child.reply()

@@ -12,14 +12,13 @@ from typing import TypeVar
 from fedkeel.codec.tensor_codec import Encoded, TensorCodec
 from fedkeel.collaborator.exchange import Build, LearnerSource, Run
 from fedkeel.collaborator.host import LearnerHost
+from fedkeel.collaborator.inbox import Inbox
+from fedkeel.collaborator.outbox import Outbox
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
-from fedkeel.tensors.key import model_key, trained_key
+from fedkeel.rounds.tasks import Order, Outcome, Report
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, stored_tensors
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
-from fedkeel.transport.chunks import Unpacker
 from fedkeel.transport.messages import Assignment, Stop, Welcome
 from fedkeel.transport.site_client import SiteClient
 
@@ -52,13 +51,12 @@ class _Site:
         self._client = client
         self._host = host
         self._source = source
-        self._codec = TensorCodec()
+        self._inbox = Inbox(client, host.inbox)
         self._build: Build | None = None
         self._assignment = Assignment()
         self._changed = asyncio.Event()
         self._answered: set[tuple[str, Order]] = set()
         """With the id of the aggregator that acknowledged each: a restarted one has forgotten."""
-        self._inbox: tuple[str, Layout] | None = None
 
     async def listen(self) -> None:
         """Return when the aggregator says that the run is over."""
@@ -105,6 +103,8 @@ class _Site:
             log.error("Failed at %s: %s\n%s", order, receipt.refusal or report.message, report.traceback)
         elif report.outcome is Outcome.OK:
             log.info("Finished %s (%s): %s", order, receipt.verdict, dict(report.metrics))
+        if (tuned := report.tuned) and tuned.outcome.failed:
+            log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
 
     async def _until_withdrawn(self, order: Order) -> None:
         while order in self._assignment.orders:
@@ -112,31 +112,16 @@ class _Site:
             await self._changed.wait()
 
     async def _perform(self, build: Build, order: Order) -> tuple[Report, Sequence[Encoded]] | None:
-        layout = None if order.kind is Kind.INITIALIZE else await self._persist(lambda: self._fetch(order))
+        codec, layout = TensorCodec(build.compression.download), None
+        if order.model_id:
+            layout = await self._persist(lambda: self._inbox.fetch(order, codec))
         done = await self._host.run(build, Run(order, layout.rows() if layout else None))
         if not done.report.has_tensors:
             return done.report, ()
-        layout = layout or Layout.from_rows(done.layout or ())
-        tensors = stored_tensors(layout, MemoryRegion(self._host.outbox.view(layout.nbytes)))
-        site = self._source.site
-        return done.report, [
-            self._codec.compress(trained_key(t.info.name, order.round, site), t) for t in tensors
-        ]
-
-    async def _fetch(self, order: Order) -> Layout:
-        """Bring the order's model into the inbox, unless it is there from the task before."""
-        if self._inbox is None or self._inbox[0] != order.model_id:
-            self._inbox = None
-            unpacker = Unpacker(
-                self._codec,
-                lambda name: model_key(name, order.model_round),
-                None,
-                lambda nbytes: MemoryRegion(self._host.inbox.view(nbytes)),
-                watch_values=False,
-            )
-            await self._client.download(order.model_id, unpacker)
-            self._inbox = order.model_id, unpacker.result()[0]
-        return self._inbox[1]
+        layout = layout if layout and not done.layout else Layout.from_rows(done.layout or ())
+        return done.report, Outbox(self._host.outbox, layout, self._source.site, order.round).upload(
+            done.deltas
+        )
 
     async def _persist(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:

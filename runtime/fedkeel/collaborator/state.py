@@ -7,12 +7,12 @@ A result that is lost or late therefore never advances the state.
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.state_files import read_state, write_state
 
-_FILE = re.compile(r"rounds/(\d+)\.safetensors.*")
+_FILE = re.compile(r"\w+/(\d+)\.safetensors.*")
 
 
 class StateLost(Exception):
@@ -20,14 +20,16 @@ class StateLost(Exception):
 
 
 class SiteState:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, kind: Literal["rounds", "residuals"]) -> None:
+        """The learner's state is kept in `rounds`, and the upload codec's in `residuals`."""
         self._folder = Folder(folder)
+        self._kind = kind
 
     def load(self, round: int) -> dict[str, Any]:
         if round == 0:
             return {}
         try:
-            return read_state(self._folder.path(_name(round)))
+            return read_state(self._folder.path(self._name(round)))
         except (OSError, ValueError):
             raise StateLost(
                 f"StateLost: the state that this site saved in round {round} is missing or damaged in "
@@ -36,15 +38,13 @@ class SiteState:
 
     def save(self, round: int, state: Mapping[str, Any], committed_round: int) -> None:
         """Keeps one file from before `committed_round`, in case the aggregator falls back a commit."""
-        self._folder.put(_name(round), lambda path: write_state(path, state))
-        files = [
-            (int(found[1]), found[0]) for found in map(_FILE.fullmatch, self._folder.names("rounds")) if found
-        ]
+        self._folder.put(self._name(round), lambda path: write_state(path, state))
+        names = self._folder.names(self._kind)
+        files = [(int(found[1]), found[0]) for found in map(_FILE.fullmatch, names) if found]
         spare = max((number for number, _ in files if number < committed_round), default=0)
         for number, name in files:
             if number not in (round, committed_round, spare):
                 self._folder.delete(name)
 
-
-def _name(round: int) -> str:
-    return f"rounds/{round:08d}.safetensors"
+    def _name(self, round: int) -> str:
+        return f"{self._kind}/{round:08d}.safetensors"

@@ -28,14 +28,15 @@ def main(socket_descriptor: int, inbox_descriptor: int, outbox_descriptor: int) 
     executor = None
     while work := pending.get():
         request, aborted = work
+        reply = b""
         if isinstance(request, Build):
             executor = Executor(request, inbox, outbox)
         elif executor:
-            done = executor.run(request, aborted.is_set)
-            try:
-                channel.sendall(DONE.dump_json(done) + b"\n")
-            except OSError:
-                break
+            reply = DONE.dump_json(executor.run(request, aborted.is_set))
+        try:
+            channel.sendall(reply + b"\n")
+        except OSError:
+            break
     if executor:
         executor.close()
 

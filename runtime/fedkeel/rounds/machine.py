@@ -3,31 +3,38 @@
 A run is a chain of steps, each ending in a commit:
 
     first step    one site makes model 0
-    round r       every site scores model r-1, then trains it; the updates become model r
-    closing step  every site scores the last model
+    round r       sites score model r-1, then train it; the updates become model r
+    closing step  sites score the last model
 
-The caller feeds in reports and carries out the effects that come back, in order:
+The caller feeds in events and carries out the effects that come back, in order:
 
     report() ... report()  ->  Fold ... Fold, then Adopt or Combine (the closing step goes to Commit)
+    deadline_passed()      ->  the same closing effect, if enough results are in
     model_ready()          ->  Commit
     committed()            ->  the next step's tasks appear in orders_for(), or `ending` is set
+    close_if_due()         ->  Commit, if that step has no tasks
+
+When a step closes early, its open tasks leave orders_for(), which makes the sites abort them. When patience
+runs out at model r-1, round r's training is dropped in the same way, and the step goes to Commit.
 
 Nothing of a step is visible before `committed`, so a machine built from the last commit's Progress
 carries on as if nothing had happened. Updates are released in the order of site names, so the
 order of arrival cannot reach the model.
 """
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from fedkeel.aggregation.round import Round
-from fedkeel.aggregation.schedules import scheduled_rate
+from fedkeel.rounds.endings import Ending, failure, success
+from fedkeel.rounds.orders import next_orders
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.scoring import choose_best, weighted_means
+from fedkeel.rounds.scoring import weighted_means, with_scores
 from fedkeel.rounds.step import Step
-from fedkeel.rounds.tasks import Kind, Order, Report, Verdict, task_seed
+from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.status.history import HistoryLine
+from fedkeel.status.history import HistoryLine, ScoredTask, SiteResult
 
 
 @dataclass(frozen=True)
@@ -63,26 +70,23 @@ class Commit:
 Effect = Adopt | Fold | Combine | Commit
 
 
-@dataclass(frozen=True)
-class Ending:
-    succeeded: bool
-    reason: str
-    message: str
-
-
 class RoundMachine:
+    """`model_id` names the newest model: the committed one, or before that the one from `initialModel`."""
+
     def __init__(
         self, spec: FederationSpec, now: float, progress: Progress | None = None, model_id: str = ""
     ) -> None:
         self._spec = spec
         self._members = members(spec)
-        self._sites = list(self._members)
+        self._first_site = next(iter(self._members))
         self._started_at = now
         self._counted: dict[tuple[str, Kind], Order] = {}
+        self._cut_off: dict[str, int] = {}
         self._proposed: Progress | None = None
+        self._model_id = model_id
         self.progress = progress
         self.ending: Ending | None = None
-        self._step = self._open_step(model_id)
+        self._step = self._open_step()
 
     def orders_for(self, site: str) -> tuple[Order, ...]:
         """The site's open tasks, in the order in which to do them."""
@@ -93,6 +97,15 @@ class RoundMachine:
         if order in self.orders_for(site):
             return Verdict.COUNTED
         return Verdict.DUPLICATE if self._counted.get((site, order.kind)) == order else Verdict.LATE
+
+    def was_cut_off(self, site: str, order: Order) -> bool:
+        """Whether this round, or a later one, has closed without the site's update."""
+        return order.round <= self._cut_off.get(site, 0)
+
+    @property
+    def overdue_shortfall(self) -> int:
+        """How many results keep a round open past its deadline."""
+        return self._step.shortfall() if self._step.overdue and not self._step.closed else 0
 
     def transferred(self, *, bytes_up: int = 0, bytes_down: int = 0) -> None:
         self._step.bytes_up += bytes_up
@@ -106,21 +119,38 @@ class RoundMachine:
         self._counted[site, order.kind] = order
         step.record(site, report)
         if failures := step.failures_if_hopeless(order.kind):
-            self.ending = _failure(failures)
+            self.ending = failure(failures, step.asked(order.kind), self._spec.participation.min_results)
             return []
         effects: list[Effect] = [Fold(r.order.round, name, r.weight) for name, r in step.release_updates()]
-        if not step.open:
-            effects.append(self._close_step())
-        return effects
+        if order.kind is Kind.EVALUATE and step.has_ended(Kind.EVALUATE) and self._final_progress():
+            return [*effects, self._close_step()]
+        return effects + self.close_if_due()
+
+    def deadline_passed(self, connected: Set[str]) -> list[Effect]:
+        """In the first step, a connected site takes over from an absent one, and the time runs again."""
+        if self.progress is not None:
+            self._step.overdue = True
+        elif self._step.open and connected and self._first_site not in connected:
+            self._first_site = min(connected)
+            self._step = self._open_step()
+        return self.close_if_due()
+
+    def close_if_due(self) -> list[Effect]:
+        has_begun = self.progress is not None or self._step.asked(Kind.INITIALIZE)
+        return [self._close_step()] if has_begun and not self.ending and self._step.is_due() else []
 
     def model_ready(self, now: float, note: str | None = None) -> Commit:
         """The new model exists. `note` says why, if it is only a copy of the one before."""
-        trained = self._step.results(Kind.TRAIN)
+        trained, tuned = self._step.results(Kind.TRAIN), self._step.tuned_results()
+        sites: dict[str, dict[ScoredTask, SiteResult]] = {s: {"train": r} for s, r in trained.items()}
+        for site, result in tuned.items():
+            sites[site]["locallyTuned"] = result
         before = self.progress and self._with_scores(self.progress)
         line = HistoryLine(
             round=before.round + 1 if before else 0,
             train=weighted_means(trained.values()),
-            sites={site: {"train": result} for site, result in trained.items()},
+            locally_tuned=weighted_means(tuned.values()) or None,
+            sites=sites,
             bytes_up=self._step.bytes_up,
             seconds=round(now - self._started_at, 6),
             note=note,
@@ -144,77 +174,40 @@ class RoundMachine:
     def committed(self, model_id: str) -> None:
         if self._proposed is None:
             raise RuntimeError("committed() was called with no Commit outstanding")
-        self.progress, self._proposed = self._proposed, None
-        self._step = self._open_step(model_id)
+        self.progress, self._proposed, self._model_id = self._proposed, None, model_id
+        self._step = self._open_step()
 
-    def _open_step(self, model_id: str) -> Step:
-        progress, learner = self.progress, self._spec.learner
-        if progress is None:
-            return Step({self._sites[0]: [Order(Kind.INITIALIZE, 0)]}, learner.max_attempts)
-        wanted = [] if progress.scored else [(Kind.EVALUATE, progress.round)]
-        if progress.round < self._spec.rounds:
-            wanted.append((Kind.TRAIN, progress.round + 1))
-        if not wanted:
-            plural = "" if progress.round == 1 else "s"
-            self.ending = Ending(True, "RoundsCompleted", f"Completed {progress.round} round{plural}")
-        rate = learner.learning_rate and scheduled_rate(
-            learner.learning_rate, learner.schedule, progress.step
-        )
-        orders = {
-            site: [
-                Order(
-                    kind,
-                    number,
-                    model_id=model_id,
-                    seed=task_seed(self._spec.seed, number, site, kind),
-                    learning_rate=rate,
-                    state_round=progress.state_rounds.get(site, 0),
-                    site_count=member.count,
-                )
-                for kind, number in wanted
-            ]
-            for site, member in self._members.items()
-        }
-        return Step(orders, learner.max_attempts)
+    def _open_step(self) -> Step:
+        spec = self._spec
+        if self.progress is None:
+            first = {self._first_site: [Order(Kind.INITIALIZE, 0, model_id=self._model_id)]}
+            return Step({} if spec.initial_model and not self._model_id else first, spec)
+        self.ending = success(spec, self.progress)
+        return Step(next_orders(spec, self._members, self.progress, self._model_id), spec)
 
     def _close_step(self) -> Effect:
+        self._step.close()
         if self.progress is None:
-            return Adopt(self._sites[0])
-        if trained := self._step.reports[Kind.TRAIN]:
-            weights = {site: report.weight for site, report in sorted(trained.items()) if report.weight > 0}
-            metrics = {site: trained[site].metrics for site in weights}
-            return Combine(Round(self.progress.round + 1, self.progress.step, weights, metrics))
-        return self._propose(self._with_scores(self.progress))
+            return Adopt(self._first_site)
+        if final := self._final_progress():
+            return self._propose(final)
+        trained, number = self._step.reports[Kind.TRAIN], self.progress.round + 1
+        self._cut_off |= {site: number for site in trained if trained[site].outcome is Outcome.LATE}
+        weights = {site: report.weight for site, report in sorted(trained.items()) if report.weight > 0}
+        metrics = {site: trained[site].metrics for site in weights}
+        return Combine(Round(number, self.progress.step, weights, metrics))
+
+    def _final_progress(self) -> Progress | None:
+        """The progress with this step's scores, if the run ends with them."""
+        scored = self.progress and self._with_scores(self.progress)
+        return scored if scored and success(self._spec, scored) else None
 
     def _with_scores(self, progress: Progress) -> Progress:
         if progress.scored:
             return progress
-        results, sites = self._step.results(Kind.EVALUATE), dict(progress.line.sites)
-        for site, result in results.items():
-            sites[site] = {**sites.get(site, {}), "evaluate": result}
-        line = progress.line.model_copy(
-            update={
-                "evaluate": weighted_means(results.values()),
-                "sites": sites,
-                "bytes_down": self._step.bytes_down,
-            }
-        )
-        return choose_best(
-            progress.model_copy(update={"line": line, "scored": True}), self._spec.evaluation.best
-        )
+        step = self._step
+        return with_scores(progress, step.results(Kind.EVALUATE), step.bytes_down, self._spec.evaluation.best)
 
     def _propose(self, progress: Progress) -> Commit:
         self._proposed = progress
         return Commit(progress)
-
-
-def _failure(failures: list[tuple[str, Report]]) -> Ending:
-    site, report = failures[0]
-    order = report.order
-    who = site if len(failures) == 1 else f"{site} and {len(failures) - 1} more"
-    attempts = f"{order.attempt} attempt{'' if order.attempt == 1 else 's'}"
-    if order.kind is Kind.INITIALIZE:
-        return Ending(False, "NoInitialModel", f"{site} failed {attempts} at {order}: {report.message}")
-    return Ending(
-        False, "NoResults", f"No site succeeded in {order}; {who} failed {attempts}: {report.message}"
-    )

@@ -13,6 +13,9 @@ class Progress(Record):
     best: Best | None = None
     best_gaps: int = 0
     """How many sites failed to score the best model."""
+    scores_since_best: int = 0
+    earlier_scores: HistoryLine | None = None
+    """The newest line with scores, while that is older than `last_scored`."""
     state_rounds: dict[str, int] = {}
     """By site, the last round whose saved state counts."""
 
@@ -28,3 +31,7 @@ class Progress(Record):
     def last_scored(self) -> HistoryLine | None:
         """The newest history line that will not change again."""
         return self.line if self.scored else self.previous
+
+    @property
+    def newest_scores(self) -> HistoryLine | None:
+        return self.earlier_scores or self.last_scored

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.tasks import Outcome
@@ -29,11 +29,31 @@ def weighted_means(results: Collection[SiteResult]) -> dict[str, float]:
     return means
 
 
-def choose_best(progress: Progress, rule: BestRule | None) -> Progress:
+def with_scores(
+    progress: Progress, results: Mapping[str, SiteResult], bytes_down: int, rule: BestRule | None
+) -> Progress:
+    """Finish the newest model's history line. `results` is empty for a model that is not scored."""
+    sites, before = dict(progress.line.sites), progress.newest_scores
+    for site, result in results.items():
+        sites[site] = {**sites.get(site, {}), "evaluate": result}
+    means = weighted_means(results.values())
+    line = progress.line.model_copy(update={"evaluate": means, "sites": sites, "bytes_down": bytes_down})
+    was_tried = any(result.outcome != Outcome.LATE for result in results.values())
+    changes = {
+        "line": line,
+        "scored": True,
+        "earlier_scores": before if before and before.evaluate and not means else None,
+        "scores_since_best": progress.scores_since_best + was_tried,
+    }
+    return _choose_best(progress.model_copy(update=changes), rule)
+
+
+def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:
     """Let the newest model, now scored, challenge the best. The first score fixes the metric.
 
     A mean that leaves a site out can flatter, as when the model has diverged on that site's data. So
     the model with fewer such gaps wins, and with as many, the newer one only if it is strictly better.
+    A late score is no gap: it says nothing of the model, and one dead site would fix the best for ever.
     """
     best, line = progress.best, progress.line
     candidates = (best.metric,) if best else (rule.metric,) if rule else _DEFAULT_METRICS
@@ -46,7 +66,7 @@ def choose_best(progress: Progress, rule: BestRule | None) -> Progress:
     if best and (progress.best_gaps, sign * best.value) <= (gaps, sign * value):
         return progress
     winner = Best(round=line.round, metric=metric, goal=goal, value=value)
-    return progress.model_copy(update={"best": winner, "best_gaps": gaps})
+    return progress.model_copy(update={"best": winner, "best_gaps": gaps, "scores_since_best": 0})
 
 
 def _is_gap(result: SiteResult, metric: str) -> bool:

@@ -11,6 +11,8 @@ def screen(report: Report) -> Report:
     """Refuse a bad weight or bad metric names, leave out non-finite metrics, and bound the text."""
     if report.outcome is Outcome.UNSUPPORTED and report.order.kind is not Kind.EVALUATE:
         return Report(report.order, Outcome.REFUSED, message="only evaluation is optional")
+    if report.outcome is Outcome.LATE:
+        return Report(report.order, Outcome.REFUSED, message="only the aggregator can find a task late")
     if report.outcome is not Outcome.OK:
         return Report(
             report.order,
@@ -24,7 +26,11 @@ def screen(report: Report) -> Report:
     dropped = ", ".join(sorted(report.metrics.keys() - finite.keys()))
     message = f"metrics left out as NaN or infinite: {dropped}" if dropped else report.message
     return replace(
-        report, metrics=finite, message=printable(message[: limits.MAX_MESSAGE_CHARS]), traceback=""
+        report,
+        metrics=finite,
+        message=printable(message[: limits.MAX_MESSAGE_CHARS]),
+        traceback="",
+        tuned=screen(report.tuned) if report.tuned and report.order.score_tuned else None,
     )
 
 

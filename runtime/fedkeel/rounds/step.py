@@ -1,32 +1,39 @@
-"""The bookkeeping of one step: which tasks are open, and how the others ended."""
+"""The bookkeeping of one step: which tasks are open, how the others ended, and whether it may close."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.spec.participation import share_rounded_up
+from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import SiteResult
 
 
 class Step:
-    def __init__(self, orders: Mapping[str, Sequence[Order]], max_attempts: int) -> None:
-        self._max_attempts = max_attempts
+    def __init__(self, orders: Mapping[str, Sequence[Order]], spec: FederationSpec) -> None:
+        self._spec = spec
         self.open = {site: list(wanted) for site, wanted in orders.items() if wanted}
         self.reports: dict[Kind, dict[str, Report]] = {kind: {} for kind in Kind}
         self._asked = {
             kind: sorted(site for site in orders if any(order.kind is kind for order in orders[site]))
             for kind in Kind
         }
+        self._outcomes: Counter[tuple[Kind, Outcome]] = Counter()
         self._released = 0
+        self.overdue = False
+        self.closed = False
         self.bytes_up = 0
         self.bytes_down = 0
 
     def record(self, site: str, report: Report) -> None:
         """Settle the report's task, or reopen it as the next attempt."""
         order, orders = report.order, self.open[site]
-        if report.outcome.failed and order.attempt < self._max_attempts:
+        if report.outcome.failed and order.attempt < self._spec.learner.max_attempts:
             orders[orders.index(order)] = replace(order, attempt=order.attempt + 1)
             return
         self.reports[order.kind][site] = report
+        self._outcomes[order.kind, report.outcome] += 1
         orders.remove(order)
         if not orders:
             del self.open[site]
@@ -39,21 +46,68 @@ class Step:
             if reports[site].weight > 0:
                 yield site, reports[site]
 
+    def has_ended(self, kind: Kind) -> bool:
+        return len(self.reports[kind]) == len(self._asked[kind])
+
+    def shortfall(self) -> int:
+        """How many more results it takes before the step may close without the rest."""
+        if not self._asked[Kind.TRAIN]:
+            return max(0, 1 - self._answers(Kind.EVALUATE))
+        # Closing with too few for Krum would only waste the round.
+        enough = max(self._spec.participation.min_results, self._spec.aggregation.updates_to_compare)
+        return max(0, enough - self._answers(Kind.TRAIN))
+
+    def is_due(self) -> bool:
+        if self.closed or not self.open:
+            return not self.closed
+        fraction = self._spec.participation.close_at_fraction
+        # Scores and updates each need their share, or quick trainers would always cut off a holdout site.
+        have_shares = all(
+            self._answers(kind) >= share_rounded_up(fraction, len(self._asked[kind]) - self._excused(kind))
+            for kind in Kind
+        )
+        return not self.shortfall() and (self.overdue or have_shares)
+
+    def close(self) -> None:
+        """What is still open is late."""
+        reason = "at its deadline" if self.overdue else "at closeAtFraction"
+        for site, orders in self.open.items():
+            for order in orders:
+                late = Report(order, Outcome.LATE, message=f"the round closed {reason}")
+                self.reports[order.kind][site] = late
+        self.open, self.closed = {}, True
+
     def failures_if_hopeless(self, kind: Kind) -> list[tuple[str, Report]]:
-        """The failed reports, in name order, if every task of this kind has ended and none succeeded."""
+        """The failed reports, in name order, if too few tasks of this kind can still succeed."""
         reports = self.reports[kind]
-        if len(reports) < len(self._asked[kind]) or any(r.outcome is Outcome.OK for r in reports.values()):
+        needed = self._spec.participation.min_results if kind is Kind.TRAIN else 1
+        if self._outcomes[kind, Outcome.OK] + len(self._asked[kind]) - len(reports) >= needed:
+            return []
+        if not self._excused(kind):
             return []
         return [(site, reports[site]) for site in sorted(reports) if reports[site].outcome.failed]
 
+    def asked(self, kind: Kind) -> int:
+        return len(self._asked[kind])
+
     def results(self, kind: Kind) -> dict[str, SiteResult]:
-        return {
-            site: SiteResult(
-                outcome=report.outcome,
-                weight=report.weight,
-                metrics=dict(report.metrics),
-                attempts=report.order.attempt,
-                message=report.message or None,
-            )
-            for site, report in sorted(self.reports[kind].items())
-        }
+        return {site: _result(report) for site, report in sorted(self.reports[kind].items())}
+
+    def tuned_results(self) -> dict[str, SiteResult]:
+        return {site: _result(r.tuned) for site, r in sorted(self.reports[Kind.TRAIN].items()) if r.tuned}
+
+    def _answers(self, kind: Kind) -> int:
+        return self._outcomes[kind, Outcome.OK] + self._outcomes[kind, Outcome.UNSUPPORTED]
+
+    def _excused(self, kind: Kind) -> int:
+        return len(self.reports[kind]) - self._answers(kind)
+
+
+def _result(report: Report) -> SiteResult:
+    return SiteResult(
+        outcome=report.outcome,
+        weight=report.weight,
+        metrics=dict(report.metrics),
+        attempts=report.order.attempt,
+        message=report.message or None,
+    )

@@ -21,10 +21,12 @@ class Outcome(StrEnum):
     EXCEPTION = "exception"
     REFUSED = "refused"
     """What the learner returned cannot be used."""
+    LATE = "late"
+    """The round closed first. The aggregator records this; no site reports it."""
 
     @property
     def failed(self) -> bool:
-        return self not in (Outcome.OK, Outcome.UNSUPPORTED)
+        return self not in (Outcome.OK, Outcome.UNSUPPORTED, Outcome.LATE)
 
 
 class Verdict(StrEnum):
@@ -50,6 +52,8 @@ class Order:
     """The last committed round in which this site saved state, or 0."""
     site_count: int = 1
     """The site's `count`. Work on a partition for another count must not be taken for this."""
+    score_tuned: bool = False
+    """Whether the site also scores the model that it has trained."""
 
     @property
     def model_round(self) -> int:
@@ -76,6 +80,8 @@ class Report:
     saved_state: bool = False
     message: str = ""
     traceback: str = ""
+    tuned: "Report | None" = None
+    """How scoring the trained model ended."""
 
     @property
     def has_tensors(self) -> bool:

@@ -124,6 +124,11 @@ class Aggregation(Section):
     )
     optimizer: Optimizer = Field(Optimizer(), description="How the model moves towards the combination.")
 
+    @property
+    def updates_to_compare(self) -> int:
+        """With fewer in a round, Krum cannot choose."""
+        return 0 if self.byzantine is None else 2 * self.byzantine + 3
+
     @model_validator(mode="after")
     def _fit_the_method(self) -> Self:
         _METHOD.check(self)

@@ -18,7 +18,7 @@ def frozen_changes(before: Section, after: Section, path: str = "spec") -> Itera
                 yield from _differences(_plain(old), _plain(new), where)
         elif isinstance(new, Section):
             yield from frozen_changes(old, new, where)
-        elif isinstance(new, list):
+        elif isinstance(new, list) and all(isinstance(entry, Section) for entry in new):
             earlier = {entry.name: entry for entry in old}
             for entry in new:
                 if entry.name in earlier:

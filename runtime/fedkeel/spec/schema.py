@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fedkeel import limits
 from fedkeel.spec.aggregation import Aggregation, Schedule
+from fedkeel.spec.compression import Compression
 from fedkeel.spec.fields import (
     LABEL_PATTERN,
     SUBDOMAIN_PATTERN,
@@ -19,6 +20,7 @@ from fedkeel.spec.fields import (
     Size,
     cel,
 )
+from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, Tasks, check_head_count
 
 GROUP = "fedkeel.io"
 VERSION = "v1alpha1"
@@ -34,8 +36,9 @@ _MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
 _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
 _TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
 _NO_RATE = "a schedule needs a learningRate to start from"
-_SITE_COUNT = "self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
-_KRUM = "Krum needs at least 2*byzantine + 3 sites, and selected + byzantine; add sites, or lower those"
+_SCHEMES = ("file://", "http://", "https://")
+_BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES)}"
+_UNSCORED = "patience and locallyTuned need a site that evaluates; give Evaluate to one, or remove them"
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 
 
@@ -83,7 +86,8 @@ class LearnerSpec(Section):
         3, ge=1, le=100, description="How often a site tries a task before it is excused from it."
     )
     state_storage: Annotated[StateStorage | None, Frozen(shapes_result=False)] = Field(
-        None, description="A claim per site, so that Result.state outlives the site's pod."
+        None,
+        description="A claim per site, so that Result.state outlives its pod. Automatic with error feedback.",
     )
     pod_template: FreeForm = Field(
         {}, description="Merged into every collaborator's pod. The container is named collaborator."
@@ -111,6 +115,7 @@ class Collaborator(Section):
     replicas: int | None = Field(
         None, ge=1, le=limits.MAX_SITES, description="Makes this many sites, named NAME-0, NAME-1, ..."
     )
+    tasks: Tasks = Field(["Train", "Evaluate"], description="What the site may be asked to do.")
     config: Annotated[FreeForm, Frozen()] = Field({}, description="Overlaid, key by key, on learner.config.")
     pod_template: FreeForm = Field({}, description="Merged into this site's pod, after learner.podTemplate.")
 
@@ -138,6 +143,15 @@ class Evaluation(Section):
     best: Annotated[BestRule | None, Frozen()] = Field(
         None, description="How the best model is chosen. Default: by accuracy if reported, else by loss."
     )
+    every_rounds: Annotated[int, Frozen()] = Field(
+        1, ge=1, le=limits.MAX_ROUNDS, description="Models 0, N, 2N, ... and the last one are scored."
+    )
+    patience: Annotated[int | None, Frozen()] = Field(
+        None, ge=1, le=limits.MAX_ROUNDS, description="Stop when this many scores in a row are not the best."
+    )
+    locally_tuned: Annotated[bool, Frozen()] = Field(
+        False, description="Whether a site also scores the model that it has just trained."
+    )
 
 
 class AggregatorSpec(Section):
@@ -150,14 +164,39 @@ class AggregatorSpec(Section):
     )
 
 
+class InitialModel(Section):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (f"!self.url.contains('://') || {list(_SCHEMES)}.exists(s, self.url.startsWith(s))", _BAD_SCHEME)
+        )
+    )
+
+    url: str = Field(
+        min_length=1,
+        max_length=limits.MAX_URL_CHARS,
+        description="A safetensors file: an http(s) or file URL, or a path from the code's folder.",
+    )
+
+    @property
+    def may_lie_with_the_code(self) -> bool:
+        return not self.url.startswith(("/", "file:///", "http://", "https://"))
+
+    @model_validator(mode="after")
+    def _know_the_scheme(self) -> Self:
+        if "://" in self.url and not self.url.startswith(_SCHEMES):
+            raise ValueError(_BAD_SCHEME)
+        return self
+
+
 class FederationSpec(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
+            *HEAD_COUNT_RULES,
             (
-                f"!has(self.aggregation.byzantine) || [{_SITE_COUNT}].all(n, [self.aggregation].all(a,"
-                " n >= 2 * a.byzantine + 3 && (!has(a.selected) || n >= a.selected + a.byzantine)))",
-                _KRUM,
-            )
+                "!(has(self.evaluation.patience) || self.evaluation.locallyTuned)"
+                " || self.collaborators.exists(c, 'Evaluate' in c.tasks)",
+                _UNSCORED,
+            ),
         )
     )
 
@@ -190,8 +229,15 @@ class FederationSpec(Section):
             ),
         },
     )
+    initial_model: Annotated[InitialModel | None, Frozen()] = Field(
+        None, description="Where model 0's values come from. Default: the first site's initial_model()."
+    )
     aggregation: Annotated[Aggregation, Frozen()] = Field(
         Aggregation(), description="How updates become the next model."
+    )
+    compression: Annotated[Compression, Frozen()] = Field(Compression(), description="How tensors travel.")
+    participation: Participation = Field(
+        Participation(), description="Who works in a round, and when it closes."
     )
     evaluation: Evaluation = Field(Evaluation(), description="How models are scored.")
     storage: Annotated[Storage, Frozen(shapes_result=False)] = Field(
@@ -200,14 +246,24 @@ class FederationSpec(Section):
     aggregator: AggregatorSpec = Field(AggregatorSpec(), description="The aggregator's pod.")
 
     @property
+    def site_claim(self) -> StateStorage | None:
+        return self.learner.state_storage or (StateStorage() if self.compression.keeps_site_state else None)
+
+    @property
     def site_count(self) -> int:
         return sum(entry.replicas or 1 for entry in self.collaborators)
 
     @model_validator(mode="after")
-    def _have_sites_enough_for_krum(self) -> Self:
-        byzantine, selected = self.aggregation.byzantine, self.aggregation.selected or 1
-        if byzantine is not None and self.site_count < max(2 * byzantine + 3, selected + byzantine):
-            raise ValueError(_KRUM)
+    def _have_sites_enough(self) -> Self:
+        rule, evaluation = self.aggregation, self.evaluation
+        check_head_count(
+            [(entry.replicas or 1, entry.tasks) for entry in self.collaborators],
+            self.participation,
+            max(rule.updates_to_compare, (rule.selected or 0) + (rule.byzantine or 0)),
+        )
+        is_scored = any("Evaluate" in entry.tasks for entry in self.collaborators)
+        if (evaluation.patience or evaluation.locally_tuned) and not is_scored:
+            raise ValueError(_UNSCORED)
         return self
 
     @field_validator("collaborators")

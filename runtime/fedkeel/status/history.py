@@ -19,7 +19,7 @@ class Record(BaseModel):
         return self.model_dump_json(by_alias=True, exclude_none=True)
 
 
-ScoredTask = Literal["train", "evaluate"]
+ScoredTask = Literal["train", "evaluate", "locallyTuned"]
 
 
 class SiteResult(Record):
@@ -38,11 +38,17 @@ class HistoryLine(Record):
     round: int
     train: dict[str, float] = {}
     evaluate: dict[str, float] = {}
+    locally_tuned: dict[str, float] | None = None
     sites: dict[str, dict[ScoredTask, SiteResult]] = {}
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0
     note: str | None = None
+
+    def means(self, task: ScoredTask) -> dict[str, float]:
+        return {"train": self.train, "evaluate": self.evaluate, "locallyTuned": self.locally_tuned or {}}[
+            task
+        ]
 
 
 class Best(Record):

@@ -1,4 +1,8 @@
-"""The stored format. docs/architecture.md describes it; a change needs a new version and a migration."""
+"""The stored format. docs/architecture.md describes it.
+
+A field whose absence means what it meant before may be added. Any other change needs a new version and a
+migration.
+"""
 
 import json
 import zlib
@@ -24,7 +28,7 @@ class ModelFile(Record):
 
     @property
     def content_id(self) -> str:
-        return f"{self.round}-{self.crc32:08x}"
+        return content_id(self.round, self.crc32)
 
 
 class Setup(Record):
@@ -40,7 +44,7 @@ class CommitRecord(Record):
     model: ModelFile
     best_model: ModelFile | None = None
     state: str | None = None
-    """The file of the server optimizer's and a custom rule's state. It holds its own checksum."""
+    """The file of the optimizer's and a custom rule's state, and of the download's residuals."""
     progress: Progress
 
     def file_names(self) -> set[str]:
@@ -64,6 +68,11 @@ def unseal(content: bytes) -> Any:
         case {"format": 1, "crc32": crc32, "body": body} if crc32 == _json_crc32(body):
             return body
     raise ValueError("its checksum does not match")
+
+
+def content_id(round: int, crc32: int) -> str:
+    """Part of the protocol: a site checks against it a model that it has rebuilt from a delta."""
+    return f"{round}-{crc32:08x}"
 
 
 def model_crc32(layout: Layout, model: Mapping[str, Array]) -> int:

@@ -7,7 +7,11 @@ AGGREGATOR = "fedkeel:aggregator"
 
 MODEL = "model"
 TRAINED = "trained"
+AGGREGATED = "aggregated"
+DELTA = "delta"
 COMPRESSED = "compressed"
+LOSSY_COMPRESSED = "lossy_compressed"
+LOSSY_DECOMPRESSED = "lossy_decompressed"
 
 
 class TensorKey(NamedTuple):

@@ -1,5 +1,6 @@
 """Room for updates that wait their turn: memory up to a budget, then scratch files."""
 
+import threading
 import weakref
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from fedkeel.tensors.stored import FileRegion, MemoryRegion, Region
 
 
 class Staging:
-    """A region is given back when its last tensor is dropped, from any thread. One thread allocates.
+    """A region is given back when its last tensor is dropped. Thread-safe.
 
     Buffers are reused because writing to fresh pages is several times slower than to warm ones.
     """
@@ -19,16 +20,18 @@ class Staging:
         self._unspent_bytes = budget_bytes
         self._scratch = scratch
         self._idle: dict[int, list[Bytes]] = {}
+        self._lock = threading.Lock()
 
     def allocate(self, nbytes: int) -> Region:
-        idle = self._idle.setdefault(nbytes, [])
-        if idle:
-            buffer = idle.pop()
-        elif nbytes <= self._unspent_bytes:
-            self._unspent_bytes -= nbytes
-            buffer = np.empty(nbytes, np.uint8)
-        else:
-            return FileRegion(self._scratch)
+        with self._lock:
+            idle = self._idle.setdefault(nbytes, [])
+            if idle:
+                buffer = idle.pop()
+            elif nbytes <= self._unspent_bytes:
+                self._unspent_bytes -= nbytes
+                buffer = np.empty(nbytes, np.uint8)
+            else:
+                return FileRegion(self._scratch)
         region = MemoryRegion(buffer)
         weakref.finalize(region, idle.append, buffer)
         return region

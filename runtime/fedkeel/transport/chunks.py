@@ -11,11 +11,12 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fedkeel import limits
+from fedkeel.codec.deltas import Bases, implied_envelope, receiver
 from fedkeel.codec.pipeline import Decoder
 from fedkeel.codec.tensor_codec import Encoded, Envelope, TensorCodec
 from fedkeel.rounds.tasks import Report
 from fedkeel.tensors.dtypes import Bytes, TensorError, as_bytes, is_finite
-from fedkeel.tensors.key import TensorKey
+from fedkeel.tensors.key import DELTA, TensorKey
 from fedkeel.tensors.layout import ALIGNMENT, Layout, TensorInfo, aligned
 from fedkeel.tensors.stored import Region, StoredTensor
 from fedkeel.transport import federation_pb2 as pb
@@ -36,10 +37,12 @@ class Chunk:
 
 def pack(tensors: Sequence[Encoded], report: Report | None = None) -> Iterator[bytes]:
     """Yield serialized chunks. If there are several, the first holds no data."""
-    headers = [_write_header(tensor.envelope) for tensor in tensors]
+    delta_bytes = [len(tensor.payload) * (DELTA in tensor.envelope.key.tags) for tensor in tensors]
+    headers = [] if any(delta_bytes) else [_write_header(tensor.envelope) for tensor in tensors]
     first = pb.Chunk(
         report=write_report(report) if report else None,
-        tensor_count=len(headers),
+        tensor_count=len(tensors),
+        delta_bytes=delta_bytes if any(delta_bytes) else None,
         headers=headers[:_HEADERS_PER_CHUNK],
     ).SerializeToString()
     if len(headers) <= _HEADERS_PER_CHUNK and sum(aligned(len(t.payload)) for t in tensors) <= CHUNK_BYTES:
@@ -67,8 +70,9 @@ class Unpacker:
     """Checks and decodes tensors as they arrive. Nothing is allocated until the headers have passed.
 
     `expected_key` gives the key that a tensor must have once decoded. With `expected_layout`, the
-    names, types and shapes must match it. With `watch_values`, `non_finite` names the tensors that hold
-    NaN or infinity. That is not raised, because gRPC loses an answer sent while the peer is still writing.
+    names, types and shapes must match it. Deltas are added to what `bases` finds. With `watch_values`,
+    `non_finite` names the tensors that hold NaN or infinity. `feed` raises neither for that nor for a
+    damaged payload, because gRPC loses an answer sent while the peer is still writing.
     """
 
     def __init__(
@@ -78,16 +82,20 @@ class Unpacker:
         expected_layout: Layout | None,
         allocate: Callable[[int], Region],
         *,
+        bases: Bases | None = None,
         watch_values: bool,
     ) -> None:
         self._codec = codec
         self._expected_key = expected_key
         self._expected_layout = expected_layout
         self._allocate = allocate
+        self._bases = bases
         self._watch_values = watch_values
         self.non_finite: set[str] = set()
         self._count = 0
+        self._envelopes: list[Envelope] = []
         self._incoming: list[_Incoming] = []
+        self._damage: str | None = None
         self._position = 0
         self._layout: Layout | None = None
         self._region: Region | None = None
@@ -101,6 +109,8 @@ class Unpacker:
             self._count = chunk.fields.tensor_count
             if not 0 < self._count <= limits.MAX_TENSORS:
                 raise TensorError(f"a model has 1 to {limits.MAX_TENSORS} tensors, not {self._count}")
+            if chunk.fields.delta_bytes:
+                self._take_sizes(chunk.fields.delta_bytes)
         elif not chunk.fields.headers and not len(chunk.data):
             raise ProtocolError("a chunk holds neither headers nor data")
         if chunk.fields.headers:
@@ -111,50 +121,72 @@ class Unpacker:
     def result(self) -> tuple[Layout, list[StoredTensor]]:
         if self._layout is None or not self.complete:
             raise ProtocolError("the stream ended before the last tensor")
+        if self._damage:
+            raise TensorError(self._damage)
         region = self._region or self._allocate(self._layout.nbytes)
         return self._layout, [
             StoredTensor(t.info, region, self._layout.offsets[t.info.name]) for t in self._incoming
         ]
 
     def _take_headers(self, headers: Sequence[pb.TensorHeader]) -> None:
-        if len(self._incoming) + len(headers) > self._count:
+        if len(self._envelopes) + len(headers) > self._count:
             raise ProtocolError(f"there are more headers than the {self._count} announced")
         for header in headers:
             info = TensorInfo(header.name, header.dtype, tuple(header.shape), header.buffer)
-            expected = self._expected_key(info.name)
-            sent = expected._replace(tags=frozenset(header.tags))
-            key, decoder = self._codec.decompress(Envelope(sent, info, header.pipeline, header.payload_bytes))
-            if key != expected:
-                raise TensorError(
-                    f"tensor {info.name!r} is tagged {sorted(key.tags)!s:.80}, not {sorted(expected.tags)}"
-                )
-            self._incoming.append(_Incoming(info, decoder, header.payload_bytes))
-        if len(self._incoming) == self._count:
-            layout = Layout(tensor.info for tensor in self._incoming)
-            if self._expected_layout:
-                self._expected_layout.require_same(layout)
-            self._layout = layout
-            self._skip_finished()
+            key = self._expected_key(info.name)._replace(tags=frozenset(header.tags))
+            self._envelopes.append(Envelope(key, info, header.pipeline, header.payload_bytes))
+        if len(self._envelopes) == self._count:
+            self._open_tensors()
+
+    def _take_sizes(self, delta_bytes: Sequence[int]) -> None:
+        if self._expected_layout is None:
+            raise TensorError("the tensors are deltas, and there is no model to add them to")
+        if not len(delta_bytes) == self._count == len(self._expected_layout):
+            raise TensorError(f"the model has {len(self._expected_layout)} tensors, not {len(delta_bytes)}")
+        self._envelopes = [
+            implied_envelope(self._codec, self._expected_key(info.name), info, nbytes)
+            for info, nbytes in zip(self._expected_layout, delta_bytes, strict=True)
+        ]
+        self._open_tensors()
+
+    def _open_tensors(self) -> None:
+        layout = Layout(envelope.info for envelope in self._envelopes)
+        if self._expected_layout:
+            self._expected_layout.require_same(layout)
+        for envelope in self._envelopes:
+            decoder = receiver(self._codec, envelope, self._expected_key(envelope.info.name), self._bases)
+            offset = layout.offsets[envelope.info.name]
+            self._incoming.append(_Incoming(envelope.info, decoder, envelope.payload_bytes, offset))
+        self._layout = layout
+        self._skip_finished()
 
     def _take_data(self, data: Bytes) -> None:
         if self._layout is None or len(data) % ALIGNMENT:
             raise ProtocolError(f"data must follow all headers, in multiples of {ALIGNMENT} bytes")
-        self._region = self._region or self._allocate(self._layout.nbytes)
         while len(data):
             if self.complete:
                 raise ProtocolError("there is data after the last tensor")
             tensor = self._incoming[self._position]
             piece = data[: tensor.payload_bytes_left]
-            values = tensor.decoder(piece)
-            if self._watch_values and not is_finite(values):
-                self.non_finite.add(tensor.info.name)
-            self._region.write(
-                self._layout.offsets[tensor.info.name] + tensor.bytes_written, as_bytes(values)
-            )
-            tensor.bytes_written += values.nbytes
+            if not self._damage:
+                self._decode(tensor, piece, self._layout)
             tensor.payload_bytes_left -= len(piece)
             data = data[aligned(len(piece)) :]
             self._skip_finished()
+
+    def _decode(self, tensor: "_Incoming", piece: Bytes, layout: Layout) -> None:
+        try:
+            values = tensor.decoder(piece)
+        except TensorError as error:
+            self._damage = str(error)
+            return
+        if not len(values):
+            return
+        if self._watch_values and not is_finite(values):
+            self.non_finite.add(tensor.info.name)
+        self._region = self._region or self._allocate(layout.nbytes)
+        self._region.write(tensor.offset, as_bytes(values))
+        tensor.offset += values.nbytes
 
     def _skip_finished(self) -> None:
         while self._position < self._count and not self._incoming[self._position].payload_bytes_left:
@@ -166,7 +198,8 @@ class _Incoming:
     info: TensorInfo
     decoder: Decoder
     payload_bytes_left: int
-    bytes_written: int = 0
+    offset: int
+    """Where in the region its next elements go."""
 
 
 def _write_header(envelope: Envelope) -> pb.TensorHeader:

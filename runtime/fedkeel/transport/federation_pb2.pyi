@@ -7,10 +7,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class JoinRequest(_message.Message):
-    __slots__ = ("protocol_version",)
+    __slots__ = ("protocol_version", "features")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
-    def __init__(self, protocol_version: _Optional[int] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol_version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Directive(_message.Message):
     __slots__ = ("welcome", "assignment", "stop")
@@ -23,16 +25,18 @@ class Directive(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("index", "count", "seed", "config_json")
+    __slots__ = ("index", "count", "seed", "config_json", "compression_json")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_JSON_FIELD_NUMBER: _ClassVar[int]
     index: int
     count: int
     seed: int
     config_json: str
-    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ...) -> None: ...
+    compression_json: str
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ..., compression_json: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("orders", "aggregator_id")
@@ -49,7 +53,7 @@ class Stop(_message.Message):
     def __init__(self, message: _Optional[str] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count")
+    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned")
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +62,7 @@ class Order(_message.Message):
     LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
     STATE_ROUND_FIELD_NUMBER: _ClassVar[int]
     SITE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    SCORE_TUNED_FIELD_NUMBER: _ClassVar[int]
     kind: str
     round: int
     attempt: int
@@ -66,10 +71,11 @@ class Order(_message.Message):
     learning_rate: float
     state_round: int
     site_count: int
-    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ...) -> None: ...
+    score_tuned: bool
+    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback")
+    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +90,7 @@ class Report(_message.Message):
     SAVED_STATE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    TUNED_FIELD_NUMBER: _ClassVar[int]
     order: Order
     outcome: str
     weight: float
@@ -91,25 +98,30 @@ class Report(_message.Message):
     saved_state: bool
     message: str
     traceback: str
-    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ...) -> None: ...
+    tuned: Report
+    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("model_id",)
+    __slots__ = ("model_id", "held_model_id")
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    HELD_MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     model_id: str
-    def __init__(self, model_id: _Optional[str] = ...) -> None: ...
+    held_model_id: str
+    def __init__(self, model_id: _Optional[str] = ..., held_model_id: _Optional[str] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("report", "tensor_count", "headers", "data")
+    __slots__ = ("report", "tensor_count", "headers", "delta_bytes", "data")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
+    DELTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     report: Report
     tensor_count: int
     headers: _containers.RepeatedCompositeFieldContainer[TensorHeader]
+    delta_bytes: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., tensor_count: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., tensor_count: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., delta_bytes: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
     __slots__ = ("name", "dtype", "shape", "buffer", "tags", "pipeline", "payload_bytes")

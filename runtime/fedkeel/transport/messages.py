@@ -1,13 +1,17 @@
 """Converts between the round machine's vocabulary and the protocol's messages."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
+from fedkeel.spec.compression import Compression
 from fedkeel.transport import federation_pb2 as pb
 
 PROTOCOL_VERSION = 1
+COMPRESSION = "compression"
+LOCALLY_TUNED = "locallyTuned"
+FEATURES = (COMPRESSION, LOCALLY_TUNED)
 AGGREGATOR_SERVICE = "fedkeel.v1.Aggregator"
 CONTROL_SERVICE = "fedkeel.v1.Control"
 SITE_HEADER = "fedkeel-site"
@@ -30,6 +34,7 @@ class Welcome:
     count: int
     seed: int
     config: dict[str, Any]
+    compression: Compression
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,9 @@ class Receipt:
 
 def write_directive(directive: Directive) -> pb.Directive:
     match directive:
-        case Welcome(index, count, seed, config):
+        case Welcome(index, count, seed, config, compression):
             welcome = pb.Welcome(index=index, count=count, seed=seed, config_json=json.dumps(config))
+            welcome.compression_json = compression.model_dump_json(by_alias=True, exclude_defaults=True)
             return pb.Directive(welcome=welcome)
         case Assignment(orders, aggregator_id):
             assignment = pb.Assignment(orders=map(_write_order, orders), aggregator_id=aggregator_id)
@@ -69,7 +75,9 @@ def read_directive(message: pb.Directive) -> Directive:
     match message.WhichOneof("kind"):
         case "welcome":
             welcome = message.welcome
-            return Welcome(welcome.index, welcome.count, welcome.seed, json.loads(welcome.config_json))
+            compression = Compression.model_validate_json(welcome.compression_json or "{}")
+            config = json.loads(welcome.config_json)
+            return Welcome(welcome.index, welcome.count, welcome.seed, config, compression)
         case "assignment":
             assignment = message.assignment
             return Assignment(tuple(map(_read_order, assignment.orders)), assignment.aggregator_id)
@@ -87,14 +95,22 @@ def write_report(report: Report) -> pb.Report:
         saved_state=report.saved_state,
         message=report.message,
         traceback=report.traceback,
+        tuned=write_report(report.tuned) if report.tuned else None,
     )
 
 
 def read_report(message: pb.Report) -> Report:
+    report = _read_report(message, _read_order(message.order))
+    if not message.HasField("tuned"):
+        return report
+    return replace(report, tuned=_read_report(message.tuned, Order(Kind.EVALUATE, report.order.round)))
+
+
+def _read_report(message: pb.Report, order: Order) -> Report:
     if message.outcome not in set(Outcome):
         raise ProtocolError(f"a report has the unknown outcome {message.outcome!r:.40}")
     return Report(
-        _read_order(message.order),
+        order,
         Outcome(message.outcome),
         weight=message.weight,
         metrics=dict(message.metrics),
@@ -133,4 +149,5 @@ def _read_order(message: pb.Order) -> Order:
         message.learning_rate if message.HasField("learning_rate") else None,
         message.state_round,
         message.site_count,
+        message.score_tuned,
     )

@@ -39,13 +39,14 @@ class SiteClient:
             await asyncio.wait_for(self._channel.channel_ready(), timeout_seconds)
 
     async def join(self) -> AsyncIterator[messages.Directive]:
-        request = pb.JoinRequest(protocol_version=messages.PROTOCOL_VERSION)
+        request = pb.JoinRequest(protocol_version=messages.PROTOCOL_VERSION, features=messages.FEATURES)
         with translated_errors():
             async for directive in self._join(request, metadata=self._metadata):
                 yield messages.read_directive(directive)
 
-    async def download(self, model_id: str, unpacker: chunks.Unpacker) -> None:
-        call = self._download(pb.DownloadRequest(model_id=model_id), metadata=self._metadata)
+    async def download(self, model_id: str, unpacker: chunks.Unpacker, held_model_id: str = "") -> None:
+        request = pb.DownloadRequest(model_id=model_id, held_model_id=held_model_id)
+        call = self._download(request, metadata=self._metadata)
         try:
             with translated_errors():
                 async for content in call:

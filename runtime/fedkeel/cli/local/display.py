@@ -20,7 +20,7 @@ from rich.table import Column
 
 from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.schema import Federation
-from fedkeel.status.history import Best, HistoryLine
+from fedkeel.status.history import Best, HistoryLine, ScoredTask
 from fedkeel.status.live import RunStatus
 from fedkeel.storage.results import BEST, HISTORY, LAST
 
@@ -89,7 +89,7 @@ class Display:
                 self._next_round = line.round + 1
                 self._show_round(line)
             for name, tasks in line.sites.items():
-                if "train" in tasks and Outcome(tasks["train"].outcome).failed:
+                if "train" in tasks and tasks["train"].outcome != Outcome.OK:
                     self._missed.setdefault(name, {})[line.round] = tasks["train"].message
         for site in status.collaborators.sites:
             if site.problem:
@@ -129,9 +129,8 @@ class Display:
     def _show_round(self, line: HistoryLine) -> None:
         rounds = self._federation.spec.rounds
         parts = [f"round {line.round:>{len(str(rounds))}}/{rounds}"]
-        parts += [
-            f"{task}: {_numbers(m)}" for task, m in (("train", line.train), ("evaluate", line.evaluate)) if m
-        ]
+        tasks: tuple[ScoredTask, ...] = ("train", "locallyTuned", "evaluate")
+        parts += [f"{task}: {_numbers(line.means(task))}" for task in tasks if line.means(task)]
         self._say("  ".join([*parts, f"{line.seconds:.2f} s" if line.round else "initial model"]))
         if line.note:
             self.warn(line.note)

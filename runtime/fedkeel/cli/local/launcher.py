@@ -32,7 +32,9 @@ def launch(federation: Federation, code: Path, output: Path, metrics_port: int |
         display.warn("Stopped. Every completed round is saved, and the same command resumes the run.")
         return 128 + (number or signal.SIGINT)
     display.summarize(display.status)
-    return {"RoundsCompleted": 0, "FrozenFieldChanged": 2}.get(display.status.reason, 1)
+    if display.status.phase == "Succeeded":
+        return 0
+    return 2 if display.status.reason == "FrozenFieldChanged" else 1
 
 
 async def _until_signalled() -> int | None:

@@ -1,0 +1,91 @@
+"""A tensor's way from sender to receiver, the same in both directions.
+
+Under a lossy codec the sender encodes u = new - base + residual, and decodes it as the receiver will. What is
+still missing then, rounding to the tensor's type included, is the next residual.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedkeel.codec import lossless
+from fedkeel.codec.pipeline import Decoder
+from fedkeel.codec.tensor_codec import Encoded, Envelope, TensorCodec
+from fedkeel.tensors.dtypes import Array, Bytes, TensorError, is_finite
+from fedkeel.tensors.key import AGGREGATED, COMPRESSED, DELTA, LOSSY_COMPRESSED, MODEL, TensorKey, model_key
+from fedkeel.tensors.layout import TensorInfo
+from fedkeel.tensors.stored import StoredTensor
+
+Bases = Callable[[TensorKey], StoredTensor | None]
+"""Finds the tensors of the model that a receiver holds."""
+
+
+@dataclass(frozen=True)
+class Sent:
+    encoded: Encoded
+    received: Array
+    """Bit for bit what the receiver will hold."""
+    residual: Array
+
+
+def send_delta(
+    codec: TensorCodec, key: TensorKey, info: TensorInfo, tensor: Array, base: Array, residual: Array | None
+) -> Sent | None:
+    """None if the tensor has to travel whole: the codec does not take it, or something is not finite."""
+    if not codec.is_lossy_for(info):
+        return None
+    # A model's change travels as the aggregate's.
+    source = key._replace(tags=frozenset({AGGREGATED})) if MODEL in key.tags else key
+    delta_key, delta = codec.generate_delta(source, info, tensor, base)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if residual is not None:
+            delta += residual
+        if not is_finite(delta):
+            return None
+        encoded = codec.compress(delta_key, info, delta)
+        decode = receiver(codec, encoded.envelope, key, lambda _: StoredTensor.wrap(info, base))
+        received = decode(encoded.payload).reshape(info.shape)
+        delta -= codec.generate_delta(source, info, received, base)[1]
+    return Sent(encoded, received, delta) if is_finite(delta) else None
+
+
+def implied_envelope(codec: TensorCodec, key: TensorKey, info: TensorInfo, delta_bytes: int) -> Envelope:
+    """What a sender means who gives only the size of a tensor's delta, or 0 for the whole tensor."""
+    if not delta_bytes:
+        return Envelope(key.with_tag(COMPRESSED), info, lossless.NAME, info.nbytes)
+    return Envelope(_delta_key(codec, key), info, codec.name, delta_bytes)
+
+
+def receiver(codec: TensorCodec, envelope: Envelope, expected: TensorKey, bases: Bases | None) -> Decoder:
+    """Return a decoder that gives the tensor `expected`, whether it comes whole or as a delta."""
+    if DELTA not in envelope.key.tags:
+        key, decode = codec.decompress(envelope, require_lossless=True)
+        _require_tags(key, expected)
+        return decode
+    base = bases(model_key(expected.name, expected.round - 1)) if bases else None
+    if base is None:
+        raise TensorError(f"tensor {expected.name!r} is a delta, and there is no model to add it to")
+    key, decode = codec.decompress(envelope, require_lossless=base.info.buffer)
+    _require_tags(envelope.key, _delta_key(codec, expected))
+
+    def rebuild(piece: Bytes) -> Array:
+        if not len(delta := decode(piece)):
+            return delta
+        shaped = delta.reshape(envelope.info.shape)
+        _, tensor = codec.apply_delta(key, shaped, base.array(), creates_model=MODEL in expected.tags)
+        return tensor.reshape(-1)
+
+    return rebuild
+
+
+def _delta_key(codec: TensorCodec, key: TensorKey) -> TensorKey:
+    dependencies = codec.find_dependencies(key)
+    return dependencies[-1] if dependencies else key.with_tag(DELTA).with_tag(LOSSY_COMPRESSED)
+
+
+def _require_tags(key: TensorKey, expected: TensorKey) -> None:
+    if key.tags != expected.tags:
+        raise TensorError(
+            f"tensor {key.name!r} is tagged {sorted(key.tags)!s:.80}, not {sorted(expected.tags)}"
+        )

@@ -1,0 +1,141 @@
+"""The part of the schema that says who works in a round, and when it closes."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
+
+from fedkeel import limits
+from fedkeel.spec.fields import LABEL_PATTERN, Section, cel
+
+TaskName = Literal["Train", "Evaluate"]
+
+_SLACK = 1e-9
+"""Makes 0.29 of 100 sites 29, although the product in floats is a little less."""
+_MAX_FRACTIONS = 1.01
+_TOO_MUCH = "the groups' fractions add up to more than 1; lower them"
+
+
+def _each_once(tasks: list[TaskName]) -> list[TaskName]:
+    if len(set(tasks)) < len(tasks):
+        raise ValueError("a task is listed twice; remove one")
+    return tasks
+
+
+Tasks = Annotated[
+    list[TaskName],
+    Field(min_length=1, max_length=2, json_schema_extra={"x-kubernetes-list-type": "set"}),
+    AfterValidator(_each_once),
+]
+
+
+def share(fraction: float, count: int) -> int:
+    """So many of `count` sites: rounded down, but at least one."""
+    return max(1, int(fraction * count + _SLACK))
+
+
+def share_rounded_up(fraction: float, count: int) -> int:
+    return math.ceil(fraction * count - _SLACK)
+
+
+class Group(Section):
+    name: str = Field(pattern=LABEL_PATTERN, max_length=63, description="Tells the groups apart.")
+    fraction: float = Field(gt=0, le=1, description="Its share of the sites: rounded down, but at least one.")
+    tasks: Tasks = Field(description="What its sites do in that round.")
+
+
+class Participation(Section):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (f"size(self.groups) == 0 || self.groups.map(g, g.fraction).sum() <= {_MAX_FRACTIONS}", _TOO_MUCH)
+        )
+    )
+
+    sample_fraction: float = Field(
+        1.0, gt=0, le=1, description="The share of the sites that may train which is drawn for each round."
+    )
+    min_results: int = Field(1, ge=1, le=limits.MAX_SITES, description="No round closes with fewer updates.")
+    close_at_fraction: float = Field(
+        1.0, gt=0, le=1, description="A round closes once this share of its results is in."
+    )
+    deadline_seconds: float | None = Field(
+        None,
+        gt=0,
+        le=limits.MAX_DEADLINE_SECONDS,
+        description="A round closes this long after its first task went out. Default: it waits.",
+    )
+    groups: list[Group] = Field(
+        [],
+        max_length=limits.MAX_GROUPS,
+        description="Dealt anew each round from the sites that have both tasks. The rest keep both.",
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    )
+
+    @model_validator(mode="after")
+    def _keep_the_groups_apart(self) -> Self:
+        if len({group.name for group in self.groups}) < len(self.groups):
+            raise ValueError("two groups have the same name; rename one")
+        if sum(group.fraction for group in self.groups) > _MAX_FRACTIONS:
+            raise ValueError(_TOO_MUCH)
+        return self
+
+
+_FEW_TO_DEAL = "the groups need more sites than have both tasks; add sites, or remove a group"
+_NO_TRAINER = "no site would train; give Train to a site or to a group"
+_FEW_RESULTS = "minResults is more than the sites that train in a round; lower it, or let more sites train"
+_KRUM = (
+    "Krum needs at least 2*byzantine + 3 sites, and selected + byzantine, to train in each round; "
+    "add sites, or lower those"
+)
+
+
+def check_head_count(
+    entries: Sequence[tuple[int, Sequence[TaskName]]], participation: Participation, krum_needs: int
+) -> None:
+    """Refuse a spec in which no round could close. `entries` holds each entry's sites and tasks."""
+    dealt = sum(count for count, tasks in entries if len(tasks) == 2)
+    sizes = [(share(group.fraction, dealt), group.tasks) for group in participation.groups]
+    if sum(size for size, _ in sizes) > dealt:
+        raise ValueError(f"participation.groups: {_FEW_TO_DEAL}")
+    able = sum(count for count, tasks in entries if "Train" in tasks)
+    able -= sum(size for size, tasks in sizes if "Train" not in tasks)
+    if not able:
+        raise ValueError(_NO_TRAINER)
+    drawn = share(participation.sample_fraction, able)
+    for needed, message in ((participation.min_results, _FEW_RESULTS), (krum_needs, _KRUM)):
+        if drawn < needed:
+            raise ValueError(f"{message} (needed: {needed}; training in each round: {drawn})")
+
+
+def _head_count_rules() -> list[tuple[str, str]]:
+    """The same check for the API server. A list of one binds a name."""
+
+    def sites(condition: str) -> str:
+        return f"self.collaborators.map(c, {condition} ? (has(c.replicas) ? c.replicas : 1) : 0).sum()"
+
+    def part(fraction: str, count: str) -> str:
+        return f"[1, int({fraction} * double({count}) + {_SLACK:.9f})].max()"
+
+    dealt, groups = sites("size(c.tasks) == 2"), "self.participation.groups"
+    idle = f"{groups}.map(g, 'Train' in g.tasks ? 0 : {part('g.fraction', 'd')}).sum()"
+    trainers = sites("'Train' in c.tasks")
+
+    def with_able(condition: str) -> str:
+        return f"[{dealt}].all(d, [{trainers} - {idle}].all(n, {condition}))"
+
+    drawn = part("self.participation.sampleFraction", "n")
+    krum = "k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine)"
+    return [
+        (f"[{dealt}].all(d, {groups}.map(g, {part('g.fraction', 'd')}).sum() <= d)", _FEW_TO_DEAL),
+        (with_able("n != 0"), _NO_TRAINER),
+        (with_able(f"{drawn} >= self.participation.minResults"), _FEW_RESULTS),
+        (
+            "!has(self.aggregation.byzantine) || "
+            + with_able(f"[{drawn}].all(k, [self.aggregation].all(a, {krum}))"),
+            _KRUM,
+        ),
+    ]
+
+
+HEAD_COUNT_RULES = _head_count_rules()

@@ -1,0 +1,73 @@
+import functools
+import json
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from fedkeel.rounds.tasks import Kind
+from tests.builders import assert_identical
+
+OWN = {"w": np.zeros(2, np.float32), "n": np.array(0)}
+START = {"w": np.float32([1, 2]), "n": np.array(3)}
+FLOAT8 = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
+
+
+@pytest.fixture
+def web(tmp_path):
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize("url", ["{}/my start", "file://{}/my%20start", "http://{web}/my%20start?token=1"])
+async def test_model_0_has_the_files_values_in_the_learners_types(stage, web, url):
+    (stage.folder / "my start").write_bytes(save(START | {"w": START["w"].astype(np.float16)}))
+    await stage.start(OWN, initialModel={"url": url.format(stage.folder, web=web)})
+    await stage.a.order(Kind.TRAIN, 1)
+    assert_identical(stage.last_model(), START)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"w": START["w"]}, "it lacks the learner's tensor 'n'"),
+        (START | {"v": np.zeros(1)}, "it has tensor 'v', which the learner's model lacks"),
+        (START | {"w": np.zeros(3)}, "its tensor 'w' is float64[3], but the learner's is float32[2]"),
+        (START | {"n": np.array(0.5)}, "its tensor 'n' is float64[], but the learner's is int64[]"),
+        (START | {"w": np.array([1e300, 0])}, "its tensor 'w' holds NaN or infinity as float32"),
+    ],
+)
+async def test_a_file_that_does_not_fit_the_learner_fails_the_run(stage, model, message):
+    (stage.folder / "start").write_bytes(save(model))
+    await stage.start(OWN, initialModel={"url": str(stage.folder / "start")})
+    status = await stage.status_when(lambda status: status.phase == "Failed")
+    assert f"spec.initialModel.url cannot be used: {message}" in status.message
+
+
+@pytest.mark.parametrize(
+    ("url", "content", "message"),
+    [
+        ("{}/absent", b"", "the aggregator finds no file"),
+        ("{}/start", b"PK\3\4 a torch checkpoint", "save the model with the safetensors library"),
+        ("{}/start", save({}), "a model has 1 to"),
+        ("{}/start", len(FLOAT8).to_bytes(8, "little") + FLOAT8 + bytes(2), "a type that numpy lacks"),
+        ("http://{web}/start?secret", save(START)[:-1], "is not a whole safetensors file"),
+        ("http://{web}/absent?secret", b"", "HTTP Error 404"),
+        ("http://{web}/a b?secret", b"", "not a valid URL"),
+        ("http://me:secret@{web}/start", b"", "a user name in the URL is not supported"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_file_that_cannot_be_read_fails_the_run_before_any_site_joins(
+    stage, web, url, content, message
+):
+    (stage.folder / "start").write_bytes(content)
+    await stage.start(initialModel={"url": url.format(stage.folder, web=web)})
+    status = await stage.status_when(lambda status: status.phase == "Failed")
+    assert (status.reason, message in status.message) == ("NoInitialModel", True), status.message
+    assert "secret" not in status.message

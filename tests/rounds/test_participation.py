@@ -1,0 +1,194 @@
+from collections import Counter
+
+import pytest
+
+from fedkeel.rounds.machine import RoundMachine
+from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
+from tests.builders import federation
+from tests.rounds.driver import Run
+
+TEN = [{"name": "s", "replicas": 10}]
+HOLDOUT = {"name": "z", "tasks": ["Evaluate"]}
+ONE_TRY = {"maxAttempts": 1}
+
+
+def casts(rounds=40, **options):
+    run, found = Run(rounds=rounds, **options).start(), []
+    for _ in range(rounds):
+        found.append((run.asked_to("train"), run.asked_to("evaluate")))
+        run.step()
+    return found
+
+
+def outcomes(line, task="train"):
+    return {site: tasks[task].outcome for site, tasks in line.sites.items() if task in tasks}
+
+
+def test_a_site_gets_only_its_own_tasks():
+    assert casts(1, sites=[{"name": "a", "tasks": ["Train"]}, "b", HOLDOUT]) == [(["a", "b"], ["b", "z"])]
+
+
+def test_a_run_in_which_nobody_evaluates_still_ends():
+    run = Run(rounds=1, sites=[{"name": "a", "tasks": ["Train"]}]).start()
+    run.step()
+    assert (run.machine.ending.reason, run.machine.progress.last_scored.round) == ("RoundsCompleted", 1)
+
+
+def test_sampling_draws_a_fixed_number_of_trainers_evenly_and_by_the_seed():
+    options = {"sites": [*TEN, HOLDOUT], "participation": {"sampleFraction": 0.35}}
+    found = casts(200, **options)
+    assert {(len(train), len(evaluate)) for train, evaluate in found} == {(3, 11)}
+    turns = Counter(site for train, _ in found for site in train)
+    assert len(turns) == 10
+    assert 40 < min(turns.values()) <= max(turns.values()) < 80
+    assert found[:5] == casts(5, **options) != casts(5, seed=1, **options)
+    assert found[0][0] == ["s-1", "s-2", "s-5"], "a released draw must never change"
+
+
+def test_groups_are_dealt_anew_each_round_and_the_rest_keep_both_tasks():
+    groups = [
+        {"name": "testers", "fraction": 0.25, "tasks": ["Evaluate"]},
+        {"name": "trainers", "fraction": 0.5, "tasks": ["Train"]},
+    ]
+    found = casts(sites=[*TEN, HOLDOUT], participation={"groups": groups})
+    assert {(len(train), len(evaluate), len({*train, *evaluate})) for train, evaluate in found} == {
+        (8, 6, 11)
+    }
+    assert all("z" in evaluate and "z" not in train for train, evaluate in found)
+    assert len({tuple(train) for train, _ in found}) > 15
+
+
+def test_a_round_closes_at_its_fraction_and_the_rest_are_late():
+    run = Run(sites="abcd", participation={"closeAtFraction": 0.6}).start()
+    (_, late) = run.machine.orders_for("a")
+    run.step("bc")
+    assert run.machine.progress.round == 0
+    run.step("d")
+    assert list(run.effects[-1].round.weights) == ["b", "c", "d"]
+    assert outcomes(run.machine.progress.line) == {"a": "late", "b": "ok", "c": "ok", "d": "ok"}
+    assert run.machine.verdict("a", late) is Verdict.LATE
+    assert run.tasks("a") == [("evaluate", 1), ("train", 2)]
+
+
+def test_quick_trainers_do_not_cut_off_the_only_site_that_evaluates():
+    sites = [*({"name": name, "tasks": ["Train"]} for name in "ab"), HOLDOUT]
+    run = Run(sites=sites, participation={"closeAtFraction": 0.5}).start()
+    run.step("ab")
+    assert run.machine.progress.round == 0
+    run.step("z")
+    assert run.machine.progress.round == 1
+
+
+def test_an_excused_site_is_left_out_of_the_fraction():
+    run = Run(sites="abcde", learner=ONE_TRY, participation={"closeAtFraction": 0.75}).start()
+    for kind in (Kind.EVALUATE, Kind.TRAIN):
+        run.answer("a", kind, Outcome.EXCEPTION)
+    run.step("bc")
+    assert run.machine.progress.round == 0
+    run.step("d")
+    assert run.machine.progress.round == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "needed"),
+    [
+        ({"participation": {"minResults": 2}}, 2),
+        ({"participation": {"minResults": 3, "closeAtFraction": 0.1}}, 3),
+        ({"aggregation": {"method": "Krum", "byzantine": 1}}, 5),
+    ],
+)
+def test_past_the_deadline_a_round_closes_as_soon_as_it_has_enough(options, needed):
+    run = Run(sites="abcdef", **options).start()
+    run.pass_deadline()
+    run.step("abcdef"[: needed - 1])
+    assert (run.machine.progress.round, run.machine.overdue_shortfall) == (0, 1)
+    run.step("f")
+    assert len(run.effects[-1].round.weights) == needed
+    run.step("abcde")
+    assert run.machine.progress.round == 1 + ("closeAtFraction" in options.get("participation", {}))
+
+
+def test_the_deadline_closes_a_round_and_the_closing_evaluation_with_no_further_report():
+    run = Run(rounds=1).start()
+    for _ in range(2):
+        run.step("a")
+        run.pass_deadline()
+    assert run.machine.ending.succeeded
+    assert outcomes(run.machine.progress.line, "evaluate") == {"a": "ok", "b": "late"}
+
+
+def test_at_the_deadline_a_connected_site_takes_over_the_initial_model_from_an_absent_one():
+    run = Run(sites="abc")
+    for connected, asked in (("", "a"), ("ac", "a"), ("cb", "b")):
+        run.pass_deadline(connected)
+        assert run.asked_to("initialize") == [asked]
+    run.step()
+    assert run.effects[0].site == "b"
+
+
+def test_the_run_fails_as_soon_as_min_results_is_out_of_reach():
+    run = Run(sites="abc", learner=ONE_TRY, participation={"minResults": 3}).start()
+    run.answer("b", Kind.TRAIN, Outcome.EXCEPTION, message="boom")
+    assert run.machine.ending.message == (
+        "minResults is 3, and in round 1 at most 2 of 3 sites can still succeed; b failed 1 attempt: boom"
+    )
+
+
+def test_a_site_that_is_late_for_good_does_not_fix_the_best_model():
+    run = Run(rounds=5).start()
+    run.step(loss=2)
+    run.step("a", loss=1)
+    run.pass_deadline()
+    assert run.machine.progress.best.round == 1
+
+
+def test_every_nth_model_and_the_last_are_scored_and_the_newest_scores_stay_in_view():
+    run, scored, shown = Run(rounds=7, evaluation={"everyRounds": 3}).start(), [], []
+    for round in range(8):
+        scored += [round] * bool(run.asked_to("evaluate"))
+        run.step(loss=-round)
+        shown.append(run.machine.progress.newest_scores.round)
+    assert (scored, shown) == ([0, 3, 6, 7], [0, 0, 0, 3, 3, 3, 6, 7])
+
+
+@pytest.mark.parametrize(("every", "last"), [(1, 5), (2, 10)])
+def test_patience_counts_scores_and_stops_at_the_model_that_used_it_up(every, last):
+    run = Run(rounds=99, evaluation={"patience": 2, "everyRounds": every}).start()
+    losses = [5, 4, 4, 3, float("nan"), 3]
+    while not run.machine.ending:
+        run.step(loss=losses[run.machine.progress.round // every])
+    progress = run.machine.progress
+    assert (progress.round, progress.best.round, progress.scored) == (last, 3 * every, True)
+    assert (
+        run.machine.ending.message
+        == f"Stopped after {last} rounds (loss has not improved since round {3 * every})"
+    )
+    assert RoundMachine(run.spec, 0, progress).ending == run.machine.ending
+
+
+def test_patience_does_not_wait_for_training_that_it_will_drop():
+    run = Run(rounds=9, evaluation={"patience": 1}).start()
+    run.step(loss=1)
+    for site in "ab":
+        run.answer(site, Kind.EVALUATE, metrics={"loss": 2})
+    assert (run.machine.ending.reason, run.tasks("a")) == ("StoppedEarly", [])
+
+
+def test_locally_tuned_scores_are_kept_apart_and_their_failure_costs_no_update():
+    run = Run(sites=["a", "b", {"name": "c", "tasks": ["Train"]}], evaluation={"locallyTuned": True}).start()
+    scoring = Order(Kind.EVALUATE, 1)
+    for site, outcome in zip("abc", (Outcome.OK, Outcome.EXCEPTION, Outcome.OK), strict=True):
+        run.answer(site, Kind.TRAIN, tuned=Report(scoring, outcome, 1, {"loss": 0.1, "f1": float("nan")}))
+    run.step(loss=9)
+    progress = run.machine.progress
+    assert (progress.line.locally_tuned, progress.best.value) == ({"loss": 0.1}, 9)
+    assert outcomes(progress.line, "locallyTuned") == {"a": "ok", "b": "exception"}
+    assert len(run.effects[-1].round.weights) == 3
+
+
+def test_lowering_rounds_where_nobody_evaluates_ends_the_run():
+    sites = [{"name": "a", "tasks": ["Train"]}]
+    run = Run(rounds=5, sites=sites).start()
+    run.step()
+    (commit,) = RoundMachine(federation(rounds=1, sites=sites).spec, 0, run.machine.progress).close_if_due()
+    assert commit.progress.scored
