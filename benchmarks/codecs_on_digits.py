@@ -6,7 +6,7 @@ import yaml
 from digits_runs import example, history
 
 SEEDS = (42, 43, 44)
-SPARSE = {"codec": "STC", "keep": 0.03}
+SPARSE = {"codec": "STC", "keep": 0.05}
 SETTINGS = [
     {},
     {"upload": {"codec": "Float16"}},
@@ -14,6 +14,7 @@ SETTINGS = [
     {"upload": {"codec": "KC"}},
     {"upload": {"codec": "EDEN", "bits": 1}},
     {"upload": {"codec": "SKC"}},
+    {"upload": {"codec": "STC", "keep": 0.03}},
     {"upload": SPARSE},
     {"upload": SPARSE, "errorFeedback": False},
     {"upload": SPARSE, "download": {"codec": "STC"}},

@@ -35,10 +35,11 @@ class Namespace:
         text = document if isinstance(document, str) else json.dumps(document)
         return self.kubectl("apply", "--filename=-", *flags, given=text, **options)
 
-    def federate(self, entrypoint="learners:Counter", config=None, learner=None, **options):
+    def federate(self, entrypoint="learners:Counter", config=None, learner=None, files=None, **options):
         """Apply a Federation of tests/learners.py. They need only numpy, so the small image serves."""
         code = {"learners.py": (ROOT / "tests/learners.py").read_text()}
-        self.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, "data": code})
+        content = {"metadata": {"name": "code"}, "data": code, "binaryData": files or {}}
+        self.apply({"apiVersion": "v1", "kind": "ConfigMap", **content})
         (operator,) = Namespace(SYSTEM).get("deployments")
         image = operator["spec"]["template"]["spec"]["containers"][0]["image"]
         defaults = {

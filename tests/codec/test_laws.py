@@ -103,11 +103,11 @@ def test_the_error_is_never_larger_than_the_change(name, data, pair):
 @EVERY_LOSSY_CODEC
 def test_with_feedback_a_change_arrives_whole_in_the_end(name):
     change, model, residual = gaussian(20, 30), np.zeros((20, 30), np.float32), None
-    for round in range(150):
+    for round in range(60):
         key = model_key("w", round + 1)
         sent = send_delta(codec(name), key, info(model), model + (round == 0) * change, model, residual)
         model, residual = sent.received, sent.residual
-    np.testing.assert_allclose(model, change, atol=0.01)
+    assert np.linalg.norm(model - change) < 0.01 * np.linalg.norm(change)
 
 
 @EVERY_LOSSY_CODEC

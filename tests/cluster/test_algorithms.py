@@ -1,0 +1,70 @@
+"""The same manifest gives the same model as pods and as local processes."""
+
+import base64
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save
+
+from tests.builders import ROOT, assert_identical, manifest, wait_until
+from tests.cluster.kube import call
+
+START = save({"w": np.linspace(-1, 1, 500, dtype=np.float32), "steps": np.array(10)})
+SPECS = {
+    "codecs": {
+        "sites": [{"name": "s", "replicas": 3}],
+        "initialModel": {"url": "start.safetensors"},
+        "compression": {"upload": {"codec": "SKC"}, "download": {"codec": "EDEN", "bits": 2}},
+        "aggregation": {"method": "Krum", "byzantine": 0, "selected": 2, "optimizer": {"name": "Yogi"}},
+    },
+    "participation": {
+        "sites": [{"name": "s", "replicas": 3}],
+        "participation": {
+            "sampleFraction": 0.5,
+            "groups": [{"name": "testers", "fraction": 0.4, "tasks": ["Evaluate"]}],
+        },
+        "evaluation": {"everyRounds": 2, "patience": 1, "locallyTuned": True},
+        "aggregation": {"method": "Median", "optimizer": {"momentum": 0.5}},
+    },
+}
+
+
+def results(folder):
+    lines = [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
+    return load_file(folder / "last.safetensors"), [line["sites"] for line in lines]
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_the_cluster_and_the_laptop_agree(namespace, tmp_path, name):
+    options = {"rounds": 6, **SPECS[name]}
+    # Error feedback brings its claims by itself.
+    learner = {} if "compression" in options else {"stateStorage": {}}
+    files = {"start.safetensors": base64.b64encode(START).decode()}
+    namespace.federate("learners:Noisy", {"size": 500}, learner, files=files, **options)
+    namespace.wait_for("Complete")
+    namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path / "pods")
+    assert len(namespace.get("pvc")) == 4
+
+    shutil.copy(ROOT / "tests/learners.py", tmp_path)
+    (tmp_path / "start.safetensors").write_bytes(START)
+    local = manifest(learner={"entrypoint": "learners:Noisy", "config": {"size": 500}}, **options)
+    (tmp_path / "f.json").write_text(json.dumps(local))
+    call(sys.executable, "-m", "fedkeel", "run", tmp_path / "f.json", "--output", tmp_path / "local")
+    (model, sites), (local_model, local_sites) = results(tmp_path / "pods"), results(tmp_path / "local")
+    assert_identical(model, local_model)
+    assert sites == local_sites
+    assert len(sites) == (7 if name == "codecs" else 3)
+
+
+def test_a_deadline_added_in_mid_run_lets_it_finish_without_an_absent_site(namespace, tmp_path):
+    sites = ["a", {"name": "b", "podTemplate": {"spec": {"nodeSelector": {"no-such": "node"}}}}]
+    namespace.federate(sites=sites)
+    wait_until(lambda: namespace.status().get("message") == "Round 1 of 2: waiting for b to connect")
+    namespace.federate(sites=sites, participation={"deadlineSeconds": 1})
+    namespace.wait_for("Complete")
+    namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path)
+    model, rounds = results(tmp_path)
+    assert (model["steps"], [r["b"]["train"]["outcome"] for r in rounds[1:]]) == (2, ["late", "late"])
