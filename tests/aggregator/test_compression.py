@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded
@@ -102,3 +103,22 @@ async def test_a_site_from_before_compression_joins_only_where_none_is_used(stag
     await stage.start(compression={"upload": settings("KC")})
     with pytest.raises(Incompatible, match="a has a fedkeel that is too old for compression"):
         await asyncio.wait_for(anext(stage.site("a").directives), 60)
+
+
+async def test_the_file_offered_for_model_0_is_no_base_for_model_1(stage):
+    (stage.folder / "start").write_bytes(save({name: t.astype(np.float16) for name, t in big(0).items()}))
+    await stage.start(
+        sites="a", initialModel={"url": str(stage.folder / "start")}, compression={"download": settings("KC")}
+    )
+    site = stage.site("a")
+    holder, order = Holder(stage, site, "KC"), await site.order(Kind.INITIALIZE, 0)
+    await holder.inbox.fetch(order, holder.codec)
+    await site.send(order, big(0))
+    await site.evaluate(0)
+    await site.train(1, big(1))
+    assert_identical((await holder.fetch(1))[0], stage.last_model())
+
+
+async def test_a_median_of_sparse_updates_is_warned_of(stage):
+    await stage.start(aggregation={"method": "Median"}, compression={"upload": settings("STC")})
+    assert "the model may barely move" in (await stage.status_when(lambda _: True)).warnings[0]

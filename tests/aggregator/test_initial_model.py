@@ -17,14 +17,23 @@ FLOAT8 = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0,
 
 @pytest.fixture
 def web(tmp_path):
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    class Files(SimpleHTTPRequestHandler):
+        outages = 1
+
+        def do_GET(self):
+            if "shaky" in self.path and Files.outages:
+                Files.outages -= 1
+                return self.send_error(503)
+            return super().do_GET()
+
+    handler = functools.partial(Files, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield f"127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
-@pytest.mark.parametrize("url", ["{}/my start", "file://{}/my%20start", "http://{web}/my%20start?token=1"])
+@pytest.mark.parametrize("url", ["{}/my start", "file://{}/my%20start", "http://{web}/my%20start?shaky"])
 async def test_model_0_has_the_files_values_in_the_learners_types(stage, web, url):
     (stage.folder / "my start").write_bytes(save(START | {"w": START["w"].astype(np.float16)}))
     await stage.start(OWN, initialModel={"url": url.format(stage.folder, web=web)})
@@ -71,3 +80,12 @@ async def test_a_file_that_cannot_be_read_fails_the_run_before_any_site_joins(
     status = await stage.status_when(lambda status: status.phase == "Failed")
     assert (status.reason, message in status.message) == ("NoInitialModel", True), status.message
     assert "secret" not in status.message
+
+
+async def test_a_token_in_the_url_is_not_stored_and_may_be_renewed(stage, web):
+    (stage.folder / "start").write_bytes(save(START))
+    await stage.start(OWN, initialModel={"url": f"http://{web}/start?secret"})
+    await stage.a.order(Kind.TRAIN, 1)
+    assert not [file for file in stage.folder.glob("store/setups/*") if "secret" in file.read_text()]
+    await stage.start(initialModel={"url": f"http://{web}/start?renewed"})
+    assert (await stage.status_when(lambda _: True)).phase == "Running"

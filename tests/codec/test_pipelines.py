@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fedkeel.codec import symbols
+from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.eden import normal_levels
 from fedkeel.codec.pipeline import Damaged
 from fedkeel.codec.stc import kept_count
@@ -68,6 +69,19 @@ def test_eden_is_unbiased_even_for_skewed_values():
     ]
     assert errors[0] > 0.5
     assert errors[1] < 0.06
+
+
+def test_eden_is_unbiased_on_a_short_tail():
+    values = np.float32([0] * 128 + [1, 0.3])
+    draws = [through(codec("EDEN", bits=1), values, trained_key("w", 1, f"s{i}"))[-2:] for i in range(400)]
+    np.testing.assert_allclose(np.mean(draws, 0), [1, 0.3], atol=0.05)
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_a_learners_numpy_settings_do_not_reach_the_codec(name):
+    values = gaussian(20, 20) ** 21
+    with np.errstate(all="raise"):
+        assert send_delta(codec(name), KEY, info(values), values, np.zeros_like(values), None)
 
 
 def test_eden_sends_up_to_100_values_as_they_are():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fedkeel.collaborator.exchange import Build, LearnerSource, Run
-from fedkeel.collaborator.host import LearnerHost
+from fedkeel.collaborator.host import LearnerHost, abort_grace
 from fedkeel.collaborator.state import SiteState, StateLost
 from fedkeel.rounds.tasks import Kind, Order, Outcome
 from fedkeel.spec.compression import Compression
@@ -131,6 +131,10 @@ return Result(model=model, weight=task.round)"""
     await asyncio.wait([stuck])
     assert (await train(body, round=2)).weight == 2
     assert ((tmp_path / "pid-1").read_text() == (tmp_path / "pid-2").read_text()) is survives
+
+
+def test_a_task_that_is_nearly_done_may_run_out_rather_than_cost_a_new_process():
+    assert [abort_grace(seconds_left, build_seconds=10) for seconds_left in (-1, 12, 600)] == [3, 15, 3]
 
 
 async def test_an_abort_spares_a_learner_that_is_still_being_built(train, tmp_path):

@@ -14,7 +14,11 @@ BOTH_WAYS = {
     "entrypoint": "learners:Noisy",
     "sites": [{"name": "s", "replicas": 2}],
     "rounds": 5,
-    "compression": {"upload": {"codec": "STC"}, "download": {"codec": "EDEN", "bits": 2}},
+    "compression": {
+        "upload": {"codec": "STC"},
+        "download": {"codec": "EDEN", "bits": 2},
+        "errorFeedback": True,
+    },
 }
 
 

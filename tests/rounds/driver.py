@@ -11,7 +11,8 @@ class Run:
     def __init__(self, **options):
         self.spec = federation(**options).spec
         self.sites = list(members(self.spec))
-        self.machine = RoundMachine(self.spec, 0)
+        self.present = set(self.sites)
+        self.machine = RoundMachine(self.spec, 0, present=self.present)
         self.effects = []
 
     def start(self):
@@ -30,8 +31,10 @@ class Run:
             if order in self.machine.orders_for(site):
                 self.answer(site, order.kind, metrics=metrics)
 
-    def pass_deadline(self, connected=""):
-        self._carry_out(self.machine.deadline_passed(set(connected)))
+    def pass_deadline(self, present=None):
+        self.present.clear()
+        self.present.update(self.sites if present is None else present)
+        self._carry_out(self.machine.deadline_passed())
 
     def tasks(self, site):
         return [(order.kind, order.round) for order in self.machine.orders_for(site)]
@@ -46,4 +49,4 @@ class Run:
                 effect = self.machine.model_ready(0)
             if isinstance(effect, Commit):
                 self.machine.committed(f"model-{effect.progress.round}")
-                self._carry_out(self.machine.close_if_due())
+                self._carry_out(self.machine.advance())

@@ -190,5 +190,102 @@ def test_lowering_rounds_where_nobody_evaluates_ends_the_run():
     sites = [{"name": "a", "tasks": ["Train"]}]
     run = Run(rounds=5, sites=sites).start()
     run.step()
-    (commit,) = RoundMachine(federation(rounds=1, sites=sites).spec, 0, run.machine.progress).close_if_due()
+    (commit,) = RoundMachine(federation(rounds=1, sites=sites).spec, 0, run.machine.progress).advance()
     assert commit.progress.scored
+
+
+def test_sites_with_no_data_do_not_close_a_round():
+    run = Run(sites="abcd", participation={"closeAtFraction": 0.5}).start()
+    for site in "ab":
+        run.answer(site, Kind.EVALUATE, weight=0)
+        run.answer(site, Kind.TRAIN, weight=0)
+    assert run.machine.progress.round == 0
+    run.step("d")
+    assert run.effects[-1].round.weights == {"d": 1}
+
+
+def test_reserves_stand_in_for_drawn_sites_that_fail_until_none_is_left():
+    run, tried = Run(sites="abc", learner=ONE_TRY, participation={"sampleFraction": 0.4}).start(), []
+    while not run.machine.ending:
+        (site,) = run.asked_to("train")
+        tried.append(site)
+        run.answer(site, Kind.TRAIN, Outcome.EXCEPTION)
+    assert (sorted(tried), run.machine.ending.reason) == (["a", "b", "c"], "NoResults")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_present_reserve_stands_in_for_an_absent_site_and_folding_stays_in_name_order(seed):
+    participation = {"sampleFraction": 0.4, "minResults": 2}
+    run = Run(sites="abcde", seed=seed, participation=participation).start()
+    first, absent = run.asked_to("train")
+    run.step([first])
+    run.pass_deadline()
+    assert run.asked_to("train") == [absent]
+    reserve = min(set(run.sites) - {first, absent})
+    run.pass_deadline([first, reserve])
+    run.step([reserve])
+    folded, combined = [effect.site for effect in run.effects[:-1]], list(run.effects[-1].round.weights)
+    assert combined == sorted([first, reserve])
+    assert folded == combined[: len(folded)]
+
+
+def test_a_lone_tester_that_fails_does_not_fail_the_run():
+    groups = [{"name": t.lower(), "fraction": 0.5, "tasks": [t]} for t in ("Train", "Evaluate")]
+    run = Run(learner=ONE_TRY, participation={"groups": groups}).start()
+    run.answer(*run.asked_to("evaluate"), Kind.EVALUATE, Outcome.EXCEPTION)
+    run.step()
+    assert (run.machine.ending, run.machine.progress.round) == (None, 1)
+
+
+def test_a_trained_run_waits_past_the_deadline_for_a_slow_holdout_but_not_for_an_absent_one():
+    run = Run(rounds=1, sites=[{"name": "a", "tasks": ["Train"]}, HOLDOUT]).start()
+    run.step()
+    run.pass_deadline("az")
+    assert run.machine.ending is None
+    run.pass_deadline("a")
+    assert run.machine.ending.succeeded
+
+
+def test_a_round_that_krum_has_lost_closes_at_its_deadline():
+    run = Run(sites="abcde", learner=ONE_TRY, aggregation={"method": "Krum", "byzantine": 1}).start()
+    run.answer("a", Kind.TRAIN, Outcome.EXCEPTION)
+    run.step("abcd")
+    run.pass_deadline("abcd")
+    assert run.machine.progress.round == 1
+
+
+def test_models_are_compared_on_the_sites_that_scored_both():
+    run = Run(rounds=5).start()
+    run.step("a", loss=1)
+    run.pass_deadline()
+    run.step("b", loss=9)
+    run.step("a", loss=0.5)
+    assert (run.machine.progress.best.round, run.machine.progress.best.value) == (1, 4.75)
+
+
+def test_patience_lasts_while_the_sites_that_can_still_score_see_an_improvement():
+    run = Run(rounds=99, learner=ONE_TRY, evaluation={"patience": 2}).start()
+    run.step(loss=9)
+    for loss in (8, 7, 6, 6, 6):
+        run.answer("b", Kind.EVALUATE, Outcome.EXCEPTION)
+        run.step(loss=loss)
+    assert run.machine.ending.message == (
+        "Stopped after 5 rounds (loss has stopped improving; sites have failed to score since round 0)"
+    )
+
+
+@pytest.mark.parametrize(("loss", "reason"), [(2, "StoppedEarly"), (0, "NoResults")])
+def test_training_that_patience_may_drop_cannot_fail_the_run_first(loss, reason):
+    sites = [{"name": "a", "tasks": ["Train"]}, HOLDOUT]
+    run = Run(rounds=9, sites=sites, learner=ONE_TRY, evaluation={"patience": 1}).start()
+    run.step(loss=1)
+    run.answer("a", Kind.TRAIN, Outcome.EXCEPTION)
+    run.step(loss=loss)
+    assert run.machine.ending.reason == reason
+
+
+def test_a_closing_score_off_the_grid_spends_no_patience():
+    run = Run(rounds=3, evaluation={"everyRounds": 2}).start()
+    for _ in range(4):
+        run.step(loss=1)
+    assert (run.machine.ending.succeeded, run.machine.progress.scores_since_best) == (True, 1)

@@ -114,7 +114,18 @@ BAD_MANIFESTS = {
     "a group twice": (manifest(participation={"groups": [group(0.5, "Train")] * 2}), "the same name"),
     "patience, no scores": (
         manifest(sites=[{"name": "a", "tasks": ["Train"]}], evaluation={"patience": 1}),
-        "need a site that evaluates",
+        "needs a site that evaluates",
+    ),
+    "patience, all dealt to train": (
+        manifest(participation={"groups": [group(1, "Train")]}, evaluation={"patience": 1}),
+        "needs a site that evaluates",
+    ),
+    "locallyTuned, tasks apart": (
+        manifest(
+            sites=[{"name": task.lower(), "tasks": [task]} for task in ("Train", "Evaluate")],
+            evaluation={"locallyTuned": True},
+        ),
+        "needs a site that both trains and evaluates",
     ),
     "unknown scheme": (manifest(initialModel={"url": "ftp://models/start"}), "use a path, or a URL"),
     "long name": (manifest(name="f" * 64), "metadata.name: String should have at most 63 characters"),

@@ -564,15 +564,14 @@ spec:
                     default:
                       codec: Lossless
                   errorFeedback:
-                    description: Whether what a lossy codec leaves out is added to the sender's next change.
                     type: boolean
-                    default: true
+                    description: 'Whether what a codec leaves out is added to the next change. Default: for all
+                      but EDEN.'
                 default:
                   upload:
                     codec: Lossless
                   download:
                     codec: Lossless
-                  errorFeedback: true
               participation:
                 description: Who works in a round, and when it closes.
                 type: object
@@ -752,24 +751,32 @@ spec:
             - message: no site would train; give Train to a site or to a group
               rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
-                - self.participation.groups.map(g, ''Train'' in g.tasks ? 0 : [1, int(g.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
+                - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
                 n != 0))'
+            - message: patience needs a site that evaluates in each round; give Evaluate to one, or remove it
+              rule: '!has(self.evaluation.patience) || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c, ''Evaluate'' in c.tasks ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c, ''Evaluate'' in c.tasks ? 0 : [1,
+                int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, n != 0))'
+            - message: locallyTuned needs a site that both trains and evaluates; give one both tasks, or remove
+                it
+              rule: '!self.evaluation.locallyTuned || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c, size(c.tasks) == 2 ? 0 : [1, int(c.fraction
+                * double(d) + 0.000000001)].max()).sum()].all(n, n != 0))'
             - message: minResults is more than the sites that train in a round; lower it, or let more sites train
               rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
-                - self.participation.groups.map(g, ''Train'' in g.tasks ? 0 : [1, int(g.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
+                - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
                 [1, int(self.participation.sampleFraction * double(n) + 0.000000001)].max() >= self.participation.minResults))'
             - message: Krum needs at least 2*byzantine + 3 sites, and selected + byzantine, to train in each round;
                 add sites, or lower those
               rule: '!has(self.aggregation.byzantine) || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
                 ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(g, ''Train'' in g.tasks ? 0 : [1, int(g.fraction
+                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction
                 * double(d) + 0.000000001)].max()).sum()].all(n, [[1, int(self.participation.sampleFraction * double(n)
                 + 0.000000001)].max()].all(k, [self.aggregation].all(a, k >= 2 * a.byzantine + 3 && (!has(a.selected)
                 || k >= a.selected + a.byzantine)))))'
-            - message: patience and locallyTuned need a site that evaluates; give Evaluate to one, or remove them
-              rule: '!(has(self.evaluation.patience) || self.evaluation.locallyTuned) || self.collaborators.exists(c,
-                ''Evaluate'' in c.tasks)'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
               fieldPath: .seed
               reason: FieldValueForbidden

@@ -21,6 +21,7 @@ from fedkeel.aggregator.summary import summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
 from fedkeel.rounds.endings import Ending
 from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Fold, RoundMachine
+from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.screening import printable
 from fedkeel.rounds.tasks import Kind, Order, Report, Verdict
 from fedkeel.spec.changes import frozen_changes
@@ -45,7 +46,7 @@ class Coordinator:
         self.keeper = keeper
         self.roster = Roster()
         self.metrics = RunMetrics(federation, self.roster.connected)
-        self.machine = RoundMachine(federation.spec, time.monotonic())
+        self.machine = self._new_machine(None, "")
         self.download: Download | None = None
         self.changed = asyncio.Event()
         """Set, and replaced by a new event, whenever the status may have changed."""
@@ -69,13 +70,13 @@ class Coordinator:
         if run is None:
             return
         self.download = await self._call(lambda: self.keeper.encode(run.record))
-        self.machine = RoundMachine(spec, time.monotonic(), run.record.progress, self.download.model_id)
+        self.machine = self._new_machine(run.record.progress, self.download.model_id)
         self.metrics.show(run.record)
         self._warnings, self._resumed_round = run.warnings, run.record.progress.round
         for warning in run.warnings:
             log.warning("%s", warning)
         log.info("Resuming after round %d", run.record.progress.round)
-        if changes := "; ".join(frozen_changes(run.spec, spec)):
+        if changes := "; ".join(frozen_changes(run.spec, spec.for_storing())):
             message = (
                 f"The stored run cannot go on with this manifest: {changes}. Undo that, or start a new run"
             )
@@ -88,7 +89,7 @@ class Coordinator:
             if not self.machine.ending:
                 await self._call(self.keeper.prepare)
                 await self._offer_initial_model()
-            self._enqueue(self.machine.close_if_due())
+            self._enqueue(self.machine.advance())
             while True:
                 await self._carry_out(await self._effects.get())
         except OSError as error:
@@ -108,12 +109,10 @@ class Coordinator:
         self._worker.shutdown()
 
     def hand_out(self, site: str) -> tuple[Order, ...]:
-        """The site's open tasks. A step's time starts with its first task; model 0's, with any site."""
-        orders = self.machine.orders_for(site)
-        seconds = self.federation.spec.participation.deadline_seconds
-        if seconds and not self._deadline and (orders or not self.machine.progress):
-            self._deadline = asyncio.get_running_loop().call_later(seconds, self._on_deadline)
-        return orders
+        """The site's open tasks. A step's time runs from when the first site hears of the step."""
+        if not self._deadline:
+            self._start_clock()
+        return self.machine.orders_for(site)
 
     def accept(self, site: str, report: Report, upload: tuple[Layout, list[StoredTensor]] | None) -> Verdict:
         """Count a screened report and its whole upload, unless the task is settled already."""
@@ -134,7 +133,8 @@ class Coordinator:
         else:
             self._problems.pop((site, order.kind), None)
         self._enqueue(self.machine.report(site, report))
-        if self.machine.ending:
+        if self.machine.ending or report.outcome.failed:
+            # A failure may have called up another site.
             self._announce()
         else:
             self.roster.wake(site)
@@ -176,7 +176,7 @@ class Coordinator:
         spec = self.federation.spec
         if (source := spec.initial_model) and not self.machine.progress:
             self.download = await self._call(lambda: self.keeper.offer(source.url))
-            self.machine = RoundMachine(spec, time.monotonic(), None, self.download.model_id)
+            self.machine = self._new_machine(None, self.download.model_id)
             self._stop_clock()
             self._announce()
 
@@ -184,12 +184,19 @@ class Coordinator:
         for effect in effects:
             self._effects.put_nowait(effect)
 
+    def _new_machine(self, progress: Progress | None, model_id: str) -> RoundMachine:
+        return RoundMachine(self.federation.spec, time.monotonic(), progress, model_id, self.roster.present)
+
+    def _start_clock(self, least_seconds: float = 0) -> None:
+        if (seconds := self.federation.spec.participation.deadline_seconds) and not self.machine.ending:
+            self._deadline = asyncio.get_running_loop().call_later(
+                max(seconds, least_seconds), self._on_deadline
+            )
+
     def _on_deadline(self) -> None:
-        self._enqueue(self.machine.deadline_passed(self.roster.connected()))
-        if not self.machine.progress:
-            self._stop_clock()
-        self.roster.wake_all()
-        self.touch()
+        self._enqueue(self.machine.deadline_passed())
+        self._start_clock(least_seconds=1)
+        self._announce()
 
     def _stop_clock(self) -> None:
         if self._deadline:
@@ -220,7 +227,7 @@ class Coordinator:
                 self.metrics.show(record)
                 self._stop_clock()
                 self.machine.committed(record.model.content_id)
-                self._enqueue(self.machine.close_if_due())
+                self._enqueue(self.machine.advance())
                 self._announce()
 
     def _fail_in_rule(self, message: str, traceback: str) -> None:

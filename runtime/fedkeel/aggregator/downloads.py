@@ -50,6 +50,6 @@ def narrow_to_codec(
         name = info.name
         if sent := send_delta(codec, model_key(name, round), info, model[name], base[name], owed.get(name)):
             model[name], deltas[name] = sent.received, sent.encoded
-            if compression.error_feedback:
+            if compression.feeds_back(compression.download):
                 residuals[name] = sent.residual
     return deltas, residuals

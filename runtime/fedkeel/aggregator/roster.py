@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, KeysView
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -21,6 +21,11 @@ class Roster:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._instances: dict[str, deque[str]] = {}
+
+    @property
+    def present(self) -> KeysView[str]:
+        """A live view, for the event loop alone."""
+        return self._sessions.keys()
 
     def connected(self) -> set[str]:
         return set(self._sessions)

@@ -128,7 +128,7 @@ class SiteService:
             report = screen(sent)
             if report.has_tensors and coordinator.machine.verdict(site, report.order) is Verdict.COUNTED:
                 try:
-                    upload = await self._receive(report, first, context)
+                    upload = await self._receive(site, report, first, context)
                 except (TensorError, ProtocolError) as error:
                     report = screen(Report(report.order, Outcome.REFUSED, message=str(error)))
                 except TimeoutError:
@@ -143,7 +143,7 @@ class SiteService:
         await context.write(messages.write_receipt(messages.Receipt(verdict, coordinator.id, refusal)))
 
     async def _receive(
-        self, report: Report, first: chunks.Chunk, context: Context
+        self, site: str, report: Report, first: chunks.Chunk, context: Context
     ) -> tuple[Layout, list[StoredTensor]]:
         keeper = self._coordinator.keeper
         unpacker = chunks.Unpacker(
@@ -159,6 +159,8 @@ class SiteService:
             async with self._uploads:
                 await context.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
                 while not unpacker.complete:
+                    if self._coordinator.machine.verdict(site, report.order) is not Verdict.COUNTED:
+                        raise ProtocolError("the upload is no longer wanted")
                     await self._feed(unpacker, await self._read(context))
         layout, tensors = unpacker.result()
         for tensor in tensors:

@@ -58,7 +58,7 @@ def summarize(
             ],
         ),
         tracebacks={s: problems[s].traceback for s in listed if s in problems and problems[s].traceback},
-        warnings=[*warnings, *_missing_metric(federation, progress)],
+        warnings=[*warnings, *_sparse_median(federation), *_missing_metric(federation, progress)],
     )
 
 
@@ -72,6 +72,16 @@ def _describe_wait(
     if absent := [site for site in busy if site not in connected]:
         return "WaitingForSites", f"{step}: waiting for {_some(absent)} to connect"
     return "Training", f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"
+
+
+def _sparse_median(federation: Federation) -> list[str]:
+    method, codec = federation.spec.aggregation.method, federation.spec.compression.upload.codec
+    if method not in ("Median", "TrimmedMean") or codec not in ("STC", "SKC", "SCR"):
+        return []
+    return [
+        f"{method} drops a change that few sites send, and {codec} sends few, so the model may barely move; "
+        "upload with KC, EDEN or Float16 instead"
+    ]
 
 
 def _missing_metric(federation: Federation, progress: Progress | None) -> list[str]:

@@ -38,7 +38,7 @@ def send_delta(
     # A model's change travels as the aggregate's.
     source = key._replace(tags=frozenset({AGGREGATED})) if MODEL in key.tags else key
     delta_key, delta = codec.generate_delta(source, info, tensor, base)
-    with np.errstate(over="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):
         if residual is not None:
             delta += residual
         if not is_finite(delta):

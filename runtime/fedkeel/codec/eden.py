@@ -23,6 +23,8 @@ from fedkeel.tensors.layout import TensorInfo
 _MAX_RAW_SIZE = 100
 _MAX_SLICE = 2**20
 """Bounds the temporaries."""
+_MIN_SLICE = 64
+"""The rotations of a shorter slice are too few for the rounding to be unbiased."""
 _NEWTON_STEPS = 8
 
 
@@ -91,12 +93,13 @@ def normal_levels(bits: int) -> Array:
 
 
 def _slices(size: int) -> list[slice]:
-    """The last one is padded, by at most a tenth of `size`."""
+    """The last one is padded, by at most a tenth of `size`, or else to the shortest length."""
     slices, start = [], 0
     while start < size:
         length = min(_MAX_SLICE, 1 << (size - start - 1).bit_length())
         if 10 * (start + length - size) > size:
             length //= 2
+        length = max(length, _MIN_SLICE)
         slices.append(slice(start, start + length))
         start += length
     return slices

@@ -75,7 +75,7 @@ class TensorCodec:
             return Encoded(Envelope(key.with_tag(COMPRESSED), info, lossless.NAME, len(payload)), payload)
         # Sites and rounds get different seeds, so that the errors of a random pipeline average out.
         seed = hashlib.sha256(f"{key.origin}/{key.round}/{key.name}".encode()).digest()[:SEED_BYTES]
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             content = self._pipeline.encode(info, np.asarray(tensor, working_dtype(info)).reshape(-1), seed)
         envelope = Envelope(key.with_tag(LOSSY_COMPRESSED), info, self._pipeline.name, len(content))
         return Encoded(envelope, np.frombuffer(content, np.uint8))
@@ -101,14 +101,14 @@ class TensorCodec:
             raise TensorError(f"tensor {key.name!r} is tagged {MODEL}: it is the base of deltas")
         _require_same_shape(key, tensor, base)
         wide = working_dtype(info)
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             return key.with_tag(DELTA), np.asarray(np.asarray(tensor, wide) - np.asarray(base, wide))
 
     def apply_delta(
         self, key: TensorKey, delta: Array, base: Array, *, creates_model: bool = False
     ) -> tuple[TensorKey, Array]:
         _require_same_shape(key, delta, base)
-        with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(all="ignore"):
             tensor = np.asarray(np.asarray(base, delta.dtype) + delta, base.dtype)
         if key.origin == AGGREGATOR and not creates_model:
             return key.without_tag(DELTA), tensor
@@ -137,7 +137,7 @@ def _gathering_decoder(pipeline: Pipeline, info: TensorInfo, payload_bytes: int)
             return np.empty(0, working_dtype(info))
         payload, gathered = Payload(np.frombuffer(gathered, np.uint8)), bytearray()
         try:
-            with np.errstate(over="ignore", invalid="ignore"):
+            with np.errstate(all="ignore"):
                 return pipeline.decode(info, payload)
         except Damaged as error:
             raise TensorError(f"tensor {info.name!r} is not valid {pipeline.name}: {error}") from None

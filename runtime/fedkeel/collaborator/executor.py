@@ -111,7 +111,7 @@ class Executor:
         return Done(replace(report, saved_state=True), deltas=tuple(deltas))
 
     def _encode(self, report: Report, layout: Layout) -> list[Envelope]:
-        order, feeds_back = report.order, self._build.compression.error_feedback
+        order, feeds_back = report.order, self._build.compression.keeps_site_state
         owed = self._residuals.load(order.state_round) if feeds_back else {}
         outbox = Outbox(self._outbox, layout, self._build.source.site, order.round)
         deltas, residuals = outbox.add_deltas(self._codec, _model_in(self._inbox, layout), owed)

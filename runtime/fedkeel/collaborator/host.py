@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import sys
+import time
 from dataclasses import dataclass
 
 from fedkeel.collaborator.exchange import (
@@ -18,8 +20,9 @@ from fedkeel.collaborator.exchange import (
     SharedBuffer,
 )
 from fedkeel.process import describe_exit, first_finished
-from fedkeel.rounds.tasks import Outcome, Report
+from fedkeel.rounds.tasks import Kind, Outcome, Report
 
+log = logging.getLogger(__name__)
 _MAX_LINE_BYTES = 2**28
 
 
@@ -31,7 +34,13 @@ class _Child:
     build: Build
 
     def __post_init__(self) -> None:
-        self.built = asyncio.create_task(self._line())
+        self.build_seconds = 0.0
+        self.built = asyncio.create_task(self._time_build())
+
+    async def _time_build(self) -> None:
+        started_at = time.monotonic()
+        await self._line()
+        self.build_seconds = time.monotonic() - started_at
 
     def send(self, request: Request) -> None:
         self.writer.write(REQUEST.dump_json(request, by_alias=True) + b"\n")
@@ -49,6 +58,13 @@ class _Child:
         return None
 
 
+def abort_grace(seconds_left: float, build_seconds: float) -> float:
+    """Let a task run out if that should beat a new process, whose start could make the site late again."""
+    return ABORT_GRACE_SECONDS + (
+        seconds_left if 0 < seconds_left <= ABORT_GRACE_SECONDS + build_seconds else 0
+    )
+
+
 class LearnerHost:
     """One caller at a time."""
 
@@ -56,6 +72,7 @@ class LearnerHost:
         self.inbox = SharedBuffer.create()
         self.outbox = SharedBuffer.create()
         self._child: _Child | None = None
+        self._task_seconds: dict[Kind, float] = {}
 
     async def prepare(self, build: Build) -> _Child:
         """Make sure that a process with this learner is running, or on its way."""
@@ -72,12 +89,15 @@ class LearnerHost:
         # An abort must not kill a learner that is still being built, or short rounds would never let it in.
         await asyncio.shield(child.built)
         child.send(request)
+        kind, started_at = request.order.kind, time.monotonic()
         try:
             done = await child.reply()
         except asyncio.CancelledError:
-            await self._abort(child)
+            seconds_left = self._task_seconds.get(kind, 0) - (time.monotonic() - started_at)
+            await self._abort(child, abort_grace(seconds_left, child.build_seconds))
             raise
         if done:
+            self._task_seconds[kind] = time.monotonic() - started_at
             return done
         await self._stop()
         message = f"the learner's process {describe_exit(await child.process.wait())}; see the site's log"
@@ -88,14 +108,17 @@ class LearnerHost:
         self.inbox.close()
         self.outbox.close()
 
-    async def _abort(self, child: _Child) -> None:
+    async def _abort(self, child: _Child, grace_seconds: float) -> None:
         child.send(Abort())
         returned = False
         try:
             with contextlib.suppress(TimeoutError):
-                returned = bool(await asyncio.wait_for(child.reply(), ABORT_GRACE_SECONDS))
+                returned = bool(await asyncio.wait_for(child.reply(), grace_seconds))
         finally:
             if not returned:
+                log.warning(
+                    "Killing the learner's process: an aborted task goes on. Check task.aborted in it"
+                )
                 await self._stop(grace_seconds=0)
 
     async def _stop(self, grace_seconds: float = ABORT_GRACE_SECONDS) -> None:

@@ -4,7 +4,7 @@ import logging
 
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.collaborator.exchange import SharedBuffer
-from fedkeel.rounds.tasks import Order
+from fedkeel.rounds.tasks import Kind, Order
 from fedkeel.storage.records import content_id, model_crc32
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
@@ -27,28 +27,33 @@ class Inbox:
             return self._held[1]
         # Deltas are added in place, so a download that breaks off leaves no model at all.
         base, self._held = self._held if codec.is_lossy else None, None
-        layout = await self._download(order, codec, base)
-        if base and self._content_id(order.model_round, layout) != order.model_id:
+        if base and base[0].model_round != order.model_round - 1:
+            base = None
+        layout, had_deltas = await self._download(order, codec, base)
+        if had_deltas and self._content_id(order.model_round, layout) != order.model_id:
             log.warning("The model rebuilt from a delta is not the aggregator's, so it is fetched whole")
-            layout = await self._download(order, codec, None)
-        self._held = order, layout
+            layout, _ = await self._download(order, codec, None)
+        # What is offered for model 0 may have other types and another order than model 0 will.
+        self._held = None if order.kind is Kind.INITIALIZE else (order, layout)
         return layout
 
-    async def _download(self, order: Order, codec: TensorCodec, base: tuple[Order, Layout] | None) -> Layout:
+    async def _download(
+        self, order: Order, codec: TensorCodec, base: tuple[Order, Layout] | None
+    ) -> tuple[Layout, bool]:
         held_id, bases = "", {}
-        if base and base[0].model_round == order.model_round - 1:
+        if base:
             held_id, tensors = base[0].model_id, stored_tensors(base[1], self._region(base[1].nbytes))
             bases = {model_key(tensor.info.name, base[0].model_round): tensor for tensor in tensors}
         unpacker = Unpacker(
             codec,
             lambda name: model_key(name, order.model_round),
-            base[1] if base and bases else None,
+            base[1] if base else None,
             self._region,
             bases=bases.get,
             watch_values=False,
         )
         await self._client.download(order.model_id, unpacker, held_id)
-        return unpacker.result()[0]
+        return unpacker.result()[0], unpacker.has_deltas
 
     def _region(self, nbytes: int) -> MemoryRegion:
         return MemoryRegion(self._buffer.view(nbytes))

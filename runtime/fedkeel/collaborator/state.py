@@ -38,13 +38,13 @@ class SiteState:
 
     def save(self, round: int, state: Mapping[str, Any], committed_round: int) -> None:
         """Keeps one file from before `committed_round`, in case the aggregator falls back a commit."""
-        self._folder.put(self._name(round), lambda path: write_state(path, state))
         names = self._folder.names(self._kind)
         files = [(int(found[1]), found[0]) for found in map(_FILE.fullmatch, names) if found]
         spare = max((number for number, _ in files if number < committed_round), default=0)
         for number, name in files:
-            if number not in (round, committed_round, spare):
+            if number not in (committed_round, spare):
                 self._folder.delete(name)
+        self._folder.put(self._name(round), lambda path: write_state(path, state))
 
     def _name(self, round: int) -> str:
         return f"{self._kind}/{round:08d}.safetensors"

@@ -25,6 +25,13 @@ def cast(spec: FederationSpec, members: Mapping[str, Member], round: int) -> dic
     return tasks
 
 
+def reserves(spec: FederationSpec, members: Mapping[str, Member], round: int) -> list[str]:
+    """The sites that may train and are not cast to, in the order in which they would stand in."""
+    tasks = cast(spec, members, round)
+    idle = (site for site in tasks if "Train" in members[site].entry.tasks and "Train" not in tasks[site])
+    return _shuffled(idle, f"{spec.seed}/{round}/reserves")
+
+
 def _shuffled(sites: Iterable[str], draw: str) -> list[str]:
     """Changing this formula would change every user's results."""
     return sorted(sites, key=lambda site: hashlib.sha256(f"{draw}/{site}".encode()).digest())

@@ -23,6 +23,8 @@ def success(spec: FederationSpec, progress: Progress) -> Ending | None:
     best, patience = progress.best, spec.evaluation.patience
     if best and patience and progress.scores_since_best >= patience:
         why = f"{best.metric} has not improved since round {best.round}"
+        if progress.gapped_value is not None:
+            why = f"{best.metric} has stopped improving; sites have failed to score since round {best.round}"
         return Ending(True, "StoppedEarly", f"Stopped after {_count(progress.round, 'round')} ({why})")
     return None
 

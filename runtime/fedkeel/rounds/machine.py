@@ -12,7 +12,7 @@ The caller feeds in events and carries out the effects that come back, in order:
     deadline_passed()      ->  the same closing effect, if enough results are in
     model_ready()          ->  Commit
     committed()            ->  the next step's tasks appear in orders_for(), or `ending` is set
-    close_if_due()         ->  Commit, if that step has no tasks
+    advance()              ->  Commit, if that step has no tasks
 
 When a step closes early, its open tasks leave orders_for(), which makes the sites abort them. When patience
 runs out at model r-1, round r's training is dropped in the same way, and the step goes to Commit.
@@ -27,7 +27,7 @@ from dataclasses import dataclass
 
 from fedkeel.aggregation.round import Round
 from fedkeel.rounds.endings import Ending, failure, success
-from fedkeel.rounds.orders import next_orders
+from fedkeel.rounds.orders import Planner
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import weighted_means, with_scores
 from fedkeel.rounds.step import Step
@@ -71,14 +71,24 @@ Effect = Adopt | Fold | Combine | Commit
 
 
 class RoundMachine:
-    """`model_id` names the newest model: the committed one, or before that the one from `initialModel`."""
+    """`model_id` names the newest model: the committed one, or before that the one from `initialModel`.
+
+    `present` is a live view of the connected sites. It is consulted only past a deadline.
+    """
 
     def __init__(
-        self, spec: FederationSpec, now: float, progress: Progress | None = None, model_id: str = ""
+        self,
+        spec: FederationSpec,
+        now: float,
+        progress: Progress | None = None,
+        model_id: str = "",
+        present: Set[str] = frozenset(),
     ) -> None:
+        self._present = present
         self._spec = spec
         self._members = members(spec)
         self._first_site = next(iter(self._members))
+        self._scorers = sum("Evaluate" in member.entry.tasks for member in self._members.values())
         self._started_at = now
         self._counted: dict[tuple[str, Kind], Order] = {}
         self._cut_off: dict[str, int] = {}
@@ -118,26 +128,39 @@ class RoundMachine:
             return []
         self._counted[site, order.kind] = order
         step.record(site, report)
-        if failures := step.failures_if_hopeless(order.kind):
-            self.ending = failure(failures, step.asked(order.kind), self._spec.participation.min_results)
-            return []
-        effects: list[Effect] = [Fold(r.order.round, name, r.weight) for name, r in step.release_updates()]
-        if order.kind is Kind.EVALUATE and step.has_ended(Kind.EVALUATE) and self._final_progress():
-            return [*effects, self._close_step()]
-        return effects + self.close_if_due()
+        return self.advance()
 
-    def deadline_passed(self, connected: Set[str]) -> list[Effect]:
-        """In the first step, a connected site takes over from an absent one, and the time runs again."""
+    def deadline_passed(self) -> list[Effect]:
+        """Call this again from time to time. For model 0, a present site replaces an absent one."""
         if self.progress is not None:
             self._step.overdue = True
-        elif self._step.open and connected and self._first_site not in connected:
-            self._first_site = min(connected)
+        elif self._step.open and self._present and self._first_site not in self._present:
+            self._first_site = min(self._present)
             self._step = self._open_step()
-        return self.close_if_due()
+        return self.advance()
 
-    def close_if_due(self) -> list[Effect]:
-        has_begun = self.progress is not None or self._step.asked(Kind.INITIALIZE)
-        return [self._close_step()] if has_begun and not self.ending and self._step.is_due() else []
+    def advance(self) -> list[Effect]:
+        """Draw the consequences of the step as it stands."""
+        step = self._step
+        if self.ending or step.closed or not (self.progress or step.asked(Kind.INITIALIZE)):
+            return []
+        step.call_up_reserves(self._present)
+        # Scores that may end the run come before any failure of the training that would then be dropped.
+        may_stop = self._may_stop_early()
+        if (
+            may_stop
+            and step.has_ended(Kind.EVALUATE)
+            and not self._failure(Kind.EVALUATE)
+            and self._final_progress()
+        ):
+            return [self._close_step()]
+        is_pending = may_stop and not step.has_ended(Kind.EVALUATE) and not step.overdue
+        kinds = (Kind.INITIALIZE, Kind.EVALUATE, *(() if is_pending else (Kind.TRAIN,)))
+        self.ending = next(filter(None, map(self._failure, kinds)), None)
+        if self.ending:
+            return []
+        effects: list[Effect] = [Fold(r.order.round, name, r.weight) for name, r in step.release_updates()]
+        return [*effects, self._close_step()] if step.is_due(self._present) else effects
 
     def model_ready(self, now: float, note: str | None = None) -> Commit:
         """The new model exists. `note` says why, if it is only a copy of the one before."""
@@ -182,8 +205,25 @@ class RoundMachine:
         if self.progress is None:
             first = {self._first_site: [Order(Kind.INITIALIZE, 0, model_id=self._model_id)]}
             return Step({} if spec.initial_model and not self._model_id else first, spec)
-        self.ending = success(spec, self.progress)
-        return Step(next_orders(spec, self._members, self.progress, self._model_id), spec)
+        self.ending = self.ending or success(spec, self.progress)
+        return Planner(spec, self._members, self.progress, self._model_id).next_step()
+
+    def _may_stop_early(self) -> bool:
+        progress, patience = self.progress, self._spec.evaluation.patience
+        if not (progress and patience and self._step.asked(Kind.EVALUATE)):
+            return False
+        return progress.scores_since_best + 1 >= patience
+
+    def _failure(self, kind: Kind) -> Ending | None:
+        # The few that a group deals out to score may all fail while others would not.
+        if kind is Kind.EVALUATE and self._step.asked(kind) < self._scorers:
+            return None
+        failures = self._step.failures_if_hopeless(kind)
+        return (
+            failure(failures, self._step.asked(kind), self._spec.participation.min_results)
+            if failures
+            else None
+        )
 
     def _close_step(self) -> Effect:
         self._step.close()
@@ -206,7 +246,7 @@ class RoundMachine:
         if progress.scored:
             return progress
         step = self._step
-        return with_scores(progress, step.results(Kind.EVALUATE), step.bytes_down, self._spec.evaluation.best)
+        return with_scores(progress, step.results(Kind.EVALUATE), step.bytes_down, self._spec.evaluation)
 
     def _propose(self, progress: Progress) -> Commit:
         self._proposed = progress

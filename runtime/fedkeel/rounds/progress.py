@@ -13,7 +13,11 @@ class Progress(Record):
     best: Best | None = None
     best_gaps: int = 0
     """How many sites failed to score the best model."""
+    best_sites: dict[str, tuple[float, float]] = {}
+    """By site, the weight and the value that it gave the best model."""
     scores_since_best: int = 0
+    gapped_value: float | None = None
+    """The best score since then among the models that lost only for their gaps."""
     earlier_scores: HistoryLine | None = None
     """The newest line with scores, while that is older than `last_scored`."""
     state_rounds: dict[str, int] = {}

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.tasks import Outcome
-from fedkeel.spec.schema import BestRule, Goal
+from fedkeel.spec.schema import BestRule, Evaluation, Goal
 from fedkeel.status.history import Best, SiteResult
 
 _DEFAULT_METRICS = ("accuracy", "loss")
@@ -18,19 +18,22 @@ _LOWER_IS_BETTER = re.compile(
 def weighted_means(results: Collection[SiteResult]) -> dict[str, float]:
     """Each metric's mean over the sites that reported it with a weight. The order has no effect."""
     weighted = [result for result in results if result.weight > 0]
-    means = {}
-    for name in sorted({name for result in weighted for name in result.metrics}):
-        pairs = [(result.weight, result.metrics[name]) for result in weighted if name in result.metrics]
-        # Dividing the weights by a power of two is exact, and keeps the products from overflowing.
-        total, exponent = math.frexp(math.fsum(weight for weight, _ in pairs))
-        mean = math.fsum(math.ldexp(weight, -exponent) * value for weight, value in pairs) / total
-        values = [value for _, value in pairs]
-        means[name] = min(max(mean, min(values)), max(values))
-    return means
+    return {
+        name: _mean([(result.weight, result.metrics[name]) for result in weighted if name in result.metrics])
+        for name in sorted({name for result in weighted for name in result.metrics})
+    }
+
+
+def _mean(pairs: Collection[tuple[float, float]]) -> float:
+    # Dividing the weights by a power of two is exact, and keeps the products from overflowing.
+    total, exponent = math.frexp(math.fsum(weight for weight, _ in pairs))
+    mean = math.fsum(math.ldexp(weight, -exponent) * value for weight, value in pairs) / total
+    values = [value for _, value in pairs]
+    return min(max(mean, min(values)), max(values))
 
 
 def with_scores(
-    progress: Progress, results: Mapping[str, SiteResult], bytes_down: int, rule: BestRule | None
+    progress: Progress, results: Mapping[str, SiteResult], bytes_down: int, spec: Evaluation
 ) -> Progress:
     """Finish the newest model's history line. `results` is empty for a model that is not scored."""
     sites, before = dict(progress.line.sites), progress.newest_scores
@@ -38,14 +41,17 @@ def with_scores(
         sites[site] = {**sites.get(site, {}), "evaluate": result}
     means = weighted_means(results.values())
     line = progress.line.model_copy(update={"evaluate": means, "sites": sites, "bytes_down": bytes_down})
-    was_tried = any(result.outcome != Outcome.LATE for result in results.values())
+    # A closing score off the grid spends no patience, or raising `rounds` would change where a run stops.
+    was_tried = line.round % spec.every_rounds == 0 and any(
+        r.outcome != Outcome.LATE for r in results.values()
+    )
     changes = {
         "line": line,
         "scored": True,
         "earlier_scores": before if before and before.evaluate and not means else None,
         "scores_since_best": progress.scores_since_best + was_tried,
     }
-    return _choose_best(progress.model_copy(update=changes), rule)
+    return _choose_best(progress.model_copy(update=changes), spec.best)
 
 
 def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:
@@ -54,6 +60,7 @@ def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:
     A mean that leaves a site out can flatter, as when the model has diverged on that site's data. So
     the model with fewer such gaps wins, and with as many, the newer one only if it is strictly better.
     A late score is no gap: it says nothing of the model, and one dead site would fix the best for ever.
+    Instead, two models that different sites have scored are compared on those that scored both.
     """
     best, line = progress.best, progress.line
     candidates = (best.metric,) if best else (rule.metric,) if rule else _DEFAULT_METRICS
@@ -63,10 +70,25 @@ def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:
     goal, value = (rule and rule.goal) or _usual_goal(metric), line.evaluate[metric]
     gaps = sum(_is_gap(tasks["evaluate"], metric) for tasks in line.sites.values() if "evaluate" in tasks)
     sign = -1 if goal == "Maximize" else 1
-    if best and (progress.best_gaps, sign * best.value) <= (gaps, sign * value):
-        return progress
+    sites = {
+        site: (result.weight, result.metrics[metric])
+        for site, tasks in line.sites.items()
+        if (result := tasks.get("evaluate")) and result.weight > 0 and metric in result.metrics
+    }
+    if best:
+        old, new = best.value, value
+        if common := sites.keys() & progress.best_sites.keys():
+            old, new = (_mean([scores[site] for site in common]) for scores in (progress.best_sites, sites))
+        if (progress.best_gaps, sign * old) <= (gaps, sign * new):
+            bar = old if progress.gapped_value is None else progress.gapped_value
+            # Patience does not run out on a model that keeps improving where it can be scored.
+            improves = gaps > progress.best_gaps and sign * new < sign * bar
+            return progress.model_copy(
+                update={"scores_since_best": 0, "gapped_value": new} if improves else {}
+            )
     winner = Best(round=line.round, metric=metric, goal=goal, value=value)
-    return progress.model_copy(update={"best": winner, "best_gaps": gaps, "scores_since_best": 0})
+    changes = {"best": winner, "best_gaps": gaps, "best_sites": sites}
+    return progress.model_copy(update=changes | {"scores_since_best": 0, "gapped_value": None})
 
 
 def _is_gap(result: SiteResult, metric: str) -> bool:

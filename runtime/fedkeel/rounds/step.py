@@ -1,7 +1,8 @@
 """The bookkeeping of one step: which tasks are open, how the others ended, and whether it may close."""
 
+from bisect import insort
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
@@ -11,8 +12,14 @@ from fedkeel.status.history import SiteResult
 
 
 class Step:
-    def __init__(self, orders: Mapping[str, Sequence[Order]], spec: FederationSpec) -> None:
+    def __init__(
+        self,
+        orders: Mapping[str, Sequence[Order]],
+        spec: FederationSpec,
+        reserves: Mapping[str, Order] | None = None,
+    ) -> None:
         self._spec = spec
+        self._reserves = dict(reserves or {})
         self.open = {site: list(wanted) for site, wanted in orders.items() if wanted}
         self.reports: dict[Kind, dict[str, Report]] = {kind: {} for kind in Kind}
         self._asked = {
@@ -20,6 +27,8 @@ class Step:
             for kind in Kind
         }
         self._outcomes: Counter[tuple[Kind, Outcome]] = Counter()
+        self._updates = 0
+        """Those with a weight. Sites with no data answer first, and must not close a round by themselves."""
         self._released = 0
         self.overdue = False
         self.closed = False
@@ -34,12 +43,15 @@ class Step:
             return
         self.reports[order.kind][site] = report
         self._outcomes[order.kind, report.outcome] += 1
+        self._updates += order.kind is Kind.TRAIN and report.weight > 0
         orders.remove(order)
         if not orders:
             del self.open[site]
 
     def release_updates(self) -> Iterator[tuple[str, Report]]:
         """Yield, once each, the updates that no site earlier in name order can still precede."""
+        if self._reserves and self.shortfall():
+            return
         sites, reports = self._asked[Kind.TRAIN], self.reports[Kind.TRAIN]
         while self._released < len(sites) and (site := sites[self._released]) in reports:
             self._released += 1
@@ -53,19 +65,37 @@ class Step:
         """How many more results it takes before the step may close without the rest."""
         if not self._asked[Kind.TRAIN]:
             return max(0, 1 - self._answers(Kind.EVALUATE))
-        # Closing with too few for Krum would only waste the round.
-        enough = max(self._spec.participation.min_results, self._spec.aggregation.updates_to_compare)
-        return max(0, enough - self._answers(Kind.TRAIN))
+        enough, for_krum = self._spec.participation.min_results, self._spec.aggregation.updates_to_compare
+        # Closing with too few for Krum would only waste the round, unless it is lost already.
+        if self._updates + self._waiting(Kind.TRAIN) + len(self._reserves) >= for_krum:
+            enough = max(enough, for_krum)
+        return max(0, enough - self._updates)
 
-    def is_due(self) -> bool:
+    def call_up_reserves(self, present: Set[str]) -> None:
+        """Ask more sites to train, if those that were asked have failed or, past the deadline, are absent."""
+        if not self._reserves or self.closed:
+            return
+        lacking = self._spec.participation.min_results - self._answers(Kind.TRAIN) - self._waiting(Kind.TRAIN)
+        able = list(self._reserves)
+        if self.overdue:
+            working = sum(orders[-1].kind is Kind.TRAIN for s, orders in self.open.items() if s in present)
+            lacking = max(lacking, min(self.shortfall() - working, len(present & set(able))))
+            able.sort(key=lambda site: site not in present)
+        for site in able[: max(0, lacking)]:
+            self.open.setdefault(site, []).append(self._reserves.pop(site))
+            insort(self._asked[Kind.TRAIN], site)
+
+    def is_due(self, present: Set[str]) -> bool:
         if self.closed or not self.open:
             return not self.closed
+        if self.overdue and not self._asked[Kind.TRAIN] and present.isdisjoint(self.open):
+            # A run that is fully trained does not wait for scorers that are gone.
+            return True
         fraction = self._spec.participation.close_at_fraction
         # Scores and updates each need their share, or quick trainers would always cut off a holdout site.
-        have_shares = all(
-            self._answers(kind) >= share_rounded_up(fraction, len(self._asked[kind]) - self._excused(kind))
-            for kind in Kind
-        )
+        # Any answer stands for a score, because a learner need not evaluate.
+        counts = {Kind.TRAIN: self._updates, Kind.EVALUATE: self._answers(Kind.EVALUATE)}
+        have_shares = all(n >= share_rounded_up(fraction, n + self._waiting(k)) for k, n in counts.items())
         return not self.shortfall() and (self.overdue or have_shares)
 
     def close(self) -> None:
@@ -81,9 +111,7 @@ class Step:
         """The failed reports, in name order, if too few tasks of this kind can still succeed."""
         reports = self.reports[kind]
         needed = self._spec.participation.min_results if kind is Kind.TRAIN else 1
-        if self._outcomes[kind, Outcome.OK] + len(self._asked[kind]) - len(reports) >= needed:
-            return []
-        if not self._excused(kind):
+        if self._outcomes[kind, Outcome.OK] + self._waiting(kind) >= needed:
             return []
         return [(site, reports[site]) for site in sorted(reports) if reports[site].outcome.failed]
 
@@ -99,8 +127,8 @@ class Step:
     def _answers(self, kind: Kind) -> int:
         return self._outcomes[kind, Outcome.OK] + self._outcomes[kind, Outcome.UNSUPPORTED]
 
-    def _excused(self, kind: Kind) -> int:
-        return len(self.reports[kind]) - self._answers(kind)
+    def _waiting(self, kind: Kind) -> int:
+        return len(self._asked[kind]) - len(self.reports[kind])
 
 
 def _result(report: Report) -> SiteResult:

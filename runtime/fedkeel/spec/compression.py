@@ -44,9 +44,16 @@ class Codec(Section):
 class Compression(Section):
     upload: Codec = Field(Codec(), description="From the sites to the aggregator.")
     download: Codec = Field(Codec(), description="From the aggregator to the sites.")
-    error_feedback: bool = Field(
-        True, description="Whether what a lossy codec leaves out is added to the sender's next change."
+    error_feedback: bool | None = Field(
+        None,
+        description="Whether what a codec leaves out is added to the next change. Default: for all but EDEN.",
     )
+
+    def feeds_back(self, codec: Codec) -> bool:
+        # EDEN's errors average out by themselves, and feeding them back can only add to them.
+        return codec.is_lossy and (
+            codec.codec != "EDEN" if self.error_feedback is None else self.error_feedback
+        )
 
     @property
     def is_lossy(self) -> bool:
@@ -54,4 +61,4 @@ class Compression(Section):
 
     @property
     def keeps_site_state(self) -> bool:
-        return self.upload.is_lossy and self.error_feedback
+        return self.feeds_back(self.upload)

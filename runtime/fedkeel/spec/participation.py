@@ -84,6 +84,8 @@ class Participation(Section):
 _FEW_TO_DEAL = "the groups need more sites than have both tasks; add sites, or remove a group"
 _NO_TRAINER = "no site would train; give Train to a site or to a group"
 _FEW_RESULTS = "minResults is more than the sites that train in a round; lower it, or let more sites train"
+_NO_SCORER = "patience needs a site that evaluates in each round; give Evaluate to one, or remove it"
+_NOBODY_BOTH = "locallyTuned needs a site that both trains and evaluates; give one both tasks, or remove it"
 _KRUM = (
     "Krum needs at least 2*byzantine + 3 sites, and selected + byzantine, to train in each round; "
     "add sites, or lower those"
@@ -91,17 +93,29 @@ _KRUM = (
 
 
 def check_head_count(
-    entries: Sequence[tuple[int, Sequence[TaskName]]], participation: Participation, krum_needs: int
+    entries: Sequence[tuple[int, Sequence[TaskName]]],
+    participation: Participation,
+    krum_needs: int,
+    *,
+    needs_scorer: bool,
+    needs_both: bool,
 ) -> None:
     """Refuse a spec in which no round could close. `entries` holds each entry's sites and tasks."""
     dealt = sum(count for count, tasks in entries if len(tasks) == 2)
     sizes = [(share(group.fraction, dealt), group.tasks) for group in participation.groups]
     if sum(size for size, _ in sizes) > dealt:
         raise ValueError(f"participation.groups: {_FEW_TO_DEAL}")
-    able = sum(count for count, tasks in entries if "Train" in tasks)
-    able -= sum(size for size, tasks in sizes if "Train" not in tasks)
-    if not able:
+
+    def left_with(*wanted: TaskName) -> int:
+        taken = sum(size for size, tasks in sizes if not set(wanted) <= set(tasks))
+        return sum(count for count, tasks in entries if set(wanted) <= set(tasks)) - taken
+
+    if not (able := left_with("Train")):
         raise ValueError(_NO_TRAINER)
+    if needs_scorer and not left_with("Evaluate"):
+        raise ValueError(_NO_SCORER)
+    if needs_both and not left_with("Train", "Evaluate"):
+        raise ValueError(_NOBODY_BOTH)
     drawn = share(participation.sample_fraction, able)
     for needed, message in ((participation.min_results, _FEW_RESULTS), (krum_needs, _KRUM)):
         if drawn < needed:
@@ -118,17 +132,22 @@ def _head_count_rules() -> list[tuple[str, str]]:
         return f"[1, int({fraction} * double({count}) + {_SLACK:.9f})].max()"
 
     dealt, groups = sites("size(c.tasks) == 2"), "self.participation.groups"
-    idle = f"{groups}.map(g, 'Train' in g.tasks ? 0 : {part('g.fraction', 'd')}).sum()"
-    trainers = sites("'Train' in c.tasks")
+
+    def left_with(test: str, condition: str) -> str:
+        """`test` is asked of the tasks of each entry and group. `condition` gets the number of sites as n."""
+        taken = f"{groups}.map(c, {test} ? 0 : {part('c.fraction', 'd')}).sum()"
+        return f"[{dealt}].all(d, [{sites(test)} - {taken}].all(n, {condition}))"
 
     def with_able(condition: str) -> str:
-        return f"[{dealt}].all(d, [{trainers} - {idle}].all(n, {condition}))"
+        return left_with("'Train' in c.tasks", condition)
 
     drawn = part("self.participation.sampleFraction", "n")
     krum = "k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine)"
     return [
         (f"[{dealt}].all(d, {groups}.map(g, {part('g.fraction', 'd')}).sum() <= d)", _FEW_TO_DEAL),
         (with_able("n != 0"), _NO_TRAINER),
+        ("!has(self.evaluation.patience) || " + left_with("'Evaluate' in c.tasks", "n != 0"), _NO_SCORER),
+        ("!self.evaluation.locallyTuned || " + left_with("size(c.tasks) == 2", "n != 0"), _NOBODY_BOTH),
         (with_able(f"{drawn} >= self.participation.minResults"), _FEW_RESULTS),
         (
             "!has(self.aggregation.byzantine) || "

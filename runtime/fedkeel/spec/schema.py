@@ -38,7 +38,6 @@ _TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
 _NO_RATE = "a schedule needs a learningRate to start from"
 _SCHEMES = ("file://", "http://", "https://")
 _BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES)}"
-_UNSCORED = "patience and locallyTuned need a site that evaluates; give Evaluate to one, or remove them"
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 
 
@@ -189,16 +188,7 @@ class InitialModel(Section):
 
 
 class FederationSpec(Section):
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            *HEAD_COUNT_RULES,
-            (
-                "!(has(self.evaluation.patience) || self.evaluation.locallyTuned)"
-                " || self.collaborators.exists(c, 'Evaluate' in c.tasks)",
-                _UNSCORED,
-            ),
-        )
-    )
+    model_config = ConfigDict(json_schema_extra=cel(*HEAD_COUNT_RULES))
 
     rounds: int = Field(
         ge=1, le=limits.MAX_ROUNDS, description="How many rounds to train. Raising it continues a run."
@@ -245,6 +235,12 @@ class FederationSpec(Section):
     )
     aggregator: AggregatorSpec = Field(AggregatorSpec(), description="The aggregator's pod.")
 
+    def for_storing(self) -> Self:
+        """Without a URL's query, which may be a token that has to be renewed."""
+        if not (source := self.initial_model) or not source.url.startswith(("http://", "https://")):
+            return self
+        return self.model_copy(update={"initial_model": InitialModel(url=source.url.partition("?")[0])})
+
     @property
     def site_claim(self) -> StateStorage | None:
         return self.learner.state_storage or (StateStorage() if self.compression.keeps_site_state else None)
@@ -260,10 +256,9 @@ class FederationSpec(Section):
             [(entry.replicas or 1, entry.tasks) for entry in self.collaborators],
             self.participation,
             max(rule.updates_to_compare, (rule.selected or 0) + (rule.byzantine or 0)),
+            needs_scorer=evaluation.patience is not None,
+            needs_both=evaluation.locally_tuned,
         )
-        is_scored = any("Evaluate" in entry.tasks for entry in self.collaborators)
-        if (evaluation.patience or evaluation.locally_tuned) and not is_scored:
-            raise ValueError(_UNSCORED)
         return self
 
     @field_validator("collaborators")

@@ -175,7 +175,7 @@ class CommitLog:
         if self._setup_name is None:
             # Pod templates do not shape the result, and may hold secrets in plain environment values.
             private = {"pod_template"}
-            stored = spec.model_dump(
+            stored = spec.for_storing().model_dump(
                 mode="json",
                 by_alias=True,
                 exclude_defaults=True,

@@ -5,6 +5,7 @@ import tempfile
 import threading
 import urllib.request
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedkeel.tensors.layout import Layout
 
 _SILENCE_SECONDS = 60
 _PIECE_BYTES = 2**20
+_RETRY_SECONDS = (0.5, 2, 8, 20)
 
 
 class SourceError(Exception):
@@ -54,17 +56,23 @@ def fitted(model: Model, layout: Layout) -> Model:
 
 
 def _fetch(url: str, path: Path, stopping: threading.Event) -> Path:
-    try:
-        if "@" in urlsplit(url).netloc:
-            raise SourceError("a user name in the URL is not supported; use a signed URL, or mount the file")
-        with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response, path.open("wb") as file:
-            while not stopping.is_set() and (piece := response.read1(_PIECE_BYTES)):
-                file.write(piece)
-    except (ValueError, http.client.InvalidURL):
-        raise SourceError("it is not a valid URL; write spaces and other special characters as %XX") from None
-    except (OSError, http.client.HTTPException) as error:
-        raise SourceError(f"the download failed: {error}") from None
-    return path
+    pauses = list(_RETRY_SECONDS)
+    while True:
+        try:
+            if "@" in urlsplit(url).netloc:
+                raise SourceError(
+                    "a user name in the URL is not supported; use a signed URL, or mount the file"
+                )
+            with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response, path.open("wb") as file:
+                while not stopping.is_set() and (piece := response.read1(_PIECE_BYTES)):
+                    file.write(piece)
+            return path
+        except (OSError, http.client.HTTPException, ValueError) as error:
+            if isinstance(error, ValueError | http.client.InvalidURL):
+                raise SourceError("it is not a valid URL; write spaces and the like as %XX") from None
+            is_refusal = isinstance(error, HTTPError) and error.code < 500 and error.code != 429
+            if is_refusal or not pauses or stopping.wait(pauses.pop(0)):
+                raise SourceError(f"the download failed: {error}") from None
 
 
 def _read(path: Path) -> Model:

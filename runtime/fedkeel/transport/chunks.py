@@ -104,6 +104,10 @@ class Unpacker:
     def complete(self) -> bool:
         return self._layout is not None and self._position == self._count
 
+    @property
+    def has_deltas(self) -> bool:
+        return any(DELTA in envelope.key.tags for envelope in self._envelopes)
+
     def feed(self, chunk: Chunk) -> None:
         if not self._count:
             self._count = chunk.fields.tensor_count
