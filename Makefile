@@ -49,7 +49,7 @@ bench: .venv/.dev build/flower/.done
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install --quiet --editable '.[operator,dev]'
+	$(BIN)/pip install --quiet --editable '.[operator,flower,lora,dev]'
 	touch $@
 
 # Generated code refuses a protobuf older than its generator's, so this is the oldest that we support.

@@ -3,7 +3,7 @@
 from statistics import mean
 
 import yaml
-from digits_runs import example, history
+from runs import example, history
 
 SEEDS = (42, 43, 44)
 SPARSE = {"codec": "STC", "keep": 0.05}
@@ -22,9 +22,9 @@ SETTINGS = [
 
 
 def measure(compression: dict, seed: int) -> tuple[int, int, float]:
-    manifest = example()
+    manifest = example("digits")
     manifest["spec"] |= {"compression": compression, "seed": seed}
-    lines = history(manifest)
+    lines = history(manifest, "digits", "--workers=2")
     up, down = (sum(line[name] for line in lines) for name in ("bytesUp", "bytesDown"))
     return up, down, lines[-1]["evaluate"]["accuracy"]
 

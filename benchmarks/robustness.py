@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from digits_runs import example, history
+from runs import example, history
 
 from fedkeel import Learner, Result, Site, Task
 
@@ -36,12 +36,12 @@ def build(site: Site) -> Learner:
 
 
 def final_accuracy(hostile: int, aggregation: dict) -> float:
-    manifest = example()
+    manifest = example("digits")
     spec = manifest["spec"]
     spec |= {"rounds": 40, "aggregation": aggregation, "collaborators": [{"name": "site", "replicas": 10}]}
     spec["learner"]["entrypoint"] = "robustness:build"
     spec["learner"]["config"] |= {"hostile": hostile, "skew": 0.3}
-    return history(manifest)[-1]["evaluate"]["accuracy"]
+    return history(manifest, "digits", "--workers=2")[-1]["evaluate"]["accuracy"]
 
 
 if __name__ == "__main__":

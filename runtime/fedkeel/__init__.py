@@ -1,7 +1,7 @@
 """Federated learning from one manifest.
 
-The names here and `fedkeel.learning.torch.TorchLearner` are the public Python API. Every other
-module is private and may change in any release.
+The public Python API is the names here, and those in the `__all__` of `torch`, `trainer` and `partition` in
+`fedkeel.learning`. Everything else is private and may change in any release.
 """
 
 from fedkeel.api import Learner, Result, Site, Task, Update

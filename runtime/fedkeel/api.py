@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -29,6 +29,14 @@ class Site:
     """A writable folder of this site's own, for files that can be made again."""
 
 
+class _Checkpoints(Protocol):
+    """How a Trainer keeps its place while its site is replaced."""
+
+    def begin_loop(self) -> str | None: ...
+
+    def keep(self, write: Callable[[], str]) -> None: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """One request to train or to evaluate."""
@@ -40,7 +48,10 @@ class Task:
     """A stable hash of the federation's seed, the round, the site and the kind of task; below 2**31."""
     state: dict[str, Any] = field(default_factory=dict)
     """The `Result.state` of this site's last committed round; empty at first."""
+    optimizer_state: dict[str, NDArray[Any]] | None = None
+    """What the local optimizer goes on from; empty at first. None if `optimizerState` is Reset."""
     _is_aborted: Callable[[], bool] = field(default=lambda: False, repr=False, compare=False)
+    _checkpoints: _Checkpoints | None = field(default=None, repr=False, compare=False)
 
     @property
     def aborted(self) -> bool:
@@ -59,6 +70,8 @@ class Result:
     metrics: Mapping[str, SupportsFloat] = field(default_factory=dict)
     state: Mapping[str, Any] | None = None
     """Arrays and JSON values that `train` keeps on the site for later tasks. None keeps the earlier state."""
+    optimizer_state: Mapping[str, NDArray[Any]] | None = None
+    """The local optimizer's arrays. Required from `train` whenever the task has an `optimizer_state`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +94,7 @@ class Learner(ABC):
 
     @abstractmethod
     def initial_model(self) -> Mapping[str, NDArray[Any]]:
-        """Return model 0. One site is asked, once."""
+        """Return model 0. One site is asked, once; with `localTensors`, every site is."""
 
     @abstractmethod
     def train(self, model: dict[str, NDArray[Any]], task: Task) -> Result:
@@ -94,6 +107,10 @@ class Learner(ABC):
     def buffers(self) -> Collection[str]:
         """Name the tensors that are statistics rather than weights. Integer and bool tensors always are."""
         return ()
+
+    def initial_optimizer_state(self) -> Mapping[str, NDArray[Any]] | None:
+        """For `ContinueGlobal`: arrays with the names, shapes and types of `Result.optimizer_state`."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release what the learner holds. Called once, when the site stops."""

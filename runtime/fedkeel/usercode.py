@@ -18,7 +18,8 @@ def resolve(entrypoint: str, code: Path | None, field: str) -> Any:
     """Import `module:callable`, with `code` as the working folder and first on the import path."""
     if code:
         os.chdir(code)
-        sys.path.insert(0, str(code))
+        if sys.path[:1] != [str(code)]:
+            sys.path.insert(0, str(code))
     module_name, _, attributes = entrypoint.partition(":")
     try:
         found: Any = importlib.import_module(module_name)

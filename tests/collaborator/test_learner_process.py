@@ -10,7 +10,7 @@ from fedkeel.collaborator.exchange import Build, LearnerSource, Run
 from fedkeel.collaborator.host import LearnerHost, abort_grace
 from fedkeel.collaborator.state import SiteState, StateLost
 from fedkeel.rounds.tasks import Kind, Order, Outcome
-from fedkeel.spec.compression import Compression
+from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.layout import Layout
 from tests.builders import wait_until
 
@@ -32,14 +32,14 @@ class Mine(Learner):
 
 @pytest.fixture
 async def host():
-    host = LearnerHost()
+    host = LearnerHost("a")
     yield host
     await host.close()
 
 
 @pytest.fixture
 def train(host, tmp_path):
-    async def train(body, round=1, entrypoint="mine:Mine", kind=Kind.TRAIN, compression=None, **fields):
+    async def train(body, round=1, entrypoint="mine:Mine", kind=Kind.TRAIN, settings=None, **fields):
         (tmp_path / "mine.py").write_text(MODULE.format(textwrap.indent(body, " " * 8)))
         source = LearnerSource(
             site="a", entrypoint=entrypoint, code=tmp_path, state_dir=tmp_path, cache_dir=tmp_path
@@ -50,9 +50,9 @@ def train(host, tmp_path):
             count=1,
             seed=0,
             config={},
-            compression=Compression.model_validate(compression or {}),
+            settings=SiteSettings.model_validate(settings or {}),
         )
-        return (await host.run(build, Run(Order(kind, round, **fields), LAYOUT.rows()))).report
+        return (await host.run(build, Run("a", Order(kind, round, **fields), LAYOUT.rows()))).report
 
     return train
 
@@ -115,7 +115,7 @@ async def test_widened_floats_are_rounded_and_the_received_model_is_the_learners
     body = "model['n'] += 1\nreturn Result(model={**model, 'w': np.array([0.1, 0.2])})"
     for _ in range(2):
         assert (await train(body)).outcome is Outcome.OK
-    sent = LAYOUT.views(host.outbox.view(LAYOUT.nbytes))
+    sent = LAYOUT.views(host.outboxes["a"].view(LAYOUT.nbytes))
     assert (sent["w"].tolist(), sent["n"]) == (np.float32([0.1, 0.2]).tolist(), 1)
 
 
@@ -154,12 +154,12 @@ seen, task.state["kept"] = task.state.get("kept", 0), -1
 state = {"kept": 7} if task.round == 1 else None
 model["w"] += [4, 1]
 return Result(model=model, state=state, weight=task.round != 3, metrics={"seen": seen})"""
-    stc = {"upload": {"codec": "STC", "keep": 0.5}}
-    reports = [await train(body, r, compression=stc, state_round=r - 1) for r in (1, 2, 3)]
+    stc = {"compression": {"upload": {"codec": "STC", "keep": 0.5}}}
+    reports = [await train(body, r, settings=stc, state_round=r - 1) for r in (1, 2, 3)]
     assert [(r.metrics["seen"], r.saved_state) for r in reports] == [(0, True), (7, True), (7, True)]
-    assert [SiteState(tmp_path, "residuals").load(r)["w"].tolist() for r in (2, 3)] == [[0, 2], [0, 2]]
+    assert [SiteState(tmp_path).load("residuals", r)["w"].tolist() for r in (2, 3)] == [[0, 2], [0, 2]]
     (tmp_path / "residuals/00000003.safetensors").unlink()
-    assert "StateLost" in (await train(body, 4, compression=stc, state_round=3)).message
+    assert "StateLost" in (await train(body, 4, settings=stc, state_round=3)).message
 
 
 def test_state_keeps_its_types(tmp_path):
@@ -168,14 +168,14 @@ def test_state_keeps_its_types(tmp_path):
         "adam": {0: (np.eye(2, dtype=np.float16), np.int8(3))},
         "e": {},
     }
-    SiteState(tmp_path, "rounds").save(1, state, 0)
-    assert repr(SiteState(tmp_path, "rounds").load(1)) == repr(state)
+    SiteState(tmp_path).save("rounds", 1, state, 0)
+    assert repr(SiteState(tmp_path).load("rounds", 1)) == repr(state)
 
 
 def test_state_stays_until_later_rounds_are_committed_and_its_loss_is_reported(tmp_path):
-    state = SiteState(tmp_path, "rounds")
+    state = SiteState(tmp_path)
     for round, committed in ((1, 0), (2, 1), (3, 2), (4, 3), (5, 3)):
-        state.save(round, {"round": round}, committed)
-    assert [state.load(round)["round"] for round in (2, 3, 5)] == [2, 3, 5]
+        state.save("rounds", round, {"round": round}, committed)
+    assert [state.load("rounds", round)["round"] for round in (2, 3, 5)] == [2, 3, 5]
     with pytest.raises(StateLost, match="saved in round 1"):
-        state.load(1)
+        state.load("rounds", 1)

@@ -78,7 +78,7 @@ def test_bfloat16_keeps_its_type():
     [
         ({"train_data": iter(BATCHES)}, "would be empty after one pass"),
         ({"optimizer": torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1)}, "must make an optimizer"),
-        ({"train_data": [{"x": INPUTS}]}, "a pair of tensors"),
+        ({"train_data": [{"x": INPUTS}]}, "call its targets one of labels"),
     ],
 )
 def test_common_mistakes_are_explained(options, message):

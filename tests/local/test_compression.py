@@ -36,7 +36,7 @@ def test_reference_case(project, case):
     found = [{name: new[name] - old[name] for name in new} for old, new in pairwise(models)]
     wanted = expected.get("sent") or [expected["tensors"]]
     if "final_residual" in expected:
-        found.append(SiteState(project.output / "sites/a/state", "residuals").load(len(deltas)))
+        found.append(SiteState(project.output / "sites/a/state").load("residuals", len(deltas)))
         wanted = [*wanted, expected["final_residual"]]
     for ours, theirs in zip(found, wanted, strict=True):
         for name, values in theirs.items():

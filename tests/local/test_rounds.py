@@ -12,9 +12,11 @@ def test_a_straggler_is_aborted_and_its_state_does_not_advance(project, particip
     sites = [{"name": "a", "config": {"waitsFor": "b"}}, {"name": "b", "config": {"step": 100}}]
     output = project.write("learners:Straggler", sites=sites, participation=participation, rounds=3).run()
     assert project.model()["w"].tolist() == [3, 3, 3]
-    assert [line["sites"]["b"]["train"]["outcome"] for line in project.history()[1:]] == ["late"] * 3
+    outcomes = [line["sites"]["b"]["train"]["outcome"] for line in project.history()[1:]]
+    # The last round's line may be finished before the site has said that it aborted.
+    assert outcomes in (["aborted"] * 3, ["aborted", "aborted", "late"])
     assert (project.folder / "b-in-3").read_text() == "{}"
-    assert "b gave no update in 3 of 3 rounds: the round closed at" in output
+    assert "b gave no update in 3 of 3 rounds: the task was late, and the round closed at" in output
 
 
 def test_sampled_sites_beside_a_holdout_stop_when_patience_runs_out(project):

@@ -1,3 +1,4 @@
+from fedkeel.rounds.epilogue import Serve
 from fedkeel.rounds.machine import Adopt, Combine, Commit, RoundMachine
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Outcome, Report
@@ -47,6 +48,8 @@ class Run:
             self.effects.append(effect)
             if isinstance(effect, Adopt | Combine):
                 effect = self.machine.model_ready(0)
+            if isinstance(effect, Serve):
+                self._carry_out(self.machine.serving(f"{effect.owner}/id"))
             if isinstance(effect, Commit):
                 self.machine.committed(f"model-{effect.progress.round}")
                 self._carry_out(self.machine.advance())

@@ -153,6 +153,23 @@ spec:
                       rule: '!has(self.staircase) || self.decay in [''Exponential'', ''InverseLinear'', ''InverseSqrt'']'
                     - message: an Exponential rate above 1 would grow without bound; use 1 or less
                       rule: self.decay != 'Exponential' || !has(self.rate) || self.rate <= 1.0
+                  optimizerState:
+                    description: Whether a site's optimizer starts afresh, from its own state, or from all sites'.
+                    enum:
+                    - Reset
+                    - ContinueLocal
+                    - ContinueGlobal
+                    type: string
+                    default: Reset
+                  localTensors:
+                    description: Patterns, such as *.norm.*, for the names of tensors that never leave their site.
+                    items:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                    maxItems: 256
+                    type: array
+                    default: []
                   maxAttempts:
                     description: How often a site tries a task before it is excused from it.
                     maximum: 100
@@ -160,7 +177,8 @@ spec:
                     type: integer
                     default: 3
                   stateStorage:
-                    description: A claim per site, so that Result.state outlives its pod. Automatic with error feedback.
+                    description: A claim per site, so that its state outlives its pod. Automatic if the spec needs
+                      it.
                     type: object
                     properties:
                       storageClassName:
@@ -205,6 +223,16 @@ spec:
                 - rule: has(self.schedule) == has(oldSelf.schedule) && (!has(self.schedule) || self.schedule ==
                     oldSelf.schedule)
                   fieldPath: .schedule
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.optimizerState) == has(oldSelf.optimizerState) && (!has(self.optimizerState) ||
+                    self.optimizerState == oldSelf.optimizerState)
+                  fieldPath: .optimizerState
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.localTensors) == has(oldSelf.localTensors) && (!has(self.localTensors) || self.localTensors
+                    == oldSelf.localTensors)
+                  fieldPath: .localTensors
                   reason: FieldValueForbidden
                   message: cannot change during a run; undo the edit, or create another Federation
                 - rule: has(self.maxAttempts) == has(oldSelf.maxAttempts) && (!has(self.maxAttempts) || self.maxAttempts
@@ -684,6 +712,10 @@ spec:
                     description: Whether a site also scores the model that it has just trained.
                     type: boolean
                     default: false
+                  crossSite:
+                    description: Whether at the end each site scores every site's best model, and the global ones.
+                    type: boolean
+                    default: false
                 x-kubernetes-validations:
                 - rule: has(self.best) == has(oldSelf.best) && (!has(self.best) || self.best == oldSelf.best)
                   fieldPath: .best
@@ -704,9 +736,15 @@ spec:
                   fieldPath: .locallyTuned
                   reason: FieldValueForbidden
                   message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.crossSite) == has(oldSelf.crossSite) && (!has(self.crossSite) || self.crossSite
+                    == oldSelf.crossSite)
+                  fieldPath: .crossSite
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
                 default:
                   everyRounds: 1
                   locallyTuned: false
+                  crossSite: false
               storage:
                 description: The claim that holds the results. It outlives the Federation.
                 type: object
@@ -777,6 +815,9 @@ spec:
                 * double(d) + 0.000000001)].max()).sum()].all(n, [[1, int(self.participation.sampleFraction * double(n)
                 + 0.000000001)].max()].all(k, [self.aggregation].all(a, k >= 2 * a.byzantine + 3 && (!has(a.selected)
                 || k >= a.selected + a.byzantine)))))'
+            - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
+              rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
+                has(c.replicas) ? c.replicas : 1).sum() <= 256)'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
               fieldPath: .seed
               reason: FieldValueForbidden
@@ -922,6 +963,12 @@ spec:
                         task:
                           type: string
                           description: The task that the round still needs from this site.
+                        lastTask:
+                          type: string
+                          description: The task on which it last reported.
+                        lastOutcome:
+                          type: string
+                          description: How that task ended.
                         problem:
                           type: string
                           description: Why its last task failed.

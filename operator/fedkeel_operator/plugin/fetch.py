@@ -10,7 +10,7 @@ from typing import IO
 import click
 
 from fedkeel.spec.schema import GROUP, PLURAL
-from fedkeel.storage.results import BEST, HISTORY, LAST
+from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
@@ -115,12 +115,12 @@ def _wait_until_running(kubectl: Kubectl, pod: str) -> None:
 
 
 def _unpack(archive: IO[bytes], folder: Path) -> None:
-    """Only the three known names are taken, and earlier files are replaced only once all three are whole."""
+    """Only the known names are taken, and earlier files are replaced only once all are whole."""
     archive.seek(0)
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         try:
             with tarfile.open(fileobj=archive) as tar:
-                for name in (LAST, BEST, HISTORY):
+                for name in (LAST, BEST, HISTORY, *({CROSS_SITE} & set(tar.getnames()))):
                     if (source := tar.extractfile(name)) is None:
                         raise KeyError(name)
                     with Path(drafts, name).open("wb") as target:

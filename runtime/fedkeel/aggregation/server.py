@@ -21,7 +21,7 @@ from fedkeel.spec.aggregation import Aggregation
 from fedkeel.tensors.db import Rule, TensorDB
 from fedkeel.tensors.dtypes import Array, Model, is_finite, is_float, is_sound
 from fedkeel.tensors.key import trained_key
-from fedkeel.tensors.layout import Layout, TensorInfo
+from fedkeel.tensors.layout import Layout, TensorInfo, is_optimizer_state
 
 
 class Unusable(Exception):
@@ -136,4 +136,4 @@ class ServerStep:
         return result.array()
 
     def _is_frozen(self, info: TensorInfo) -> bool:
-        return info.buffer and self._spec.buffers == "Frozen"
+        return info.buffer and self._spec.buffers == "Frozen" and not is_optimizer_state(info.name)

@@ -8,22 +8,24 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fedkeel.aggregation.custom import RuleFailed
 from fedkeel.aggregator.downloads import Download
 from fedkeel.aggregator.keeper import ModelKeeper
+from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.aggregator.roster import Roster
 from fedkeel.aggregator.summary import summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
 from fedkeel.rounds.endings import Ending
+from fedkeel.rounds.epilogue import Serve
 from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Fold, RoundMachine
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.screening import printable
-from fedkeel.rounds.tasks import Kind, Order, Report, Verdict
+from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
@@ -36,6 +38,8 @@ from fedkeel.tensors.stored import StoredTensor
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_CONFIGURE = Order(Kind.CONFIGURE, 0)
 
 
 class Coordinator:
@@ -50,7 +54,9 @@ class Coordinator:
         self.download: Download | None = None
         self.changed = asyncio.Event()
         """Set, and replaced by a new event, whenever the status may have changed."""
-        self._problems: dict[tuple[str, Kind], Report] = {}
+        self._ledger = Ledger()
+        self._unconfigured: set[str] = set()
+        self._step_id = self.machine.step_id
         self._warnings: list[str] = []
         self._resumed_round: int | None = None
         self._rule_traceback: dict[str, str] = {}
@@ -92,7 +98,7 @@ class Coordinator:
             self._enqueue(self.machine.advance())
             while True:
                 await self._carry_out(await self._effects.get())
-        except OSError as error:
+        except (StorageError, OSError) as error:
             self.fail_on_storage(error)
         except RuleFailed as error:
             self._fail_in_rule(str(error), error.traceback)
@@ -108,37 +114,35 @@ class Coordinator:
         await self._call(self.keeper.close)
         self._worker.shutdown()
 
+    def welcome(self, site: str, features: Collection[str]) -> None:
+        if Kind.CONFIGURE in features:
+            self._unconfigured.add(site)
+        else:
+            self._unconfigured.discard(site)
+        self.touch()
+
     def hand_out(self, site: str) -> tuple[Order, ...]:
         """The site's open tasks. A step's time runs from when the first site hears of the step."""
         if not self._deadline:
             self._start_clock()
-        return self.machine.orders_for(site)
+        return (_CONFIGURE,) * (site in self._unconfigured) + self.machine.orders_for(site)
 
     def accept(self, site: str, report: Report, upload: tuple[Layout, list[StoredTensor]] | None) -> Verdict:
         """Count a screened report and its whole upload, unless the task is settled already."""
         order = report.order
+        if order.kind is Kind.CONFIGURE or report.outcome is Outcome.ABORTED:
+            return self._note(site, report)
         verdict = self.machine.verdict(site, order)
-        if order.kind is Kind.TRAIN and not (
-            verdict is Verdict.LATE and self.machine.was_cut_off(site, order)
-        ):
+        is_counted_as_late = verdict is Verdict.LATE and self.machine.was_cut_off(site, order)
+        if order.kind is Kind.TRAIN and not is_counted_as_late:
             self.metrics.count_update(report.outcome if verdict is Verdict.COUNTED else verdict)
         if verdict is not Verdict.COUNTED:
             return verdict
-        if upload and (order.kind is Kind.INITIALIZE or report.weight > 0):
+        if upload and (order.kind is not Kind.TRAIN or report.weight > 0):
             self._offered_layout, tensors = upload
             self.keeper.db.cache({trained_key(t.info.name, order.round).from_site(site): t for t in tensors})
-        if report.outcome.failed:
-            log.warning("%s failed at %s (attempt %d): %s", site, order, order.attempt, report.message)
-            self._problems[site, order.kind] = report
-        else:
-            self._problems.pop((site, order.kind), None)
         self._enqueue(self.machine.report(site, report))
-        if self.machine.ending or report.outcome.failed:
-            # A failure may have called up another site.
-            self._announce()
-        else:
-            self.roster.wake(site)
-            self.touch()
+        self._enter(site, report)
         return verdict
 
     def transferred(self, *, bytes_up: int = 0, bytes_down: int = 0) -> None:
@@ -152,13 +156,12 @@ class Coordinator:
         self._announce()
 
     def status(self) -> RunStatus:
-        problems = {site: report for (site, _), report in self._problems.items()}
         status = summarize(
             self.federation,
             self.machine,
             list(self.members),
             self.roster.connected(),
-            problems,
+            self._ledger,
             self._warnings,
         )
         return status.model_copy(
@@ -172,17 +175,37 @@ class Coordinator:
         self.changed.set()
         self.changed = asyncio.Event()
 
+    def _note(self, site: str, report: Report) -> Verdict:
+        """Take a report that settles none of the machine's tasks."""
+        if report.order.kind is Kind.CONFIGURE:
+            self._unconfigured.discard(site)
+        self.machine.notes.take(site, report)
+        self._enter(site, report)
+        return Verdict.LATE if report.outcome is Outcome.ABORTED else Verdict.COUNTED
+
+    def _enter(self, site: str, report: Report) -> None:
+        self._ledger.enter(site, report)
+        self.metrics.count_task(report)
+        # A failure may have called up another site.
+        if self.machine.ending or report.outcome.failed:
+            self._announce()
+        else:
+            self.roster.wake(site)
+            self.touch()
+
     async def _offer_initial_model(self) -> None:
         spec = self.federation.spec
         if (source := spec.initial_model) and not self.machine.progress:
             self.download = await self._call(lambda: self.keeper.offer(source.url))
             self.machine = self._new_machine(None, self.download.model_id)
-            self._stop_clock()
-            self._announce()
 
     def _enqueue(self, effects: list[Effect]) -> None:
         for effect in effects:
             self._effects.put_nowait(effect)
+        if self._step_id is not self.machine.step_id:
+            self._step_id = self.machine.step_id
+            self._stop_clock()
+            self._announce()
 
     def _new_machine(self, progress: Progress | None, model_id: str) -> RoundMachine:
         return RoundMachine(self.federation.spec, time.monotonic(), progress, model_id, self.roster.present)
@@ -194,8 +217,8 @@ class Coordinator:
             )
 
     def _on_deadline(self) -> None:
-        self._enqueue(self.machine.deadline_passed())
         self._start_clock(least_seconds=1)
+        self._enqueue(self.machine.deadline_passed())
         self._announce()
 
     def _stop_clock(self) -> None:
@@ -217,6 +240,10 @@ class Coordinator:
                 self.download = None
                 note = await self._call(lambda: keeper.combine(updates))
                 await self._carry_out(self.machine.model_ready(time.monotonic(), note))
+            case Serve(owner, round):
+                self.download = None
+                self.download = await self._call(lambda: keeper.serve(owner, round))
+                self._enqueue(self.machine.serving(self.download.model_id))
             case Commit(progress):
                 record = await self._call(lambda: keeper.commit(progress, time.time()))
                 if not progress.scored:
@@ -225,10 +252,8 @@ class Coordinator:
                     if progress.round:
                         self.metrics.count_round(progress.line)
                 self.metrics.show(record)
-                self._stop_clock()
                 self.machine.committed(record.model.content_id)
                 self._enqueue(self.machine.advance())
-                self._announce()
 
     def _fail_in_rule(self, message: str, traceback: str) -> None:
         if traceback:

@@ -15,6 +15,8 @@ from fedkeel.aggregator.downloads import Deltas, Download, narrow_to_codec
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import FederationSpec
+from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST
 from fedkeel.storage.commits import CommitLog, StoredRun
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import CommitRecord, content_id, model_crc32
@@ -23,10 +25,12 @@ from fedkeel.storage.sources import fitted, read_model
 from fedkeel.tensors.db import TensorDB
 from fedkeel.tensors.dtypes import Array, Model, is_sound
 from fedkeel.tensors.key import model_key, trained_key
-from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.layout import Layout, is_optimizer_state
 from fedkeel.tensors.stored import StoredTensor
 
 _RESIDUALS = "download"
+_SITE_OPTIMIZER = "sites"
+"""Stored apart from the model, so that a result file holds only what the learner can load."""
 
 
 class ModelKeeper:
@@ -40,6 +44,7 @@ class ModelKeeper:
         self._code = code
         self._state: dict[str, Any] = {}
         self._offered: Model | None = None
+        self._round = 0
         self._served_id = ""
         self._deltas: Deltas | None = None
         self.stopping = threading.Event()
@@ -58,16 +63,19 @@ class ModelKeeper:
     def load(self) -> StoredRun | None:
         run = self._log.open()
         if run:
-            self._install(run.layout, run.record.progress.round, run.model)
-            self._state = run.state
+            self._state = dict(run.state)
+            slots = self._state.pop(_SITE_OPTIMIZER, {})
+            layout = Layout([*run.layout, *(Layout.of(slots, slots) if slots else ())])
+            self._install(layout, run.record.progress.round, run.model | slots)
         if self._results:
             self._results.start(run)
         return run
 
     def offer(self, url: str) -> Download:
         """Read the values of model 0, and hold them until a site has said how its learner lays them out."""
-        model = self._offered = read_model(url, self._code or Path(), self._scratch, self.stopping)
-        layout = Layout.of(model)
+        model = read_model(url, self._code or Path(), self._scratch, self.stopping)
+        layout, is_local = Layout.of(model), SiteSettings.of(self._spec).is_local
+        self._offered = {name: tensor for name, tensor in model.items() if not is_local(name)}
         return Download.of(f"offered-{content_id(0, model_crc32(layout, model))}", 0, layout, model)
 
     def adopt(self, site: str, layout: Layout) -> None:
@@ -77,7 +85,8 @@ class ModelKeeper:
         if offered is None:
             self._install(layout, 0, {name: tensor.array().copy() for name, tensor in upload.items()})
         else:
-            self._install(layout, 0, fitted(offered, layout))
+            slots = {name: t.array().copy() for name, t in upload.items() if is_optimizer_state(name)}
+            self._install(layout, 0, fitted(offered | slots, layout))
 
     def fold(self, round: int, site: str, weight: float) -> None:
         self._server_step.fold(self._known_layout(), round, site, weight)
@@ -98,15 +107,16 @@ class ModelKeeper:
         self._install(layout, round.number, model)
         return note
 
-    def is_sound(self, tensor: StoredTensor, round: int) -> bool:
-        """Whether a site's tensor for model `round` may be combined."""
-        before = self.db.get(model_key(tensor.info.name, round - 1)) if round else tensor
+    def is_sound(self, tensor: StoredTensor, model_round: int) -> bool:
+        """Whether a tensor that a site has made from this model may be used."""
+        before = self.db.get(model_key(tensor.info.name, model_round)) if self.layout else tensor
         return is_sound(tensor.array(), before.array() if before and before.info.buffer else None)
 
     def commit(self, progress: Progress, now: float) -> CommitRecord:
-        record = self._log.append(
-            progress, self._spec, self._known_layout(), self._model(progress.round), now, self._state
-        )
+        layout, slots = self._known_layout().without_optimizer_state(), self._model(progress.round)
+        model = {info.name: slots.pop(info.name) for info in layout}
+        state = self._state | ({_SITE_OPTIMIZER: slots} if slots else {})
+        record = self._log.append(progress, self._spec, layout, model, now, state)
         if self._results:
             self._results.update(record)
         return record
@@ -117,12 +127,26 @@ class ModelKeeper:
         self._served_id, self._deltas = file.content_id, None
         return Download.of(file.content_id, file.round, self._known_layout(), self._model(file.round), deltas)
 
+    def serve(self, owner: str, round: int) -> Download:
+        """A model for the cross-site evaluation."""
+        layout = self._known_layout().without_optimizer_state()
+        keys = {info.name: trained_key(info.name, round).from_site(owner) for info in layout}
+        if owner not in (GLOBAL_BEST, GLOBAL_LAST):
+            model = {name: self.db[key].array() for name, key in keys.items()}
+        else:
+            model = self._model(round) if round == self._round else self._log.read_best_model(layout)
+        download = Download.of(
+            f"{owner}/{content_id(round, model_crc32(layout, model))}", round, layout, model
+        )
+        self.db.discard(keys.values())
+        return download
+
     def close(self) -> None:
         if self._results:
             self._results.detach()
 
     def _install(self, layout: Layout, round: int, model: Mapping[str, Array]) -> None:
-        self.layout = layout
+        self.layout, self._round = layout, round
         self.db.cache({model_key(i.name, round): StoredTensor.wrap(i, model[i.name]) for i in layout})
         self.db.clean_up()
 

@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fedkeel.rounds.tasks import Outcome, Verdict
+from fedkeel.rounds.tasks import Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.status.history import HistoryLine, ScoredTask
 from fedkeel.storage.records import CommitRecord
 
 _ROUND_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000)
-_OUTCOMES = (Outcome.OK, Outcome.EMPTY, Outcome.EXCEPTION, Outcome.REFUSED, Verdict.DUPLICATE, Verdict.LATE)
+_OUTCOMES = (Outcome.OK, *(outcome for outcome in Outcome if outcome.failed), Verdict.DUPLICATE, Verdict.LATE)
 
 
 class RunMetrics(Collector):
@@ -33,6 +33,12 @@ class RunMetrics(Collector):
             "fedkeel_transfer_bytes",
             "Bytes from (up) and to (down) sites.",
             ["federation", "direction"],
+            registry=registry,
+        )
+        self._tasks = Counter(
+            "fedkeel_tasks",
+            "Attempts at tasks, by outcome.",
+            ["federation", "task", "outcome"],
             registry=registry,
         )
         self._updates = {str(outcome): updates.labels(name, outcome) for outcome in _OUTCOMES}
@@ -57,6 +63,9 @@ class RunMetrics(Collector):
 
     def count_update(self, outcome: str) -> None:
         self._updates[outcome].inc()
+
+    def count_task(self, report: Report) -> None:
+        self._tasks.labels(self._name, report.order.kind, report.outcome).inc()
 
     def count_transfer(self, bytes_up: int, bytes_down: int) -> None:
         self._up.inc(bytes_up)

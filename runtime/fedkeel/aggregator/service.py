@@ -11,7 +11,8 @@ import grpc
 from fedkeel.aggregator.coordinator import Coordinator
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import Outcome, Report, Verdict
+from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
+from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
@@ -78,18 +79,15 @@ class SiteService:
             )
         coordinator = self._coordinator
         spec, member = coordinator.federation.spec, coordinator.members[site]
-        needs = {
-            messages.COMPRESSION: spec.compression.is_lossy,
-            messages.LOCALLY_TUNED: spec.evaluation.locally_tuned,
-        }
-        if lacking := [name for name, needed in needs.items() if needed and name not in request.features]:
+        settings = SiteSettings.of(spec)
+        if lacking := [name for name in settings.needed_features() if name not in request.features]:
             reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
             await context.abort(Code.UNIMPLEMENTED, reason)
-        welcome = messages.Welcome(member.index, member.count, spec.seed, member.config, spec.compression)
+        welcome = messages.Welcome(member.index, member.count, spec.seed, member.config, settings)
         log.info("%s joined", site)
         try:
             with coordinator.roster.session(site, instance) as session:
-                coordinator.touch()
+                coordinator.welcome(site, request.features)
                 if not coordinator.machine.ending:
                     await context.write(messages.write_directive(welcome))
                 while not (ending := coordinator.machine.ending):
@@ -146,10 +144,13 @@ class SiteService:
         self, site: str, report: Report, first: chunks.Chunk, context: Context
     ) -> tuple[Layout, list[StoredTensor]]:
         keeper = self._coordinator.keeper
+        expected = keeper.layout
+        if expected and report.order.kind is Kind.SUBMIT:
+            expected = expected.without_optimizer_state()
         unpacker = chunks.Unpacker(
             keeper.upload_codec,
             lambda name: trained_key(name, report.order.round),
-            keeper.layout,
+            expected,
             self._staging.allocate,
             bases=keeper.db.get,
             watch_values=True,
@@ -164,7 +165,9 @@ class SiteService:
                     await self._feed(unpacker, await self._read(context))
         layout, tensors = unpacker.result()
         for tensor in tensors:
-            if tensor.info.name in unpacker.non_finite and not keeper.is_sound(tensor, report.order.round):
+            if tensor.info.name in unpacker.non_finite and not keeper.is_sound(
+                tensor, report.order.model_round
+            ):
                 advice = (
                     "try a lower learning rate" if report.order.round else "only a buffer may hold infinities"
                 )

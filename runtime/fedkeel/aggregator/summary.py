@@ -1,10 +1,10 @@
 """Says how a run stands: whom it waits for, and why."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 
+from fedkeel.aggregator.ledger import Ledger
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.tasks import Report
 from fedkeel.spec.schema import Federation
 from fedkeel.status.live import MAX_LISTED_SITES, Collaborators, Metrics, Phase, RunStatus, SiteStatus
 
@@ -16,10 +16,10 @@ def summarize(
     machine: RoundMachine,
     sites: Sequence[str],
     connected: Set[str],
-    problems: Mapping[str, Report],
+    ledger: Ledger,
     warnings: Sequence[str],
 ) -> RunStatus:
-    progress = machine.progress
+    progress, problems, latest = machine.progress, ledger.problems(), ledger.latest
     scored = progress and progress.newest_scores
     tasks = {site: orders[0] for site in sites if (orders := machine.orders_for(site))}
     by_interest = sorted(sites, key=lambda site: (site not in problems, site in connected, site not in tasks))
@@ -29,7 +29,7 @@ def summarize(
         phase, reason, message = "Succeeded" if ending.succeeded else "Failed", ending.reason, ending.message
     else:
         phase = "Running" if progress else "Pending"
-        reason, message = _describe_wait(progress, federation.spec.rounds, list(tasks), connected)
+        reason, message = _describe_wait(machine, federation.spec.rounds, list(tasks), connected)
         if not progress and not tasks and federation.spec.initial_model:
             message = "Initial model: reading spec.initialModel.url"
         if short := machine.overdue_shortfall:
@@ -52,6 +52,8 @@ def summarize(
                     name=site,
                     connected=site in connected,
                     task=tasks[site].kind if site in tasks else None,
+                    last_task=latest[site].order.kind if site in latest else None,
+                    last_outcome=latest[site].outcome if site in latest else None,
                     problem=f"{problems[site].order}: {problems[site].message}" if site in problems else None,
                 )
                 for site in listed
@@ -63,10 +65,12 @@ def summarize(
 
 
 def _describe_wait(
-    progress: Progress | None, rounds: int, busy: Sequence[str], connected: Set[str]
+    machine: RoundMachine, rounds: int, busy: Sequence[str], connected: Set[str]
 ) -> tuple[str, str]:
-    if progress is None:
+    if (progress := machine.progress) is None:
         step = "Initial model"
+    elif machine.is_in_epilogue:
+        step = "After the last round"
     else:
         step = f"Round {progress.round + 1} of {rounds}" if progress.round < rounds else "Closing evaluation"
     if absent := [site for site in busy if site not in connected]:

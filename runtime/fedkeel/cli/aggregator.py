@@ -54,8 +54,8 @@ def aggregator(
         linger_seconds=linger_seconds,
     )
 
-    async def activity(keys: Credentials) -> Exit:
-        async with serve(federation, keys, settings) as server:
+    async def activity(keys: list[Credentials]) -> Exit:
+        async with serve(federation, keys[0], settings) as server:
             return await server.finished
 
-    serve_and_exit(activity, credentials, exit_with_stdin)
+    serve_and_exit(activity, [credentials], exit_with_stdin)

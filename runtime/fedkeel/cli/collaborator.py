@@ -6,25 +6,34 @@ _PATH = click.Path(path_type=Path, resolve_path=True)
 
 
 @click.command(hidden=True)
-@click.option("--site", required=True, help="The name in the manifest and in the certificate.")
+@click.option("--site", required=True, multiple=True, help="The name in the manifest and in the certificate.")
 @click.option("--aggregator", required=True, metavar="HOST:PORT")
-@click.option("--credentials", type=_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key.")
+@click.option(
+    "--credentials",
+    type=_PATH,
+    required=True,
+    multiple=True,
+    help="A folder with ca.crt, tls.crt and tls.key.",
+)
 @click.option("--entrypoint", required=True, metavar="MODULE:CALLABLE")
 @click.option("--code", type=_PATH, help="A folder to import from and to work in.")
-@click.option("--state-dir", type=_PATH, required=True)
-@click.option("--cache-dir", type=_PATH, required=True)
+@click.option("--state-dir", type=_PATH, required=True, multiple=True)
+@click.option("--cache-dir", type=_PATH, required=True, multiple=True)
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def collaborator(
-    site: str,
+    site: tuple[str, ...],
     aggregator: str,
-    credentials: Path,
+    credentials: tuple[Path, ...],
     entrypoint: str,
     code: Path | None,
-    state_dir: Path,
-    cache_dir: Path,
+    state_dir: tuple[Path, ...],
+    cache_dir: tuple[Path, ...],
     exit_with_stdin: bool,
 ) -> None:
-    """Work as one site. The operator and `fedkeel run` start this."""
+    """Work as one site, or as several. The operator and `fedkeel run` start this."""
+    if not len(site) == len(credentials) == len(state_dir) == len(cache_dir):
+        raise click.UsageError("give --credentials, --state-dir and --cache-dir once for each --site")
+
     from fedkeel.process import exit_when_terminated
 
     exit_when_terminated()
@@ -33,7 +42,12 @@ def collaborator(
     from fedkeel.collaborator.exchange import LearnerSource
     from fedkeel.collaborator.loop import collaborate
 
-    source = LearnerSource(
-        site=site, entrypoint=entrypoint, code=code, state_dir=state_dir, cache_dir=cache_dir
+    sources = [
+        LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)
+        for name, state, cache in zip(site, state_dir, cache_dir, strict=True)
+    ]
+    serve_and_exit(
+        lambda keys: collaborate(aggregator, list(zip(keys, sources, strict=True))),
+        credentials,
+        exit_with_stdin,
     )
-    serve_and_exit(lambda keys: collaborate(aggregator, keys, source), credentials, exit_with_stdin)

@@ -22,7 +22,13 @@ from fedkeel.cli.manifest import load_or_exit
     metavar="PORT",
     help="Serve Prometheus metrics on this loopback port.",
 )
-def run(file: Path, output: Path | None, metrics_port: int | None) -> None:
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Host the sites' learners in N processes, where they take turns.  [default: one per site]",
+)
+def run(file: Path, output: Path | None, metrics_port: int | None, workers: int | None) -> None:
     """Run a federation as local processes.
 
     Leaves last.safetensors, best.safetensors and history.jsonl in DIR. The same command resumes an
@@ -38,6 +44,6 @@ def run(file: Path, output: Path | None, metrics_port: int | None) -> None:
         from fedkeel.cli.local.launcher import launch
 
         folder = output or Path("runs", federation.metadata.name)
-        sys.exit(launch(federation, file.absolute().parent, folder, metrics_port))
+        sys.exit(launch(federation, file.absolute().parent, folder, metrics_port, workers))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

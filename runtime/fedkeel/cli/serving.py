@@ -10,7 +10,7 @@ import resource
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,13 +23,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def serve_and_exit(
-    activity: Callable[[Credentials], Awaitable[Exit]], credentials_dir: Path, exit_with_stdin: bool
+    activity: Callable[[list[Credentials]], Awaitable[Exit]],
+    credentials_dirs: Sequence[Path],
+    exit_with_stdin: bool,
 ) -> NoReturn:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     _tune_allocator()
     _allow_many_files()
     try:
-        credentials = Credentials.read(credentials_dir)
+        credentials = [Credentials.read(folder) for folder in credentials_dirs]
     except OSError as error:
         log.error("Cannot read the credentials: %s", error)
         sys.exit(Exit.FATAL)

@@ -1,7 +1,6 @@
 """What a collaborator and its learner's process pass to each other.
 
-Messages are lines of JSON on a socket pair, and an empty line answers Build. Tensors lie in two shared
-buffers, one each way.
+Messages are lines on a socket pair. Tensors lie in two shared buffers per site, one each way.
 """
 
 import mmap
@@ -16,11 +15,15 @@ from pydantic import TypeAdapter
 
 from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.rounds.tasks import Order, Report
-from fedkeel.spec.compression import Compression
+from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.dtypes import Bytes
 
 ABORT_GRACE_SECONDS = 3
 """How long a learner has to return from an aborted task, or to close."""
+
+BUILT = b"built\n"
+RESUMABLE = b"resumable\n"
+"""Comes before Done, from a task that can save its place."""
 
 Rows = list[tuple[str, str, tuple[int, ...], bool]]
 
@@ -43,12 +46,21 @@ class Build:
     count: int
     seed: int
     config: dict[str, Any]
-    compression: Compression
-    type: Literal["build"] = "build"
+    settings: SiteSettings
+
+
+@dataclass(frozen=True)
+class Start:
+    build: Build
+    inbox: int
+    outbox: int
+    """The buffers' descriptors."""
+    type: Literal["start"] = "start"
 
 
 @dataclass(frozen=True)
 class Run:
+    site: str
     order: Order
     layout: Rows | None
     """Of the model in the inbox."""
@@ -57,6 +69,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Abort:
+    is_still_wanted: bool = False
+    """The site is stopping, and its replacement will be given the task."""
     type: Literal["abort"] = "abort"
 
 
@@ -64,11 +78,11 @@ class Abort:
 class Done:
     report: Report
     layout: Rows | None = None
-    """Of the model in the outbox, when it is the initial one."""
+    """Of the model in the outbox, unless it is a trained one."""
     deltas: tuple[Envelope, ...] = ()
 
 
-Request = Build | Run | Abort
+Request = Start | Run | Abort
 REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
 DONE = TypeAdapter(Done)
 

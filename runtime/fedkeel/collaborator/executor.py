@@ -1,124 +1,201 @@
-"""Builds the user's learner and gives it tasks. Whatever it does becomes a report."""
+"""Gives a site's learner its tasks. Whatever the learner does becomes a report."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from fedkeel.api import Learner, Site, Task, _NoEvaluation
+from fedkeel.api import Learner, Result, Task, _NoEvaluation
 from fedkeel.codec.tensor_codec import Envelope, TensorCodec
 from fedkeel.collaborator import results
+from fedkeel.collaborator.building import build_learner
+from fedkeel.collaborator.checkpoints import Checkpoints
 from fedkeel.collaborator.exchange import Build, Done, Run, SharedBuffer
 from fedkeel.collaborator.outbox import Outbox
+from fedkeel.collaborator.parts import Parts
 from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.state import SiteState, StateLost
+from fedkeel.rounds.scoring import beats
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, task_seed
+from fedkeel.storage.folder import Folder
+from fedkeel.storage.results import LAST
+from fedkeel.storage.tensor_files import write_tensors
 from fedkeel.tensors.dtypes import Model, TensorError
-from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.layout import Layout, is_optimizer_state
 from fedkeel.tensors.returned import to_model
 from fedkeel.tensors.trees import UnsavableState
-from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_traceback
+from fedkeel.usercode import BadEntrypoint, describe_exception, users_traceback
+
+
+@dataclass(frozen=True)
+class Signals:
+    is_aborted: Callable[[], bool]
+    is_interrupted: Callable[[], bool]
+    """Aborted because the site is stopping, while the result is still wanted."""
+    announce_resumable: Callable[[], None]
 
 
 class Executor:
     def __init__(self, build: Build, inbox: SharedBuffer, outbox: SharedBuffer) -> None:
         self._build = build
+        self._settings = build.settings
         self._inbox = inbox
         self._outbox = outbox
-        self._state = SiteState(build.source.state_dir, "rounds")
-        self._residuals = SiteState(build.source.state_dir, "residuals")
-        self._codec = TensorCodec(build.compression.upload)
-        self._learner: Learner | None = None
-        # Built now, so that sites load their data side by side. The first task reports a failure.
+        self._state = SiteState(build.source.state_dir)
+        self._codec = TensorCodec(self._settings.compression.upload)
+        self._ready: tuple[Learner, Parts] | None = None
+        # Built before the first task starts, where no abort can reach. That task reports a failure.
         self._failure: BaseException | None = None
         try:
-            self._learner = _build_learner(build)
+            self._built()
         except (Exception, SystemExit) as error:
             self._failure = error
 
-    def run(self, request: Run, is_aborted: Callable[[], bool]) -> Done:
-        order = request.order
+    def run(self, request: Run, signals: Signals) -> Done:
         layout = Layout.from_rows(request.layout) if request.layout else None
-        if layout is None or order.kind is Kind.INITIALIZE:
-            return _guarded(order, lambda: self._initialize(order, layout))
-        done = _guarded(order, lambda: self._work(order, layout, self._inbox, is_aborted))
-        if not (order.score_tuned and done.report.has_tensors) or is_aborted():
-            return done
-        scoring = replace(
-            order,
-            kind=Kind.EVALUATE,
-            seed=task_seed(self._build.seed, order.round, self._build.source.site, Kind.EVALUATE),
-            state_round=order.round if done.report.saved_state else order.state_round,
-        )
-        tuned = _guarded(scoring, lambda: self._work(scoring, layout, self._outbox, is_aborted))
-        return replace(done, report=replace(done.report, tuned=tuned.report))
+        return _guarded(request.order, lambda: self._run(request.order, layout, signals))
 
     def close(self) -> None:
-        if self._learner:
-            self._learner.close()
+        if self._ready:
+            self._ready[0].close()
 
-    def _built(self) -> Learner:
+    def _built(self) -> tuple[Learner, Parts]:
         failure, self._failure = self._failure, None
         if failure:
             raise failure
-        if self._learner is None:
-            self._learner = _build_learner(self._build)
-        return self._learner
+        if self._ready is None:
+            learner = build_learner(self._build)
+            self._ready = learner, Parts(self._settings, learner)
+        return self._ready
 
-    def _initialize(self, order: Order, offered: Layout | None) -> Done:
+    def _run(self, order: Order, layout: Layout | None, signals: Signals) -> Done:
+        _, parts = self._built()
+        received = _model_in(self._inbox, layout) if layout else {}
+        match order.kind:
+            case Kind.INITIALIZE:
+                return self._initialize(order, received)
+            case Kind.EVALUATE | Kind.CROSS:
+                return self._evaluate(order, received, signals)
+            case Kind.TRAIN if layout:
+                return self._after_training(self._train(order, layout, signals), layout, signals)
+            case Kind.SUBMIT:
+                best = self._state.load("best", order.state_round)["model"]
+                return self._upload(order, best, Layout.of(best))
+            case Kind.SAVE:
+                whole, label = parts.whole_model(received, self._local(order)), ("round", str(order.round))
+                Folder(self._build.source.state_dir).put(LAST, lambda path: write_tensors(path, whole, label))
+        return Done(Report(order, Outcome.OK))
+
+    def _initialize(self, order: Order, offered: Model) -> Done:
         """With a model from `initialModel`, the learner's own gives only the order, types and shapes."""
-        learner = self._built()
+        learner, parts = self._built()
         try:
             model = to_model(learner.initial_model(), "the initial model")
         except Exception as error:
-            if offered is None:
+            if not offered:
                 raise
             print(f"initial_model() gave {describe_exception(error)}; spec.initialModel is taken unchecked")
-            model = _model_in(self._inbox, offered)
-        layout = results.initial_layout(model, learner.buffers())
+            model = offered
+        return self._upload(order, *parts.first_upload(model))
+
+    def _upload(self, order: Order, model: Model, layout: Layout) -> Done:
         results.write_model(model, layout, self._outbox.view(layout.nbytes))
         return Done(Report(order, Outcome.OK), layout.rows())
 
-    def _work(
-        self, order: Order, layout: Layout, source: SharedBuffer, is_aborted: Callable[[], bool]
-    ) -> Done:
-        learner = self._built()
-        if order.kind is Kind.EVALUATE and getattr(learner.evaluate, "__func__", None) is Learner.evaluate:
+    def _evaluate(self, order: Order, received: Model, signals: Signals) -> Done:
+        learner, parts = self._built()
+        if getattr(learner.evaluate, "__func__", None) is Learner.evaluate:
             return Done(Report(order, Outcome.UNSUPPORTED))
-        task = Task(
+        result = learner.evaluate(parts.whole_model(received, self._local(order)), self._task(order, signals))
+        return Done(_report(order, result, signals))
+
+    def _train(self, order: Order, layout: Layout, signals: Signals) -> Done:
+        (learner, parts), mode = self._built(), self._settings.optimizer_state
+        received, optimizer = _model_in(self._inbox, layout), None
+        if mode == "ContinueGlobal":
+            optimizer = parts.global_optimizer_state(received)
+        elif mode == "ContinueLocal":
+            optimizer = self._state.load("optimizer", order.state_round)
+        checkpoints = Checkpoints(
+            self._build.source.state_dir, order, signals.is_interrupted, signals.announce_resumable
+        )
+        task = replace(self._task(order, signals), optimizer_state=optimizer, _checkpoints=checkpoints)
+        result = learner.train(parts.whole_model(received, self._local(order)), task)
+        report = _report(order, result, signals)
+        if not report.has_tensors:
+            return Done(report)
+        checkpoints.discard()
+        slots = results.optimizer_state(result, mode)
+        shared, local = parts.split(to_model(result.model, "Result.model"), slots, received)
+        results.write_model(shared, layout, self._outbox.view(layout.nbytes))
+        deltas, residuals = self._encode(report, layout)
+        kept = {
+            "residuals": residuals,
+            "local": local or None,
+            "optimizer": slots if mode == "ContinueLocal" else None,
+        }
+        return Done(replace(report, saved_state=self._save(order, result, kept)), deltas=tuple(deltas))
+
+    def _encode(self, report: Report, layout: Layout) -> tuple[list[Envelope], Model | None]:
+        if not self._codec.is_lossy:
+            return [], None
+        order, feeds_back = report.order, self._settings.compression.keeps_site_state
+        owed = self._state.load("residuals", order.state_round) if feeds_back else {}
+        outbox = Outbox(self._outbox, layout, self._build.source.site, order.round)
+        deltas, residuals = outbox.add_deltas(self._codec, _model_in(self._inbox, layout), owed)
+        # An update with no weight delivers nothing, so what was owed still is.
+        return deltas, (residuals if report.weight else owed) if feeds_back else None
+
+    def _save(self, order: Order, result: Result, kept: dict[str, Model | None]) -> bool:
+        """One round number names all parts of the state, so they are saved together or not at all."""
+        parts = {part: content for part, content in kept.items() if content is not None}
+        if result.state is None and not parts and not self._settings.cross_site:
+            return False
+        for part, content in (("rounds", result.state), *parts.items()):
+            self._state.save(part, order.round, content, order.state_round)
+        return True
+
+    def _after_training(self, done: Done, layout: Layout, signals: Signals) -> Done:
+        report, order = done.report, done.report.order
+        if not report.has_tensors:
+            return done
+        trained = _model_in(self._outbox, layout)
+        if order.score_tuned:
+            scoring = replace(
+                order,
+                kind=Kind.EVALUATE,
+                seed=task_seed(self._build.seed, order.round, self._build.source.site, Kind.EVALUATE),
+                state_round=order.round if report.saved_state else order.state_round,
+            )
+            report = replace(
+                report, tuned=_guarded(scoring, lambda: self._evaluate(scoring, trained, signals)).report
+            )
+        if self._settings.cross_site:
+            scores = dict(report.tuned.metrics) if report.tuned and report.tuned.weight else {}
+            earlier = self._state.load("best", order.state_round)
+            model = {name: tensor for name, tensor in trained.items() if not is_optimizer_state(name)}
+            wins = beats(scores, earlier.get("scores", {}), self._settings.best)
+            best = {"scores": scores, "model": model} if wins else None
+            self._state.save("best", order.round, best, order.state_round)
+        return replace(done, report=report)
+
+    def _task(self, order: Order, signals: Signals) -> Task:
+        return Task(
             round=order.round,
             learning_rate=order.learning_rate,
             seed=order.seed,
-            state=self._state.load(order.state_round),
-            _is_aborted=is_aborted,
+            state=self._state.load("rounds", order.state_round),
+            _is_aborted=signals.is_aborted,
         )
-        # Copies, because the buffer serves the next task too and the learner may change what it is given.
-        model = {name: view.copy() for name, view in _model_in(source, layout).items()}
-        result: Any = (learner.train if order.kind is Kind.TRAIN else learner.evaluate)(model, task)
-        if result is None or is_aborted():
-            message = f"{order.kind} returned None; return a fedkeel.Result"
-            return Done(Report(order, Outcome.EMPTY, message=message))
-        report = screen(results.to_report(order, result))
-        if not report.has_tensors:
-            return Done(report)
-        results.write_model(to_model(result.model, "Result.model"), layout, self._outbox.view(layout.nbytes))
-        deltas = self._encode(report, layout) if self._codec.is_lossy else []
-        if result.state is None and not self._build.compression.keeps_site_state:
-            return Done(report, deltas=tuple(deltas))
-        # One round number names both files, so the learner's state is carried forward with the residuals.
-        state = self._state.load(order.state_round) if result.state is None else result.state
-        self._state.save(order.round, state, order.state_round)
-        return Done(replace(report, saved_state=True), deltas=tuple(deltas))
 
-    def _encode(self, report: Report, layout: Layout) -> list[Envelope]:
-        order, feeds_back = report.order, self._build.compression.keeps_site_state
-        owed = self._residuals.load(order.state_round) if feeds_back else {}
-        outbox = Outbox(self._outbox, layout, self._build.source.site, order.round)
-        deltas, residuals = outbox.add_deltas(self._codec, _model_in(self._inbox, layout), owed)
-        if feeds_back:
-            # An update with no weight delivers nothing, so what was owed still is.
-            self._residuals.save(order.round, residuals if report.weight else owed, order.state_round)
-        return deltas
+    def _local(self, order: Order) -> Model:
+        return self._state.load("local", order.state_round) if self._settings.local_tensors else {}
+
+
+def _report(order: Order, result: Any, signals: Signals) -> Report:
+    if signals.is_aborted():
+        return Report(order, Outcome.ABORTED)
+    return screen(results.to_report(order, result))
 
 
 def _model_in(buffer: SharedBuffer, layout: Layout) -> Model:
@@ -138,22 +215,3 @@ def _guarded(order: Order, work: Callable[[], Done]) -> Done:
         message = describe_exception(error)
         report = Report(order, Outcome.EXCEPTION, message=message, traceback=users_traceback(error))
     return Done(screen(report))
-
-
-def _build_learner(build: Build) -> Learner:
-    source = build.source
-    source.cache_dir.mkdir(parents=True, exist_ok=True)
-    site = Site(
-        name=source.site,
-        index=build.index,
-        count=build.count,
-        seed=build.seed,
-        config=build.config,
-        cache_dir=source.cache_dir,
-    )
-    learner = resolve(source.entrypoint, source.code, "spec.learner.entrypoint")(site)
-    if not isinstance(learner, Learner):
-        raise BadEntrypoint(
-            f"{source.entrypoint} returned a {type(learner).__name__}; return a fedkeel.Learner"
-        )
-    return learner

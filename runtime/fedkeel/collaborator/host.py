@@ -1,4 +1,4 @@
-"""Runs the learner in a child process, and starts another when that one dies or will not stop."""
+"""Runs learners in a child process, and starts another when that one dies or will not stop."""
 
 import asyncio
 import contextlib
@@ -6,24 +6,30 @@ import logging
 import socket
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from fedkeel.collaborator.exchange import (
     ABORT_GRACE_SECONDS,
     DONE,
     REQUEST,
+    RESUMABLE,
     Abort,
     Build,
     Done,
     Request,
     Run,
     SharedBuffer,
+    Start,
 )
 from fedkeel.process import describe_exit, first_finished
 from fedkeel.rounds.tasks import Kind, Outcome, Report
 
 log = logging.getLogger(__name__)
+
 _MAX_LINE_BYTES = 2**28
+_CHECKPOINT_GRACE_SECONDS = 3600
+"""Whatever sent SIGTERM has its own, shorter, limit."""
 
 
 @dataclass
@@ -31,22 +37,25 @@ class _Child:
     process: asyncio.subprocess.Process
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
-    build: Build
-
-    def __post_init__(self) -> None:
-        self.build_seconds = 0.0
-        self.built = asyncio.create_task(self._time_build())
-
-    async def _time_build(self) -> None:
-        started_at = time.monotonic()
-        await self._line()
-        self.build_seconds = time.monotonic() - started_at
+    builds: dict[str, Build] = field(default_factory=dict)
+    build_seconds: float = 0
+    building: asyncio.Task[None] | None = None
+    is_resumable: bool = False
+    """Whether the running task can save its place."""
 
     def send(self, request: Request) -> None:
         self.writer.write(REQUEST.dump_json(request, by_alias=True) + b"\n")
 
+    async def build(self, start: Start) -> None:
+        started_at = time.monotonic()
+        self.send(start)
+        await self._line()
+        self.build_seconds += time.monotonic() - started_at
+
     async def reply(self) -> Done | None:
-        line = await self._line()
+        self.is_resumable = False
+        while (line := await self._line()) == RESUMABLE:
+            self.is_resumable = True
         return DONE.validate_json(line) if line else None
 
     async def _line(self) -> bytes | None:
@@ -60,65 +69,88 @@ class _Child:
 
 def abort_grace(seconds_left: float, build_seconds: float) -> float:
     """Let a task run out if that should beat a new process, whose start could make the site late again."""
-    return ABORT_GRACE_SECONDS + (
-        seconds_left if 0 < seconds_left <= ABORT_GRACE_SECONDS + build_seconds else 0
-    )
+    is_nearly_done = 0 < seconds_left <= ABORT_GRACE_SECONDS + build_seconds
+    return ABORT_GRACE_SECONDS + (seconds_left if is_nearly_done else 0)
 
 
 class LearnerHost:
-    """One caller at a time."""
+    """Its sites take turns, a task at a time."""
 
-    def __init__(self) -> None:
-        self.inbox = SharedBuffer.create()
-        self.outbox = SharedBuffer.create()
+    def __init__(self, sites: Iterable[str]) -> None:
+        self.inboxes = {site: SharedBuffer.create() for site in sites}
+        self.outboxes = {site: SharedBuffer.create() for site in self.inboxes}
+        self._turn = asyncio.Lock()
         self._child: _Child | None = None
-        self._task_seconds: dict[Kind, float] = {}
+        self._task_seconds: dict[tuple[str, Kind], float] = {}
 
-    async def prepare(self, build: Build) -> _Child:
-        """Make sure that a process with this learner is running, or on its way."""
-        child = self._child
-        if child is None or child.process.returncode is not None or child.build != build:
+    async def run(
+        self,
+        build: Build,
+        request: Run,
+        is_wanted: Callable[[], bool] = lambda: False,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> Done:
+        """Cancelling this aborts the task. If its result `is_wanted` still, it may save its place."""
+        async with self._turn:
+            child = await self._prepare(build)
+            child.send(request)
+            on_start()
+            key, started_at = (request.site, request.order.kind), time.monotonic()
+            reply = asyncio.create_task(child.reply())
+            try:
+                done = await asyncio.shield(reply)
+            except asyncio.CancelledError:
+                seconds_left = self._task_seconds.get(key, 0) - (time.monotonic() - started_at)
+                await self._abort(child, reply, Abort(is_wanted()), seconds_left)
+                raise
+            if done:
+                self._task_seconds[key] = time.monotonic() - started_at
+                return done
             await self._stop()
-            child = self._child = await self._spawn(build)
-            child.send(build)
-        return child
-
-    async def run(self, build: Build, request: Run) -> Done:
-        """Cancelling this aborts the task."""
-        child = await self.prepare(build)
-        # An abort must not kill a learner that is still being built, or short rounds would never let it in.
-        await asyncio.shield(child.built)
-        child.send(request)
-        kind, started_at = request.order.kind, time.monotonic()
-        try:
-            done = await child.reply()
-        except asyncio.CancelledError:
-            seconds_left = self._task_seconds.get(kind, 0) - (time.monotonic() - started_at)
-            await self._abort(child, abort_grace(seconds_left, child.build_seconds))
-            raise
-        if done:
-            self._task_seconds[kind] = time.monotonic() - started_at
-            return done
-        await self._stop()
         message = f"the learner's process {describe_exit(await child.process.wait())}; see the site's log"
         return Done(Report(request.order, Outcome.EXCEPTION, message=message))
 
     async def close(self) -> None:
         await self._stop()
-        self.inbox.close()
-        self.outbox.close()
+        for buffer in self._buffers():
+            buffer.close()
 
-    async def _abort(self, child: _Child, grace_seconds: float) -> None:
-        child.send(Abort())
-        returned = False
+    def _buffers(self) -> list[SharedBuffer]:
+        return [*self.inboxes.values(), *self.outboxes.values()]
+
+    async def _prepare(self, build: Build) -> _Child:
+        """An abort leaves a learner that is being built alone, or short rounds would never let it in."""
+        site, child = build.source.site, self._child
+        if child and child.building:
+            await asyncio.shield(child.building)
+        if child is None or child.process.returncode is not None or child.builds.get(site, build) != build:
+            await self._stop()
+            child = self._child = await self._spawn()
+        if site not in child.builds:
+            child.builds[site] = build
+            start = Start(build, self.inboxes[site].descriptor, self.outboxes[site].descriptor)
+            child.building = asyncio.create_task(child.build(start))
+            await asyncio.shield(child.building)
+        return child
+
+    async def _abort(
+        self, child: _Child, reply: asyncio.Task[Done | None], abort: Abort, seconds_left: float
+    ) -> None:
+        child.send(abort)
+        grace = (
+            ABORT_GRACE_SECONDS if abort.is_still_wanted else abort_grace(seconds_left, child.build_seconds)
+        )
         try:
-            with contextlib.suppress(TimeoutError):
-                returned = bool(await asyncio.wait_for(child.reply(), grace_seconds))
+            await asyncio.wait([reply], timeout=grace)
+            if abort.is_still_wanted and child.is_resumable:
+                await asyncio.wait([reply], timeout=_CHECKPOINT_GRACE_SECONDS)
         finally:
-            if not returned:
+            if reply.cancel():
                 log.warning(
                     "Killing the learner's process: an aborted task goes on. Check task.aborted in it"
                 )
+                await self._stop(grace_seconds=0)
+            elif not reply.result():
                 await self._stop(grace_seconds=0)
 
     async def _stop(self, grace_seconds: float = ABORT_GRACE_SECONDS) -> None:
@@ -134,10 +166,10 @@ class LearnerHost:
                 child.process.kill()
         await child.process.wait()
 
-    async def _spawn(self, build: Build) -> _Child:
+    async def _spawn(self) -> _Child:
         ours, theirs = socket.socketpair()
         with theirs:
-            descriptors = (theirs.fileno(), self.inbox.descriptor, self.outbox.descriptor)
+            descriptors = (theirs.fileno(), *(buffer.descriptor for buffer in self._buffers()))
             process = await asyncio.create_subprocess_exec(
                 # -P keeps the working folder off the import path; -u gets the learner's prints to the log.
                 *(sys.executable, "-P", "-u", "-m", "fedkeel.collaborator.worker", *map(str, descriptors)),
@@ -145,4 +177,4 @@ class LearnerHost:
                 pass_fds=descriptors,
             )
         reader, writer = await asyncio.open_connection(sock=ours, limit=_MAX_LINE_BYTES)
-        return _Child(process, reader, writer, build)
+        return _Child(process, reader, writer)

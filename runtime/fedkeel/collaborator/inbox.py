@@ -59,4 +59,7 @@ class Inbox:
         return MemoryRegion(self._buffer.view(nbytes))
 
     def _content_id(self, round: int, layout: Layout) -> str:
-        return content_id(round, model_crc32(layout, layout.views(self._buffer.view(layout.nbytes))))
+        return content_id(
+            round,
+            model_crc32(layout.without_optimizer_state(), layout.views(self._buffer.view(layout.nbytes))),
+        )

@@ -5,9 +5,10 @@ joins again, and a task is aborted only when an assignment no longer lists it.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fedkeel.codec.tensor_codec import Encoded, TensorCodec
 from fedkeel.collaborator.exchange import Build, LearnerSource, Run
@@ -22,36 +23,56 @@ from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
 from fedkeel.transport.messages import Assignment, Stop, Welcome
 from fedkeel.transport.site_client import SiteClient
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.2
 _COMPLAIN_EVERY_SECONDS = 30
 
 
-async def collaborate(address: str, credentials: Credentials, source: LearnerSource) -> Exit:
-    client, host = SiteClient(address, credentials, source.site), LearnerHost()
+async def collaborate(address: str, sites: Sequence[tuple[Credentials, LearnerSource]]) -> Exit:
+    """Work as these sites, whose learners share one process, until all are done or one cannot go on."""
+    host = LearnerHost(source.site for _, source in sites)
+    lives = [asyncio.create_task(_live(address, credentials, host, source)) for credentials, source in sites]
+    try:
+        for life in asyncio.as_completed(lives):
+            if code := await life:
+                return code
+        return Exit.DONE
+    finally:
+        for life in lives:
+            life.cancel()
+        await asyncio.gather(*lives, return_exceptions=True)
+        await host.close()
+
+
+async def _live(address: str, credentials: Credentials, host: LearnerHost, source: LearnerSource) -> Exit:
+    client = SiteClient(address, credentials, source.site)
     site = _Site(client, host, source)
     try:
         await first_finished(site.listen(), site.work())
     except Rejected as error:
-        log.error("The aggregator at %s turned this site away: %s", address, error)
+        site.log.error("The aggregator at %s turned this site away: %s", address, error)
         return Exit.RETRY
     except Incompatible as error:
-        log.error("Cannot work with the aggregator at %s: %s", address, error)
+        site.log.error("Cannot work with the aggregator at %s: %s", address, error)
         return Exit.FATAL
     finally:
         await client.close()
-        await host.close()
     return Exit.DONE
+
+
+class _SiteLog(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: Any, kwargs: Any) -> tuple[str, Any]:
+        return f"{(self.extra or {})['site']}: {msg}", kwargs
 
 
 class _Site:
     def __init__(self, client: SiteClient, host: LearnerHost, source: LearnerSource) -> None:
+        self.log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
         self._client = client
         self._host = host
         self._source = source
-        self._inbox = Inbox(client, host.inbox)
+        self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
         self._assignment = Assignment()
         self._changed = asyncio.Event()
@@ -65,14 +86,15 @@ class _Site:
                 async for directive in self._client.join():
                     match directive:
                         case Welcome():
-                            log.info("Joined the federation")
+                            self.log.info("Joined the federation")
                             self._build = Build(source=self._source, **vars(directive))
                         case Assignment():
                             self._assignment = directive
                             self._answered = {pair for pair in self._answered if pair[1] in directive.orders}
                             self._changed.set()
                         case Stop(message):
-                            log.info("%s", message)
+                            self.log.info("%s", message)
+                            self._assignment = Assignment()
                             return
             except CallFailed as error:
                 await self._wait_to_retry(error)
@@ -84,7 +106,6 @@ class _Site:
             if not (build := self._build):
                 continue
             assignment = self._assignment
-            await self._host.prepare(build)
             for order in assignment.orders:
                 if (assignment.aggregator_id, order) not in self._answered:
                     await self._serve(build, order)
@@ -92,36 +113,46 @@ class _Site:
                     break
 
     async def _serve(self, build: Build, order: Order) -> None:
-        outcome = await first_finished(self._perform(build, order), self._until_withdrawn(order))
+        started = asyncio.Event()
+        outcome = await first_finished(self._perform(build, order, started), self._until_withdrawn(order))
         if outcome is None:
-            log.info("Aborted %s: the aggregator no longer wants it", order)
+            self.log.info("Aborted %s: the aggregator no longer wants it", order)
+            if started.is_set():
+                # Only for the record, so it is tried once.
+                with contextlib.suppress(CallFailed):
+                    await self._client.submit(Report(order, Outcome.ABORTED))
             return
         report, tensors = outcome
         receipt = await self._persist(lambda: self._client.submit(report, tensors))
         self._answered.add((receipt.aggregator_id, order))
         if report.outcome.failed or receipt.refusal:
-            log.error("Failed at %s: %s\n%s", order, receipt.refusal or report.message, report.traceback)
+            self.log.error("Failed at %s: %s\n%s", order, receipt.refusal or report.message, report.traceback)
         elif report.outcome is Outcome.OK:
-            log.info("Finished %s (%s): %s", order, receipt.verdict, dict(report.metrics))
+            self.log.info("Finished %s (%s): %s", order, receipt.verdict, dict(report.metrics))
         if (tuned := report.tuned) and tuned.outcome.failed:
-            log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
+            self.log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
 
     async def _until_withdrawn(self, order: Order) -> None:
         while order in self._assignment.orders:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _perform(self, build: Build, order: Order) -> tuple[Report, Sequence[Encoded]] | None:
-        codec, layout = TensorCodec(build.compression.download), None
+    async def _perform(
+        self, build: Build, order: Order, started: asyncio.Event
+    ) -> tuple[Report, Sequence[Encoded]] | None:
+        if not order.kind.is_known:
+            return Report(
+                order, Outcome.UNKNOWN, message="this site's fedkeel is too old for it; upgrade it"
+            ), ()
+        site, codec, layout = self._source.site, TensorCodec(build.settings.compression.download), None
         if order.model_id:
             layout = await self._persist(lambda: self._inbox.fetch(order, codec))
-        done = await self._host.run(build, Run(order, layout.rows() if layout else None))
+        request = Run(site, order, layout.rows() if layout else None)
+        done = await self._host.run(build, request, lambda: order in self._assignment.orders, started.set)
         if not done.report.has_tensors:
             return done.report, ()
         layout = layout if layout and not done.layout else Layout.from_rows(done.layout or ())
-        return done.report, Outbox(self._host.outbox, layout, self._source.site, order.round).upload(
-            done.deltas
-        )
+        return done.report, Outbox(self._host.outboxes[site], layout, site, order.round).upload(done.deltas)
 
     async def _persist(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:
@@ -131,6 +162,6 @@ class _Site:
                 await self._wait_to_retry(error)
 
     async def _wait_to_retry(self, error: CallFailed) -> None:
-        log.warning("Waiting for the aggregator: %s", error)
+        self.log.warning("Waiting for the aggregator: %s", error)
         await asyncio.sleep(_RETRY_SECONDS)
         await self._client.wait_until_connected(_COMPLAIN_EVERY_SECONDS)

@@ -1,15 +1,16 @@
 """Checks what a learner returned, and says how to mend it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fedkeel.api import Result
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.rounds.tasks import Order, Outcome, Report
+from fedkeel.spec.schema import OptimizerState
 from fedkeel.tensors.dtypes import Bytes, Model
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.returned import require_fit
+from fedkeel.tensors.returned import require_fit, to_model
 
 
 class BadResult(ValueError):
@@ -17,9 +18,12 @@ class BadResult(ValueError):
 
 
 def to_report(order: Order, result: object) -> Report:
+    method = "evaluate" if order.kind.scores else "train"
+    if result is None:
+        return Report(order, Outcome.EMPTY, message=f"{method} returned None; return a fedkeel.Result")
     if not isinstance(result, Result):
-        raise BadResult(f"{order.kind} returned a {type(result).__name__}; return a fedkeel.Result")
-    if order.kind is Kind.EVALUATE and result.state is not None:
+        raise BadResult(f"{method} returned a {type(result).__name__}; return a fedkeel.Result")
+    if order.kind.scores and result.state is not None:
         raise BadResult("evaluate returned state; only train can keep state")
     for name, value in (("metrics", result.metrics), ("state", {} if result.state is None else result.state)):
         if not isinstance(value, Mapping):
@@ -33,10 +37,14 @@ def to_report(order: Order, result: object) -> Report:
     )
 
 
-def initial_layout(model: Model, buffers: Collection[str]) -> Layout:
-    if unknown := [name for name in buffers if name not in model]:
-        raise BadResult(f"buffers() names {unknown[0]!r}, which is not in the initial model")
-    return Layout.of(model, set(buffers))
+def optimizer_state(result: Result, mode: OptimizerState) -> Model:
+    if mode == "Reset":
+        return {}
+    if result.optimizer_state is None:
+        raise BadResult(
+            f"optimizerState is {mode}, and train returned no optimizer_state; add it to the Result"
+        )
+    return to_model(result.optimizer_state, "Result.optimizer_state")
 
 
 def write_model(model: Model, layout: Layout, buffer: Bytes) -> None:

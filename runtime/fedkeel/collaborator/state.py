@@ -1,15 +1,18 @@
 """A site's state, saved by round.
 
-Each task names the last committed round in which the site saved state, and starts from that file.
+Each task names the last committed round in which the site saved state, and starts from that round's files.
 A result that is lost or late therefore never advances the state.
+
+Each part has a folder: `rounds` for the learner's own state, `residuals`, `local`, `optimizer` and `best`.
 """
 
 import re
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from fedkeel.storage.folder import Folder
+from fedkeel.storage.folder import Folder, try_link
 from fedkeel.storage.state_files import read_state, write_state
 
 _FILE = re.compile(r"\w+/(\d+)\.safetensors.*")
@@ -20,31 +23,34 @@ class StateLost(Exception):
 
 
 class SiteState:
-    def __init__(self, folder: Path, kind: Literal["rounds", "residuals"]) -> None:
-        """The learner's state is kept in `rounds`, and the upload codec's in `residuals`."""
+    def __init__(self, folder: Path) -> None:
         self._folder = Folder(folder)
-        self._kind = kind
 
-    def load(self, round: int) -> dict[str, Any]:
+    def load(self, part: str, round: int) -> dict[str, Any]:
         if round == 0:
             return {}
         try:
-            return read_state(self._folder.path(self._name(round)))
+            return read_state(self._folder.path(_name(part, round)))
         except (OSError, ValueError):
             raise StateLost(
                 f"StateLost: the state that this site saved in round {round} is missing or damaged in "
                 f"{self._folder.root}; restore it (on Kubernetes, spec.learner.stateStorage keeps it)"
             ) from None
 
-    def save(self, round: int, state: Mapping[str, Any], committed_round: int) -> None:
-        """Keeps one file from before `committed_round`, in case the aggregator falls back a commit."""
-        names = self._folder.names(self._kind)
+    def save(self, part: str, round: int, state: Mapping[str, Any] | None, committed_round: int) -> None:
+        """None carries the part over. One earlier file stays, in case the aggregator falls back a commit."""
+        names = self._folder.names(part)
         files = [(int(found[1]), found[0]) for found in map(_FILE.fullmatch, names) if found]
         spare = max((number for number, _ in files if number < committed_round), default=0)
         for number, name in files:
             if number not in (committed_round, spare):
                 self._folder.delete(name)
-        self._folder.put(self._name(round), lambda path: write_state(path, state))
+        if state is None and committed_round:
+            old = self._folder.path(_name(part, committed_round))
+            self._folder.put(_name(part, round), lambda new: try_link(old, new) or shutil.copyfile(old, new))
+        else:
+            self._folder.put(_name(part, round), lambda path: write_state(path, state or {}))
 
-    def _name(self, round: int) -> str:
-        return f"{self._kind}/{round:08d}.safetensors"
+
+def _name(part: str, round: int) -> str:
+    return f"{part}/{round:08d}.safetensors"

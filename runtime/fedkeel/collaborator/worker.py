@@ -1,5 +1,6 @@
-"""The learner's process. It has no gRPC in it, so a DataLoader may fork and a crash costs only a task."""
+"""The learners' process. It has no gRPC in it, so a DataLoader may fork and a crash costs only a task."""
 
+import contextlib
 import faulthandler
 import os
 import queue
@@ -7,55 +8,92 @@ import signal
 import socket
 import sys
 import threading
+import traceback
+from dataclasses import dataclass
 from typing import BinaryIO
 
-from fedkeel.collaborator.exchange import ABORT_GRACE_SECONDS, DONE, REQUEST, Abort, Build, Run, SharedBuffer
-from fedkeel.collaborator.executor import Executor
+from fedkeel.collaborator.exchange import (
+    ABORT_GRACE_SECONDS,
+    BUILT,
+    DONE,
+    REQUEST,
+    RESUMABLE,
+    Abort,
+    LearnerSource,
+    Run,
+    SharedBuffer,
+    Start,
+)
+from fedkeel.collaborator.executor import Executor, Signals
+from fedkeel.collaborator.turns import Turns
 
-_Work = tuple[Build | Run, threading.Event] | None
+
+@dataclass
+class _Work:
+    request: Start | Run
+    abort: Abort | None = None
 
 
-def main(socket_descriptor: int, inbox_descriptor: int, outbox_descriptor: int) -> None:
+def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
     faulthandler.enable()
     # The collaborator decides when this process ends. SIG_IGN would pass on to the learner's children.
     signal.signal(signal.SIGINT, lambda *_: None)
-    for descriptor in (socket_descriptor, inbox_descriptor, outbox_descriptor):
+    for descriptor in (socket_descriptor, *buffer_descriptors):
         os.set_inheritable(descriptor, False)
     channel = socket.socket(fileno=socket_descriptor)
-    inbox, outbox = SharedBuffer(inbox_descriptor), SharedBuffer(outbox_descriptor)
-    pending: queue.SimpleQueue[_Work] = queue.SimpleQueue()
+    pending: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel.makefile("rb"), pending), daemon=True).start()
-    executor = None
+    sites: dict[str, tuple[LearnerSource, Executor]] = {}
+    turns = Turns()
     while work := pending.get():
-        request, aborted = work
-        reply = b""
-        if isinstance(request, Build):
-            executor = Executor(request, inbox, outbox)
-        elif executor:
-            reply = DONE.dump_json(executor.run(request, aborted.is_set))
+        request = work.request
+        if isinstance(request, Start):
+            source = request.build.source
+            turns.give_to(source)
+            buffers = SharedBuffer(request.inbox), SharedBuffer(request.outbox)
+            sites[source.site] = source, Executor(request.build, *buffers)
+            _send(channel, BUILT)
+        else:
+            source, executor = sites[request.site]
+            turns.give_to(source)
+            _send(channel, DONE.dump_json(executor.run(request, _signals(work, channel))) + b"\n")
+    for source, executor in sites.values():
+        turns.give_to(source)
         try:
-            channel.sendall(reply + b"\n")
-        except OSError:
-            break
-    if executor:
-        executor.close()
+            executor.close()
+        except Exception:
+            traceback.print_exc()
 
 
-def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work]") -> None:
-    aborted = threading.Event()
+def _signals(work: _Work, channel: socket.socket) -> Signals:
+    return Signals(
+        is_aborted=lambda: work.abort is not None,
+        is_interrupted=lambda: bool(work.abort and work.abort.is_still_wanted),
+        announce_resumable=lambda: _send(channel, RESUMABLE),
+    )
+
+
+def _send(channel: socket.socket, line: bytes) -> None:
+    # If the collaborator has gone, the listener ends this process.
+    with contextlib.suppress(OSError):
+        channel.sendall(line)
+
+
+def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]") -> None:
+    work = None
     try:
         for line in lines:
             request = REQUEST.validate_json(line)
-            if isinstance(request, Abort):
-                aborted.set()
-            else:
-                aborted = threading.Event()
-                pending.put((request, aborted))
+            if not isinstance(request, Abort):
+                pending.put(work := _Work(request))
+            elif work:
+                work.abort = request
     except ConnectionError:
         pass
     finally:
         # The collaborator has gone, perhaps killed. A learner that does not return must not outlive it.
-        aborted.set()
+        if work:
+            work.abort = work.abort or Abort()
         pending.put(None)
         deadline = threading.Timer(ABORT_GRACE_SECONDS, os._exit, [1])
         deadline.daemon = True

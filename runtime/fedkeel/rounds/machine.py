@@ -4,13 +4,14 @@ A run is a chain of steps, each ending in a commit:
 
     first step    one site makes model 0
     round r       sites score model r-1, then train it; the updates become model r
-    closing step  sites score the last model
+    closing step  sites score the last model; the steps of the epilogue may follow before its commit
 
 The caller feeds in events and carries out the effects that come back, in order:
 
     report() ... report()  ->  Fold ... Fold, then Adopt or Combine (the closing step goes to Commit)
     deadline_passed()      ->  the same closing effect, if enough results are in
     model_ready()          ->  Commit
+    serving()              ->  after Serve: the epilogue's next tasks appear in orders_for()
     committed()            ->  the next step's tasks appear in orders_for(), or `ending` is set
     advance()              ->  Commit, if that step has no tasks
 
@@ -27,6 +28,8 @@ from dataclasses import dataclass
 
 from fedkeel.aggregation.round import Round
 from fedkeel.rounds.endings import Ending, failure, success
+from fedkeel.rounds.epilogue import Epilogue, Serve, epilogue
+from fedkeel.rounds.notes import Notes
 from fedkeel.rounds.orders import Planner
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import weighted_means, with_scores
@@ -34,7 +37,7 @@ from fedkeel.rounds.step import Step
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.status.history import HistoryLine, ScoredTask, SiteResult
+from fedkeel.status.history import HistoryLine, RecordedTask, SiteResult
 
 
 @dataclass(frozen=True)
@@ -67,13 +70,13 @@ class Commit:
     progress: Progress
 
 
-Effect = Adopt | Fold | Combine | Commit
+Effect = Adopt | Fold | Combine | Serve | Commit
 
 
 class RoundMachine:
     """`model_id` names the newest model: the committed one, or before that the one from `initialModel`.
 
-    `present` is a live view of the connected sites. It is consulted only past a deadline.
+    `present` is a live view of the connected sites. It matters only where a round may close early.
     """
 
     def __init__(
@@ -93,10 +96,21 @@ class RoundMachine:
         self._counted: dict[tuple[str, Kind], Order] = {}
         self._cut_off: dict[str, int] = {}
         self._proposed: Progress | None = None
+        self._epilogue: Epilogue | None = None
         self._model_id = model_id
+        self.notes = Notes()
         self.progress = progress
         self.ending: Ending | None = None
         self._step = self._open_step()
+
+    @property
+    def step_id(self) -> object:
+        """Changes when a step opens, which has its own deadline."""
+        return self._step
+
+    @property
+    def is_in_epilogue(self) -> bool:
+        return self._epilogue is not None
 
     def orders_for(self, site: str) -> tuple[Order, ...]:
         """The site's open tasks, in the order in which to do them."""
@@ -115,7 +129,9 @@ class RoundMachine:
     @property
     def overdue_shortfall(self) -> int:
         """How many results keep a round open past its deadline."""
-        return self._step.shortfall() if self._step.overdue and not self._step.closed else 0
+        return (
+            self._step.shortfall() if self._step.overdue and not (self._step.closed or self._epilogue) else 0
+        )
 
     def transferred(self, *, bytes_up: int = 0, bytes_down: int = 0) -> None:
         self._step.bytes_up += bytes_up
@@ -144,6 +160,11 @@ class RoundMachine:
         step = self._step
         if self.ending or step.closed or not (self.progress or step.asked(Kind.INITIALIZE)):
             return []
+        if self._epilogue:
+            if step.open and not step.overdue:
+                return []
+            step.close()
+            return self._continue(self._epilogue)
         step.call_up_reserves(self._present)
         # Scores that may end the run come before any failure of the training that would then be dropped.
         may_stop = self._may_stop_early()
@@ -153,19 +174,19 @@ class RoundMachine:
             and not self._failure(Kind.EVALUATE)
             and self._final_progress()
         ):
-            return [self._close_step()]
+            return self._close_step()
         is_pending = may_stop and not step.has_ended(Kind.EVALUATE) and not step.overdue
         kinds = (Kind.INITIALIZE, Kind.EVALUATE, *(() if is_pending else (Kind.TRAIN,)))
         self.ending = next(filter(None, map(self._failure, kinds)), None)
         if self.ending:
             return []
         effects: list[Effect] = [Fold(r.order.round, name, r.weight) for name, r in step.release_updates()]
-        return [*effects, self._close_step()] if step.is_due(self._present) else effects
+        return effects + self._close_step() if step.is_due(self._present) else effects
 
     def model_ready(self, now: float, note: str | None = None) -> Commit:
         """The new model exists. `note` says why, if it is only a copy of the one before."""
         trained, tuned = self._step.results(Kind.TRAIN), self._step.tuned_results()
-        sites: dict[str, dict[ScoredTask, SiteResult]] = {s: {"train": r} for s, r in trained.items()}
+        sites: dict[str, dict[RecordedTask, SiteResult]] = {s: {"train": r} for s, r in trained.items()}
         for site, result in tuned.items():
             sites[site]["locallyTuned"] = result
         before = self.progress and self._with_scores(self.progress)
@@ -188,11 +209,17 @@ class RoundMachine:
         changes = {
             "line": line,
             "scored": False,
+            "cross_site": None,
             "previous": before.line,
             "skipped": before.skipped + bool(note),
             "state_rounds": before.state_rounds | saved,
         }
         return self._propose(before.model_copy(update=changes))
+
+    def serving(self, model_id: str) -> list[Effect]:
+        if self._epilogue is None:
+            raise RuntimeError("serving() was called with no Serve outstanding")
+        return self._continue(self._epilogue, model_id)
 
     def committed(self, model_id: str) -> None:
         if self._proposed is None:
@@ -225,17 +252,31 @@ class RoundMachine:
             else None
         )
 
-    def _close_step(self) -> Effect:
+    def _close_step(self) -> list[Effect]:
         self._step.close()
         if self.progress is None:
-            return Adopt(self._first_site)
+            return [Adopt(self._first_site)]
         if final := self._final_progress():
-            return self._propose(final)
+            self._epilogue = epilogue(
+                Planner(self._spec, self._members, final, self._model_id), self._present
+            )
+            return self._continue(self._epilogue)
         trained, number = self._step.reports[Kind.TRAIN], self.progress.round + 1
         self._cut_off |= {site: number for site in trained if trained[site].outcome is Outcome.LATE}
         weights = {site: report.weight for site, report in sorted(trained.items()) if report.weight > 0}
         metrics = {site: trained[site].metrics for site in weights}
-        return Combine(Round(number, self.progress.step, weights, metrics))
+        return [Combine(Round(number, self.progress.step, weights, metrics))]
+
+    def _continue(self, steps: Epilogue, model_id: str = "") -> list[Effect]:
+        try:
+            following = steps.send(model_id) if model_id else next(steps)
+        except StopIteration as end:
+            self._epilogue = None
+            return [self._propose(end.value)]
+        if isinstance(following, Serve):
+            return [following]
+        self._step = following
+        return self.advance()
 
     def _final_progress(self) -> Progress | None:
         """The progress with this step's scores, if the run ends with them."""
@@ -245,9 +286,11 @@ class RoundMachine:
     def _with_scores(self, progress: Progress) -> Progress:
         if progress.scored:
             return progress
-        step = self._step
-        return with_scores(progress, step.results(Kind.EVALUATE), step.bytes_down, self._spec.evaluation)
+        step, noted = self._step, progress.model_copy(update={"line": self.notes.added_to(progress.line)})
+        return with_scores(noted, step.results(Kind.EVALUATE), step.bytes_down, self._spec.evaluation)
 
     def _propose(self, progress: Progress) -> Commit:
+        if self.progress and not self.progress.scored:
+            self.notes.written()
         self._proposed = progress
         return Commit(progress)

@@ -1,6 +1,6 @@
 """The round machine's durable state: what it hands to a commit, and resumes from."""
 
-from fedkeel.status.history import Best, HistoryLine, Record
+from fedkeel.status.history import Best, HistoryLine, Record, SiteResult
 
 
 class Progress(Record):
@@ -20,6 +20,8 @@ class Progress(Record):
     """The best score since then among the models that lost only for their gaps."""
     earlier_scores: HistoryLine | None = None
     """The newest line with scores, while that is older than `last_scored`."""
+    cross_site: dict[str, dict[str, SiteResult]] | None = None
+    """By the site that scored, then by the model's owner. Only a run's last commit has it."""
     state_rounds: dict[str, int] = {}
     """By site, the last round whose saved state counts."""
 

@@ -67,7 +67,7 @@ def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:
     metric = next((name for name in candidates if name in line.evaluate), None)
     if metric is None:
         return progress
-    goal, value = (rule and rule.goal) or _usual_goal(metric), line.evaluate[metric]
+    goal, value = _goal(metric, rule), line.evaluate[metric]
     gaps = sum(_is_gap(tasks["evaluate"], metric) for tasks in line.sites.values() if "evaluate" in tasks)
     sign = -1 if goal == "Maximize" else 1
     sites = {
@@ -91,11 +91,21 @@ def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:
     return progress.model_copy(update=changes | {"scores_since_best": 0, "gapped_value": None})
 
 
+def beats(scores: Mapping[str, float], best: Mapping[str, float], rule: BestRule | None) -> bool:
+    """Whether a site's newer model replaces its best. Until one has a score, the newest is the best."""
+    metric = next((name for name in ((rule.metric,) if rule else _DEFAULT_METRICS) if name in best), None)
+    if metric is None or metric not in scores:
+        return metric is None
+    return (
+        scores[metric] > best[metric] if _goal(metric, rule) == "Maximize" else scores[metric] < best[metric]
+    )
+
+
 def _is_gap(result: SiteResult, metric: str) -> bool:
     """The site failed, or screening left the metric out, which is when a success carries a message."""
     left_out = result.weight > 0 and result.message is not None and metric not in result.metrics
     return left_out or Outcome(result.outcome).failed
 
 
-def _usual_goal(metric: str) -> Goal:
-    return "Minimize" if _LOWER_IS_BETTER.search(metric) else "Maximize"
+def _goal(metric: str, rule: BestRule | None) -> Goal:
+    return (rule and rule.goal) or ("Minimize" if _LOWER_IS_BETTER.search(metric) else "Maximize")

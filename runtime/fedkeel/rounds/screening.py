@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from fedkeel import limits
-from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.rounds.tasks import Outcome, Report
 
 
 def screen(report: Report) -> Report:
     """Refuse a bad weight or bad metric names, leave out non-finite metrics, and bound the text."""
-    if report.outcome is Outcome.UNSUPPORTED and report.order.kind is not Kind.EVALUATE:
+    if report.outcome is Outcome.UNSUPPORTED and not report.order.kind.scores:
         return Report(report.order, Outcome.REFUSED, message="only evaluation is optional")
     if report.outcome is Outcome.LATE:
         return Report(report.order, Outcome.REFUSED, message="only the aggregator can find a task late")

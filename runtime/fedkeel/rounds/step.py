@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
@@ -101,11 +101,13 @@ class Step:
     def close(self) -> None:
         """What is still open is late."""
         reason = "at its deadline" if self.overdue else "at closeAtFraction"
-        for site, orders in self.open.items():
-            for order in orders:
-                late = Report(order, Outcome.LATE, message=f"the round closed {reason}")
-                self.reports[order.kind][site] = late
-        self.open, self.closed = {}, True
+        self.give_up_on(list(self.open), f"the task was late, and the round closed {reason}")
+        self.closed = True
+
+    def give_up_on(self, sites: Iterable[str], message: str) -> None:
+        for site in sites:
+            for order in self.open.pop(site):
+                self.reports[order.kind][site] = Report(order, Outcome.LATE, message=message)
 
     def failures_if_hopeless(self, kind: Kind) -> list[tuple[str, Report]]:
         """The failed reports, in name order, if too few tasks of this kind can still succeed."""
@@ -119,10 +121,10 @@ class Step:
         return len(self._asked[kind])
 
     def results(self, kind: Kind) -> dict[str, SiteResult]:
-        return {site: _result(report) for site, report in sorted(self.reports[kind].items())}
+        return {site: site_result(report) for site, report in sorted(self.reports[kind].items())}
 
     def tuned_results(self) -> dict[str, SiteResult]:
-        return {site: _result(r.tuned) for site, r in sorted(self.reports[Kind.TRAIN].items()) if r.tuned}
+        return {site: site_result(r.tuned) for site, r in sorted(self.reports[Kind.TRAIN].items()) if r.tuned}
 
     def _answers(self, kind: Kind) -> int:
         return self._outcomes[kind, Outcome.OK] + self._outcomes[kind, Outcome.UNSUPPORTED]
@@ -131,7 +133,7 @@ class Step:
         return len(self._asked[kind]) - len(self.reports[kind])
 
 
-def _result(report: Report) -> SiteResult:
+def site_result(report: Report) -> SiteResult:
     return SiteResult(
         outcome=report.outcome,
         weight=report.weight,

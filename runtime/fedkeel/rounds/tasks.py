@@ -7,13 +7,35 @@ from enum import StrEnum
 
 
 class Kind(StrEnum):
+    CONFIGURE = "shareConfig"
+    """A site's first task after joining: build the learner with the config that has just arrived."""
     INITIALIZE = "initialize"
     EVALUATE = "evaluate"
     TRAIN = "train"
+    SAVE = "saveModel"
+    SUBMIT = "submitModel"
+    CROSS = "crossSite"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Kind":
+        """A newer aggregator's kind keeps its name, so that a site can answer that it does not know it."""
+        kind = str.__new__(cls, value)
+        kind._name_, kind._value_ = "UNKNOWN", str(value)
+        return kind
+
+    @property
+    def is_known(self) -> bool:
+        return self.name in Kind.__members__
+
+    @property
+    def scores(self) -> bool:
+        return self in (Kind.EVALUATE, Kind.CROSS)
 
 
 class Outcome(StrEnum):
     OK = "ok"
+    UNKNOWN = "unknown"
+    """The site's fedkeel has no such kind of task."""
     UNSUPPORTED = "unsupported"
     """The learner does not do this kind of task."""
     EMPTY = "empty"
@@ -21,12 +43,14 @@ class Outcome(StrEnum):
     EXCEPTION = "exception"
     REFUSED = "refused"
     """What the learner returned cannot be used."""
+    ABORTED = "aborted"
+    """The site stopped the running task when it was no longer wanted."""
     LATE = "late"
     """The round closed first. The aggregator records this; no site reports it."""
 
     @property
     def failed(self) -> bool:
-        return self not in (Outcome.OK, Outcome.UNSUPPORTED, Outcome.LATE)
+        return self not in (Outcome.OK, Outcome.UNSUPPORTED, Outcome.ABORTED, Outcome.LATE)
 
 
 class Verdict(StrEnum):
@@ -61,12 +85,21 @@ class Order:
 
     def __str__(self) -> str:
         match self.kind:
+            case Kind.CONFIGURE:
+                return "building its learner"
             case Kind.INITIALIZE:
                 return "making the initial model"
             case Kind.EVALUATE:
                 return f"evaluating model {self.round}"
             case Kind.TRAIN:
                 return f"training in round {self.round}"
+            case Kind.SAVE:
+                return "saving its own model"
+            case Kind.SUBMIT:
+                return "submitting its best model"
+            case Kind.CROSS:
+                return f"evaluating the model of {self.model_id.partition('/')[0]}"
+        return f"a task of the kind {self.kind.value!r:.40}"
 
 
 @dataclass(frozen=True)
@@ -85,7 +118,7 @@ class Report:
 
     @property
     def has_tensors(self) -> bool:
-        return self.outcome is Outcome.OK and self.order.kind is not Kind.EVALUATE
+        return self.outcome is Outcome.OK and self.order.kind in (Kind.INITIALIZE, Kind.TRAIN, Kind.SUBMIT)
 
 
 def task_seed(seed: int, round: int, site: str, kind: Kind) -> int:

@@ -31,6 +31,8 @@ MAX_NAME_CHARS = 63
 DEFAULT_STORAGE_SIZE = "10Gi"
 
 Goal = Literal["Maximize", "Minimize"]
+OptimizerState = Literal["Reset", "ContinueLocal", "ContinueGlobal"]
+_Pattern = Annotated[str, Field(min_length=1, max_length=limits.MAX_TENSOR_NAME_BYTES)]
 
 _MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
 _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
@@ -38,6 +40,9 @@ _TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
 _NO_RATE = "a schedule needs a learningRate to start from"
 _SCHEMES = ("file://", "http://", "https://")
 _BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES)}"
+_NO_MATRIX = (
+    f"crossSite needs a site that evaluates, and at most {limits.MAX_CROSS_SITES} sites; or remove it"
+)
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 
 
@@ -81,12 +86,21 @@ class LearnerSpec(Section):
     schedule: Annotated[Schedule | None, Frozen()] = Field(
         None, description="How learningRate changes from round to round."
     )
+    optimizer_state: Annotated[OptimizerState, Frozen()] = Field(
+        "Reset",
+        description="Whether a site's optimizer starts afresh, from its own state, or from all sites'.",
+    )
+    local_tensors: Annotated[list[_Pattern], Frozen()] = Field(
+        [],
+        max_length=limits.MAX_PATTERNS,
+        description="Patterns, such as *.norm.*, for the names of tensors that never leave their site.",
+    )
     max_attempts: Annotated[int, Frozen()] = Field(
         3, ge=1, le=100, description="How often a site tries a task before it is excused from it."
     )
     state_storage: Annotated[StateStorage | None, Frozen(shapes_result=False)] = Field(
         None,
-        description="A claim per site, so that Result.state outlives its pod. Automatic with error feedback.",
+        description="A claim per site, so that its state outlives its pod. Automatic if the spec needs it.",
     )
     pod_template: FreeForm = Field(
         {}, description="Merged into every collaborator's pod. The container is named collaborator."
@@ -151,6 +165,9 @@ class Evaluation(Section):
     locally_tuned: Annotated[bool, Frozen()] = Field(
         False, description="Whether a site also scores the model that it has just trained."
     )
+    cross_site: Annotated[bool, Frozen()] = Field(
+        False, description="Whether at the end each site scores every site's best model, and the global ones."
+    )
 
 
 class AggregatorSpec(Section):
@@ -188,7 +205,17 @@ class InitialModel(Section):
 
 
 class FederationSpec(Section):
-    model_config = ConfigDict(json_schema_extra=cel(*HEAD_COUNT_RULES))
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            *HEAD_COUNT_RULES,
+            (
+                "!self.evaluation.crossSite || (self.collaborators.exists(c, 'Evaluate' in c.tasks)"
+                f" && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
+                f" <= {limits.MAX_CROSS_SITES})",
+                _NO_MATRIX,
+            ),
+        )
+    )
 
     rounds: int = Field(
         ge=1, le=limits.MAX_ROUNDS, description="How many rounds to train. Raising it continues a run."
@@ -243,7 +270,14 @@ class FederationSpec(Section):
 
     @property
     def site_claim(self) -> StateStorage | None:
-        return self.learner.state_storage or (StateStorage() if self.compression.keeps_site_state else None)
+        learner = self.learner
+        keeps_state = (
+            self.compression.keeps_site_state
+            or self.evaluation.cross_site
+            or learner.local_tensors
+            or learner.optimizer_state == "ContinueLocal"
+        )
+        return learner.state_storage or (StateStorage() if keeps_state else None)
 
     @property
     def site_count(self) -> int:
@@ -259,6 +293,9 @@ class FederationSpec(Section):
             needs_scorer=evaluation.patience is not None,
             needs_both=evaluation.locally_tuned,
         )
+        is_scored = any("Evaluate" in entry.tasks for entry in self.collaborators)
+        if evaluation.cross_site and not (is_scored and self.site_count <= limits.MAX_CROSS_SITES):
+            raise ValueError(_NO_MATRIX)
         return self
 
     @field_validator("collaborators")

@@ -20,6 +20,11 @@ class Record(BaseModel):
 
 
 ScoredTask = Literal["train", "evaluate", "locallyTuned"]
+RecordedTask = ScoredTask | Literal["saveModel", "submitModel"]
+
+GLOBAL_BEST = "global:best"
+GLOBAL_LAST = "global:last"
+"""Owners in the cross-site matrix. No site can have these names."""
 
 
 class SiteResult(Record):
@@ -39,7 +44,8 @@ class HistoryLine(Record):
     train: dict[str, float] = {}
     evaluate: dict[str, float] = {}
     locally_tuned: dict[str, float] | None = None
-    sites: dict[str, dict[ScoredTask, SiteResult]] = {}
+    sites: dict[str, dict[RecordedTask, SiteResult]] = {}
+    share_config: dict[str, SiteResult] | None = None
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0

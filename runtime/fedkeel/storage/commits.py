@@ -107,6 +107,14 @@ class CommitLog:
         self._prune()
         return record
 
+    def read_best_model(self, layout: Layout) -> Model:
+        if not (self._head and (file := self._head.best_model)):
+            raise RuntimeError("no commit has a best model")
+        try:
+            return self._read_model(file, layout)
+        except _DAMAGE as error:
+            raise StorageError(f"the best model is damaged ({error})") from None
+
     def _read(self, name: str) -> object:
         try:
             return unseal(self.folder.path(name).read_bytes())

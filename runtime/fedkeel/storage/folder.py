@@ -51,6 +51,14 @@ class Folder:
         _sync(target.parent)
 
 
+def try_link(source: Path, target: Path) -> bool:
+    try:
+        os.link(source, target)
+    except OSError:
+        return False
+    return True
+
+
 def _link_if_absent(draft: Path, target: Path) -> None:
     try:
         os.link(draft, target)

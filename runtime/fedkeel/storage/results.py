@@ -1,6 +1,7 @@
-"""The three files that users take away. They are derived from the commits, never read back."""
+"""The files that users take away. They are derived from the commits, never read back."""
 
 import io
+import json
 import os
 import shutil
 import tarfile
@@ -11,12 +12,13 @@ from typing import BinaryIO
 
 from fedkeel.status.history import HistoryLine
 from fedkeel.storage.commits import StoredRun
-from fedkeel.storage.folder import Folder
+from fedkeel.storage.folder import Folder, try_link
 from fedkeel.storage.records import CommitRecord
 
 LAST = "last.safetensors"
 BEST = "best.safetensors"
 HISTORY = "history.jsonl"
+CROSS_SITE = "cross-site.json"
 
 
 def _model_paths(store: Folder, record: CommitRecord) -> dict[str, Path]:
@@ -26,6 +28,11 @@ def _model_paths(store: Folder, record: CommitRecord) -> dict[str, Path]:
 
 def _history_bytes(lines: Iterable[HistoryLine]) -> bytes:
     return "".join(line.to_json() + "\n" for line in lines).encode()
+
+
+def _matrix_bytes(record: CommitRecord) -> bytes | None:
+    matrix = record.progress.cross_site and json.loads(record.progress.to_json())["crossSite"]
+    return json.dumps(matrix, indent=1).encode() + b"\n" if matrix else None
 
 
 class ResultFolder:
@@ -52,6 +59,11 @@ class ResultFolder:
             if self._sources.get(name) != source:
                 self._place(name, source, link=True)
                 self._sources[name] = source
+        if matrix := _matrix_bytes(record):
+            self._draft.write_bytes(matrix)
+            self._draft.replace(self._folder / CROSS_SITE)
+        else:
+            (self._folder / CROSS_SITE).unlink(missing_ok=True)
         line = record.progress.last_scored
         if line and line.round > self._last_round_written:
             with (self._folder / HISTORY).open("ab") as file:
@@ -65,20 +77,12 @@ class ResultFolder:
 
     def _place(self, name: str, source: Path, *, link: bool) -> None:
         try:
-            if not (link and _try_link(source, self._draft)):
+            if not (link and try_link(source, self._draft)):
                 shutil.copyfile(source, self._draft)
             self._draft.replace(self._folder / name)
         finally:
             # Renaming onto another link to the same file leaves the draft in place.
             self._draft.unlink(missing_ok=True)
-
-
-def _try_link(source: Path, target: Path) -> bool:
-    try:
-        os.link(source, target)
-    except OSError:
-        return False
-    return True
 
 
 def write_archive(store: Folder, run: StoredRun, output: BinaryIO) -> None:
@@ -90,6 +94,8 @@ def write_archive(store: Folder, run: StoredRun, output: BinaryIO) -> None:
             for name, path in _model_paths(store, run.record).items()
         }
         files[HISTORY] = io.BytesIO(_history_bytes(run.history))
+        if matrix := _matrix_bytes(run.record):
+            files[CROSS_SITE] = io.BytesIO(matrix)
         archive = stack.enter_context(tarfile.open(fileobj=output, mode="w|"))
         for name, file in files.items():
             member = tarfile.TarInfo(name)

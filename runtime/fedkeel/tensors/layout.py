@@ -12,6 +12,14 @@ ALIGNMENT = 8
 """The widest element. Tensors start at multiples of it, in buffers and on the wire."""
 
 
+OPTIMIZER = "fedkeel:optimizer"
+"""Starts the names under which the sites' shared optimizer state travels with the model, as buffers."""
+
+
+def is_optimizer_state(name: str) -> bool:
+    return name.startswith(OPTIMIZER)
+
+
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
@@ -86,6 +94,11 @@ class Layout:
 
     def __len__(self) -> int:
         return len(self._infos)
+
+    def without_optimizer_state(self) -> "Layout":
+        if OPTIMIZER not in self._infos:
+            return self
+        return Layout(info for info in self if not is_optimizer_state(info.name))
 
     def views(self, buffer: Bytes) -> Model:
         return {

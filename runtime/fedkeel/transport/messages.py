@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
-from fedkeel.spec.compression import Compression
+from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport import federation_pb2 as pb
 
 PROTOCOL_VERSION = 1
-COMPRESSION = "compression"
-LOCALLY_TUNED = "locallyTuned"
-FEATURES = (COMPRESSION, LOCALLY_TUNED)
+FEATURES = (str(Kind.CONFIGURE), *SiteSettings.known_features())
 AGGREGATOR_SERVICE = "fedkeel.v1.Aggregator"
 CONTROL_SERVICE = "fedkeel.v1.Control"
 SITE_HEADER = "fedkeel-site"
@@ -34,7 +32,7 @@ class Welcome:
     count: int
     seed: int
     config: dict[str, Any]
-    compression: Compression
+    settings: SiteSettings
 
 
 @dataclass(frozen=True)
@@ -60,9 +58,9 @@ class Receipt:
 
 def write_directive(directive: Directive) -> pb.Directive:
     match directive:
-        case Welcome(index, count, seed, config, compression):
+        case Welcome(index, count, seed, config, settings):
             welcome = pb.Welcome(index=index, count=count, seed=seed, config_json=json.dumps(config))
-            welcome.compression_json = compression.model_dump_json(by_alias=True, exclude_defaults=True)
+            welcome.settings_json = settings.model_dump_json(by_alias=True, exclude_defaults=True)
             return pb.Directive(welcome=welcome)
         case Assignment(orders, aggregator_id):
             assignment = pb.Assignment(orders=map(_write_order, orders), aggregator_id=aggregator_id)
@@ -75,9 +73,9 @@ def read_directive(message: pb.Directive) -> Directive:
     match message.WhichOneof("kind"):
         case "welcome":
             welcome = message.welcome
-            compression = Compression.model_validate_json(welcome.compression_json or "{}")
+            settings = SiteSettings.model_validate_json(welcome.settings_json or "{}")
             config = json.loads(welcome.config_json)
-            return Welcome(welcome.index, welcome.count, welcome.seed, config, compression)
+            return Welcome(welcome.index, welcome.count, welcome.seed, config, settings)
         case "assignment":
             assignment = message.assignment
             return Assignment(tuple(map(_read_order, assignment.orders)), assignment.aggregator_id)
@@ -101,6 +99,8 @@ def write_report(report: Report) -> pb.Report:
 
 def read_report(message: pb.Report) -> Report:
     report = _read_report(message, _read_order(message.order))
+    if not report.order.kind.is_known:
+        raise ProtocolError(f"a report is on {report.order}, which is unknown")
     if not message.HasField("tuned"):
         return report
     return replace(report, tuned=_read_report(message.tuned, Order(Kind.EVALUATE, report.order.round)))
@@ -138,8 +138,6 @@ def _write_order(order: Order) -> pb.Order:
 
 
 def _read_order(message: pb.Order) -> Order:
-    if message.kind not in set(Kind):
-        raise ProtocolError(f"a task has the unknown kind {message.kind!r:.40}")
     return Order(
         Kind(message.kind),
         message.round,

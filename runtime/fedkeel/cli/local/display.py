@@ -22,7 +22,7 @@ from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.schema import Federation
 from fedkeel.status.history import Best, HistoryLine, ScoredTask
 from fedkeel.status.live import RunStatus
-from fedkeel.storage.results import BEST, HISTORY, LAST
+from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
 
 _METRICS_PER_LINE = 4
 _GAUGE_COLUMNS = 44
@@ -123,8 +123,13 @@ class Display:
             LAST: _numbers(status.metrics.evaluate) or f"from round {status.round}",
             HISTORY: "every round's metrics",
         }
+        spec = self._federation.spec
+        if spec.evaluation.cross_site:
+            rows[CROSS_SITE] = "each site's scores of each model"
+        if spec.learner.local_tensors:
+            rows[f"sites/SITE/state/{LAST}"] = "each site's own whole model"
         for name, description in rows.items():
-            self._say(f"  {self._output / name}{' ' * (len(BEST) - len(name))}  {description}")
+            self._say(f"  {self._output / name}{' ' * (max(map(len, rows)) - len(name))}  {description}")
 
     def _show_round(self, line: HistoryLine) -> None:
         rounds = self._federation.spec.rounds

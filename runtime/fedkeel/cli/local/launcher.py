@@ -17,13 +17,18 @@ from fedkeel.transport.observer import Observer
 _RETRY_SECONDS = 0.2
 _SILENCE_CHECK_SECONDS = 5
 _CLOSE_GRACE_SECONDS = 5
+_MANY_PROCESSES = 16
 
 
-def launch(federation: Federation, code: Path, output: Path, metrics_port: int | None) -> int:
+def launch(
+    federation: Federation, code: Path, output: Path, metrics_port: int | None, workers: int | None
+) -> int:
     """Return the command's exit code."""
     display = Display(federation, output)
     try:
-        with open_workspace(federation, code, output, metrics_port) as workspace, display:
+        with open_workspace(federation, code, output, metrics_port, workers) as workspace, display:
+            if workers is None and len(workspace.sites) > _MANY_PROCESSES:
+                display.warn("Each site gets two processes. To use less memory, add --workers N.")
             number = asyncio.run(first_finished(_until_signalled(), _run(workspace, display)))
     except LaunchError as error:
         display.fail(f"Error: {error}")

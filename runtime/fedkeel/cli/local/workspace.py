@@ -44,7 +44,7 @@ class Workspace:
 
 @contextmanager
 def open_workspace(
-    federation: Federation, code: Path, output: Path, metrics_port: int | None
+    federation: Federation, code: Path, output: Path, metrics_port: int | None, workers: int | None
 ) -> Iterator[Workspace]:
     """Lock the output folder, and issue certificates that last as long as this launch."""
     with ExitStack() as stack:
@@ -52,19 +52,31 @@ def open_workspace(
         _lock(output, stack)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         (private / "federation.json").write_text(federation.to_json(), encoding="utf-8")
-        now, output, sites = datetime.now(UTC), output.absolute(), members(federation.spec)
+        now, output, sites = datetime.now(UTC), output.absolute(), list(members(federation.spec))
         authority = Authority.create(now)
         authority.issue_server([_HOST], now).write(private / "aggregator")
         for site in sites:
             authority.issue_client(site, now).write(private / "sites" / site)
         address = f"{_HOST}:{_claim_port(0)}"
-        # Sites that each took every core would slow one another down many times over.
+        # Sites that each took every core would slow one another down many times over. Sums depend on the
+        # number of threads, so it must not follow the number of workers.
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // len(sites))), **os.environ}
 
         def command(name: str, log: str, *arguments: object) -> Command:
             words = [sys.executable, "-P", "-m", "fedkeel", *map(str, arguments), "--exit-with-stdin"]
             return Command(name, words, environment, output / "logs" / log)
 
+        def host(number: int, hosted: list[str]) -> Command:
+            name = f"site {hosted[0]}" if count == len(sites) else f"worker {number}"
+            arguments: list[object] = ["collaborator", "--aggregator", address, "--code", code]
+            arguments += ["--entrypoint", federation.spec.learner.entrypoint]
+            for site in hosted:
+                arguments += ["--site", site, "--credentials", private / "sites" / site]
+                arguments += ["--state-dir", output / "sites" / site / "state"]
+                arguments += ["--cache-dir", output / "sites" / site / "cache"]
+            return command(name, f"{name.replace(' ', '-')}.log", *arguments)
+
+        count = min(workers or len(sites), len(sites))
         yield Workspace(
             address,
             authority.issue_client(OBSERVER_NAME, now),
@@ -76,24 +88,7 @@ def open_workspace(
                 *("--code", code),
                 *(("--metrics-listen", _HOST, _claim_port(metrics_port)) if metrics_port else ()),
             ),
-            [
-                command(
-                    f"site {site}",
-                    f"site-{site}.log",
-                    *("collaborator", "--site", site, "--credentials", private / "sites" / site),
-                    *(
-                        "--aggregator",
-                        address,
-                        "--entrypoint",
-                        federation.spec.learner.entrypoint,
-                        "--code",
-                        code,
-                    ),
-                    *("--state-dir", output / "sites" / site / "state"),
-                    *("--cache-dir", output / "sites" / site / "cache"),
-                )
-                for site in sites
-            ],
+            [host(number, sites[number::count]) for number in range(count)],
         )
 
 

@@ -1,0 +1,36 @@
+"""Turns the manifest's entrypoint into a Learner."""
+
+import sys
+
+from fedkeel.api import Learner, Site
+from fedkeel.collaborator.exchange import Build
+from fedkeel.usercode import BadEntrypoint, resolve
+
+
+def build_learner(build: Build) -> Learner:
+    source = build.source
+    source.cache_dir.mkdir(parents=True, exist_ok=True)
+    site = Site(
+        name=source.site,
+        index=build.index,
+        count=build.count,
+        seed=build.seed,
+        config=build.config,
+        cache_dir=source.cache_dir,
+    )
+    entry = resolve(source.entrypoint, source.code, "spec.learner.entrypoint")
+    built = _from_flower(entry, site) or entry(site)
+    learner = built if isinstance(built, Learner) else _from_flower(built, site)
+    if learner is None:
+        raise BadEntrypoint(
+            f"{source.entrypoint} returned a {type(built).__name__}; return a fedkeel.Learner"
+        )
+    return learner
+
+
+def _from_flower(found: object, site: Site) -> Learner | None:
+    if "flwr" not in sys.modules:
+        return None
+    from fedkeel.learning.flower import adapt
+
+    return adapt(found, site)

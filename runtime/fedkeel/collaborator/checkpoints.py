@@ -1,0 +1,52 @@
+"""Keeps a training task's place across the end of the site's process."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from fedkeel.rounds.tasks import Order
+from fedkeel.storage.folder import Folder
+
+_NAME = "interrupted/checkpoint"
+
+
+class Checkpoints:
+    """The file's first line names the order and the loop. Only that very loop may go on from it.
+
+    The attempt is part of the order, so a checkpoint that makes its task fail is used once.
+    """
+
+    def __init__(
+        self, folder: Path, order: Order, is_interrupted: Callable[[], bool], on_first_use: Callable[[], None]
+    ) -> None:
+        self._folder = Folder(folder)
+        self._order = order
+        self._is_interrupted = is_interrupted
+        self._on_first_use = on_first_use
+        self._loops = 0
+        self._saved = False
+
+    def begin_loop(self) -> str | None:
+        if not self._loops:
+            self._on_first_use()
+        self._loops += 1
+        try:
+            with self._folder.path(_NAME).open(encoding="utf-8") as file:
+                return file.read() if file.readline() == self._heading() else None
+        except (OSError, ValueError):
+            return None
+
+    def keep(self, write: Callable[[], str]) -> None:
+        # A task's later loops stop at once, and must not overwrite the place of the one that was running.
+        if self._is_interrupted() and not self._saved:
+            self._saved = True
+            self.discard()
+            self._folder.put(_NAME, lambda path: path.write_text(self._heading() + write(), encoding="utf-8"))
+
+    def discard(self) -> None:
+        for name in self._folder.names("interrupted"):
+            self._folder.delete(name)
+
+    def _heading(self) -> str:
+        return json.dumps([asdict(self._order), self._loops]) + "\n"

@@ -1,0 +1,92 @@
+"""The model that travels is not quite the learner's: local tensors stay out, and optimizer state may join."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fedkeel.api import Learner
+from fedkeel.collaborator.results import BadResult
+from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.tensors.dtypes import Array, Model, TensorError, is_sound
+from fedkeel.tensors.layout import OPTIMIZER, Layout, is_optimizer_state
+from fedkeel.tensors.returned import require_fit, to_model
+
+_HAS_STEPPED = OPTIMIZER
+"""False in model 0, whose optimizer tensors are only placeholders."""
+
+
+class Parts:
+    def __init__(self, settings: SiteSettings, learner: Learner) -> None:
+        """Call before any task, because a learner's initial model may be a view of its live weights."""
+        self._settings = settings
+        self._learner = learner
+        self._order: list[str] = []
+        self._first_local: Model = {}
+        if not settings.local_tensors:
+            return
+        model = to_model(learner.initial_model(), "the initial model")
+        self._order = list(model)
+        self._first_local = {name: tensor.copy() for name, tensor in model.items() if settings.is_local(name)}
+        if unused := settings.patterns_that_miss(model):
+            raise BadResult(
+                f"spec.learner.localTensors has {unused[0]!r}, which matches no tensor; "
+                f"the names are {', '.join(model):.600}"
+            )
+        if len(self._first_local) == len(model):
+            raise BadResult("spec.learner.localTensors matches every tensor, which leaves nothing to share")
+
+    def first_upload(self, model: Model) -> tuple[Model, Layout]:
+        buffers = set(self._learner.buffers())
+        if unknown := sorted(buffers - model.keys() - self._first_local.keys()):
+            raise BadResult(f"buffers() names {unknown[0]!r}, which is not in the initial model")
+        model = {name: tensor for name, tensor in model.items() if not self._settings.is_local(name)}
+        if self._settings.optimizer_state == "ContinueGlobal":
+            slots = self._learner.initial_optimizer_state()
+            if slots is None:
+                raise BadResult(
+                    "optimizerState is ContinueGlobal, so the learner needs initial_optimizer_state()"
+                )
+            extra = _prefixed(to_model(slots, "the initial optimizer state")) | {
+                _HAS_STEPPED: np.array(False)
+            }
+            model, buffers = model | extra, buffers | extra.keys()
+        return model, Layout.of(model, buffers)
+
+    def whole_model(self, received: Model, saved_local: Model) -> Model:
+        """Copies, because the buffer serves the next task too and the learner may change what it is given."""
+        found = {n: t for n, t in received.items() if not is_optimizer_state(n)}
+        found |= saved_local or self._first_local
+        return {name: found[name].copy() for name in dict.fromkeys([*self._order, *found]) if name in found}
+
+    def global_optimizer_state(self, received: Model) -> Model:
+        if not received[_HAS_STEPPED]:
+            return {}
+        prefix = f"{OPTIMIZER}/"
+        return {n.removeprefix(prefix): t.copy() for n, t in received.items() if n.startswith(prefix)}
+
+    def split(self, trained: Model, optimizer: Model, received: Model) -> tuple[Model, Model]:
+        """Return what goes up, and what stays."""
+        shared = {name: tensor for name, tensor in trained.items() if name not in self._first_local}
+        if self._settings.optimizer_state == "ContinueGlobal":
+            slots = _prefixed(optimizer)
+            if unknown := [name for name in optimizer if f"{OPTIMIZER}/{name}" not in received]:
+                raise BadResult(
+                    f"optimizer state {unknown[0]!r:.80} is not in initial_optimizer_state(); add it"
+                )
+            shared |= {n: t for n, t in received.items() if is_optimizer_state(n)} | slots
+            shared[_HAS_STEPPED] = np.array(True)
+        return shared, self._checked_local(trained) if self._first_local else {}
+
+    def _checked_local(self, trained: Model) -> Model:
+        local = {name: tensor for name, tensor in trained.items() if name in self._first_local}
+        require_fit(local, Layout.of(self._first_local))
+        for name, first in self._first_local.items():
+            with np.errstate(over="ignore"):
+                local[name] = local[name].astype(first.dtype)
+            if not is_sound(local[name], first):
+                raise TensorError(f"tensor {name!r} holds NaN or infinity; try a lower learning rate")
+        return local
+
+
+def _prefixed(slots: Mapping[str, Array]) -> Model:
+    return {f"{OPTIMIZER}/{name}": tensor for name, tensor in slots.items()}

@@ -1,0 +1,49 @@
+"""Lets sites take turns in one process as if each had its own.
+
+Each has its own copy of the user's modules, and its own state of the global random generators.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from fedkeel import randomness
+from fedkeel.collaborator.exchange import LearnerSource
+
+
+@dataclass(frozen=True)
+class _Away:
+    modules: dict[str, ModuleType]
+    random_state: randomness.State
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._current: LearnerSource | None = None
+        self._away: dict[str, _Away] = {}
+        self._shared = set(sys.modules)
+
+    def give_to(self, source: LearnerSource) -> None:
+        leaving, self._current = self._current, source
+        if leaving is None or leaving.site == source.site:
+            return
+        names = sys.modules.keys() - self._shared
+        own = {name for name in names if _is_the_users(name, leaving)}
+        self._shared |= names - own
+        self._away[leaving.site] = _Away({name: sys.modules.pop(name) for name in own}, randomness.capture())
+        if back := self._away.pop(source.site, None):
+            sys.modules.update(back.modules)
+            randomness.restore(back.random_state)
+        else:
+            randomness.start_afresh()
+
+
+def _is_the_users(name: str, source: LearnerSource) -> bool:
+    """The entrypoint's module, and those imported from the code's folder. A .venv in there does not count."""
+    if name == source.entrypoint.partition(":")[0]:
+        return True
+    file, top = getattr(sys.modules[name], "__dict__", {}).get("__file__"), name.partition(".")[0]
+    if not (source.code and isinstance(file, str) and file.endswith(".py")):
+        return False
+    return Path(file) == source.code / f"{top}.py" or Path(file).is_relative_to(source.code / top)

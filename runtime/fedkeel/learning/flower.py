@@ -1,0 +1,113 @@
+"""Runs a Flower NumPyClient, unchanged, as a Learner. Its list of arrays is named by position."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from flwr.client import Client, ClientApp, NumPyClient
+from flwr.common import Context, RecordDict, serde
+from flwr.proto.recorddict_pb2 import RecordDict as StoredRecords
+
+from fedkeel.api import Learner, Result, Site, Task
+from fedkeel.tensors.dtypes import Array, Model, TensorError
+from fedkeel.usercode import BadEntrypoint
+
+_STATE = "flower"
+
+
+def adapt(found: Any, site: Site) -> Learner | None:
+    """Return a Learner if `found` is a Flower client, its class, or a client_fn."""
+    if isinstance(found, ClientApp):
+        raise BadEntrypoint("spec.learner.entrypoint is a ClientApp; name its client_fn instead")
+    if isinstance(found, type) and issubclass(found, NumPyClient):
+        offered = site.config | {"site": site}
+        found = found(
+            **{name: offered[name] for name in inspect.signature(found).parameters if name in offered}
+        )
+    if isinstance(found, NumPyClient | Client):
+        return _FlowerLearner(lambda _: found, site)
+    parameters = list(inspect.signature(found).parameters.values()) if inspect.isfunction(found) else []
+    if len(parameters) != 1:
+        return None
+    name, annotation = parameters[0].name, str(parameters[0].annotation)
+    if name == "cid":
+        return _FlowerLearner(lambda _: found(str(site.index)), site)
+    is_client_fn = "Context" in annotation or (name == "context" and "Site" not in annotation)
+    return _FlowerLearner(found, site) if is_client_fn else None
+
+
+class _FlowerLearner(Learner):
+    """A client_fn is called for every task, as Flower does, and its `context.state` is the site's state."""
+
+    def __init__(self, client_fn: Callable[[Context], Any], site: Site) -> None:
+        self._client_fn = client_fn
+        self._site = site
+
+    def initial_model(self) -> Mapping[str, Array]:
+        client, _ = self._client({})
+        if type(client).get_parameters is NumPyClient.get_parameters:
+            raise BadEntrypoint("the Flower client has no get_parameters; add one, or set spec.initialModel")
+        return {f"{place:05d}": array for place, array in enumerate(client.get_parameters({}))}
+
+    def train(self, model: Model, task: Task) -> Result:
+        client, context = self._client(task.state)
+        if type(client).fit is NumPyClient.fit:
+            raise BadEntrypoint("the Flower client has no fit; add one, or give this site tasks: [Evaluate]")
+        arrays, examples, metrics = _triple(client.fit(list(model.values()), self._config(task)), "fit")
+        if len(arrays) != len(model):
+            raise TensorError(f"fit returned {len(arrays)} arrays; return the {len(model)} that it was given")
+        stored = serde.recorddict_to_proto(context.state).SerializeToString()
+        return Result(
+            model=dict(zip(model, arrays, strict=True)),
+            weight=examples,
+            metrics=_numbers(metrics),
+            state={_STATE: np.frombuffer(stored, np.uint8)} if stored or task.state else None,
+        )
+
+    def evaluate(self, model: Model, task: Task) -> Result:
+        client, _ = self._client(task.state)
+        if type(client).evaluate is NumPyClient.evaluate:
+            return super().evaluate(model, task)
+        loss, examples, metrics = _triple(
+            client.evaluate(list(model.values()), self._config(task)), "evaluate"
+        )
+        return Result(weight=examples, metrics=_numbers(metrics) | {"loss": loss})
+
+    def _client(self, state: Mapping[str, Any]) -> tuple[NumPyClient, Context]:
+        site, records = self._site, RecordDict()
+        if _STATE in state:
+            records = serde.recorddict_from_proto(StoredRecords.FromString(state[_STATE].tobytes()))
+        context = Context(
+            run_id=site.seed,
+            node_id=site.index,
+            node_config={"partition-id": site.index, "num-partitions": site.count, **site.config},
+            state=records,
+            run_config=dict(site.config),
+        )
+        made = self._client_fn(context)
+        # to_client() wraps a NumPyClient in a Client.
+        client = getattr(made, "numpy_client", made)
+        if not isinstance(client, NumPyClient):
+            raise BadEntrypoint(
+                f"the Flower client is a {type(made).__name__}; only a NumPyClient is supported"
+            )
+        return client, context
+
+    def _config(self, task: Task) -> dict[str, Any]:
+        rate = {} if task.learning_rate is None else {"learning_rate": task.learning_rate}
+        return {**self._site.config, "server_round": task.round, **rate}
+
+
+def _triple(returned: Any, method: str) -> tuple[Any, Any, Any]:
+    match returned:
+        case (first, examples, Mapping() as metrics):
+            return first, examples, metrics
+    first = "arrays" if method == "fit" else "loss"
+    raise TensorError(f"{method} returned a {type(returned).__name__}; return ({first}, examples, metrics)")
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Flower allows text and bytes too."""
+    return {name: value for name, value in metrics.items() if isinstance(value, Real | np.number)}

@@ -1,0 +1,266 @@
+"""A training loop for any framework that can stop and go on to the same result, after syft.js's PlanTrainer.
+
+To go on in mid-epoch, it puts the random generators back to the epoch's start, so that the loader shuffles
+as it did; skips the batches that are done; and puts them to where they were before the next was fetched.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from fedkeel import randomness
+from fedkeel.api import Task
+from fedkeel.learning.checkpoint import Checkpoint
+from fedkeel.learning.steps import Input, Output, assign, select
+from fedkeel.tensors.dtypes import Model
+
+__all__ = ["Checkpoint", "Event", "Input", "Output", "Trainer"]
+
+_EventName = Literal["start", "epochStart", "batchStart", "batchEnd", "epochEnd", "stop", "end"]
+_Batch = tuple[Any, Any]
+"""The data and the target."""
+
+
+@dataclass(frozen=True)
+class Event:
+    name: _EventName
+    epoch: int
+    batch: int
+    loss: float | None = None
+    """With batchEnd, as are the metrics."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    checkpoint: Checkpoint | None = None
+    """With stop."""
+
+
+class Trainer:
+    """Calls `step` once per batch. `model`, `state`, `epoch` and `batch` say where it stands.
+
+    Args:
+        step: Takes what `inputs` lists, and returns what `outputs` lists.
+        model: Name -> array. It is copied.
+        data: An array, which is cut into whole batches of `batch_size`; or a loader, iterated once per epoch.
+        target: An array that is cut like `data`.
+        epochs: Default: 1, or as many as `steps` takes.
+        steps: A cap on the batches in all.
+        state: What steps hand on besides the model, such as an optimizer's moments: arrays and JSON values.
+        generators: numpy or torch generators that the steps or the loader draw from. Global ones are found.
+        checkpoint: Its values replace these, and the trainer begins stopped.
+    """
+
+    def __init__(
+        self,
+        step: Callable[..., Any],
+        *,
+        inputs: Sequence[Input],
+        outputs: Sequence[Output],
+        data: Any,
+        target: Any = None,
+        model: Mapping[str, Any] | None = None,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        client_config: Mapping[str, Any] | None = None,
+        state: Mapping[str, Any] | None = None,
+        generators: Sequence[Any] = (),
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self._function, self._inputs, self._outputs = step, inputs, outputs
+        self._data, self._target, self._generators = data, target, generators
+        self._epochs = 1 if epochs is None and steps is None else epochs
+        self._steps_per_epoch, self._steps, self._batch_size = steps_per_epoch, steps, batch_size
+        self._client_config = dict(client_config or {})
+        self.model: dict[str, Any] = copy.deepcopy(dict(model or {}))
+        self.state: dict[str, Any] = copy.deepcopy(dict(state or {}))
+        self.epoch = self.batch = self._step = 0
+        self._phase: Literal["new", "running", "stopped", "ended"] = "new"
+        self._handlers: dict[str, list[Callable[[Event], object]]] = {n: [] for n in get_args(_EventName)}
+        self._stop_wanted = False
+        self._task = Task()
+        self._random: dict[str, randomness.State] = {}
+        """At the start of the current `epoch`, and before the current `batch` was fetched."""
+        if checkpoint:
+            self._load(checkpoint)
+        self._check()
+
+    @property
+    def stopped(self) -> bool:
+        return self._phase == "stopped"
+
+    def on(self, name: _EventName, handler: Callable[[Event], object]) -> None:
+        if name not in self._handlers:
+            raise ValueError(f"there is no event {name!r}; use one of {', '.join(self._handlers)}")
+        self._handlers[name].append(handler)
+
+    def start(self) -> Checkpoint | None:
+        """Train. Return a checkpoint if stopped, or None at the end."""
+        if self._phase != "new":
+            raise RuntimeError(
+                f"this Trainer is {self._phase}; call resume() if it is stopped, or make another"
+            )
+        return self._train()
+
+    def stop(self) -> None:
+        """Stop just after the next epochStart or batchStart. A handler or another thread may call this."""
+        self._stop_wanted = True
+
+    def resume(self) -> Checkpoint | None:
+        """Like `start`, from the next batch. It does nothing unless the trainer is stopped."""
+        return self._train() if self.stopped else None
+
+    def run(self, task: Task) -> bool:
+        """Train as part of a learner's task, and return whether the end was reached.
+
+        It stops when the task is aborted. If that is because the site is stopping, it saves a checkpoint,
+        from which the site's replacement goes on.
+        """
+        self._task, keeper = task, task._checkpoints
+        if keeper and (text := keeper.begin_loop()):
+            try:
+                found = Checkpoint.from_json(text)
+            except ValueError as error:
+                print(f"Starting round {task.round} again: {error}")
+            else:
+                self._load(found)
+                print(f"Resuming round {task.round} at epoch {self.epoch}, batch {self.batch}")
+        checkpoint = self.resume() if self.stopped else self.start()
+        if keeper and checkpoint:
+            keeper.keep(checkpoint.to_json)
+        return checkpoint is None
+
+    def snapshot(self) -> tuple[Model, dict[str, Any]]:
+        """The model and the state, for a checkpoint. Override this pair if a framework holds them."""
+        return {name: np.asarray(tensor) for name, tensor in self.model.items()}, self.state
+
+    def restore(self, model: Model, state: dict[str, Any]) -> None:
+        self.model, self.state = model, state
+
+    def _train(self) -> Checkpoint | None:
+        self._phase = "running"
+        self._emit("start")
+        while (self._epochs is None or self.epoch < self._epochs) and self._step != self._steps:
+            if self._must_stop_after("epochStart"):
+                return self._halt()
+            for batch in self._batches():
+                if self._must_stop_after("batchStart"):
+                    return self._halt()
+                self._take_step(batch)
+                self.batch += 1
+                self._step += 1
+            self._emit("epochEnd")
+            is_empty, self._random = not self.batch, {}
+            self.epoch, self.batch = self.epoch + 1, 0
+            if is_empty and self._epochs is None:
+                break
+        self._phase = "ended"
+        self._emit("end")
+        return None
+
+    def _must_stop_after(self, name: _EventName) -> bool:
+        self._emit(name)
+        return self._stop_wanted or self._task.aborted
+
+    def _batches(self) -> Iterator[_Batch]:
+        if "epoch" in self._random:
+            randomness.restore(self._random["epoch"], self._generators)
+        self._random["epoch"] = randomness.capture(self._generators)
+        batches = itertools.islice(self._pass(), self._steps_per_epoch)
+        if self.batch:
+            next(itertools.islice(batches, self.batch - 1, None), None)
+            if "batch" in self._random:
+                randomness.restore(self._random["batch"], self._generators)
+        while self._step != self._steps:
+            self._random["batch"] = randomness.capture(self._generators)
+            if (batch := next(batches, None)) is None:
+                return
+            yield batch
+
+    def _pass(self) -> Iterator[_Batch]:
+        if not (size := self._batch_size) or not hasattr(self._data, "shape"):
+            return ((batch, None) for batch in self._data)
+        places = (slice(start, start + size) for start in range(0, len(self._data) - size + 1, size))
+        return ((self._data[p], None if self._target is None else self._target[p]) for p in places)
+
+    def _take_step(self, batch: _Batch) -> None:
+        sources = {
+            "data": batch[0],
+            "target": batch[1],
+            "batchSize": self._batch_size,
+            "clientConfigParam": self._client_config,
+            "modelParam": self.model,
+            "state": self.state,
+        }
+        returned = self._function(*(select(wanted, sources) for wanted in self._inputs))
+        values = returned if isinstance(returned, tuple | list) else () if returned is None else (returned,)
+        if len(values) != len(self._outputs):
+            raise ValueError(
+                f"the step returned {len(values)} values, and outputs lists {len(self._outputs)}"
+            )
+        loss, metrics = None, {}
+        for place, value in zip(self._outputs, values, strict=True):
+            if place.type == "loss":
+                loss = float(value)
+            elif place.type == "metric":
+                metrics[str(place.name)] = float(value)
+            else:
+                assign(self.model if place.type == "modelParam" else self.state, place, value)
+        self._emit("batchEnd", loss=loss, metrics=metrics)
+
+    def _halt(self) -> Checkpoint:
+        self._phase, self._stop_wanted = "stopped", False
+        self._random.setdefault("epoch", randomness.capture(self._generators))
+        model, state = copy.deepcopy(self.snapshot())
+        checkpoint = Checkpoint(
+            epochs=self._epochs,
+            steps_per_epoch=self._steps_per_epoch,
+            batch_size=self._batch_size,
+            steps=self._steps,
+            client_config=copy.deepcopy(self._client_config),
+            epoch=self.epoch,
+            batch=self.batch,
+            step=self._step,
+            model=model,
+            state=state,
+            _random=dict(self._random),
+        )
+        self._emit("stop", checkpoint=checkpoint)
+        return checkpoint
+
+    def _load(self, found: Checkpoint) -> None:
+        self._epochs = 1 if found.epochs is None and found.steps is None else found.epochs
+        self._steps_per_epoch, self._steps = found.steps_per_epoch, found.steps
+        self._batch_size, self._client_config = found.batch_size, copy.deepcopy(found.client_config)
+        self.epoch, self.batch, self._step = found.epoch, found.batch, found.step
+        self._random, self._phase = dict(found._random), "stopped"
+        self.restore(*copy.deepcopy((found.model, found.state)))
+
+    def _emit(self, name: _EventName, **details: Any) -> None:
+        for handler in self._handlers[name]:
+            handler(Event(name, self.epoch, self.batch, **details))
+
+    def _check(self) -> None:
+        counts = {
+            "epochs": self._epochs,
+            "steps": self._steps,
+            "steps_per_epoch": self._steps_per_epoch,
+            "batch_size": self._batch_size,
+        }
+        for name, value in counts.items():
+            if value is not None and not (isinstance(value, int | np.integer) and value >= 1):
+                raise ValueError(f"{name} is {value!r}; give a whole number, 1 or more")
+        if isinstance(self._data, Iterator):
+            raise TypeError("an iterator would be empty after one pass; give a loader or a list of batches")
+        if not hasattr(self._data, "shape"):
+            if self._target is not None:
+                raise ValueError("target goes with an array; a loader's batch is data 0, data 1, ...")
+        elif not self._batch_size or self._batch_size > len(self._data):
+            raise ValueError(
+                f"batch_size is {self._batch_size}; give 1 to {len(self._data)}, the data's length"
+            )
+        elif self._target is not None and len(self._target) != len(self._data):
+            raise ValueError(f"data has {len(self._data)} rows, and target has {len(self._target)}")

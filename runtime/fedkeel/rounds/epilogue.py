@@ -1,0 +1,65 @@
+"""The steps between a run's last scores and its last commit.
+
+With `localTensors`, every site saves its own whole model. With `crossSite`, one model after another is
+fetched from its owner and scored everywhere, so that the aggregator holds only one at a time. No failure here
+fails the run, and a crash starts these steps again.
+"""
+
+from collections.abc import Generator, Iterable, Set
+from dataclasses import dataclass, replace
+
+from fedkeel.rounds.orders import Planner
+from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.step import Step
+from fedkeel.rounds.tasks import Kind, Outcome
+from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, SiteResult
+
+
+@dataclass(frozen=True)
+class Serve:
+    """Offer this model for download, then call `serving`. A site's is the one that it has just submitted."""
+
+    owner: str
+    round: int
+
+
+Epilogue = Generator[Step | Serve, str, Progress]
+"""It goes on when its Step has closed, or with the id of the model that is being served."""
+
+
+def epilogue(planner: Planner, present: Set[str]) -> Epilogue:
+    spec, final = planner.spec, planner.progress
+    rules = spec.participation
+    waits_for_all = rules.deadline_seconds is None and rules.close_at_fraction == 1
+    sites = {site: dict(tasks) for site, tasks in final.line.sites.items()}
+
+    def ask(kind: Kind, asked: Iterable[str], model_id: str) -> Generator[Step, str, dict[str, SiteResult]]:
+        orders = {s: [replace(planner.order(s, kind, final.round), model_id=model_id)] for s in asked}
+        step = Step(orders, spec)
+        if not waits_for_all:
+            step.give_up_on(orders.keys() - present, "the site was not connected")
+        yield step
+        return step.results(kind)
+
+    if spec.learner.local_tensors:
+        for site, result in (yield from ask(Kind.SAVE, planner.members, planner.model_id)).items():
+            sites.setdefault(site, {})["saveModel"] = result
+    matrix: dict[str, dict[str, SiteResult]] = {}
+    if spec.evaluation.cross_site:
+        matrix = {site: {} for site, member in planner.members.items() if "Evaluate" in member.entry.tasks}
+        trainers = [site for site, member in planner.members.items() if "Train" in member.entry.tasks]
+        for owner in (GLOBAL_BEST, GLOBAL_LAST, *trainers):
+            if owner in trainers:
+                result = SiteResult(outcome=Outcome.EMPTY, message="no training of this site's has counted")
+                if owner in final.state_rounds:
+                    result = (yield from ask(Kind.SUBMIT, [owner], ""))[owner]
+                sites.setdefault(owner, {})["submitModel"] = result
+                if result.outcome != Outcome.OK:
+                    continue
+            model_id = yield Serve(
+                owner, final.best.round if owner == GLOBAL_BEST and final.best else final.round
+            )
+            for site, result in (yield from ask(Kind.CROSS, matrix, model_id)).items():
+                matrix[site][owner] = result
+    line = final.line.model_copy(update={"sites": sites})
+    return final.model_copy(update={"line": line, "cross_site": matrix or None})

@@ -1,0 +1,43 @@
+"""The parts of a spec by which a site works. The aggregator sends them when the site joins."""
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+
+from fedkeel.spec.compression import Compression
+from fedkeel.spec.fields import Section
+from fedkeel.spec.schema import BestRule, FederationSpec, OptimizerState
+
+
+class SiteSettings(Section):
+    compression: Compression = Compression()
+    optimizer_state: OptimizerState = "Reset"
+    local_tensors: list[str] = []
+    locally_tuned: bool = False
+    cross_site: bool = False
+    best: BestRule | None = None
+
+    @classmethod
+    def of(cls, spec: FederationSpec) -> "SiteSettings":
+        evaluation = spec.evaluation
+        return cls.model_construct(
+            compression=spec.compression if spec.compression.is_lossy else Compression(),
+            optimizer_state=spec.learner.optimizer_state,
+            local_tensors=spec.learner.local_tensors,
+            locally_tuned=evaluation.locally_tuned,
+            cross_site=evaluation.cross_site,
+            best=evaluation.best if evaluation.cross_site else None,
+        )
+
+    @classmethod
+    def known_features(cls) -> list[str]:
+        return [str(field.alias) for field in cls.model_fields.values()]
+
+    def needed_features(self) -> list[str]:
+        """A site that did not know one of these would ignore it in silence."""
+        return list(self.model_dump(by_alias=True, exclude_defaults=True))
+
+    def is_local(self, tensor_name: str) -> bool:
+        return any(fnmatchcase(tensor_name, pattern) for pattern in self.local_tensors)
+
+    def patterns_that_miss(self, tensor_names: Collection[str]) -> list[str]:
+        return [p for p in self.local_tensors if not any(fnmatchcase(name, p) for name in tensor_names)]
