@@ -103,6 +103,29 @@ class Straggler(Counter):
         return replace(super().train(model, task), state={"round": task.round})
 
 
+class Summing(Counter):
+    """Its optimizer's state is the sum of its steps."""
+
+    def initial_optimizer_state(self):
+        return {"sum": np.array(-1.0)}
+
+    def train(self, model, task):
+        before = task.optimizer_state.get("sum", np.array(0.0))
+        after = {"sum": before + self.config["step"]}
+        return replace(super().train(model, task), metrics={"sum": before}, optimizer_state=after)
+
+
+class Forgetful(Learner):
+    def __init__(self, site):
+        pass
+
+    def initial_model(self):
+        return {}
+
+    def train(self, model, task):
+        pass
+
+
 class Modelless(Counter):
     def initial_model(self):
         raise NotImplementedError

@@ -65,6 +65,7 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
         ({"evaluation": {"patience": 3}}, "spec.evaluation.patience"),
         ({"initialModel": {"url": "start.safetensors"}}, "spec.initialModel"),
         ({"participation": {"deadlineSeconds": 60, "sampleFraction": 0.5}}, None),
+        ({"learner": {"localTensors": ["*.norm.*"]}}, "spec.learner.localTensors"),
         ({"rounds": 9, "learner": {"image": "other"}}, None),
         ({"collaborators": [{"name": "new"}, {"name": "a", "config": {"x": 1}}]}, None),
     ],

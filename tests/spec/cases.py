@@ -127,6 +127,12 @@ BAD_MANIFESTS = {
         ),
         "needs a site that both trains and evaluates",
     ),
+    "unknown optimizer state": (manifest(learner={"optimizerState": "Keep"}), "'ContinueLocal' or"),
+    "one pattern, no list": (manifest(learner={"localTensors": "*.norm.*"}), "localTensors: expected a"),
+    "huge matrix": (
+        manifest(sites=[{"name": "s", "replicas": 257}], evaluation={"crossSite": True}),
+        "at most 256 sites",
+    ),
     "unknown scheme": (manifest(initialModel={"url": "ftp://models/start"}), "use a path, or a URL"),
     "long name": (manifest(name="f" * 64), "metadata.name: String should have at most 63 characters"),
 }

@@ -1,0 +1,1 @@
+from tests.stage import stage  # noqa: F401

@@ -1,0 +1,72 @@
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from tests.builders import ROOT, wait_until
+
+
+@pytest.fixture(autouse=True)
+def clients(project, monkeypatch):
+    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "0")
+    monkeypatch.setenv("FLWR_HOME", str(project.folder / "flower"))
+    shutil.copy(ROOT / "tests/flower_clients.py", project.folder)
+
+
+def run_flower(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(address) == 0
+
+    with ExitStack() as stack:
+
+        def start(*arguments):
+            command = [sys.executable, "flower_clients.py", f"127.0.0.1:{address[1]}", *arguments]
+            environment = os.environ | {"no_grpc_proxy": "127.0.0.1"}
+            process = stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment))
+            stack.callback(process.kill)
+            return process
+
+        server = start()
+        wait_until(is_listening)
+        for partition in "012":
+            start(partition)
+        assert server.wait() == 0
+    return np.load(folder / "flower.npy"), np.load(folder / "losses.npy")
+
+
+def test_unchanged_clients_end_in_the_model_of_flowers_own_fedavg(project):
+    project.write("flower_clients:client_fn", sites=[{"name": "s", "replicas": 3}], rounds=4).run(
+        0, "--workers=1"
+    )
+    model, losses = run_flower(project.folder)
+    ours = project.model()
+    np.testing.assert_allclose(np.hstack([ours[name] for name in sorted(ours)]), model, rtol=1e-5)
+    np.testing.assert_allclose(
+        [line["evaluate"]["loss"] for line in project.history()[1:]], losses, rtol=1e-4
+    )
+    assert list(project.history()[1]["train"]) == ["bias"]
+
+
+def test_a_client_class_takes_its_arguments_from_the_config(project):
+    project.write("flower_clients:Regression", {"partition": 2, "other": 1}, sites="a", rounds=1).run()
+    assert project.history()[1]["sites"]["a"]["train"]["weight"] == 50
+
+
+def test_a_contexts_state_outlives_the_process(project):
+    for rounds in (1, 3):
+        project.write("flower_clients:counting_client_fn", {"step": 2}, sites="a", rounds=rounds).run()
+    assert [line["train"]["fits"] for line in project.history()[1:]] == [2, 4, 6]
+    assert project.history()[1]["sites"]["a"]["evaluate"]["outcome"] == "unsupported"
+
+
+def test_a_client_app_is_refused_with_the_fix(project):
+    assert "name its client_fn instead" in project.write("flower_clients:app", sites="a").run(1)

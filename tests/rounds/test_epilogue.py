@@ -1,0 +1,74 @@
+import pytest
+
+from fedkeel.rounds.machine import RoundMachine
+from fedkeel.rounds.scoring import beats
+from fedkeel.rounds.tasks import Kind, Outcome
+from fedkeel.spec.schema import BestRule
+from tests.builders import federation
+from tests.rounds.driver import Run
+
+
+def trained(sites="abc", trainers=None, **options):
+    run = Run(
+        sites=sites, rounds=1, learner={"maxAttempts": 1}, evaluation={"crossSite": True}, **options
+    ).start()
+    for site in run.sites:
+        outcome = Outcome.OK if site in (trainers or sites) else Outcome.EXCEPTION
+        run.answer(site, Kind.TRAIN, outcome, saved_state=True)
+    run.step(loss=1)
+    return run
+
+
+def matrix(run):
+    while not run.machine.ending:
+        run.step()
+    return {
+        s: {o: cell.outcome for o, cell in row.items()} for s, row in run.machine.progress.cross_site.items()
+    }
+
+
+def test_a_failed_submission_omits_its_model_and_a_failed_score_leaves_its_cell_empty():
+    run = trained(trainers="ab")
+    run.step()
+    run.answer("b", Kind.CROSS, Outcome.EXCEPTION)
+    run.step("ac")
+    run.step()
+    run.answer("a", Kind.SUBMIT, Outcome.EXCEPTION)
+    assert not run.machine.progress.scored
+    fine = {"global:best": "ok", "global:last": "ok", "b": "ok"}
+    assert matrix(run) == {"a": fine, "b": fine | {"global:best": "exception"}, "c": fine}
+    submitted = {
+        site: tasks["submitModel"].outcome for site, tasks in run.machine.progress.line.sites.items()
+    }
+    assert (submitted, run.machine.ending.succeeded) == ({"a": "exception", "b": "ok", "c": "empty"}, True)
+
+
+def test_with_a_deadline_an_absent_site_holds_up_no_column():
+    run = trained(participation={"deadlineSeconds": 9})
+    run.step("ab")
+    run.pass_deadline("ab")
+    assert run.asked_to("crossSite") == ["a", "b"]
+    assert matrix(run)["c"] == dict.fromkeys(("global:best", "global:last", "a", "b"), "late")
+
+
+def test_a_further_round_drops_the_matrix():
+    run = trained()
+    matrix(run)
+    longer = federation(sites="abc", rounds=2, evaluation={"crossSite": True}).spec
+    run.machine = RoundMachine(longer, 0, run.machine.progress, "model-1")
+    run.step()
+    assert (run.machine.progress.round, run.machine.progress.cross_site) == (2, None)
+
+
+@pytest.mark.parametrize(
+    ("scores", "best", "rule", "expected"),
+    [
+        ({}, {}, None, True),
+        ({}, {"loss": 1}, None, False),
+        ({"loss": 1}, {"loss": 1}, None, False),
+        ({"loss": 2, "accuracy": 0.9}, {"loss": 1, "accuracy": 0.8}, None, True),
+        ({"f1": 1}, {"f1": 2}, BestRule(metric="f1", goal="Minimize"), True),
+    ],
+)
+def test_a_sites_best_model_follows_the_federations_rule(scores, best, rule, expected):
+    assert beats(scores, best, rule) is expected
