@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fedkeel.learning.trainer import Checkpoint, Input, Output, Trainer
-from tests.builders import assert_identical, awkward_model
+from tests.builders import ROOT, assert_identical, awkward_model
 
 LOTS = np.random.default_rng(0)
 X, Y = LOTS.standard_normal((14, 5)), LOTS.integers(3, size=14)
@@ -211,3 +211,8 @@ def test_mistakes_are_explained(options, message):
 def test_text_that_is_no_checkpoint_is_refused(text):
     with pytest.raises(ValueError, match="not a whole checkpoint"):
         Checkpoint.from_json(text)
+
+
+def test_the_manuals_example_runs(capsys):
+    exec((ROOT / "docs/trainer.md").read_text().split("```python")[1].split("```")[0], {})
+    assert capsys.readouterr().out == "[1. 2. 3.]\n"
