@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 local-test: .venv/.dev
-	$(BIN)/pytest --ignore tests/cluster
+	$(BIN)/pytest --numprocesses 2 --ignore tests/cluster
 
 # Runs against whatever KUBECONFIG names, and installs the chart there.
 cluster-test: .venv/.dev

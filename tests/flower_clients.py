@@ -51,6 +51,32 @@ def counting_client_fn(context):
     return Counting().to_client()
 
 
+def numbered_client_fn(cid):
+    return Regression(int(cid) + 1)
+
+
+def quickstart_client_fn(context: Context):
+    import torch
+
+    class Quickstart(NumPyClient):
+        def __init__(self):
+            self.net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+
+        def fit(self, parameters, config):
+            self.net.load_state_dict(
+                dict(zip(self.net.state_dict(), map(torch.tensor, parameters), strict=True))
+            )
+            self.net(torch.ones(3, 2))
+            return [tensor.numpy() for tensor in self.net.state_dict().values()], 3, {}
+
+    return Quickstart().to_client()
+
+
+class FitOnly(NumPyClient):
+    def fit(self, parameters, config):
+        return parameters, 1, {}
+
+
 app = ClientApp(client_fn)
 
 

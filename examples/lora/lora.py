@@ -3,7 +3,7 @@
 Each site's text is a share of Python's own help topics. The base model comes from the Hugging Face hub, or
 from a folder. To use a result:
 
-    adapted(name).load_state_dict(safetensors.torch.load_file(path), strict=False).
+    adapted(name).load_state_dict(safetensors.torch.load_file(path), strict=False)
 """
 
 from pydoc_data.topics import topics

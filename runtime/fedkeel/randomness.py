@@ -16,6 +16,12 @@ State = dict[str, Any]
 
 def capture(generators: Sequence[Any] = ()) -> State:
     """Each of `generators` is a numpy Generator or a torch Generator."""
+    if odd := [
+        g for g in generators if not (isinstance(g, np.random.Generator) or hasattr(g, "manual_seed"))
+    ]:
+        raise TypeError(
+            f"a generator is a {type(odd[0]).__name__}; use numpy's default_rng or torch.Generator"
+        )
     state: State = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),

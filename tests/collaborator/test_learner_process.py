@@ -64,6 +64,8 @@ def train(host, tmp_path):
         ("return model", "train returned a dict; return a fedkeel.Result"),
         ("return Result()", "Result.model is a NoneType; return a dict of name -> numpy array"),
         ("return Result(model={'w': model['w']})", "tensor 'n' is missing"),
+        ("return Result(model={**model, 'v': model['w']})", "tensor 'v' is not in the model"),
+        ("import torch\nreturn Result(model={**model, 'w': torch.zeros(2)})", ".detach().cpu().numpy()"),
         ("return Result(model={**model, 'w': [1, 2]})", "tensor 'w' is a list; return a numpy array"),
         (
             "return Result(model={**model, 'w': np.zeros(1)})",

@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
 
 from fedkeel import Task
-from fedkeel.collaborator.checkpoints import Checkpoints
 from fedkeel.learning.torch import TorchLearner
-from fedkeel.rounds.tasks import Kind, Order
+from fedkeel.learning.torch_batches import examples
 from tests.builders import assert_identical
 from tests.learning.test_torch import BATCHES, INPUTS, LABELS, learner
 
@@ -133,8 +131,8 @@ def test_tied_weights_stay_tied_and_load_back(share):
     module.load_state_dict({name: torch.tensor(array) for name, array in result.model.items()})
 
 
-def test_a_bfloat16_module_takes_float32_batches():
-    result = train(learner(linear().bfloat16()), optimizer_state={})
+def test_a_bfloat16_modules_optimizer_state_keeps_its_type():
+    result = train(learner(linear().bfloat16(), train_data=[(INPUTS.bfloat16(), LABELS)]), optimizer_state={})
     assert {t.dtype.name for t in (*result.model.values(), *result.optimizer_state.values())} == {"bfloat16"}
 
 
@@ -145,48 +143,26 @@ def test_a_gpu_is_used_unless_the_cpu_is_asked_for():
     np.testing.assert_allclose(train(on_gpu).model["weight"], train(on_cpu).model["weight"], atol=1e-4)
 
 
-class Augmented(Dataset):
-    def __len__(self):
-        return 9
-
-    def __getitem__(self, index):
-        return INPUTS[index] + torch.randn(4), LABELS[index]
+def test_a_subclass_may_use_any_attribute_name():
+    ours = learner(linear())
+    ours._steps, ours._device, ours._weight, ours._optimizer = 0, "mine", None, None
+    assert_identical(train(ours).model, train(learner(linear())).model)
 
 
-@pytest.mark.parametrize("stop_after", [1, 3, 5])
-@pytest.mark.parametrize("loader", [{}, {"num_workers": 1}, {"generator": 5}], ids=str)
-def test_an_interrupted_round_goes_on_in_a_new_learner_to_the_same_result(tmp_path, loader, stop_after):
-    def attempt(limit=None):
-        ran = []
-        own = {"generator": torch.Generator().manual_seed(5)} if "generator" in loader else {}
-        ours = learner(
-            nn.Sequential(linear(), nn.BatchNorm1d(3), nn.Dropout(0.2)),
-            optimizer=torch.optim.Adam,
-            train_data=DataLoader(Augmented(), batch_size=3, shuffle=True, **loader | own),
-            weight=lambda batch: ran.append(batch) or 3,
-            epochs=2,
-            proximal_mu=1,
-        )
-        keeper = Checkpoints(tmp_path, Order(Kind.TRAIN, 1), lambda: True, lambda: None)
-        return train(ours, _is_aborted=lambda: len(ran) == limit, _checkpoints=keeper), len(ran)
-
-    (calm, _), _, (resumed, ran) = attempt(), attempt(stop_after), attempt()
-    assert ran == 6 - stop_after
-    assert_identical(resumed.model, calm.model)
-    assert (resumed.weight, resumed.metrics) == (calm.weight, calm.metrics)
+@pytest.mark.parametrize(
+    "batch",
+    [
+        (torch.zeros(4, 2), [{"boxes": torch.zeros(9, 4)}] * 4),
+        ([torch.zeros(3, 5)] * 4, [torch.zeros(9)] * 4),
+        ({"ids": torch.zeros(4, 9)},),
+    ],
+    ids=["boxes", "lists", "nested"],
+)
+def test_a_batch_weighs_its_examples_whatever_its_targets_are(batch):
+    assert examples(batch) == 4
 
 
-@pytest.mark.parametrize("change", ["attempt", "damage"])
-def test_a_checkpoint_of_another_attempt_or_a_damaged_one_is_passed_over(tmp_path, change):
-    def attempt(number, aborted):
-        keeper = Checkpoints(tmp_path, Order(Kind.TRAIN, 1, number), lambda: True, lambda: None)
-        ours = learner(linear(), weight=lambda batch: ran.append(batch) or 1)
-        train(ours, _is_aborted=lambda: aborted and bool(ran), _checkpoints=keeper)
-
-    ran = []
-    attempt(1, aborted=True)
-    if change == "damage":
-        (file,) = tmp_path.glob("*/*")
-        file.write_bytes(file.read_bytes()[:-9])
-    attempt(1 + (change == "attempt"), aborted=False)
-    assert len(ran) == 3
+def test_a_parameter_that_is_frozen_at_one_site_only_is_named():
+    ours = learner(linear(), share="trainable")
+    with pytest.raises(ValueError, match="'bias' is trainable at some sites only"):
+        train(ours, {"weight": ours.initial_model()["weight"]})

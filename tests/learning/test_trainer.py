@@ -119,7 +119,7 @@ def test_resume_acts_only_when_stopped_and_a_stop_after_the_last_batch_ends():
 
 
 def test_a_checkpoint_from_before_the_first_batch_holds_the_whole_model_in_order():
-    made = trainer(model=awkward_model(), epochs=2, steps_per_epoch=3)
+    made = trainer(model=awkward_model(), epochs=np.int64(2), steps_per_epoch=3)
     made.stop()
     text = made.start().to_json()
     found = {
@@ -194,6 +194,8 @@ def test_stopping_at_every_chance_and_starting_from_json_changes_nothing(when):
     ("options", "message"),
     [
         ({"batch_size": 15}, "batch_size is 15; give 1 to 14"),
+        ({"model": {"w": torch.ones(2)}}, "give numpy arrays, or override snapshot"),
+        ({"generators": [random.Random()]}, "a generator is a Random"),
         ({"epochs": 0}, "epochs is 0"),
         ({"target": Y[:3]}, "data has 14 rows, and target has 3"),
         ({"data": iter([]), "target": None}, "would be empty after one pass"),

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from tests.builders import ROOT, wait_until
 
@@ -70,3 +71,19 @@ def test_a_contexts_state_outlives_the_process(project):
 
 def test_a_client_app_is_refused_with_the_fix(project):
     assert "name its client_fn instead" in project.write("flower_clients:app", sites="a").run(1)
+
+
+def test_an_older_client_fn_gets_its_index_as_text(project):
+    project.write("flower_clients:numbered_client_fn", sites="a", rounds=1).run()
+    assert project.history()[1]["sites"]["a"]["train"]["weight"] == 35
+
+
+def test_a_torch_client_with_no_get_parameters_starts_from_its_module(project):
+    project.write("flower_clients:quickstart_client_fn", sites="a").run()
+    assert (len(project.model()), project.model()["00006"]) == (7, 2)
+
+
+def test_a_file_whose_names_give_no_order_is_refused(project):
+    save_file({"weight": np.zeros(1), "bias": np.ones(1)}, project.folder / "start")
+    output = project.write("flower_clients:FitOnly", sites="a", initialModel={"url": "start"}).run(1)
+    assert "takes arrays by position" in output

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 from safetensors.torch import load_file as load_torch_file
 
+from fedkeel.collaborator.state import SiteState
 from tests.builders import ROOT, assert_identical
 from tests.torch_learners import network
 
@@ -118,3 +119,11 @@ def test_a_terminated_run_goes_on_from_the_next_batch_to_the_same_tensors(torch_
     ]
     assert_identical(stopped.model(), calm.model())
     assert not list(stopped.output.glob("sites/a/state/interrupted/*"))
+
+
+def test_the_optimizer_state_of_local_tensors_stays_on_the_site_too(torch_project):
+    project = torch_project(learner={"localTensors": ["1.*"], "optimizerState": "ContinueGlobal"}, sites="a")
+    project.run()
+    stored = b"".join(file.read_bytes() for file in project.output.glob("store/*/*"))
+    assert (b"0.weight/exp_avg" in stored, b"1.weight" in stored) == (True, False)
+    assert SiteState(project.output / "sites/a/state").load("optimizer", 2)["1.weight/step"] == 16

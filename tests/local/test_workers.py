@@ -5,7 +5,7 @@ import random
 import numpy as np
 from fedkeel import Result
 from learners import Counter
-import tally
+from helpers import tally
 
 np.random.seed(1)
 CALLS = []
@@ -25,7 +25,8 @@ def test_sites_that_share_a_process_do_not_share_module_globals_or_generators(ne
     for workers in (1, 3, 9):
         project = new_project().write("mine:Careless", sites=FOUR, rounds=3)
         (project.folder / "mine.py").write_text(SCRIPT)
-        (project.folder / "tally.py").write_text("ROUNDS = 0")
+        (project.folder / "helpers").mkdir()
+        (project.folder / "helpers/tally.py").write_text("ROUNDS = 0")
         project.run(0, f"--workers={workers}")
         models.append(project.model())
         assert len(list(project.output.glob("logs/*"))) == 1 + min(workers, 4)
@@ -37,14 +38,14 @@ def test_sites_that_share_a_process_do_not_share_module_globals_or_generators(ne
         assert_identical(model, models[0])
 
 
-def test_a_site_that_crashes_the_process_costs_its_neighbours_nothing(project):
+def test_a_site_that_crashes_the_process_costs_its_neighbours_no_attempt(project):
     sites = ["a", {"name": "b", "config": {"fault": "segfault"}}, "c"]
     project.write("learners:Faulty", sites=sites, rounds=1).run(0, "--workers=1")
     results = [tasks["train"] for tasks in project.history()[1]["sites"].values()]
     assert [(r["outcome"], r["attempts"]) for r in results] == [("ok", 1), ("exception", 3), ("ok", 1)]
 
 
-def test_a_killed_worker_is_restarted_and_every_learner_is_closed(project):
+def test_a_killed_worker_is_restarted(project):
     process = project.write(config={"holdAt": 2}, sites=FOUR).start("--workers=1")
     wait_until(lambda: list(project.folder.glob("held-*")))
     (worker,) = project.processes("collaborator")
@@ -52,4 +53,8 @@ def test_a_killed_worker_is_restarted_and_every_learner_is_closed(project):
     project.let_go()
     assert "worker 0 was killed by SIGKILL" in project.finish(process)
     assert project.model()["steps"] == 2
-    assert (project.output / "logs/worker-0.log").read_text().count("the learner was closed") >= 4
+
+
+def test_every_learner_in_a_worker_is_closed(project):
+    project.write(sites=FOUR, rounds=1).run(0, "--workers=1")
+    assert (project.output / "logs/worker-0.log").read_text().count("the learner was closed") == 4

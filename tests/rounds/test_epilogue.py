@@ -72,3 +72,26 @@ def test_a_further_round_drops_the_matrix():
 )
 def test_a_sites_best_model_follows_the_federations_rule(scores, best, rule, expected):
     assert beats(scores, best, rule) is expected
+
+
+def saving(**participation):
+    run = Run(rounds=1, learner={"localTensors": ["*.norm.*"]}, participation=participation).start()
+    while not run.asked_to("saveModel"):
+        run.step()
+    run.step("a")
+    return run
+
+
+def test_a_site_that_leaves_after_the_last_round_is_passed_over_where_rounds_may_close_early():
+    for fraction, effects in ((1, 0), (0.9, 1)):
+        run = saving(closeAtFraction=fraction)
+        run.present.remove("b")
+        assert len(run.machine.advance()) == effects
+
+
+def test_a_connected_site_gets_ten_deadlines_to_save_its_model():
+    run = saving(deadlineSeconds=1)
+    for _ in range(10):
+        assert run.asked_to("saveModel") == ["b"]
+        run.pass_deadline()
+    assert run.machine.progress.line.sites["b"]["saveModel"].outcome == "late"

@@ -289,3 +289,12 @@ def test_a_closing_score_off_the_grid_spends_no_patience():
     for _ in range(4):
         run.step(loss=1)
     assert (run.machine.ending.succeeded, run.machine.progress.scores_since_best) == (True, 1)
+
+
+@pytest.mark.parametrize("answer", [{"outcome": Outcome.EXCEPTION}, {"weight": 0}], ids=str)
+def test_a_reserve_makes_up_the_number_that_krum_needs(answer):
+    options = {"aggregation": {"method": "Krum", "byzantine": 1}, "participation": {"sampleFraction": 0.5}}
+    run = Run(sites=TEN, learner=ONE_TRY, **options).start()
+    run.answer(run.asked_to("train")[0], Kind.TRAIN, **answer)
+    run.step()
+    assert len(run.effects[-1].round.weights) == 5

@@ -121,6 +121,12 @@ class Coordinator:
             self._unconfigured.discard(site)
         self.touch()
 
+    def note_departure(self) -> None:
+        """The steps after the last round may pass over a site that is not connected."""
+        if self.machine.is_in_epilogue:
+            self._enqueue(self.machine.advance())
+        self.touch()
+
     def hand_out(self, site: str) -> tuple[Order, ...]:
         """The site's open tasks. A step's time runs from when the first site hears of the step."""
         if not self._deadline:

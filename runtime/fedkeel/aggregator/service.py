@@ -102,7 +102,7 @@ class SiteService:
                 await context.write(messages.write_directive(stop))
         finally:
             log.info("%s left", site)
-            coordinator.touch()
+            coordinator.note_departure()
 
     async def _download(self, request: pb.DownloadRequest, context: Context) -> None:
         await self._authorize(context)

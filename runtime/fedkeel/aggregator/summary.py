@@ -1,11 +1,11 @@
 """Says how a run stands: whom it waits for, and why."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 
 from fedkeel.aggregator.ledger import Ledger
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.rounds.progress import Progress
-from fedkeel.spec.schema import Federation
+from fedkeel.spec.schema import Federation, FederationSpec
 from fedkeel.status.live import MAX_LISTED_SITES, Collaborators, Metrics, Phase, RunStatus, SiteStatus
 
 _NAMES_IN_A_MESSAGE = 3
@@ -60,7 +60,7 @@ def summarize(
             ],
         ),
         tracebacks={s: problems[s].traceback for s in listed if s in problems and problems[s].traceback},
-        warnings=[*warnings, *_sparse_median(federation), *_missing_metric(federation, progress)],
+        warnings=[*warnings, *_doubts(federation.spec), *_missing_metric(federation, progress)],
     )
 
 
@@ -78,14 +78,15 @@ def _describe_wait(
     return "Training", f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"
 
 
-def _sparse_median(federation: Federation) -> list[str]:
-    method, codec = federation.spec.aggregation.method, federation.spec.compression.upload.codec
-    if method not in ("Median", "TrimmedMean") or codec not in ("STC", "SKC", "SCR"):
-        return []
-    return [
-        f"{method} drops a change that few sites send, and {codec} sends few, so the model may barely move; "
-        "upload with KC, EDEN or Float16 instead"
-    ]
+def _doubts(spec: FederationSpec) -> Iterator[str]:
+    method, codec = spec.aggregation.method, spec.compression.upload.codec
+    if method in ("Median", "TrimmedMean") and codec in ("STC", "SKC", "SCR"):
+        yield (
+            f"{method} drops a change that few sites send, and {codec} sends few, so the model may barely "
+            "move; upload with KC, EDEN or Float16 instead"
+        )
+    if spec.initial_model and spec.learner.local_tensors:
+        yield "Local tensors start from each site's initial_model(), not from spec.initialModel"
 
 
 def _missing_metric(federation: Federation, progress: Progress | None) -> list[str]:

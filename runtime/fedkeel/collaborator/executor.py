@@ -70,7 +70,13 @@ class Executor:
 
     def _run(self, order: Order, layout: Layout | None, signals: Signals) -> Done:
         _, parts = self._built()
-        received = _model_in(self._inbox, layout) if layout else {}
+        received, folder = (
+            _model_in(self._inbox, layout) if layout else {},
+            Folder(self._build.source.state_dir),
+        )
+        if order.kind is Kind.TRAIN and self._settings.local_tensors:
+            # The run goes on, so a whole model from an earlier end must not pass for this one's.
+            folder.delete(LAST)
         match order.kind:
             case Kind.INITIALIZE:
                 return self._initialize(order, received)
@@ -83,7 +89,7 @@ class Executor:
                 return self._upload(order, best, Layout.of(best))
             case Kind.SAVE:
                 whole, label = parts.whole_model(received, self._local(order)), ("round", str(order.round))
-                Folder(self._build.source.state_dir).put(LAST, lambda path: write_tensors(path, whole, label))
+                folder.put(LAST, lambda path: write_tensors(path, whole, label))
         return Done(Report(order, Outcome.OK))
 
     def _initialize(self, order: Order, offered: Model) -> Done:
@@ -111,11 +117,11 @@ class Executor:
 
     def _train(self, order: Order, layout: Layout, signals: Signals) -> Done:
         (learner, parts), mode = self._built(), self._settings.optimizer_state
-        received, optimizer = _model_in(self._inbox, layout), None
-        if mode == "ContinueGlobal":
-            optimizer = parts.global_optimizer_state(received)
-        elif mode == "ContinueLocal":
+        received, optimizer = _model_in(self._inbox, layout), parts.staying_optimizer_state({})
+        if optimizer is not None:
             optimizer = self._state.load("optimizer", order.state_round)
+        if mode == "ContinueGlobal":
+            optimizer = (optimizer or {}) | parts.global_optimizer_state(received)
         checkpoints = Checkpoints(
             self._build.source.state_dir, order, signals.is_interrupted, signals.announce_resumable
         )
@@ -132,7 +138,7 @@ class Executor:
         kept = {
             "residuals": residuals,
             "local": local or None,
-            "optimizer": slots if mode == "ContinueLocal" else None,
+            "optimizer": parts.staying_optimizer_state(slots),
         }
         return Done(replace(report, saved_state=self._save(order, result, kept)), deltas=tuple(deltas))
 

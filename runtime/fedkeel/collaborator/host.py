@@ -107,11 +107,11 @@ class LearnerHost:
                 self._task_seconds[key] = time.monotonic() - started_at
                 return done
             await self._stop()
-        message = f"the learner's process {describe_exit(await child.process.wait())}; see the site's log"
+        message = f"the learner's process {describe_exit(await child.process.wait())}; see its log"
         return Done(Report(request.order, Outcome.EXCEPTION, message=message))
 
     async def close(self) -> None:
-        await self._stop()
+        await self._stop(ABORT_GRACE_SECONDS * len(self.inboxes))
         for buffer in self._buffers():
             buffer.close()
 

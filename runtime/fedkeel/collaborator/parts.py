@@ -46,7 +46,7 @@ class Parts:
                 raise BadResult(
                     "optimizerState is ContinueGlobal, so the learner needs initial_optimizer_state()"
                 )
-            extra = _prefixed(to_model(slots, "the initial optimizer state")) | {
+            extra = _prefixed(self._travelling(to_model(slots, "the initial optimizer state"))) | {
                 _HAS_STEPPED: np.array(False)
             }
             model, buffers = model | extra, buffers | extra.keys()
@@ -68,6 +68,7 @@ class Parts:
         """Return what goes up, and what stays."""
         shared = {name: tensor for name, tensor in trained.items() if name not in self._first_local}
         if self._settings.optimizer_state == "ContinueGlobal":
+            optimizer = self._travelling(optimizer)
             slots = _prefixed(optimizer)
             if unknown := [name for name in optimizer if f"{OPTIMIZER}/{name}" not in received]:
                 raise BadResult(
@@ -76,6 +77,22 @@ class Parts:
             shared |= {n: t for n, t in received.items() if is_optimizer_state(n)} | slots
             shared[_HAS_STEPPED] = np.array(True)
         return shared, self._checked_local(trained) if self._first_local else {}
+
+    def staying_optimizer_state(self, optimizer: Model) -> Model | None:
+        """None if no optimizer state is kept on the site."""
+        if self._settings.optimizer_state == "ContinueLocal":
+            return optimizer
+        if self._settings.optimizer_state == "Reset" or not self._first_local:
+            return None
+        travelling = self._travelling(optimizer)
+        return {name: slot for name, slot in optimizer.items() if name not in travelling}
+
+    def _travelling(self, optimizer: Model) -> Model:
+        """With local tensors, only what is named TENSOR/SLOT after a shared one is safe to send."""
+        if not self._first_local:
+            return optimizer
+        shared = set(self._order) - self._first_local.keys()
+        return {name: slot for name, slot in optimizer.items() if name.rpartition("/")[0] in shared}
 
     def _checked_local(self, trained: Model) -> Model:
         local = {name: tensor for name, tensor in trained.items() if name in self._first_local}

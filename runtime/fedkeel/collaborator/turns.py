@@ -4,12 +4,15 @@ Each has its own copy of the user's modules, and its own state of the global ran
 """
 
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
 from fedkeel import randomness
 from fedkeel.collaborator.exchange import LearnerSource
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,16 @@ class Turns:
 
 
 def _is_the_users(name: str, source: LearnerSource) -> bool:
-    """The entrypoint's module, and those imported from the code's folder. A .venv in there does not count."""
+    """The entrypoint's module, and Python code under the code's folder that is not installed there."""
     if name == source.entrypoint.partition(":")[0]:
         return True
-    file, top = getattr(sys.modules[name], "__dict__", {}).get("__file__"), name.partition(".")[0]
-    if not (source.code and isinstance(file, str) and file.endswith(".py")):
+    attributes = getattr(sys.modules[name], "__dict__", {})
+    # A folder with no __init__.py has only a __path__.
+    place = attributes.get("__file__") or next(iter(attributes.get("__path__") or ()), None)
+    if not (source.code and isinstance(place, str)) or name.partition(".")[0] == "fedkeel":
         return False
-    return Path(file) == source.code / f"{top}.py" or Path(file).is_relative_to(source.code / top)
+    path = Path(place).absolute()
+    if not path.is_relative_to(source.code) or not (path.suffix == ".py" or path.is_dir()):
+        return False
+    is_installed = {"site-packages", "dist-packages"} & set(path.relative_to(source.code).parts)
+    return not (is_installed or path.is_relative_to(_STANDARD_LIBRARY))

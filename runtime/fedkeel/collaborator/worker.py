@@ -42,7 +42,8 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
         os.set_inheritable(descriptor, False)
     channel = socket.socket(fileno=socket_descriptor)
     pending: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(channel.makefile("rb"), pending), daemon=True).start()
+    closed_one = threading.Event()
+    threading.Thread(target=_listen, args=(channel.makefile("rb"), pending, closed_one), daemon=True).start()
     sites: dict[str, tuple[LearnerSource, Executor]] = {}
     turns = Turns()
     while work := pending.get():
@@ -63,6 +64,7 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
             executor.close()
         except Exception:
             traceback.print_exc()
+        closed_one.set()
 
 
 def _signals(work: _Work, channel: socket.socket) -> Signals:
@@ -79,7 +81,7 @@ def _send(channel: socket.socket, line: bytes) -> None:
         channel.sendall(line)
 
 
-def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]") -> None:
+def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_one: threading.Event) -> None:
     work = None
     try:
         for line in lines:
@@ -95,9 +97,9 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]") -> None
         if work:
             work.abort = work.abort or Abort()
         pending.put(None)
-        deadline = threading.Timer(ABORT_GRACE_SECONDS, os._exit, [1])
-        deadline.daemon = True
-        deadline.start()
+        while closed_one.wait(ABORT_GRACE_SECONDS):
+            closed_one.clear()
+        os._exit(1)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from fedkeel.storage.state_files import read_state, write_state
 from fedkeel.storage.tensor_files import read_tensors, write_tensors
 from fedkeel.tensors.dtypes import Model
@@ -47,7 +49,8 @@ class Checkpoint:
                 "step": self.step,
                 "currentModelBase64": _to_base64(lambda path: write_tensors(path, self.model, order)),
                 "stateBase64": _to_base64(lambda path: write_state(path, rest)),
-            }
+            },
+            default=_plain_number,
         )
 
     @classmethod
@@ -75,6 +78,12 @@ class Checkpoint:
             raise ValueError(f"this is not a whole checkpoint: it lacks {error}") from None
         except (ValueError, TypeError) as error:
             raise ValueError(f"this is not a whole checkpoint: {error}") from None
+
+
+def _plain_number(value: object) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"client_config holds a {type(value).__name__}; keep only JSON values in it")
 
 
 def _count(fields: dict[str, Any], name: str) -> int | None:

@@ -1,25 +1,24 @@
 """Runs a Flower NumPyClient, unchanged, as a Learner. Its list of arrays is named by position."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
-from flwr.client import Client, ClientApp, NumPyClient
-from flwr.common import Context, RecordDict, serde
-from flwr.proto.recorddict_pb2 import RecordDict as StoredRecords
+from flwr.client import Client, NumPyClient
 
 from fedkeel.api import Learner, Result, Site, Task
 from fedkeel.tensors.dtypes import Array, Model, TensorError
 from fedkeel.usercode import BadEntrypoint
 
 _STATE = "flower"
+_RECIPE = 'name in spec.initialModel a file of {f"{i:05d}": array for i, array in enumerate(arrays)}'
 
 
 def adapt(found: Any, site: Site) -> Learner | None:
     """Return a Learner if `found` is a Flower client, its class, or a client_fn."""
-    if isinstance(found, ClientApp):
+    if type(found).__name__ == "ClientApp":
         raise BadEntrypoint("spec.learner.entrypoint is a ClientApp; name its client_fn instead")
     if isinstance(found, type) and issubclass(found, NumPyClient):
         offered = site.config | {"site": site}
@@ -32,33 +31,42 @@ def adapt(found: Any, site: Site) -> Learner | None:
     if len(parameters) != 1:
         return None
     name, annotation = parameters[0].name, str(parameters[0].annotation)
-    if name == "cid":
+    if name == "cid" and "Site" not in annotation:
         return _FlowerLearner(lambda _: found(str(site.index)), site)
-    is_client_fn = "Context" in annotation or (name == "context" and "Site" not in annotation)
+    is_client_fn = "Context" in annotation or ("client" in found.__name__ and name in ("context", "ctx"))
     return _FlowerLearner(found, site) if is_client_fn else None
 
 
 class _FlowerLearner(Learner):
     """A client_fn is called for every task, as Flower does, and its `context.state` is the site's state."""
 
-    def __init__(self, client_fn: Callable[[Context], Any], site: Site) -> None:
+    def __init__(self, client_fn: Callable[[Any], Any], site: Site) -> None:
         self._client_fn = client_fn
         self._site = site
 
     def initial_model(self) -> Mapping[str, Array]:
         client, _ = self._client({})
-        if type(client).get_parameters is NumPyClient.get_parameters:
-            raise BadEntrypoint("the Flower client has no get_parameters; add one, or set spec.initialModel")
-        return {f"{place:05d}": array for place, array in enumerate(client.get_parameters({}))}
+        if type(client).get_parameters is not NumPyClient.get_parameters:
+            return _numbered(client.get_parameters({}))
+        # Flower's torch quickstart leaves this to the server, which sends the same module's state_dict.
+        modules = [value for value in vars(client).values() if hasattr(value, "named_parameters")]
+        modules = [module for module in modules if next(module.parameters(), None) is not None]
+        if len(modules) != 1:
+            raise BadEntrypoint(f"the Flower client has no get_parameters; add one, or {_RECIPE}")
+        return _numbered([tensor.cpu().numpy() for tensor in modules[0].state_dict().values()])
 
     def train(self, model: Model, task: Task) -> Result:
         client, context = self._client(task.state)
         if type(client).fit is NumPyClient.fit:
             raise BadEntrypoint("the Flower client has no fit; add one, or give this site tasks: [Evaluate]")
-        arrays, examples, metrics = _triple(client.fit(list(model.values()), self._config(task)), "fit")
-        if len(arrays) != len(model):
-            raise TensorError(f"fit returned {len(arrays)} arrays; return the {len(model)} that it was given")
-        stored = serde.recorddict_to_proto(context.state).SerializeToString()
+        arrays, examples, metrics = _triple(client.fit(_in_order(model), self._config(task)), "fit")
+        if not hasattr(arrays, "__len__") or len(arrays) != len(model):
+            raise TensorError(
+                f"fit did not return a list of {len(model)} arrays, like the one that it was given"
+            )
+        from flwr.common.serde import recorddict_to_proto
+
+        stored = recorddict_to_proto(context.state).SerializeToString()
         return Result(
             model=dict(zip(model, arrays, strict=True)),
             weight=examples,
@@ -70,12 +78,18 @@ class _FlowerLearner(Learner):
         client, _ = self._client(task.state)
         if type(client).evaluate is NumPyClient.evaluate:
             return super().evaluate(model, task)
-        loss, examples, metrics = _triple(
-            client.evaluate(list(model.values()), self._config(task)), "evaluate"
-        )
+        loss, examples, metrics = _triple(client.evaluate(_in_order(model), self._config(task)), "evaluate")
         return Result(weight=examples, metrics=_numbers(metrics) | {"loss": loss})
 
-    def _client(self, state: Mapping[str, Any]) -> tuple[NumPyClient, Context]:
+    def _client(self, state: Mapping[str, Any]) -> tuple[NumPyClient, Any]:
+        # Not at the top: a learner that only happens to import an older Flower must not fail on these.
+        try:
+            from flwr.common import Context, RecordDict, serde
+            from flwr.proto.recorddict_pb2 import RecordDict as StoredRecords
+        except ImportError:
+            raise BadEntrypoint(
+                "this flwr is too old for fedkeel's adapter; install flwr 1.42 or later"
+            ) from None
         site, records = self._site, RecordDict()
         if _STATE in state:
             records = serde.recorddict_from_proto(StoredRecords.FromString(state[_STATE].tobytes()))
@@ -98,6 +112,18 @@ class _FlowerLearner(Learner):
     def _config(self, task: Task) -> dict[str, Any]:
         rate = {} if task.learning_rate is None else {"learning_rate": task.learning_rate}
         return {**self._site.config, "server_round": task.round, **rate}
+
+
+def _numbered(arrays: Iterable[Array]) -> Model:
+    return {f"{place:05d}": array for place, array in enumerate(arrays)}
+
+
+def _in_order(model: Model) -> list[Array]:
+    if list(model) != list(_numbered(model.values())):
+        raise TensorError(
+            f"a Flower client takes arrays by position, which these names do not give; {_RECIPE}"
+        )
+    return list(model.values())
 
 
 def _triple(returned: Any, method: str) -> tuple[Any, Any, Any]:

@@ -52,6 +52,10 @@ def select(wanted: Input, sources: Mapping[str, Any]) -> Any:
 
 def assign(target: dict[str, Any], place: Output, value: Any) -> None:
     if place.index is None and place.name is None:
+        if not (
+            isinstance(value, Mapping) or (isinstance(value, list | tuple) and len(value) == len(target))
+        ):
+            raise ValueError(f"an Output of {place.type} with no name or index takes all of it, as a dict")
         found = value if isinstance(value, Mapping) else dict(zip(target, value, strict=True))
     elif place.type == "state" and place.index is None:
         found = {place.name: value}

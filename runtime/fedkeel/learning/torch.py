@@ -1,7 +1,7 @@
 """A Learner for an ordinary torch module."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any, Literal, SupportsFloat
 
 import numpy as np
@@ -9,9 +9,9 @@ import torch
 
 from fedkeel.api import Learner, Result, Task
 from fedkeel.learning import torch_batches
-from fedkeel.learning.torch_batches import Loss, Ratio
+from fedkeel.learning.torch_batches import Loss
+from fedkeel.learning.torch_loop import Loop, Step, Tally
 from fedkeel.learning.torch_state import load_slots, probe_slots, read_slots, to_numpy, to_torch
-from fedkeel.learning.trainer import Event, Input, Output, Trainer
 from fedkeel.tensors.dtypes import Array, Model, TensorError
 
 __all__ = ["TorchLearner"]
@@ -41,6 +41,7 @@ class TorchLearner(Learner):
         proximal_mu: FedProx: adds mu/2 times the squared distance from the received model to the loss.
         share: With "trainable", the model is only the parameters that require gradients.
         device: Default: where the module is, or a CUDA device if it is on the CPU and there is one.
+        resume: False makes a stopped site start its round again, for training that keeps state of its own.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class TorchLearner(Learner):
         proximal_mu: float = 0,
         share: Literal["all", "trainable"] = "all",
         device: torch.device | str | None = None,
+        resume: bool = True,
     ) -> None:
         if not callable(optimizer):
             raise TypeError("optimizer must make an optimizer, such as lambda p: torch.optim.SGD(p, lr=0.1)")
@@ -74,176 +76,114 @@ class TorchLearner(Learner):
         if share not in ("all", "trainable"):
             raise ValueError(f"share is {share!r}; give 'all' or 'trainable'")
         self.module = _placed(module, device)
-        self._loss, self._optimizer, self._weight = loss, optimizer, weight
-        self._train_data, self._evaluate_data = train_data, evaluate_data
-        self._epochs, self._steps, self._proximal_mu = epochs, steps, proximal_mu
-        self._trainable: set[str] | None = None
-        self._first_buffers: Model = {}
+        if isinstance(loss, torch.nn.Module) and (first := next(module.parameters(), None)) is not None:
+            loss.to(first.device)
+        # The double underscores keep these clear of a subclass's own attributes.
+        self.__loss, self.__optimizer, self.__weight = loss, optimizer, weight
+        self.__train_data, self.__evaluate_data = train_data, evaluate_data
+        self.__epochs, self.__steps, self.__proximal_mu, self.__resume = epochs, steps, proximal_mu, resume
+        self.__trainable: set[str] | None = None
+        self.__first_buffers: Model = {}
         if share == "trainable":
-            self._trainable = {
+            self.__trainable = {
                 n for n, p in module.named_parameters(remove_duplicate=False) if p.requires_grad
             }
-            self._first_buffers = {name: to_numpy(t).copy() for name, t in self._buffers().items()}
+            self.__first_buffers = {name: to_numpy(t).copy() for name, t in _buffers(module).items()}
 
     def training_step(self, batch: Any) -> _Scores:
         """Return the batch's mean loss, or a dict of `loss` and other means. The batch is on the device."""
-        return torch_batches.score(self.module, self._loss, batch)
+        return torch_batches.score(self.module, self.__loss, batch)
 
     def evaluation_step(self, batch: Any) -> _Scores:
         """The same for evaluation, which runs without gradients."""
         return self.training_step(batch)
 
     def initial_model(self) -> Mapping[str, Array]:
-        return self._model()
+        return self.__model()
 
     def initial_optimizer_state(self) -> Mapping[str, Array]:
-        return probe_slots(self._optimizer(self.module.parameters()), self.module)
+        return probe_slots(self.__optimizer(self.module.parameters()), self.module)
 
     def buffers(self) -> Collection[str]:
-        return list(self._buffers()) if self._trainable is None else []
+        return list(_buffers(self.module)) if self.__trainable is None else []
 
     def train(self, model: Model, task: Task) -> Result:
-        self._begin(model, task, training=True)
-        optimizer = self._optimizer(self.module.parameters())
+        self.__begin(model, task, training=True)
+        optimizer = self.__optimizer(self.module.parameters())
         if task.optimizer_state:
             load_slots(optimizer, self.module, task.optimizer_state)
         if task.learning_rate is not None:
             for group in optimizer.param_groups:
                 group["lr"] = task.learning_rate
-        loop = _Loop(self, optimizer)
-        loop.run(task)
-        # Buffers that are not shared and have moved, such as BatchNorm's, are this site's state.
-        own = self._own_buffers()
-        has_moved = any(not np.array_equal(own[name], first) for name, first in self._first_buffers.items())
+        loop = Loop(
+            self.module,
+            optimizer,
+            self.__on_device(self.training_step),
+            self.__train_data,
+            epochs=self.__epochs,
+            steps=self.__steps,
+            proximal_mu=self.__proximal_mu,
+            shares_frozen=self.__trainable is None,
+        )
+        loop.run(task if self.__resume else replace(task, _checkpoints=None))
         return Result(
-            model=self._model(),
-            weight=loop.tally.weight if self._weight is None or callable(self._weight) else self._weight,
+            model=self.__model(),
+            weight=loop.tally.weight if self.__weight is None or callable(self.__weight) else self.__weight,
             metrics=loop.tally.means(),
-            state={**task.state, _OWN_BUFFERS: own} if has_moved or _OWN_BUFFERS in task.state else None,
+            state=self.__state(task),
             optimizer_state=None if task.optimizer_state is None else read_slots(optimizer, self.module),
         )
 
     def evaluate(self, model: Model, task: Task) -> Result:
-        if self._evaluate_data is None:
+        if self.__evaluate_data is None:
             return super().evaluate(model, task)
-        self._begin(model, task, training=False)
-        tally, device = _Tally(), self._device()
+        self.__begin(model, task, training=False)
+        tally, step = Tally(), self.__on_device(self.evaluation_step)
         with torch.no_grad():
-            for batch in self._evaluate_data:
+            for batch in self.__evaluate_data:
                 if task.aborted:
                     break
-                batch = torch_batches.moved(batch, device)
-                tally.add(_as_mapping(self.evaluation_step(batch)), self._weigh(batch))
+                tally.add(*step(batch))
         return Result(weight=tally.weight, metrics=tally.means())
 
-    def _begin(self, model: Model, task: Task, *, training: bool) -> None:
+    def __begin(self, model: Model, task: Task, *, training: bool) -> None:
         torch.manual_seed(task.seed)
-        self._load(model | self._first_buffers | task.state.get(_OWN_BUFFERS, {}))
+        arrays = {**model, **self.__first_buffers, **task.state.get(_OWN_BUFFERS, {})}
+        tensors = {name: to_torch(array) for name, array in arrays.items()}
+        if self.__trainable is not None and (odd := model.keys() ^ self.__trainable):
+            raise TensorError(
+                f"tensor {min(odd)!r} is trainable at some sites only; build one module everywhere"
+            )
+        self.module.load_state_dict(tensors, strict=self.__trainable is None)
         self.module.train(training)
 
-    def _load(self, model: Model) -> None:
-        tensors = {name: to_torch(array) for name, array in model.items()}
-        missing, unknown = self.module.load_state_dict(tensors, strict=self._trainable is None)
-        if odd := [*unknown, *(name for name in missing if name in (self._trainable or ()))]:
-            raise TensorError(
-                f"tensor {odd[0]!r} is trainable at some sites only; build one module everywhere"
-            )
-
-    def _model(self) -> Model:
-        shared = self._trainable
+    def __model(self) -> Model:
+        shared = self.__trainable
         return {n: to_numpy(t) for n, t in self.module.state_dict().items() if shared is None or n in shared}
 
-    def _buffers(self) -> dict[str, torch.Tensor]:
-        parameters = {name for name, _ in self.module.named_parameters(remove_duplicate=False)}
-        return {name: tensor for name, tensor in self.module.state_dict().items() if name not in parameters}
+    def __state(self, task: Task) -> dict[str, Any] | None:
+        """Buffers that are not shared and have moved, such as BatchNorm's, are this site's state."""
+        if not self.__first_buffers:
+            return None
+        own = {name: to_numpy(tensor) for name, tensor in _buffers(self.module).items()}
+        has_moved = any(not np.array_equal(own[name], first) for name, first in self.__first_buffers.items())
+        return {**task.state, _OWN_BUFFERS: own} if has_moved or _OWN_BUFFERS in task.state else None
 
-    def _own_buffers(self) -> Model:
-        return {name: to_numpy(t) for name, t in self._buffers().items()} if self._first_buffers else {}
+    def __on_device(self, step: Callable[[Any], _Scores]) -> Step:
+        device = next(iter(self.module.state_dict().values())).device
+        weigh = self.__weight if callable(self.__weight) else torch_batches.examples
 
-    def _weigh(self, batch: Any) -> float:
-        return float(self._weight(batch)) if callable(self._weight) else torch_batches.examples(batch)
+        def scored(batch: Any) -> tuple[Mapping[str, Any], float]:
+            batch = torch_batches.moved(batch, device)
+            scores = step(batch)
+            return scores if isinstance(scores, Mapping) else {"loss": scores}, float(weigh(batch))
 
-    def _device(self) -> torch.device:
-        device: torch.device = next(iter(self.module.state_dict().values())).device
-        return device
-
-
-@dataclass
-class _Tally:
-    weight: float = 0
-    sums: dict[str, list[float]] = field(default_factory=dict)
-
-    def add(self, scores: Mapping[str, Any], weight: float) -> None:
-        self.weight += weight
-        for name, value in scores.items() if weight else ():
-            number = value.item() if isinstance(value, torch.Tensor) else value
-            hits, total = number if isinstance(number, Ratio) else (float(number) * weight, weight)
-            before = self.sums.get(name, [0, 0])
-            self.sums[name] = [before[0] + hits, before[1] + total]
-
-    def means(self) -> dict[str, float]:
-        return {name: hits / total for name, (hits, total) in self.sums.items() if total}
+        return scored
 
 
-class _Loop(Trainer):
-    """One round's training. The weights and the optimizer's state stay in torch's own objects."""
-
-    def __init__(self, learner: TorchLearner, optimizer: torch.optim.Optimizer) -> None:
-        self._learner, self._optimizer, self._device = learner, optimizer, learner._device()
-        self.tally = _Tally()
-        data, mu = learner._train_data, learner._proximal_mu
-        self._anchors = [
-            (p, p.detach().clone()) for p in learner.module.parameters() if mu and p.requires_grad
-        ]
-        owners = (
-            data,
-            getattr(data, "sampler", None),
-            getattr(getattr(data, "batch_sampler", None), "sampler", None),
-        )
-        super().__init__(
-            self._descend,
-            inputs=[Input("data")],
-            outputs=[Output("loss")],
-            data=data,
-            epochs=learner._epochs,
-            steps=learner._steps,
-            generators=[g for o in owners if isinstance(g := getattr(o, "generator", None), torch.Generator)],
-        )
-        if not learner._steps:
-            self.on("epochStart", self._count_afresh)
-
-    def snapshot(self) -> tuple[Model, dict[str, Any]]:
-        slots = read_slots(self._optimizer, self._learner.module)
-        state = {"optimizer": slots, "buffers": self._learner._own_buffers(), "tally": vars(self.tally)}
-        return self._learner._model(), state
-
-    def restore(self, model: Model, state: dict[str, Any]) -> None:
-        self._learner._load(model | state["buffers"])
-        load_slots(self._optimizer, self._learner.module, state["optimizer"])
-        self.tally = _Tally(**state["tally"])
-
-    def _count_afresh(self, event: Event) -> None:
-        if event.batch == 0:
-            self.tally = _Tally()
-
-    def _descend(self, batch: Any) -> torch.Tensor:
-        learner = self._learner
-        batch = torch_batches.moved(batch, self._device)
-        scores = _as_mapping(learner.training_step(batch))
-        if not isinstance(loss := scores.get("loss"), torch.Tensor):
-            raise TypeError("training_step returned no loss; return a tensor, or a dict with one as 'loss'")
-        self._optimizer.zero_grad()
-        loss.backward()
-        for parameter, anchor in self._anchors:
-            pull = learner._proximal_mu * (parameter.detach() - anchor)
-            parameter.grad = pull if parameter.grad is None else pull + parameter.grad
-        self._optimizer.step()
-        self.tally.add(scores, learner._weigh(batch))
-        return loss.detach()
-
-
-def _as_mapping(scores: _Scores) -> Mapping[str, Any]:
-    return scores if isinstance(scores, Mapping) else {"loss": scores}
+def _buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+    return {name: tensor for name, tensor in module.state_dict().items() if name not in parameters}
 
 
 def _placed(module: torch.nn.Module, device: torch.device | str | None) -> torch.nn.Module:

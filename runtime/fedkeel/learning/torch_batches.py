@@ -1,6 +1,6 @@
 """What TorchLearner does with a batch unless told otherwise."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -34,14 +34,17 @@ def moved(batch: Any, device: torch.device) -> Any:
 
 
 def examples(batch: Any) -> int:
-    """The length of the targets, or else of the first tensor."""
+    """The length of the targets, or else of the first other part. A list has an entry per example."""
     if isinstance(batch, Mapping):
-        likely = [batch[key] for key in _TARGET_KEYS if key in batch]
+        parts = [*(batch[key] for key in _TARGET_KEYS if key in batch), *batch.values()]
     else:
-        likely = list(batch[-1:]) if isinstance(batch, list | tuple) else []
-    if (first := next(_tensors([likely, batch]), None)) is None:
-        raise TypeError("a batch holds no tensor by which to count its examples; give weight=")
-    return len(first)
+        parts = [*batch[-1:], *batch] if isinstance(batch, list | tuple) else [batch]
+    tensors: list[Any] = [part for part in parts if isinstance(part, torch.Tensor) and part.ndim]
+    if found := tensors or [part for part in parts if isinstance(part, list | tuple)]:
+        return len(found[0])
+    if nested := [part for part in parts if isinstance(part, Mapping)]:
+        return examples(nested[0])
+    raise TypeError("a batch's examples cannot be counted; give weight= a function that counts them")
 
 
 def score(module: torch.nn.Module, loss: Loss | None, batch: Any) -> dict[str, Any]:
@@ -53,11 +56,11 @@ def score(module: torch.nn.Module, loss: Loss | None, batch: Any) -> dict[str, A
                 f"a batch has the keys {list(batch)}; call its targets one of {', '.join(_TARGET_KEYS)}, "
                 "or override training_step"
             )
-        inputs, targets = {k: _narrowed(v, module) for k, v in batch.items() if k != key}, batch[key]
+        inputs, targets = {k: v for k, v in batch.items() if k != key}, batch[key]
         outputs = module(*inputs.values()) if len(inputs) == 1 else module(**inputs)
         outputs = getattr(outputs, "logits", outputs)
     elif isinstance(batch, list | tuple) and len(batch) >= 2:
-        outputs, targets = module(*(_narrowed(part, module) for part in batch[:-1])), batch[-1]
+        outputs, targets = module(*batch[:-1]), batch[-1]
     else:
         raise TypeError(
             f"a batch must be a tuple, (inputs, targets), or a dict, not this {type(batch).__name__}; "
@@ -67,28 +70,20 @@ def score(module: torch.nn.Module, loss: Loss | None, batch: Any) -> dict[str, A
 
 
 def _own_loss(module: torch.nn.Module, batch: Any) -> dict[str, Any]:
-    if isinstance(batch, Mapping):
-        outputs = module(**{key: _narrowed(value, module) for key, value in batch.items()})
-    else:
-        outputs = module(
-            *(_narrowed(p, module) for p in (batch if isinstance(batch, list | tuple) else [batch]))
-        )
+    try:
+        if isinstance(batch, Mapping):
+            outputs = module(**batch)
+        else:
+            outputs = module(*(batch if isinstance(batch, list | tuple) else [batch]))
+    except TypeError as error:
+        error.add_note("With no loss=, TorchLearner gives the module the whole batch.")
+        raise
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", outputs)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         raise TypeError("the module returned no loss; give loss=, or put labels in the batch")
     logits = getattr(outputs, "logits", None)
     is_classifier = isinstance(batch, Mapping) and isinstance(logits, torch.Tensor) and logits.ndim == 2
     return {"loss": loss, **(_accuracy(logits, batch.get("labels")) if is_classifier else {})}
-
-
-def _narrowed(value: Any, module: torch.nn.Module) -> Any:
-    """Loaders give float32, which a module that is all of a 16-bit type would refuse."""
-    if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:
-        return value
-    dtypes = (parameter.dtype for parameter in module.parameters())
-    first = next(dtypes, None)
-    is_narrow = first in (torch.bfloat16, torch.float16) and all(dtype == first for dtype in dtypes)
-    return value.to(first) if is_narrow else value
 
 
 def _accuracy(outputs: object, targets: object) -> dict[str, Ratio]:
@@ -105,11 +100,3 @@ def _accuracy(outputs: object, targets: object) -> dict[str, Ratio]:
     return {
         "accuracy": Ratio(int((outputs.argmax(1) == targets).sum()), int((targets != _IGNORED_LABEL).sum()))
     }
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor) and value.ndim:
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(part)

@@ -49,6 +49,22 @@ def load_slots(optimizer: torch.optim.Optimizer, module: torch.nn.Module, slots:
         value = array.item() if slot.endswith(_NUMBER) else to_torch(array.copy())
         state.setdefault(places[owner], {})[slot.removesuffix(_NUMBER)] = value
     optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+    # Loading casts every slot to its parameter's type, although some are kept wider.
+    parameters = list(_parameters(optimizer, module).values())
+    for place, saved in state.items():
+        loaded = optimizer.state[parameters[place]]
+        for slot, value in saved.items():
+            if isinstance(value, torch.Tensor) and loaded[slot].dtype != value.dtype:
+                loaded[slot] = value.to(loaded[slot].device)
+
+
+def live_tensors(
+    optimizer: torch.optim.Optimizer, module: torch.nn.Module, *, with_frozen: bool
+) -> dict[str, torch.Tensor]:
+    """All that a step may change, whether or not it is in the `state_dict`."""
+    held = dict(module.named_parameters()) | _parameters(optimizer, module)
+    trained = {name: tensor for name, tensor in held.items() if tensor.requires_grad or with_frozen}
+    return trained | dict(module.named_buffers())
 
 
 def probe_slots(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> Model:

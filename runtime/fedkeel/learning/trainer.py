@@ -2,10 +2,12 @@
 
 To go on in mid-epoch, it puts the random generators back to the epoch's start, so that the loader shuffles
 as it did; skips the batches that are done; and puts them to where they were before the next was fetched.
+A loader for which that is not enough is found out, because the next batch is then another one.
 """
 
 import copy
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -15,6 +17,7 @@ import numpy as np
 from fedkeel import randomness
 from fedkeel.api import Task
 from fedkeel.learning.checkpoint import Checkpoint
+from fedkeel.learning.fingerprints import fingerprint
 from fedkeel.learning.steps import Input, Output, assign, select
 from fedkeel.tensors.dtypes import Model
 
@@ -37,6 +40,10 @@ class Event:
     """With stop."""
 
 
+class _OtherBatch(Exception):
+    """The loader did not repeat itself."""
+
+
 class Trainer:
     """Calls `step` once per batch. `model`, `state`, `epoch` and `batch` say where it stands.
 
@@ -48,7 +55,7 @@ class Trainer:
         epochs: Default: 1, or as many as `steps` takes.
         steps: A cap on the batches in all.
         state: What steps hand on besides the model, such as an optimizer's moments: arrays and JSON values.
-        generators: numpy or torch generators that the steps or the loader draw from. Global ones are found.
+        generators: numpy or torch `Generator`s that the steps or the loader draw from. Global ones are found.
         checkpoint: Its values replace these, and the trainer begins stopped.
     """
 
@@ -82,8 +89,9 @@ class Trainer:
         self._handlers: dict[str, list[Callable[[Event], object]]] = {n: [] for n in get_args(_EventName)}
         self._stop_wanted = False
         self._task = Task()
-        self._random: dict[str, randomness.State] = {}
-        """At the start of the current `epoch`, and before the current `batch` was fetched."""
+        self._random: dict[str, Any] = {}
+        """The generators at the `epoch`'s start and before the `batch` was fetched; that `next` batch."""
+        self._can_start_again = False
         if checkpoint:
             self._load(checkpoint)
         self._check()
@@ -103,7 +111,7 @@ class Trainer:
             raise RuntimeError(
                 f"this Trainer is {self._phase}; call resume() if it is stopped, or make another"
             )
-        return self._train()
+        return None if self._train() else self._announce_stop()
 
     def stop(self) -> None:
         """Stop just after the next epochStart or batchStart. A handler or another thread may call this."""
@@ -111,7 +119,7 @@ class Trainer:
 
     def resume(self) -> Checkpoint | None:
         """Like `start`, from the next batch. It does nothing unless the trainer is stopped."""
-        return self._train() if self.stopped else None
+        return self._announce_stop() if self.stopped and not self._train() else None
 
     def run(self, task: Task) -> bool:
         """Train as part of a learner's task, and return whether the end was reached.
@@ -119,19 +127,20 @@ class Trainer:
         It stops when the task is aborted. If that is because the site is stopping, it saves a checkpoint,
         from which the site's replacement goes on.
         """
+        if self._phase not in ("new", "stopped"):
+            raise RuntimeError(f"this Trainer is {self._phase}; make one for each task")
         self._task, keeper = task, task._checkpoints
-        if keeper and (text := keeper.begin_loop()):
+        text = keeper.begin_loop() if keeper else None
+        has_ended = self._go_on_from(text) if text else self._train()
+        if not has_ended and self._handlers["stop"]:
+            self._announce_stop()
+        # Also at the end: the result of a task that was interrupted in its last batch is not sent.
+        if keeper and task.aborted:
             try:
-                found = Checkpoint.from_json(text)
-            except ValueError as error:
-                print(f"Starting round {task.round} again: {error}")
-            else:
-                self._load(found)
-                print(f"Resuming round {task.round} at epoch {self.epoch}, batch {self.batch}")
-        checkpoint = self.resume() if self.stopped else self.start()
-        if keeper and checkpoint:
-            keeper.keep(checkpoint.to_json)
-        return checkpoint is None
+                keeper.keep(lambda: self._checkpoint().to_json())
+            except Exception as error:
+                print(f"No checkpoint is saved, so round {task.round} will start again: {error}")
+        return has_ended
 
     def snapshot(self) -> tuple[Model, dict[str, Any]]:
         """The model and the state, for a checkpoint. Override this pair if a framework holds them."""
@@ -140,18 +149,42 @@ class Trainer:
     def restore(self, model: Model, state: dict[str, Any]) -> None:
         self.model, self.state = model, state
 
-    def _train(self) -> Checkpoint | None:
+    def _go_on_from(self, text: str) -> bool:
+        start, number = self._checkpoint(), self._task.round
+        try:
+            self._load(Checkpoint.from_json(text))
+        except (ValueError, KeyError, RuntimeError) as error:
+            reason = f"its checkpoint cannot be used ({error})"
+        else:
+            print(f"Resuming round {number} at epoch {self.epoch}, batch {self.batch}")
+            self._can_start_again = True
+            try:
+                return self._train()
+            except _OtherBatch:
+                reason = "the loader does not give the same batches again"
+        print(f"Starting round {number} again: {reason}")
+        self._load(start)
+        return self._train()
+
+    def _train(self) -> bool:
+        """Return whether the end was reached."""
         self._phase = "running"
         self._emit("start")
-        while (self._epochs is None or self.epoch < self._epochs) and self._step != self._steps:
-            if self._must_stop_after("epochStart"):
+        while not self._has_no_step_left():
+            self._emit("epochStart")
+            if self._stop_wanted:
                 return self._halt()
             for batch in self._batches():
-                if self._must_stop_after("batchStart"):
+                self._check_replay(batch)
+                self._emit("batchStart")
+                # An abort waits for a batch, so that the replay can be checked against it.
+                if self._stop_wanted or self._task.aborted:
+                    self._random["next"] = fingerprint(batch)
                     return self._halt()
                 self._take_step(batch)
                 self.batch += 1
                 self._step += 1
+            self._check_replay(None)
             self._emit("epochEnd")
             is_empty, self._random = not self.batch, {}
             self.epoch, self.batch = self.epoch + 1, 0
@@ -159,11 +192,15 @@ class Trainer:
                 break
         self._phase = "ended"
         self._emit("end")
-        return None
+        return True
 
-    def _must_stop_after(self, name: _EventName) -> bool:
-        self._emit(name)
-        return self._stop_wanted or self._task.aborted
+    def _check_replay(self, batch: _Batch | None) -> None:
+        if "next" in self._random and self._random.pop("next") != fingerprint(batch):
+            if self._can_start_again:
+                raise _OtherBatch
+            warnings.warn(
+                "the loader does not give the same batches again, so resuming is not exact", stacklevel=2
+            )
 
     def _batches(self) -> Iterator[_Batch]:
         if "epoch" in self._random:
@@ -211,11 +248,19 @@ class Trainer:
                 assign(self.model if place.type == "modelParam" else self.state, place, value)
         self._emit("batchEnd", loss=loss, metrics=metrics)
 
-    def _halt(self) -> Checkpoint:
+    def _halt(self) -> bool:
         self._phase, self._stop_wanted = "stopped", False
+        return False
+
+    def _announce_stop(self) -> Checkpoint:
+        checkpoint = self._checkpoint()
+        self._emit("stop", checkpoint=checkpoint)
+        return checkpoint
+
+    def _checkpoint(self) -> Checkpoint:
         self._random.setdefault("epoch", randomness.capture(self._generators))
         model, state = copy.deepcopy(self.snapshot())
-        checkpoint = Checkpoint(
+        return Checkpoint(
             epochs=self._epochs,
             steps_per_epoch=self._steps_per_epoch,
             batch_size=self._batch_size,
@@ -228,8 +273,6 @@ class Trainer:
             state=state,
             _random=dict(self._random),
         )
-        self._emit("stop", checkpoint=checkpoint)
-        return checkpoint
 
     def _load(self, found: Checkpoint) -> None:
         self._epochs = 1 if found.epochs is None and found.steps is None else found.epochs
@@ -238,6 +281,11 @@ class Trainer:
         self.epoch, self.batch, self._step = found.epoch, found.batch, found.step
         self._random, self._phase = dict(found._random), "stopped"
         self.restore(*copy.deepcopy((found.model, found.state)))
+        if self._has_no_step_left() and "epoch" in self._random:
+            randomness.restore(self._random["epoch"], self._generators)
+
+    def _has_no_step_left(self) -> bool:
+        return (self._epochs is not None and self.epoch >= self._epochs) or self._step == self._steps
 
     def _emit(self, name: _EventName, **details: Any) -> None:
         for handler in self._handlers[name]:
@@ -253,6 +301,12 @@ class Trainer:
         for name, value in counts.items():
             if value is not None and not (isinstance(value, int | np.integer) and value >= 1):
                 raise ValueError(f"{name} is {value!r}; give a whole number, 1 or more")
+        for name, tensor in self.model.items() if type(self).snapshot is Trainer.snapshot else ():
+            if not isinstance(tensor, np.ndarray | np.generic):
+                raise TypeError(
+                    f"tensor {name!r} is a {type(tensor).__name__}, and a checkpoint would bring it back as "
+                    "numpy's; give numpy arrays, or override snapshot and restore"
+                )
         if isinstance(self._data, Iterator):
             raise TypeError("an iterator would be empty after one pass; give a loader or a list of batches")
         if not hasattr(self._data, "shape"):

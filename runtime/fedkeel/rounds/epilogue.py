@@ -12,7 +12,10 @@ from fedkeel.rounds.orders import Planner
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.step import Step
 from fedkeel.rounds.tasks import Kind, Outcome
+from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, SiteResult
+
+_DEADLINES_TO_SAVE = 10
 
 
 @dataclass(frozen=True)
@@ -27,18 +30,20 @@ Epilogue = Generator[Step | Serve, str, Progress]
 """It goes on when its Step has closed, or with the id of the model that is being served."""
 
 
-def epilogue(planner: Planner, present: Set[str]) -> Epilogue:
+def is_over(step: Step, spec: FederationSpec, present: Set[str]) -> bool:
+    if spec.participation.may_close_early:
+        step.give_up_on(step.open.keys() - present, "the site was not connected")
+    # A site's own model is its only usable one, so one that is still aborting a task gets time to save it.
+    return not step.open or step.deadlines_passed >= (_DEADLINES_TO_SAVE if step.asked(Kind.SAVE) else 1)
+
+
+def epilogue(planner: Planner) -> Epilogue:
     spec, final = planner.spec, planner.progress
-    rules = spec.participation
-    waits_for_all = rules.deadline_seconds is None and rules.close_at_fraction == 1
     sites = {site: dict(tasks) for site, tasks in final.line.sites.items()}
 
     def ask(kind: Kind, asked: Iterable[str], model_id: str) -> Generator[Step, str, dict[str, SiteResult]]:
         orders = {s: [replace(planner.order(s, kind, final.round), model_id=model_id)] for s in asked}
-        step = Step(orders, spec)
-        if not waits_for_all:
-            step.give_up_on(orders.keys() - present, "the site was not connected")
-        yield step
+        yield (step := Step(orders, spec))
         return step.results(kind)
 
     if spec.learner.local_tensors:

@@ -28,7 +28,7 @@ from dataclasses import dataclass
 
 from fedkeel.aggregation.round import Round
 from fedkeel.rounds.endings import Ending, failure, success
-from fedkeel.rounds.epilogue import Epilogue, Serve, epilogue
+from fedkeel.rounds.epilogue import Epilogue, Serve, epilogue, is_over
 from fedkeel.rounds.notes import Notes
 from fedkeel.rounds.orders import Planner
 from fedkeel.rounds.progress import Progress
@@ -149,7 +149,7 @@ class RoundMachine:
     def deadline_passed(self) -> list[Effect]:
         """Call this again from time to time. For model 0, a present site replaces an absent one."""
         if self.progress is not None:
-            self._step.overdue = True
+            self._step.deadlines_passed += 1
         elif self._step.open and self._present and self._first_site not in self._present:
             self._first_site = min(self._present)
             self._step = self._open_step()
@@ -161,7 +161,7 @@ class RoundMachine:
         if self.ending or step.closed or not (self.progress or step.asked(Kind.INITIALIZE)):
             return []
         if self._epilogue:
-            if step.open and not step.overdue:
+            if not is_over(step, self._spec, self._present):
                 return []
             step.close()
             return self._continue(self._epilogue)
@@ -257,9 +257,7 @@ class RoundMachine:
         if self.progress is None:
             return [Adopt(self._first_site)]
         if final := self._final_progress():
-            self._epilogue = epilogue(
-                Planner(self._spec, self._members, final, self._model_id), self._present
-            )
+            self._epilogue = epilogue(Planner(self._spec, self._members, final, self._model_id))
             return self._continue(self._epilogue)
         trained, number = self._step.reports[Kind.TRAIN], self.progress.round + 1
         self._cut_off |= {site: number for site in trained if trained[site].outcome is Outcome.LATE}

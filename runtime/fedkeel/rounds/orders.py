@@ -1,6 +1,6 @@
 """The tasks that follow a commit."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from fedkeel.aggregation.schedules import scheduled_rate
@@ -21,17 +21,21 @@ class Planner:
 
     def next_step(self) -> Step:
         newest, trains = self.progress.round, self.progress.round < self.spec.rounds
-        # A site picks its best model for crossSite by these scores.
-        wants_tuned = self.spec.evaluation.locally_tuned or self.spec.evaluation.cross_site
         orders: dict[str, list[Order]] = {site: [] for site in self.members}
-        for site, tasks in cast(self.spec, self.members, newest + 1).items():
+        roles = cast(self.spec, self.members, newest + 1)
+        for site, tasks in roles.items():
             if "Evaluate" in tasks and not self.progress.scored and self._is_scored(newest):
                 orders[site].append(self.order(site, Kind.EVALUATE, newest))
             if "Train" in tasks and trains:
-                tuned = wants_tuned and "Evaluate" in tasks and self._is_scored(newest + 1)
-                orders[site].append(self.order(site, Kind.TRAIN, newest + 1, score_tuned=tuned))
+                orders[site].append(self._training(site, tasks))
         idle = reserves(self.spec, self.members, newest + 1) if trains else []
-        return Step(orders, self.spec, {site: self.order(site, Kind.TRAIN, newest + 1) for site in idle})
+        return Step(orders, self.spec, {site: self._training(site, roles[site]) for site in idle})
+
+    def _training(self, site: str, tasks: Collection[str]) -> Order:
+        round, evaluation = self.progress.round + 1, self.spec.evaluation
+        # A site picks its best model for crossSite by these scores.
+        is_wanted = (evaluation.locally_tuned or evaluation.cross_site) and self._is_scored(round)
+        return self.order(site, Kind.TRAIN, round, score_tuned=is_wanted and "Evaluate" in tasks)
 
     def order(self, site: str, kind: Kind, round: int, *, score_tuned: bool = False) -> Order:
         learner, progress = self.spec.learner, self.progress

@@ -30,10 +30,14 @@ class Step:
         self._updates = 0
         """Those with a weight. Sites with no data answer first, and must not close a round by themselves."""
         self._released = 0
-        self.overdue = False
+        self.deadlines_passed = 0
         self.closed = False
         self.bytes_up = 0
         self.bytes_down = 0
+
+    @property
+    def overdue(self) -> bool:
+        return self.deadlines_passed > 0
 
     def record(self, site: str, report: Report) -> None:
         """Settle the report's task, or reopen it as the next attempt."""
@@ -72,10 +76,10 @@ class Step:
         return max(0, enough - self._updates)
 
     def call_up_reserves(self, present: Set[str]) -> None:
-        """Ask more sites to train, if those that were asked have failed or, past the deadline, are absent."""
+        """Ask more sites to train, if those asked gave nothing or, past the deadline, are absent."""
         if not self._reserves or self.closed:
             return
-        lacking = self._spec.participation.min_results - self._answers(Kind.TRAIN) - self._waiting(Kind.TRAIN)
+        lacking = self.shortfall() - self._waiting(Kind.TRAIN)
         able = list(self._reserves)
         if self.overdue:
             working = sum(orders[-1].kind is Kind.TRAIN for s, orders in self.open.items() if s in present)

@@ -72,6 +72,10 @@ class Participation(Section):
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
     )
 
+    @property
+    def may_close_early(self) -> bool:
+        return self.deadline_seconds is not None or self.close_at_fraction < 1
+
     @model_validator(mode="after")
     def _keep_the_groups_apart(self) -> Self:
         if len({group.name for group in self.groups}) < len(self.groups):

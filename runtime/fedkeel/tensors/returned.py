@@ -14,7 +14,9 @@ def require_fit(model: Model, layout: Layout) -> None:
     for info in layout:
         name, tensor = info.name, model[info.name]
         if tensor.shape != info.shape:
-            raise TensorError(f"tensor {name!r} has shape {tensor.shape}, but the model's has {info.shape}")
+            raise TensorError(
+                f"tensor {name!r} has shape {tensor.shape}, but the model's has {info.shape}; reshape it"
+            )
         if tensor.dtype.name != info.dtype_name and not (is_float(tensor.dtype) and is_float(info.dtype)):
             raise TensorError(
                 f"tensor {name!r} is {tensor.dtype.name}; convert it to the model's {info.dtype_name}"

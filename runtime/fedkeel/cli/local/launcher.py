@@ -29,6 +29,8 @@ def launch(
         with open_workspace(federation, code, output, metrics_port, workers) as workspace, display:
             if workers is None and len(workspace.sites) > _MANY_PROCESSES:
                 display.warn("Each site gets two processes. To use less memory, add --workers N.")
+            if workspace.sites_per_process > 1 and federation.spec.participation.may_close_early:
+                display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
             number = asyncio.run(first_finished(_until_signalled(), _run(workspace, display)))
     except LaunchError as error:
         display.fail(f"Error: {error}")
@@ -60,7 +62,7 @@ async def _run(workspace: Workspace, display: Display) -> int | None:
             _follow(observer, display), _raise_first_error([aggregator, *sites]), _nudge(display)
         )
         # Connected sites have been told to stop, and are closing their learners.
-        await asyncio.wait(sites, timeout=_CLOSE_GRACE_SECONDS)
+        await asyncio.wait(sites, timeout=_CLOSE_GRACE_SECONDS * workspace.sites_per_process)
         with contextlib.suppress(CallFailed):
             await observer.release()
             await aggregator

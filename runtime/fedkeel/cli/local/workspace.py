@@ -40,6 +40,7 @@ class Workspace:
     observer: Credentials
     aggregator: Command
     sites: list[Command]
+    sites_per_process: int
 
 
 @contextmanager
@@ -89,6 +90,7 @@ def open_workspace(
                 *(("--metrics-listen", _HOST, _claim_port(metrics_port)) if metrics_port else ()),
             ),
             [host(number, sites[number::count]) for number in range(count)],
+            len(sites[::count]),
         )
 
 
