@@ -87,3 +87,13 @@ def test_a_file_whose_names_give_no_order_is_refused(project):
     save_file({"weight": np.zeros(1), "bias": np.ones(1)}, project.folder / "start")
     output = project.write("flower_clients:FitOnly", sites="a", initialModel={"url": "start"}).run(1)
     assert "takes arrays by position" in output
+
+
+def test_a_learner_that_only_imports_an_older_flower_is_left_alone(project):
+    (project.folder / "mine.py").write_text(
+        "import sys, flwr, learners\n"
+        "sys.modules['flwr.proto.recorddict_pb2'] = None\n"
+        "def build(context): return learners.Counter(context)\n"
+    )
+    project.write("mine:build", sites="a").run()
+    assert project.model()["steps"] == 2
