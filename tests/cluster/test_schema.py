@@ -8,7 +8,7 @@ import yaml
 from fedkeel.spec.loader import load_federation, parse_federation
 from tests.builders import manifest, wait_until
 from tests.cluster.kube import call, restricted_namespace
-from tests.spec.cases import BAD_MANIFESTS, EDGE_MANIFESTS, YAML_SCALARS
+from tests.spec.cases import BAD_FILES, BAD_MANIFESTS, EDGE_MANIFESTS, SAVED_FORMS, YAML_SCALARS
 
 DRY_RUN = "--dry-run=server"
 # The learner's image is invalid, so that nothing is pulled or run.
@@ -34,6 +34,19 @@ def test_what_the_loader_refuses_the_api_server_refuses(namespace, document):
 def test_what_is_just_allowed_is_allowed_on_both_sides(namespace, document):
     served = json.loads(namespace.apply(document, DRY_RUN, "--output=json").stdout)
     assert parse_federation(served).spec == parse_federation(document).spec
+
+
+@pytest.mark.parametrize("content", SAVED_FORMS.values(), ids=SAVED_FORMS)
+def test_a_file_as_people_save_it_gives_the_same_values_on_both_sides(namespace, tmp_path, content):
+    (tmp_path / "f").write_bytes(content)
+    found = json.loads(namespace.kubectl("apply", "-f", tmp_path / "f", DRY_RUN, "--output=json").stdout)
+    served = found.get("items", [found])[-1]
+    assert parse_federation(served).spec == load_federation(tmp_path / "f").spec
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_file_that_the_loader_refuses_kubectl_refuses(namespace, name):
+    assert namespace.apply(BAD_FILES[name][0], DRY_RUN, check=False).returncode == 1
 
 
 def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):

@@ -1,6 +1,48 @@
 """Cases that both the loader and a real API server are held to."""
 
+import json
+
+import yaml
+
 from tests.builders import manifest
+
+CLEAN = yaml.safe_dump(manifest(learner={"config": {"city": "Zürich"}}), allow_unicode=True)
+_WINDOWS = CLEAN.replace("\n", "\r\n")
+_JSON = json.dumps(yaml.safe_load(CLEAN), indent="\t")
+_CONFIG_MAP = "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: other}\n"
+
+SAVED_FORMS = {
+    "bom": CLEAN.encode("utf-8-sig"),
+    "crlf": _WINDOWS.encode(),
+    "powershell": _WINDOWS.encode("utf-16"),
+    "big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "documents": f"---\n# note\n---\n{_CONFIG_MAP}---\n{CLEAN}---\n".encode(),
+    "json": _JSON.encode(),
+    "json from powershell": _JSON.replace("\n", "\r\n").encode("utf-16"),
+    "nulls": CLEAN.replace("rounds: 2", "rounds: 2.0\n  seed:\n  evaluation: ~").encode(),
+    "no last newline": CLEAN.rstrip().encode(),
+}
+
+_BOMB = ", ".join(f"&a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 10))
+BAD_FILES = {
+    "tabs": (CLEAN.replace("  rounds", "\trounds"), "indent with spaces"),
+    "no-break space": (CLEAN.replace("rounds: ", "rounds:\u00a0") + "  seed: 1\n", "has a no-break space"),
+    "unclosed quote": (CLEAN.replace("Zürich", "'Zürich"), "not valid YAML"),
+    "nan": (CLEAN.replace("Zürich", ".nan"), "spec.learner.config.city: JSON cannot hold nan"),
+    "half a character": (CLEAN.replace("Zürich", r'"\ud800"'), "spec.learner.config.city: JSON cannot hold"),
+    "wrong tag": (CLEAN.replace("Zürich", "!!timestamp a"), "does not fit its !!tag"),
+    "list as key": (CLEAN.replace("Zürich", "{[a]: 1}"), "a key must be text"),
+    "unknown alias": (CLEAN.replace("Zürich", "*absent"), "undefined alias"),
+    "own alias": (CLEAN.replace("Zürich", "&a [*a]"), "once aliases are expanded"),
+    "multiplying aliases": (CLEAN.replace("Zürich", f"[&a0 x, {_BOMB}]"), "values once aliases are expanded"),
+    "aliases of long text": (
+        CLEAN.replace("Zürich", f"[&a {'x' * 2**20}{', *a' * 4}]"),
+        "3 MiB once aliases are expanded",
+    ),
+    "deep": (CLEAN.replace("Zürich", "[" * 20_000 + "]" * 20_000), "nests deeper than the limit of 64"),
+    "large": (CLEAN.replace("Zürich", "x" * 2**22), "larger than the limit of 3 MiB"),
+    "large as JSON": (CLEAN.replace("Zürich", '"' + r"\0" * 2**19 + '"'), "put paths in config, not data"),
+}
 
 
 def group(fraction, task):

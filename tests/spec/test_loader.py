@@ -1,15 +1,10 @@
-import json
-
 import pytest
-import yaml
 
 from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.loader import ManifestError, load_federation, parse_federation
 from fedkeel.spec.members import members
-from tests.builders import federation, manifest
-from tests.spec.cases import BAD_MANIFESTS, YAML_SCALARS
-
-CLEAN = yaml.safe_dump(manifest(learner={"config": {"city": "Zürich"}}), allow_unicode=True)
+from tests.builders import federation
+from tests.spec.cases import BAD_FILES, BAD_MANIFESTS, CLEAN, SAVED_FORMS, YAML_SCALARS
 
 
 @pytest.fixture
@@ -22,18 +17,7 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        f"---\n# note\n---\nkind: ConfigMap\n---\n{CLEAN}---\n",
-        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
-        CLEAN.replace("rounds: 2", "rounds: 2.0\n  seed:\n  evaluation: ~"),
-    ],
-    ids=["bom", "crlf", "powershell", "documents", "json", "nulls"],
-)
+@pytest.mark.parametrize("content", SAVED_FORMS.values(), ids=SAVED_FORMS)
 def test_files_as_people_save_them_equal_the_clean_one(load, content):
     assert load(content) == load(CLEAN)
 
@@ -58,13 +42,11 @@ def test_a_bad_manifest_is_refused_with_the_field_and_the_cause(document, messag
         ("kind: Kustomization", "only 'Kustomization'"),
         (f"{CLEAN}---\n{CLEAN}", "holds 2 Federations"),
         (CLEAN + "kind: Federation\n", "'kind' is given twice"),
-        ("a:\u00a01\nb: 2", "line 1 has a no-break space"),
-        ("spec:\n\trounds: 1", "indent with spaces"),
         (CLEAN.encode("latin-1"), "save the file as UTF-8"),
-        (CLEAN.replace("Zürich", ".nan"), "JSON cannot hold nan"),
-        ("a: " + "[" * 5000, "nests deeper"),
-        ("a: &a [*a]", "once aliases are expanded"),
-        ("#" * 2**22, "larger than the limit"),
+        ("a: [" + "1," * 200_000 + "not read [", "over 200000 values"),
+        ("".join(f"---\n- &a [{'1,' * 300}]\n- [{'*a,' * 300}]\n" for _ in range(3)), "over 200000 values"),
+        (CLEAN + "".join(f"k{n}: 1\n" for n in range(60)), "and 10 more"),
+        *BAD_FILES.values(),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
 )

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import yaml
 
 from fedkeel import limits
+from fedkeel.spec.extent import TooLarge, require_within_limits
 
 
 class DocumentError(ValueError):
@@ -31,6 +32,7 @@ _SCALARS = {
     "merge": "<<",
 }
 _TAG = "tag:yaml.org,2002:"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Loader(yaml.SafeLoader):
@@ -77,10 +79,13 @@ def read_documents(data: bytes) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise DocumentError(f"{line}not valid YAML: {error.problem}{_hint(error, _decode(data))}") from None
-    except DocumentError:
-        raise
+    except (DocumentError, TooLarge) as error:
+        raise DocumentError(str(error)) from None
     except (yaml.YAMLError, ValueError) as error:
         raise DocumentError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+    except (AttributeError, TypeError, IndexError):
+        # This is how PyYAML's constructors fail, as on `!!int [1]`.
+        raise DocumentError("not valid YAML: a value does not fit its !!tag; remove the tag") from None
 
 
 def _hint(error: yaml.MarkedYAMLError, text: str) -> str:
@@ -105,40 +110,25 @@ def _parse(text: str) -> list[Any]:
         # YAML 1.1 refuses some JSON, such as JSON indented with tabs.
         return [json.loads(text)]
     except json.JSONDecodeError:
-        loader, documents = _Loader(text), []
-    while loader.check_node():
-        node = loader.get_node()
-        _count_values(node)
-        documents.append(loader.construct_document(node))
-    return documents
-
-
-def _count_values(root: yaml.Node | None) -> None:
-    """Refuse aliases that multiply, or refer to themselves, before anything is built from them."""
-    pending, count = [root], 0
-    while pending:
-        node = pending.pop()
-        count += 1
-        if count + len(pending) > limits.MAX_MANIFEST_VALUES:
-            raise DocumentError(
-                f"it holds over {limits.MAX_MANIFEST_VALUES} values once aliases are expanded"
-            )
-        if isinstance(node, yaml.MappingNode):
-            pending += [value for _, value in node.value]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += node.value
+        require_within_limits(text)
+    return list(yaml.load_all(text, _Loader))
 
 
 def _to_json(value: Any, path: str, depth: int) -> Any:
     if depth > limits.MAX_MANIFEST_DEPTH:
         raise RecursionError
     if isinstance(value, dict):
-        keys = [key if isinstance(key, str) else json.dumps(_to_json(key, path, depth)) for key in value]
+        keys = [_to_key(_to_json(key, path, depth)) for key in value]
         return {k: _to_json(v, f"{path}.{k}", depth + 1) for k, v in zip(keys, value.values(), strict=True)}
     if isinstance(value, list):
         return [_to_json(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
     if isinstance(value, float) and math.isfinite(value):
         return int(value) if value.is_integer() and abs(value) < 2**63 else value
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, int) or (isinstance(value, str) and not _SURROGATE.search(value)):
         return value
-    raise DocumentError(f"{path.lstrip('.')}: JSON cannot hold {value!r:.40}; put it in quotes")
+    fix = "write the character itself, not its \\u escapes" if isinstance(value, str) else "put it in quotes"
+    raise DocumentError(f"{path.lstrip('.')}: JSON cannot hold {value!r:.40}; {fix}")
+
+
+def _to_key(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

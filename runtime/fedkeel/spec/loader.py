@@ -13,6 +13,8 @@ from fedkeel.spec.documents import DocumentError, read_documents
 from fedkeel.spec.fields import PATTERN_HINTS, Section
 from fedkeel.spec.schema import API_VERSION, KIND, Federation
 
+_PROBLEMS_SHOWN = 50
+
 
 class ManifestError(Exception):
     """The manifest is refused. The message has a line per problem."""
@@ -33,10 +35,19 @@ def load_federation(path: Path) -> Federation:
 
 def parse_federation(document: Mapping[str, Any]) -> Federation:
     try:
-        return Federation.model_validate(document)
+        federation = Federation.model_validate(document)
     except ValidationError as error:
-        lines = [f"{_path(problem['loc'])}: {_explain(problem)}" for problem in error.errors()]
+        lines = [f"{_path(p['loc']):.300}: {_explain(p)}" for p in error.errors()[:_PROBLEMS_SHOWN]]
+        if (more := error.error_count() - len(lines)) > 0:
+            lines.append(f"and {more} more")
         raise ManifestError("\n".join(lines)) from None
+    # This is the form in which the aggregator reads it, and in which the sites are sent their config.
+    if (size := len(federation.to_json().encode())) > limits.MAX_MANIFEST_BYTES:
+        raise ManifestError(
+            f"spec: as JSON it takes {size:,} bytes, and the limit is {limits.MAX_MANIFEST_BYTES:,}; "
+            "put paths in config, not data"
+        )
+    return federation
 
 
 def _choose(documents: list[Any]) -> dict[str, Any]:
