@@ -17,6 +17,7 @@ from fedkeel.aggregator.downloads import Download
 from fedkeel.aggregator.keeper import ModelKeeper
 from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.metrics import RunMetrics
+from fedkeel.aggregator.room import Room
 from fedkeel.aggregator.roster import Roster
 from fedkeel.aggregator.summary import summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
@@ -30,6 +31,8 @@ from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.status.live import RunStatus
+from fedkeel.storage.commits import StoredRun
+from fedkeel.storage.folder import is_disk_full
 from fedkeel.storage.records import StorageError
 from fedkeel.storage.sources import SourceError
 from fedkeel.tensors.key import AGGREGATOR, trained_key
@@ -49,6 +52,7 @@ class Coordinator:
         self.members = members(federation.spec)
         self.keeper = keeper
         self.roster = Roster()
+        self.room = Room(self.touch)
         self.metrics = RunMetrics(federation, self.roster.connected)
         self.machine = self._new_machine(None, "")
         self.download: Download | None = None
@@ -67,14 +71,17 @@ class Coordinator:
 
     async def resume(self) -> None:
         """Go on from the last commit, if there is one. A store that cannot be used fails the run."""
-        spec = self.federation.spec
         try:
-            run = await self._call(self.keeper.load)
+            if run := await self._call(self.keeper.load):
+                await self._go_on_from(run)
+            await self._call(self.keeper.export)
         except (StorageError, OSError) as error:
-            self.fail_on_storage(error)
-            return
-        if run is None:
-            return
+            # A run that has more to do waits for room in `work`, where status can say so.
+            if self.machine.ending or not is_disk_full(error):
+                self.fail_on_storage(error)
+
+    async def _go_on_from(self, run: StoredRun) -> None:
+        spec = self.federation.spec
         self.download = await self._call(lambda: self.keeper.encode(run.record))
         self.machine = self._new_machine(run.record.progress, self.download.model_id)
         self.metrics.show(run.record)
@@ -93,6 +100,7 @@ class Coordinator:
         """Carry out effects until cancelled. Raises Superseded if another aggregator has committed."""
         try:
             if not self.machine.ending:
+                await self._store(self.keeper.export)
                 await self._call(self.keeper.prepare)
                 await self._offer_initial_model()
             self._enqueue(self.machine.advance())
@@ -114,15 +122,19 @@ class Coordinator:
         await self._call(self.keeper.close)
         self._worker.shutdown()
 
-    def welcome(self, site: str, features: Collection[str]) -> None:
+    def welcome(self, site: str, features: Collection[str], is_new_process: bool) -> None:
+        if is_new_process:
+            self._ledger.restarted(site)
         if Kind.CONFIGURE in features:
             self._unconfigured.add(site)
         else:
             self._unconfigured.discard(site)
         self.touch()
 
-    def note_departure(self) -> None:
+    def note_departure(self, site: str) -> None:
         """The steps after the last round may pass over a site that is not connected."""
+        if site not in self.roster.present:
+            self._ledger.left(site, self.machine.orders_for(site))
         if self.machine.is_in_epilogue:
             self._enqueue(self.machine.advance())
         self.touch()
@@ -169,6 +181,7 @@ class Coordinator:
             self.roster.connected(),
             self._ledger,
             self._warnings,
+            self.room.lack,
         )
         return status.model_copy(
             update={
@@ -191,6 +204,7 @@ class Coordinator:
 
     def _enter(self, site: str, report: Report) -> None:
         self._ledger.enter(site, report)
+        self.room.found_for(site)
         self.metrics.count_task(report)
         # A failure may have called up another site.
         if self.machine.ending or report.outcome.failed:
@@ -211,6 +225,7 @@ class Coordinator:
         if self._step_id is not self.machine.step_id:
             self._step_id = self.machine.step_id
             self._stop_clock()
+            self.room.forget_updates()
             self._announce()
 
     def _new_machine(self, progress: Progress | None, model_id: str) -> RoundMachine:
@@ -251,7 +266,8 @@ class Coordinator:
                 self.download = await self._call(lambda: keeper.serve(owner, round))
                 self._enqueue(self.machine.serving(self.download.model_id))
             case Commit(progress):
-                record = await self._call(lambda: keeper.commit(progress, time.time()))
+                record = await self._store(lambda: keeper.commit(progress, time.time()))
+                await self._store(keeper.export)
                 if not progress.scored:
                     self.download = await self._call(lambda: keeper.encode(record))
                     log.info("Committed round %d of %d", progress.round, self.federation.spec.rounds)
@@ -274,6 +290,9 @@ class Coordinator:
             log.log(logging.INFO if ending.succeeded else logging.ERROR, "%s", ending.message)
         self.roster.wake_all()
         self.touch()
+
+    async def _store(self, function: Callable[[], T]) -> T:
+        return await self.room.wait_for(lambda: self._call(function))
 
     async def _call(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, function)

@@ -3,6 +3,7 @@
 The methods block, and are called from one worker thread. Only `is_sound` may be called from another.
 """
 
+import logging
 import threading
 from collections.abc import Mapping
 from functools import cached_property
@@ -28,6 +29,8 @@ from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout, is_optimizer_state
 from fedkeel.tensors.stored import StoredTensor
 
+log = logging.getLogger(__name__)
+
 _RESIDUALS = "download"
 _SITE_OPTIMIZER = "sites"
 """Stored apart from the model, so that a result file holds only what the learner can load."""
@@ -39,7 +42,9 @@ class ModelKeeper:
     ) -> None:
         self._spec = spec
         self._log = CommitLog(Folder(store))
-        self._results = export and ResultFolder(self._log.folder, export)
+        self._export = export
+        self._results: ResultFolder | None = None
+        self._record: CommitRecord | None = None
         self._scratch = scratch
         self._code = code
         self._state: dict[str, Any] = {}
@@ -67,9 +72,14 @@ class ModelKeeper:
             slots = self._state.pop(_SITE_OPTIMIZER, {})
             layout = Layout([*run.layout, *(Layout.of(slots, slots) if slots else ())])
             self._install(layout, run.record.progress.round, run.model | slots)
-        if self._results:
-            self._results.start(run)
+            self._record = run.record
+        self._results = ResultFolder(self._log.folder, self._export, run) if self._export else None
         return run
+
+    def export(self) -> None:
+        """Bring the result files up to the newest commit."""
+        if self._results:
+            self._results.update(self._record)
 
     def offer(self, url: str) -> Download:
         """Read the values of model 0, and hold them until a site has said how its learner lays them out."""
@@ -116,10 +126,8 @@ class ModelKeeper:
         layout, slots = self._known_layout().without_optimizer_state(), self._model(progress.round)
         model = {info.name: slots.pop(info.name) for info in layout}
         state = self._state | ({_SITE_OPTIMIZER: slots} if slots else {})
-        record = self._log.append(progress, self._spec, layout, model, now, state)
-        if self._results:
-            self._results.update(record)
-        return record
+        self._record = self._log.append(progress, self._spec, layout, model, now, state)
+        return self._record
 
     def encode(self, record: CommitRecord) -> Download:
         """Deltas are not stored, so after a restart the sites that lack the model get it whole."""
@@ -142,8 +150,12 @@ class ModelKeeper:
         return download
 
     def close(self) -> None:
-        if self._results:
-            self._results.detach()
+        try:
+            # The result files of a rival that has won are newer than ours.
+            if self._results and not self._log.is_superseded():
+                self._results.detach()
+        except OSError as error:
+            log.warning("The result files are still links into the store, so copy before editing: %s", error)
 
     def _install(self, layout: Layout, round: int, model: Mapping[str, Array]) -> None:
         self.layout, self._round = layout, round

@@ -15,6 +15,7 @@ class Session:
 
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     replaced: bool = False
+    is_new_process: bool = False
 
 
 class Roster:
@@ -37,12 +38,12 @@ class Roster:
     @contextmanager
     def session(self, site: str, instance: str) -> Iterator[Session]:
         seen = self._instances.setdefault(site, deque(maxlen=_REMEMBERED_INSTANCES))
-        if instance not in seen:
+        if is_new_process := instance not in seen:
             seen.append(instance)
         if earlier := self._sessions.get(site):
             earlier.replaced = True
             earlier.wake.set()
-        session = self._sessions[site] = Session()
+        session = self._sessions[site] = Session(is_new_process=is_new_process)
         try:
             yield session
         finally:

@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
+from fedkeel.aggregator import room
 from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.lanes import SECONDS_PER_CHUNK, Lanes, Pace
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.storage.folder import is_disk_full
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
@@ -26,12 +30,10 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode
 
-_CONCURRENT_TRANSFERS = 4
-"""In each direction, for models of more than one chunk. It bounds what gRPC buffers."""
 _CONCURRENT_DECODINGS = 2
 """One small chunk of lossy deltas may unfold to a whole model."""
-_CHUNK_TIMEOUT_SECONDS = 120
-"""A transfer that stalls for this long gives up its place; the site starts it again."""
+_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+"""Model 0 has no size to be held to, and a larger one than this could only fill the scratch folder."""
 _STATUS_INTERVAL_SECONDS = 0.1
 
 
@@ -39,8 +41,8 @@ class SiteService:
     def __init__(self, coordinator: Coordinator, staging: Staging) -> None:
         self._coordinator = coordinator
         self._staging = staging
-        self._uploads = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
-        self._downloads = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
+        self._uploads = Lanes()
+        self._downloads = Lanes()
         self._decodings = asyncio.Semaphore(_CONCURRENT_DECODINGS)
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -87,13 +89,15 @@ class SiteService:
         log.info("%s joined", site)
         try:
             with coordinator.roster.session(site, instance) as session:
-                coordinator.welcome(site, request.features)
+                coordinator.welcome(site, request.features, session.is_new_process)
                 if not coordinator.machine.ending:
                     await context.write(messages.write_directive(welcome))
                 while not (ending := coordinator.machine.ending):
                     session.wake.clear()
                     if session.replaced:
-                        await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
+                        await self._authorize(context)
+                        # A Join that was held up on a broken connection has come after this copy's next.
+                        await context.abort(Code.UNAVAILABLE, f"{site} has joined again")
                     assignment = messages.Assignment(coordinator.hand_out(site), coordinator.id)
                     await context.write(messages.write_directive(assignment))
                     await session.wake.wait()
@@ -102,37 +106,39 @@ class SiteService:
                 await context.write(messages.write_directive(stop))
         finally:
             log.info("%s left", site)
-            coordinator.note_departure()
+            coordinator.note_departure(site)
 
     async def _download(self, request: pb.DownloadRequest, context: Context) -> None:
-        await self._authorize(context)
+        site, _ = await self._authorize(context)
         download = self._coordinator.download
         if download is None or download.model_id != request.model_id:
             await context.abort(Code.NOT_FOUND, f"model {request.model_id!r:.40} is not the current one")
         contents = download.chunks_for(request.held_model_id)
-        async with self._downloads if len(contents) > 1 else contextlib.nullcontext(), _transfer(context):
+        place = self._downloads.large if len(contents) > 1 else contextlib.nullcontext()
+        async with _transfer(context), self._downloads.only_one_for(site) as pace, place:
             for content in contents:
                 # Counted first: the site's report may close the step before the write returns.
                 self._coordinator.transferred(bytes_down=len(content))
-                async with asyncio.timeout(_CHUNK_TIMEOUT_SECONDS):
+                async with pace.waiting():
                     await context.write(content)
+                pace.moved(len(content))
 
     async def _submit(self, _: AsyncIterator[bytes], context: Context) -> None:
         site, _instance = await self._authorize(context)
         coordinator, upload = self._coordinator, None
-        async with _transfer(context):
-            first = await self._read(context)
+        async with _transfer(context), self._uploads.only_one_for(site) as pace:
+            first = await self._read(context, pace)
             sent = messages.read_report(first.fields.report)
             report = screen(sent)
             if report.has_tensors and coordinator.machine.verdict(site, report.order) is Verdict.COUNTED:
                 try:
-                    upload = await self._receive(site, report, first, context)
+                    upload = await self._receive(site, report, first, context, pace)
                 except (TensorError, ProtocolError) as error:
                     report = screen(Report(report.order, Outcome.REFUSED, message=str(error)))
                 except TimeoutError:
                     raise
                 except OSError as error:
-                    coordinator.fail_on_storage(error)
+                    await self._give_up_storing(site, error.with_traceback(None), context)
         await self._authorize(context)
         verdict = coordinator.accept(site, report, upload)
         # The staging buffer should come free when the update is folded, not when this call ends.
@@ -140,8 +146,17 @@ class SiteService:
         refusal = report.message if report.outcome is not sent.outcome else ""
         await context.write(messages.write_receipt(messages.Receipt(verdict, coordinator.id, refusal)))
 
+    async def _give_up_storing(self, site: str, error: OSError, context: Context) -> None:
+        if not is_disk_full(error):
+            self._coordinator.fail_on_storage(error)
+            return
+        self._coordinator.room.lacking_for(site, error)
+        # The site sends it again as soon as this call ends.
+        await asyncio.sleep(room.RETRY_SECONDS)
+        await context.abort(Code.RESOURCE_EXHAUSTED, "the aggregator's disk is full")
+
     async def _receive(
-        self, site: str, report: Report, first: chunks.Chunk, context: Context
+        self, site: str, report: Report, first: chunks.Chunk, context: Context, pace: Pace
     ) -> tuple[Layout, list[StoredTensor]]:
         keeper = self._coordinator.keeper
         expected = keeper.layout
@@ -153,16 +168,17 @@ class SiteService:
             expected,
             self._staging.allocate,
             bases=keeper.db.get,
+            max_bytes=_MEMORY_BYTES,
             watch_values=True,
         )
         await self._feed(unpacker, first)
         if not unpacker.complete:
-            async with self._uploads:
+            async with self._uploads.large:
                 await context.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
                 while not unpacker.complete:
                     if self._coordinator.machine.verdict(site, report.order) is not Verdict.COUNTED:
                         raise ProtocolError("the upload is no longer wanted")
-                    await self._feed(unpacker, await self._read(context))
+                    await self._feed(unpacker, await self._read(context, pace))
         layout, tensors = unpacker.result()
         for tensor in tensors:
             if tensor.info.name in unpacker.non_finite and not keeper.is_sound(
@@ -181,12 +197,13 @@ class SiteService:
         async with self._decodings:
             await asyncio.to_thread(unpacker.feed, chunk)
 
-    async def _read(self, context: Context) -> chunks.Chunk:
-        async with asyncio.timeout(_CHUNK_TIMEOUT_SECONDS):
+    async def _read(self, context: Context, pace: Pace) -> chunks.Chunk:
+        async with pace.waiting():
             content = await context.read()
         if not isinstance(content, bytes):
             # A cut connection looks the same, so it does not cost the site an attempt.
             await context.abort(Code.DATA_LOSS, "the upload ended early, so it was not counted")
+        pace.moved(len(content))
         self._coordinator.transferred(bytes_up=len(content))
         return chunks.parse(content)
 
@@ -244,4 +261,5 @@ async def _transfer(context: Context) -> AsyncIterator[None]:
     except ProtocolError as error:
         await context.abort(Code.INVALID_ARGUMENT, str(error))
     except TimeoutError:
-        await context.abort(Code.DEADLINE_EXCEEDED, f"no chunk moved for {_CHUNK_TIMEOUT_SECONDS} s")
+        reason = f"the transfer moved under 1 MiB in {SECONDS_PER_CHUNK} s, or the site has begun another"
+        await context.abort(Code.DEADLINE_EXCEEDED, reason)

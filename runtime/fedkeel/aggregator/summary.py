@@ -18,6 +18,7 @@ def summarize(
     connected: Set[str],
     ledger: Ledger,
     warnings: Sequence[str],
+    lack_of_room: str | None,
 ) -> RunStatus:
     progress, problems, latest = machine.progress, ledger.problems(), ledger.latest
     scored = progress and progress.newest_scores
@@ -29,7 +30,9 @@ def summarize(
         phase, reason, message = "Succeeded" if ending.succeeded else "Failed", ending.reason, ending.message
     else:
         phase = "Running" if progress else "Pending"
-        reason, message = _describe_wait(machine, federation.spec.rounds, list(tasks), connected)
+        stuck = (f"room on the disk of {site}" for site in tasks if ledger.lacks_room(site))
+        lack = lack_of_room or next(stuck, None)
+        reason, message = _describe_wait(machine, federation.spec.rounds, list(tasks), connected, lack)
         if not progress and not tasks and federation.spec.initial_model:
             message = "Initial model: reading spec.initialModel.url"
         if short := machine.overdue_shortfall:
@@ -65,7 +68,7 @@ def summarize(
 
 
 def _describe_wait(
-    machine: RoundMachine, rounds: int, busy: Sequence[str], connected: Set[str]
+    machine: RoundMachine, rounds: int, busy: Sequence[str], connected: Set[str], lack: str | None
 ) -> tuple[str, str]:
     if (progress := machine.progress) is None:
         step = "Initial model"
@@ -73,6 +76,8 @@ def _describe_wait(
         step = "After the last round"
     else:
         step = f"Round {progress.round + 1} of {rounds}" if progress.round < rounds else "Closing evaluation"
+    if lack:
+        return "WaitingForStorage", f"{step}: waiting for {lack}; free some space, or enlarge the volume"
     if absent := [site for site in busy if site not in connected]:
         return "WaitingForSites", f"{step}: waiting for {_some(absent)} to connect"
     return "Training", f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"

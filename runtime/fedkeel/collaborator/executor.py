@@ -13,7 +13,7 @@ from fedkeel.collaborator.exchange import Build, Done, Run, SharedBuffer
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.parts import Parts
 from fedkeel.collaborator.results import BadResult
-from fedkeel.collaborator.state import SiteState, StateLost
+from fedkeel.collaborator.state import DiskFull, SiteState, StateLost
 from fedkeel.rounds.scoring import beats
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, task_seed
@@ -70,13 +70,10 @@ class Executor:
 
     def _run(self, order: Order, layout: Layout | None, signals: Signals) -> Done:
         _, parts = self._built()
-        received, folder = (
-            _model_in(self._inbox, layout) if layout else {},
-            Folder(self._build.source.state_dir),
-        )
+        received = _model_in(self._inbox, layout) if layout else {}
         if order.kind is Kind.TRAIN and self._settings.local_tensors:
             # The run goes on, so a whole model from an earlier end must not pass for this one's.
-            folder.delete(LAST)
+            Folder(self._build.source.state_dir).delete(LAST)
         match order.kind:
             case Kind.INITIALIZE:
                 return self._initialize(order, received)
@@ -89,7 +86,7 @@ class Executor:
                 return self._upload(order, best, Layout.of(best))
             case Kind.SAVE:
                 whole, label = parts.whole_model(received, self._local(order)), ("round", str(order.round))
-                folder.put(LAST, lambda path: write_tensors(path, whole, label))
+                self._state.put(LAST, lambda path: write_tensors(path, whole, label))
         return Done(Report(order, Outcome.OK))
 
     def _initialize(self, order: Order, offered: Model) -> Done:
@@ -215,6 +212,8 @@ def _guarded(order: Order, work: Callable[[], Done]) -> Done:
         report = Report(order, Outcome.UNSUPPORTED)
     except (BadResult, TensorError, UnsavableState) as error:
         report = Report(order, Outcome.REFUSED, message=str(error))
+    except DiskFull as error:
+        report = Report(order, Outcome.ABORTED, message=str(error))
     except (BadEntrypoint, StateLost) as error:
         report = Report(order, Outcome.EXCEPTION, message=str(error))
     except (Exception, SystemExit) as error:

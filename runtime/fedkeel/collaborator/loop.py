@@ -17,7 +17,7 @@ from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
-from fedkeel.rounds.tasks import Order, Outcome, Report
+from fedkeel.rounds.tasks import Order, Outcome, Report, Verdict
 from fedkeel.tensors.layout import Layout
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
 from fedkeel.transport.messages import Assignment, Stop, Welcome
@@ -26,6 +26,7 @@ from fedkeel.transport.site_client import SiteClient
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.2
+_ROOM_RETRY_SECONDS = 2
 _COMPLAIN_EVERY_SECONDS = 30
 
 
@@ -114,7 +115,8 @@ class _Site:
 
     async def _serve(self, build: Build, order: Order) -> None:
         started = asyncio.Event()
-        outcome = await first_finished(self._perform(build, order, started), self._until_withdrawn(order))
+        withdrawal = self._wait_while(lambda: order in self._assignment.orders)
+        outcome = await first_finished(self._perform(build, order, started), withdrawal)
         if outcome is None:
             self.log.info("Aborted %s: the aggregator no longer wants it", order)
             if started.is_set():
@@ -122,18 +124,26 @@ class _Site:
                 with contextlib.suppress(CallFailed):
                     await self._client.submit(Report(order, Outcome.ABORTED))
             return
-        report, tensors = outcome
+        (report, tensors), assignment = outcome, self._assignment
         receipt = await self._persist(lambda: self._client.submit(report, tensors))
-        self._answered.add((receipt.aggregator_id, order))
+        if report.lacks_room:
+            self.log.warning("Waiting to repeat %s: %s", order, report.message)
+            await asyncio.sleep(_ROOM_RETRY_SECONDS)
+            return
         if report.outcome.failed or receipt.refusal:
             self.log.error("Failed at %s: %s\n%s", order, receipt.refusal or report.message, report.traceback)
         elif report.outcome is Outcome.OK:
             self.log.info("Finished %s (%s): %s", order, receipt.verdict, dict(report.metrics))
         if (tuned := report.tuned) and tuned.outcome.failed:
             self.log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
+        if receipt.verdict is Verdict.LATE:
+            # A restarted aggregator may yet ask for it, so only the next assignment tells whether it is done.
+            await self._wait_while(lambda: self._assignment is assignment)
+        else:
+            self._answered.add((receipt.aggregator_id, order))
 
-    async def _until_withdrawn(self, order: Order) -> None:
-        while order in self._assignment.orders:
+    async def _wait_while(self, holds: Callable[[], bool]) -> None:
+        while holds():
             self._changed.clear()
             await self._changed.wait()
 

@@ -8,11 +8,12 @@ Each part has a folder: `rounds` for the learner's own state, `residuals`, `loca
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedkeel.storage.folder import Folder, try_link
+from fedkeel.rounds.tasks import DISK_FULL
+from fedkeel.storage.folder import Folder, is_disk_full, try_link
 from fedkeel.storage.state_files import read_state, write_state
 
 _FILE = re.compile(r"\w+/(\d+)\.safetensors.*")
@@ -20,6 +21,10 @@ _FILE = re.compile(r"\w+/(\d+)\.safetensors.*")
 
 class StateLost(Exception):
     """The state that a task names is not there."""
+
+
+class DiskFull(Exception):
+    """There is no room for the site's state."""
 
 
 class SiteState:
@@ -43,13 +48,22 @@ class SiteState:
         files = [(int(found[1]), found[0]) for found in map(_FILE.fullmatch, names) if found]
         spare = max((number for number, _ in files if number < committed_round), default=0)
         for number, name in files:
-            if number not in (committed_round, spare):
+            # Later rounds belong to a newer copy of this site, if this one has been frozen meanwhile.
+            if number < round and number not in (committed_round, spare):
                 self._folder.delete(name)
         if state is None and committed_round:
             old = self._folder.path(_name(part, committed_round))
-            self._folder.put(_name(part, round), lambda new: try_link(old, new) or shutil.copyfile(old, new))
+            self.put(_name(part, round), lambda new: try_link(old, new) or shutil.copyfile(old, new))
         else:
-            self._folder.put(_name(part, round), lambda path: write_state(path, state or {}))
+            self.put(_name(part, round), lambda path: write_state(path, state or {}))
+
+    def put(self, name: str, write: Callable[[Path], object]) -> None:
+        try:
+            self._folder.put(name, write)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            raise DiskFull(f"{DISK_FULL}: {self._folder.root} has no room for the site's state") from None
 
 
 def _name(part: str, round: int) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+DISK_FULL = "DiskFull"
+
 
 class Kind(StrEnum):
     CONFIGURE = "shareConfig"
@@ -44,7 +46,7 @@ class Outcome(StrEnum):
     REFUSED = "refused"
     """What the learner returned cannot be used."""
     ABORTED = "aborted"
-    """The site stopped the running task when it was no longer wanted."""
+    """The site stopped the running task when it was no longer wanted, or had no room for its state."""
     LATE = "late"
     """The round closed first. The aggregator records this; no site reports it."""
 
@@ -119,6 +121,11 @@ class Report:
     @property
     def has_tensors(self) -> bool:
         return self.outcome is Outcome.OK and self.order.kind in (Kind.INITIALIZE, Kind.TRAIN, Kind.SUBMIT)
+
+    @property
+    def lacks_room(self) -> bool:
+        """The site's disk is full. The task stays open at no cost of an attempt, and is done again."""
+        return self.outcome is Outcome.ABORTED and self.message.startswith(DISK_FULL)
 
 
 def task_seed(seed: int, round: int, site: str, kind: Kind) -> int:

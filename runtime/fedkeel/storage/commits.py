@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
-from fedkeel.storage.folder import Folder
+from fedkeel.storage.folder import DRAFT, Folder, is_disk_full
 from fedkeel.storage.records import CommitRecord, ModelFile, Setup, StorageError, model_crc32, seal, unseal
 from fedkeel.storage.state_files import read_state, write_state
 from fedkeel.storage.tensor_files import read_tensors, write_tensors
@@ -51,6 +51,7 @@ class CommitLog:
         self._head: CommitRecord | None = None
         self._fallback: CommitRecord | None = None
         self._setup_name: str | None = None
+        self._is_swept = False
 
     def open(self) -> StoredRun | None:
         """Load the newest whole commit, or None if the store is new. It writes nothing."""
@@ -59,6 +60,7 @@ class CommitLog:
         }
         if not names:
             return None
+        self.folder.settle(self.folder.path("commits"))
         self._next_number = max(names) + 1
         records: dict[int, CommitRecord] = {}
         damage: dict[int, str] = {}
@@ -86,26 +88,40 @@ class CommitLog:
         now: float,
         state: Mapping[str, Any] | None = None,
     ) -> CommitRecord:
-        head = self._head
+        """After an OSError nothing is committed, and the call may be repeated."""
+        head, stem = self._head, f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}"
         is_new_model = head is None or head.model.round != progress.round
-        file = head.model if head and not is_new_model else self._write_model(progress.round, layout, model)
-        known = {f.round: f for f in (head and head.best_model, head and head.model, file) if f}
-        record = CommitRecord(
-            time=now,
-            setup=self._write_setup(spec, layout),
-            model=file,
-            best_model=progress.best and known[progress.best.round],
-            state=head.state if head and not is_new_model else self._write_state(state),
-            progress=progress,
-        )
         try:
-            self.folder.create(f"commits/{self._next_number:08d}.json", seal(record))
-        except FileExistsError:
-            raise Superseded(f"another aggregator has committed to {self.folder.root}") from None
+            if head and not is_new_model:
+                file, state_name = head.model, head.state
+            else:
+                file = self._write_model(f"{stem}.safetensors", progress.round, layout, model)
+                state_name = self._write_state(f"{stem}.state.safetensors", state)
+            known = {f.round: f for f in (head and head.best_model, head and head.model, file) if f}
+            record = CommitRecord(
+                time=now,
+                setup=self._write_setup(spec, layout),
+                model=file,
+                best_model=progress.best and known[progress.best.round],
+                state=state_name,
+                progress=progress,
+            )
+            self.folder.create(self._next_record(), seal(record))
+        except OSError as error:
+            # A rival that has won also prunes our drafts, so losing may show as any error.
+            if self.is_superseded():
+                raise Superseded(f"another aggregator has committed to {self.folder.root}") from None
+            for name in self.folder.names("models") if is_disk_full(error) else ():
+                if name.startswith(stem) or name.endswith(DRAFT):
+                    self.folder.delete(name)
+            raise
         self._next_number += 1
         self._head, self._fallback = record, head if is_new_model else self._fallback
         self._prune()
         return record
+
+    def is_superseded(self) -> bool:
+        return self.folder.path(self._next_record()).exists()
 
     def read_best_model(self, layout: Layout) -> Model:
         if not (self._head and (file := self._head.best_model)):
@@ -114,6 +130,9 @@ class CommitLog:
             return self._read_model(file, layout)
         except _DAMAGE as error:
             raise StorageError(f"the best model is damaged ({error})") from None
+
+    def _next_record(self) -> str:
+        return f"commits/{self._next_number:08d}.json"
 
     def _read(self, name: str) -> object:
         try:
@@ -167,15 +186,13 @@ class CommitLog:
             raise ValueError(f"the checksum of {file.name} does not match")
         return {info.name: tensors[info.name] for info in layout}
 
-    def _write_model(self, round: int, layout: Layout, model: Mapping[str, Array]) -> ModelFile:
-        name = f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}.safetensors"
+    def _write_model(self, name: str, round: int, layout: Layout, model: Mapping[str, Array]) -> ModelFile:
         self.folder.put(name, lambda path: write_tensors(path, model, ("round", str(round))))
         return ModelFile(name=name, round=round, crc32=model_crc32(layout, model))
 
-    def _write_state(self, state: Mapping[str, Any] | None) -> str | None:
+    def _write_state(self, name: str, state: Mapping[str, Any] | None) -> str | None:
         if not state:
             return None
-        name = f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}.state.safetensors"
         self.folder.put(name, lambda path: write_state(path, state))
         return name
 
@@ -201,3 +218,9 @@ class CommitLog:
         for found in map(_MODEL.fullmatch, self.folder.names("models")):
             if found and int(found[1]) < self._next_number and found[0] not in needed:
                 self.folder.delete(found[0])
+        # Only a crash leaves these, and listing the records takes longer with every round.
+        if not self._is_swept:
+            self._is_swept = True
+            for name in self.folder.names("commits"):
+                if name.endswith(DRAFT) and name < self._next_record():
+                    self.folder.delete(name)

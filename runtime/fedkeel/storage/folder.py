@@ -1,12 +1,15 @@
 """Durable files in a folder, through the few operations that an object store has too."""
 
+import contextlib
 import errno
 import os
+import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+DRAFT = ".draft"
 
 
 class Folder:
@@ -14,6 +17,7 @@ class Folder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._settled: set[Path] = set()
 
     def path(self, name: str) -> Path:
         return self.root / name
@@ -31,24 +35,42 @@ class Folder:
         self._place(name, lambda draft: draft.write_bytes(content), _link_if_absent)
 
     def delete(self, name: str) -> None:
-        self.path(name).unlink(missing_ok=True)
+        if (path := self.path(name)).is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+    def settle(self, folder: Path) -> None:
+        """Make a folder and its names durable, since whoever made them may have died before doing so."""
+        for path in (folder, *folder.parents):
+            # A folder above ours may be unreadable, or on a file system that cannot be synced.
+            with contextlib.suppress(OSError):
+                _sync(path)
+        self._settled.add(folder)
 
     def _place(
         self, name: str, write: Callable[[Path], object], finish: Callable[[Path, Path], object]
     ) -> None:
         target = self.path(name)
-        if not target.parent.exists():
+        if target.parent not in self._settled or not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            _sync(target.parent.parent)
-        # The draft starts with the target's name, so that whatever prunes such files prunes a crash's drafts.
-        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.draft")
+            self.settle(target.parent)
+        # This starts with the target's name, so that whatever prunes such files prunes a crash's drafts.
+        # It is a folder because safetensors puts a temporary file of its own beside what it writes.
+        drafts = f"{name}.{uuid.uuid4().hex[:8]}{DRAFT}"
+        draft = self.path(drafts) / target.name
         try:
+            draft.parent.mkdir()
             write(draft)
             _sync(draft)
             finish(draft, target)
         finally:
-            draft.unlink(missing_ok=True)
+            self.delete(drafts)
         _sync(target.parent)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def try_link(source: Path, target: Path) -> bool:

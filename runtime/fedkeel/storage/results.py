@@ -38,42 +38,57 @@ def _matrix_bytes(record: CommitRecord) -> bytes | None:
 class ResultFolder:
     """Keeps the files current during a run, as hard links, which cost nothing per round."""
 
-    def __init__(self, store: Folder, folder: Path) -> None:
+    def __init__(self, store: Folder, folder: Path, run: StoredRun | None) -> None:
         self._store = store
         self._folder = folder
         self._draft = folder / ".result.draft"
         self._sources: dict[str, Path] = {}
-        self._last_round_written = -1
+        self._unwritten = list(run.history) if run else []
+        self._newest_line = self._unwritten[-1].round if self._unwritten else -1
+        self._history_bytes: int | None = None
 
-    def start(self, run: StoredRun | None) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._draft.unlink(missing_ok=True)
-        self._draft.write_bytes(_history_bytes(run.history if run else []))
-        self._draft.replace(self._folder / HISTORY)
-        if run:
-            self._last_round_written = run.history[-1].round if run.history else -1
-            self.update(run.record)
-
-    def update(self, record: CommitRecord) -> None:
-        for name, source in _model_paths(self._store, record).items():
-            if self._sources.get(name) != source:
-                self._place(name, source, link=True)
-                self._sources[name] = source
-        if matrix := _matrix_bytes(record):
-            self._draft.write_bytes(matrix)
-            self._draft.replace(self._folder / CROSS_SITE)
-        else:
-            (self._folder / CROSS_SITE).unlink(missing_ok=True)
-        line = record.progress.last_scored
-        if line and line.round > self._last_round_written:
+    def update(self, record: CommitRecord | None) -> None:
+        """After an OSError the call may be repeated."""
+        if self._history_bytes is None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._draft.unlink(missing_ok=True)
+        if record:
+            self._place_models(record)
+            if (line := record.progress.last_scored) and line.round > self._newest_line:
+                self._unwritten.append(line)
+                self._newest_line = line.round
+        content = _history_bytes(self._unwritten)
+        if self._history_bytes is None:
+            self._write(HISTORY, content)
+        elif content:
             with (self._folder / HISTORY).open("ab") as file:
-                file.write(_history_bytes([line]))
-            self._last_round_written = line.round
+                # A full disk may have left part of a line.
+                if file.tell() > self._history_bytes:
+                    file.truncate(self._history_bytes)
+                file.write(content)
+        self._history_bytes, self._unwritten = (self._history_bytes or 0) + len(content), []
 
     def detach(self) -> None:
         """Turn the links into copies, so that overwriting a result cannot harm the store."""
         for name, source in self._sources.items():
             self._place(name, source, link=False)
+
+    def _place_models(self, record: CommitRecord) -> None:
+        for name, source in _model_paths(self._store, record).items():
+            if self._sources.get(name) != source:
+                self._place(name, source, link=True)
+                self._sources[name] = source
+        if matrix := _matrix_bytes(record):
+            self._write(CROSS_SITE, matrix)
+        else:
+            (self._folder / CROSS_SITE).unlink(missing_ok=True)
+
+    def _write(self, name: str, content: bytes) -> None:
+        try:
+            self._draft.write_bytes(content)
+            self._draft.replace(self._folder / name)
+        finally:
+            self._draft.unlink(missing_ok=True)
 
     def _place(self, name: str, source: Path, *, link: bool) -> None:
         try:

@@ -15,19 +15,26 @@ from fedkeel.tensors.trees import flatten, rebuild
 def write_state(path: Path, state: Mapping[str, Any]) -> None:
     arrays: Model = {}
     tree = flatten(dict(state), arrays, "state")
-    write_tensors(
-        path, arrays, ("state", json.dumps({"format": FORMAT, "crc32": _crc32(tree, arrays), "tree": tree}))
-    )
+    label = {"format": FORMAT, "crc32": _crc32(tree, arrays), "headerCrc32": _header_crc32(arrays)}
+    write_tensors(path, arrays, ("state", json.dumps(label | {"tree": tree})))
 
 
 def read_state(path: Path) -> dict[str, Any]:
     """Raise ValueError if the file is damaged."""
     arrays, metadata = read_tensors(path)
-    match json.loads(metadata.get("state", "null")):
-        case {"crc32": crc32, "tree": tree} if crc32 == _crc32(tree, arrays):
+    header_crc32 = _header_crc32(arrays)
+    match label := json.loads(metadata.get("state", "null")):
+        # Earlier releases wrote no checksum of the header.
+        case {"crc32": crc32, "tree": tree} if (
+            crc32 == _crc32(tree, arrays) and label.get("headerCrc32", header_crc32) == header_crc32
+        ):
             state: dict[str, Any] = rebuild(tree, arrays)
             return state
     raise ValueError(f"the checksum of {path.name} does not match")
+
+
+def _header_crc32(arrays: Model) -> int:
+    return zlib.crc32(json.dumps(sorted((n, a.dtype.name, a.shape) for n, a in arrays.items())).encode())
 
 
 def _crc32(tree: Any, arrays: Model) -> int:

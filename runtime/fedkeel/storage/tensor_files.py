@@ -1,5 +1,7 @@
 """safetensors files, with the library's traps closed."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,6 +21,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, st
     try:
         save_file(contiguous, path, metadata=dict([label]))
     except SafetensorError as error:
+        # The library gives the system's error number only as text.
+        if found := re.search(r"os error (\d+)|code: (\d+)", str(error)):
+            number = int(found[1] or found[2])
+            raise OSError(number, os.strerror(number), str(path)) from None
         raise OSError(f"cannot write {path}: {error}") from None
     # Some releases of the library leave the file readable by its owner alone.
     if path.stat().st_mode != usual_mode:

@@ -24,6 +24,7 @@ from fedkeel.transport.messages import ProtocolError, write_report
 
 CHUNK_BYTES = 2**20
 _HEADERS_PER_CHUNK = 1000
+_MAX_LABEL_CHARS = 256
 _DATA_TAG = pb.Chunk.DATA_FIELD_NUMBER << 3 | 2
 _PADDING = np.zeros(ALIGNMENT, np.uint8)
 
@@ -70,9 +71,10 @@ class Unpacker:
     """Checks and decodes tensors as they arrive. Nothing is allocated until the headers have passed.
 
     `expected_key` gives the key that a tensor must have once decoded. With `expected_layout`, the
-    names, types and shapes must match it. Deltas are added to what `bases` finds. With `watch_values`,
-    `non_finite` names the tensors that hold NaN or infinity. `feed` raises neither for that nor for a
-    damaged payload, because gRPC loses an answer sent while the peer is still writing.
+    names, types and shapes must match it, and without, `max_bytes` bounds their size. Deltas are added to
+    what `bases` finds. With `watch_values`, `non_finite` names the tensors that hold NaN or infinity. `feed`
+    raises neither for that nor for a damaged payload, because gRPC loses an answer sent while the peer is
+    still writing.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class Unpacker:
         allocate: Callable[[int], Region],
         *,
         bases: Bases | None = None,
+        max_bytes: int | None = None,
         watch_values: bool,
     ) -> None:
         self._codec = codec
@@ -90,6 +93,7 @@ class Unpacker:
         self._expected_layout = expected_layout
         self._allocate = allocate
         self._bases = bases
+        self._max_bytes = max_bytes
         self._watch_values = watch_values
         self.non_finite: set[str] = set()
         self._count = 0
@@ -136,9 +140,14 @@ class Unpacker:
         if len(self._envelopes) + len(headers) > self._count:
             raise ProtocolError(f"there are more headers than the {self._count} announced")
         for header in headers:
+            if sum(map(len, header.tags)) + len(header.tags) + len(header.pipeline) > _MAX_LABEL_CHARS:
+                raise ProtocolError(f"the tags and pipeline of tensor {header.name!r:.80} are far too long")
             info = TensorInfo(header.name, header.dtype, tuple(header.shape), header.buffer)
             key = self._expected_key(info.name)._replace(tags=frozenset(header.tags))
             self._envelopes.append(Envelope(key, info, header.pipeline, header.payload_bytes))
+            # One more than the model has is enough to name a tensor that does not belong.
+            if self._expected_layout and len(self._envelopes) > len(self._expected_layout):
+                self._open_tensors()
         if len(self._envelopes) == self._count:
             self._open_tensors()
 
@@ -157,6 +166,11 @@ class Unpacker:
         layout = Layout(envelope.info for envelope in self._envelopes)
         if self._expected_layout:
             self._expected_layout.require_same(layout)
+        elif self._max_bytes is not None and layout.nbytes > self._max_bytes:
+            raise TensorError(
+                f"the model takes {layout.nbytes:,} bytes, and the aggregator's machine has "
+                f"{self._max_bytes:,} of memory; share fewer tensors, or use a larger machine"
+            )
         for envelope in self._envelopes:
             decoder = receiver(self._codec, envelope, self._expected_key(envelope.info.name), self._bases)
             offset = layout.offsets[envelope.info.name]

@@ -59,7 +59,9 @@ class Receipt:
 def write_directive(directive: Directive) -> pb.Directive:
     match directive:
         case Welcome(index, count, seed, config, settings):
-            welcome = pb.Welcome(index=index, count=count, seed=seed, config_json=json.dumps(config))
+            # In this form a config is no longer than its manifest, so it fits in a message.
+            text = json.dumps(config, ensure_ascii=False, separators=(",", ":"))
+            welcome = pb.Welcome(index=index, count=count, seed=seed, config_json=text)
             welcome.settings_json = settings.model_dump_json(by_alias=True, exclude_defaults=True)
             return pb.Directive(welcome=welcome)
         case Assignment(orders, aggregator_id):

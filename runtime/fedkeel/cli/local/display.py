@@ -91,6 +91,8 @@ class Display:
             for name, tasks in line.sites.items():
                 if "train" in tasks and tasks["train"].outcome != Outcome.OK:
                     self._missed.setdefault(name, {})[line.round] = tasks["train"].message
+        if status.reason == "WaitingForStorage":
+            self._warn_once(status.message)
         for site in status.collaborators.sites:
             if site.problem:
                 self._warn_once(f"{site.name} failed at {site.problem}")

@@ -26,7 +26,8 @@ def launch(
     """Return the command's exit code."""
     display = Display(federation, output)
     try:
-        with open_workspace(federation, code, output, metrics_port, workers) as workspace, display:
+        opened = open_workspace(federation, code, output, metrics_port, workers, display.warn)
+        with opened as workspace, display:
             if workers is None and len(workspace.sites) > _MANY_PROCESSES:
                 display.warn("Each site gets two processes. To use less memory, add --workers N.")
             if workspace.sites_per_process > 1 and federation.spec.participation.may_close_early:

@@ -45,6 +45,7 @@ async def _run_once(command: Command) -> int:
             stdout=log,
             stderr=log,
             start_new_session=True,
+            pass_fds=[command.lock],
         )
     try:
         return await process.wait()

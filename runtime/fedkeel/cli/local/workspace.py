@@ -6,7 +6,8 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -20,6 +21,7 @@ from fedkeel.storage.results import BEST, HISTORY, LAST
 
 _HOST = "127.0.0.1"
 _STORE = "store"
+_ORPHAN_SECONDS = 30
 
 
 class LaunchError(Exception):
@@ -32,6 +34,8 @@ class Command:
     arguments: list[str]
     environment: dict[str, str]
     log: Path
+    lock: int
+    """A descriptor that the process inherits, so that the folder stays locked until the last has ended."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,17 @@ class Workspace:
 
 @contextmanager
 def open_workspace(
-    federation: Federation, code: Path, output: Path, metrics_port: int | None, workers: int | None
+    federation: Federation,
+    code: Path,
+    output: Path,
+    metrics_port: int | None,
+    workers: int | None,
+    warn: Callable[[str], None],
 ) -> Iterator[Workspace]:
     """Lock the output folder, and issue certificates that last as long as this launch."""
     with ExitStack() as stack:
         _spare_other_results(output)
-        _lock(output, stack)
+        lock = _lock(output, stack, warn)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         (private / "federation.json").write_text(federation.to_json(), encoding="utf-8")
         now, output, sites = datetime.now(UTC), output.absolute(), list(members(federation.spec))
@@ -65,7 +74,7 @@ def open_workspace(
 
         def command(name: str, log: str, *arguments: object) -> Command:
             words = [sys.executable, "-P", "-m", "fedkeel", *map(str, arguments), "--exit-with-stdin"]
-            return Command(name, words, environment, output / "logs" / log)
+            return Command(name, words, environment, output / "logs" / log, lock)
 
         def host(number: int, hosted: list[str]) -> Command:
             name = f"site {hosted[0]}" if count == len(sites) else f"worker {number}"
@@ -103,21 +112,38 @@ def _spare_other_results(output: Path) -> None:
         )
 
 
-def _lock(output: Path, stack: ExitStack) -> None:
+def _lock(output: Path, stack: ExitStack, warn: Callable[[str], None]) -> int:
+    """One lock keeps out other launchers. The other is for the processes, which outlive a killed one."""
     try:
         for name in ("logs", _STORE):
             (output / name).mkdir(parents=True, exist_ok=True)
-        fcntl.flock(stack.enter_context((output / ".lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise LaunchError(
-            f"another fedkeel run is using {output}; stop it, or choose another --output"
-        ) from None
+        launcher, processes = (
+            stack.enter_context((output / name).open("a")).fileno() for name in (".lock", ".processes.lock")
+        )
+    except OSError as error:
+        raise LaunchError(f"cannot write to {output} ({error.strerror}); choose another --output") from None
+    if not _try_lock(launcher):
+        raise LaunchError(f"another fedkeel run is using {output}; stop it, or choose another --output")
+    give_up_at = time.monotonic() + _ORPHAN_SECONDS
+    if not _try_lock(processes):
+        warn(f"Waiting for the processes of an earlier run in {output} to end")
+    while not _try_lock(processes):
+        if time.monotonic() > give_up_at:
+            raise LaunchError(
+                f"processes of an earlier run still use {output}; "
+                f"end them (fuser {output / '.processes.lock'} lists them), or choose another --output"
+            )
+        time.sleep(0.05)
+    return processes
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         # Some network file systems have no locks. The store still lets only one aggregator commit.
-        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-            raise LaunchError(
-                f"cannot write to {output} ({error.strerror}); choose another --output"
-            ) from None
+        return error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP)
+    return True
 
 
 def _claim_port(port: int) -> int:
