@@ -10,6 +10,12 @@ from fedkeel.spec.loader import parse_federation
 from fedkeel.tensors.dtypes import DTYPE_NAMES, dtype_named
 
 ROOT = Path(__file__).parent.parent
+STATEFUL = {
+    "aggregation": {"optimizer": {"name": "Yogi", "learningRate": 0.1, "biasCorrection": True}},
+    "compression": {"upload": {"codec": "STC", "keep": 0.3}, "download": {"codec": "KC"}},
+    "learner": {"entrypoint": "learners:Stateful", "optimizerState": "ContinueLocal"},
+}
+"""Settings under which the aggregator and the sites both carry state, error feedback included."""
 
 
 def manifest(name="test", sites=("a", "b"), learner=None, **spec):

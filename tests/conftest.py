@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cluster", action="store_true", help="install the chart in KUBECONFIG's cluster and test it"
     )
+    parser.addoption("--heavy", action="store_true", help="run the tests that need 20 GB of memory too")
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,77 @@ class Noisy(Counter):
         return Result(model=trained, weight=1 + self.site.index, state={"momentum": momentum})
 
 
+class Stateful(Counter):
+    """Every kind of site state reaches its result. It fails in the rounds that `sitsOut` gives it."""
+
+    def __init__(self, site):
+        super().__init__(site)
+        self.centre = np.float32(10.0 ** (sum(site.name.encode()) % 3 - 1))
+
+    def initial_model(self):
+        w = np.linspace(-1, 1, self.config.get("size", 96), dtype=np.float32)
+        return {"w": w, "own": np.ones(2, np.float32), "steps": np.array(0)}
+
+    def initial_optimizer_state(self):
+        return {"w/velocity": np.zeros_like(self.initial_model()["w"])}
+
+    def train(self, model, task):
+        if task.round in self.config.get("sitsOut", {}).get(self.site.name, ()):
+            raise RuntimeError("sitting this round out")
+        if task.round == self.config.get("holdAt"):
+            self.hold(task)
+        if self.config.get("verbose"):
+            print(f"began round {task.round} at {time.time()}")
+        noise = np.random.default_rng(task.seed).standard_normal(model["w"].shape, np.float32)
+        velocity = 0.9 * task.optimizer_state.get("w/velocity", 0) + self.centre - model["w"] + noise
+        count = task.state.get("count", 0) + 1
+        w = model["w"] + 0.1 * velocity * model["own"][0] / count
+        return Result(
+            model={"w": w, "own": model["own"] + noise[:2] / 8, "steps": model["steps"] + 1},
+            weight=1 + float(self.centre),
+            metrics={"count": count},
+            state={"count": count},
+            optimizer_state={"w/velocity": velocity},
+        )
+
+    def evaluate(self, model, task):
+        return Result(metrics={"loss": np.abs(model["w"] * model["own"][1] - self.centre).max()})
+
+    def close(self):
+        pass
+
+
+class Awkward(Counter):
+    """Returns views, under names that other systems have taken for their own."""
+
+    def initial_model(self):
+        tied = np.arange(12, dtype=np.float32).reshape(3, 4)
+        names = ("a/b c", "aggregated", "é 模型", "model", "site:a", "delta")
+        return {**dict.fromkeys(names, tied), "t": tied.T, "slice": tied[::2, 1:], "empty": tied[:0]}
+
+    def train(self, model, task):
+        return Result(model={name: (tensor.T + 1).T[::-1][::-1] for name, tensor in model.items()})
+
+    def evaluate(self, model, task):
+        return Result()
+
+
+class Huge(Learner):
+    """`bytes` in one tensor, beside a small one. It works in place, to spare the machine's memory."""
+
+    def __init__(self, site):
+        self.site = site
+
+    def initial_model(self):
+        return {"big": np.zeros(self.site.config["bytes"] // 4, np.float32), "after": np.zeros(3)}
+
+    def train(self, model, task):
+        for tensor in model.values():
+            tensor += 1 + self.site.index
+            tensor[-1] += 1
+        return Result(model=model)
+
+
 class SlowToClose(Counter):
     def close(self):
         Path("closing").touch()
@@ -67,6 +138,9 @@ class Faulty(Counter):
                 raise SystemExit(3)
             case "segfault":
                 os.kill(os.getpid(), signal.SIGSEGV)
+            case "kill the site":
+                os.kill(os.getppid(), signal.SIGKILL)
+                os._exit(1)
             case "nan":
                 return Result(model={**model, "w": model["w"] * np.nan})
             case "once" if not (marker := self.site.cache_dir / "failed").exists():

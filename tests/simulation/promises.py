@@ -1,0 +1,117 @@
+"""The promises of docs/reliability.md, checked during a run and after it."""
+
+import json
+from dataclasses import dataclass
+
+from fedkeel.pki.credentials import OBSERVER_NAME
+from fedkeel.status.live import FINAL_PHASES, RunStatus
+from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
+from fedkeel.storage.tensor_files import read_tensors
+from fedkeel.transport import federation_pb2 as pb
+
+AGGREGATOR = "aggregator"
+
+
+class Broken(AssertionError):
+    def __init__(self, promise, how):
+        super().__init__(f"promise {promise} is broken: {how}")
+
+
+class Watch:
+    """Sees all that the aggregator says, and the store as a power cut would leave it."""
+
+    def __init__(self, folder, disk, faults, fail):
+        self._folder, self._disk, self._faults, self._fail = folder, disk, faults, fail
+        self._committed, self._published = -1, {}
+        self.status = None
+
+    def answered(self, certificate, message):
+        if certificate == "impostor":
+            self._fail(Broken(5, "a call with another's certificate was answered"))
+        elif isinstance(message, pb.Directive):
+            for order in message.assignment.orders:
+                if order.kind in ("train", "evaluate"):
+                    self._publish(order.round - (order.kind == "train"), f"a task for {certificate}")
+        elif certificate == OBSERVER_NAME:
+            self.status = RunStatus.model_validate_json(message.json)
+            if self.status.phase == "Running":
+                self._publish(self.status.round, "status")
+
+    def call_ended(self, certificate):
+        if certificate == OBSERVER_NAME:
+            self.status = None
+
+    def exported(self, path):
+        if path == self._folder / LAST:
+            self._publish(int(read_tensors(path)[1]["round"]), LAST)
+
+    def has_been_away(self, name):
+        status = self.status
+        if not status or status.phase in FINAL_PHASES:
+            return
+        self._faults.note("long absence", name)
+        site = next(site for site in status.collaborators.sites if site.name == name)
+        is_unnamed = site.task and status.reason != "WaitingForStorage" and name not in status.message
+        if site.connected or is_unnamed:
+            self._fail(Broken(6, f"{name} is long dead, and status says: {status.message}"))
+
+    def _publish(self, round, where):
+        if round < (before := self._published.get(where, -1)):
+            self._fail(Broken(2, f"{where} goes back to model {round}, after model {before}"))
+        if round > max(self._published.values(), default=-1):
+            self._faults.tell(f"model {round} is made known by {where}")
+        self._published[where] = round
+        if round > self._committed:
+            records = (self._folder / "store/commits").glob("*.json")
+            durable = [path for path in records if self._disk.is_durable(AGGREGATOR, path)]
+            rounds = [json.loads(path.read_text())["body"]["model"]["round"] for path in durable]
+            self._committed = max(rounds, default=-1)
+        if round > self._committed:
+            self._fail(Broken(2, f"{where} tells of model {round} before its commit"))
+
+
+@dataclass(frozen=True)
+class Results:
+    history: list
+    files: dict
+    """The bytes of every model, and of the cross-site matrix."""
+
+    @classmethod
+    def read(cls, folder):
+        paths = [folder / LAST, folder / BEST, *folder.glob(CROSS_SITE), *folder.glob(f"*/state/{LAST}")]
+        return cls(
+            [json.loads(line) for line in (folder / HISTORY).read_text().splitlines()],
+            {str(path.relative_to(folder)): path.read_bytes() for path in paths},
+        )
+
+    def missed_rounds(self):
+        """By site, the rounds that closed without it."""
+        missed = {}
+        for line in self.history:
+            for site, tasks in line["sites"].items():
+                if tasks.get("train", {}).get("outcome") in ("late", "aborted"):
+                    missed.setdefault(site, []).append(line["round"])
+        return missed
+
+
+def compare(found, expected, may_be_late):
+    """Which scores come late is up to the schedule, and so then is the choice of the best model."""
+    rounds = [line["round"] for line in found.history]
+    if rounds != [line["round"] for line in expected.history]:
+        raise Broken(2, f"the history has rounds {rounds}")
+    for line, other in zip(found.history, expected.history, strict=True):
+        if _updates(line, "weight") != _updates(other, "weight"):
+            raise Broken(3, f"round {line['round']} weighs {_updates(line, 'weight')}")
+        if _updates(line, "metrics") != _updates(other, "metrics"):
+            raise Broken(2, f"round {line['round']} started from other state: {_updates(line, 'metrics')}")
+    for name in [LAST] if may_be_late else sorted(expected.files.keys() | found.files.keys()):
+        if found.files.get(name) != expected.files.get(name):
+            raise Broken(1, f"{name} is not that of an undisturbed run")
+    for line, other in zip(found.history, expected.history, strict=True):
+        if not may_be_late and line["sites"] != other["sites"]:
+            raise Broken(2, f"round {line['round']} has other results: {line['sites']}")
+
+
+def _updates(line, field):
+    results = {site: tasks.get("train", {}) for site, tasks in line["sites"].items()}
+    return {site: result[field] for site, result in results.items() if result.get("outcome") == "ok"}

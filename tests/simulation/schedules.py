@@ -1,0 +1,50 @@
+"""A seed picks the settings and the faults. Its run is held to an undisturbed one."""
+
+import json
+import os
+import tempfile
+from functools import lru_cache
+from pathlib import Path
+
+from tests.builders import STATEFUL, federation
+from tests.simulation.faults import Faults
+from tests.simulation.promises import Broken, Results, compare
+from tests.simulation.world import World
+
+_SITES = ("north", "south", "west")
+_BASE = {**STATEFUL, "sites": _SITES, "rounds": 3}
+SETTINGS = (
+    _BASE,
+    _BASE | {"participation": {"deadlineSeconds": 4}},
+    _BASE | {"participation": {"sampleFraction": 0.7}, "evaluation": {"crossSite": True}, "rounds": 2},
+    _BASE
+    | {
+        "learner": STATEFUL["learner"] | {"optimizerState": "ContinueGlobal", "localTensors": ["own"]},
+        "aggregation": STATEFUL["aggregation"] | {"method": "Median"},
+    },
+)
+_IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+
+
+def simulate(faults, seed):
+    """Raise Broken, or whatever a process raised."""
+    options = SETTINGS[seed % len(SETTINGS)]
+    found = _run(options, faults)
+    if may_be_late := "deadlineSeconds" in options.get("participation", {}):
+        # The same sites report in the undisturbed run, because the others' learners fail.
+        learner = options["learner"] | {"config": {"sitsOut": found.missed_rounds()}, "maxAttempts": 1}
+        options = options | {"participation": {}, "learner": learner}
+    compare(found, undisturbed(json.dumps(options)), may_be_late)
+
+
+@lru_cache(1024)
+def undisturbed(options_json):
+    return _run(json.loads(options_json), Faults(None))
+
+
+def _run(options, faults):
+    with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder:
+        status = World(federation(**options), faults, Path(folder)).run()
+        if status.phase != "Succeeded":
+            raise Broken(2, f"the run failed: {status.message}")
+        return Results.read(Path(folder))

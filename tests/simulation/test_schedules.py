@@ -1,0 +1,45 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.builders import ROOT
+from tests.simulation import planted
+from tests.simulation.faults import Faults
+from tests.simulation.promises import Broken
+from tests.simulation.schedules import SETTINGS, simulate, undisturbed
+
+
+@pytest.mark.parametrize("first", range(0, 80, 20))
+def test_the_promises_hold(first):
+    for seed in range(first, first + 20):
+        print(f"python -m tests.simulation --replay {seed}")
+        simulate(Faults(seed), seed)
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    faults = Faults(0)
+    simulate(faults, 0)
+    command = [sys.executable, "-m", "tests.simulation", "--replay", "0"]
+    shown = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": "1"}, text=True)
+    assert shown.splitlines() == faults.trace
+    assert {"drop", "repeat", "aggregator crash", "site crash"} <= faults.struck.keys()
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"),
+    [
+        (planted.count_a_repeat_twice, "promise 3 is broken: round . weighs"),
+        (planted.advance_site_state_before_the_commit, "promise 1 is broken: last.safetensors is not"),
+        (planted.publish_before_the_commit, "promise 2 is broken: .* before its commit"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, finding):
+    undisturbed(json.dumps(SETTINGS[0]))
+    plant(monkeypatch)
+    with pytest.raises(Broken, match=finding):
+        for seed in range(0, 200, len(SETTINGS)):
+            simulate(Faults(seed), seed)
