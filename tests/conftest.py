@@ -7,7 +7,9 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.builders", "tests.cluster.kube")
+pytest.register_assert_rewrite(
+    "tests.builders", "tests.cluster.kube", "tests.faults.rig", "tests.faults.kills"
+)
 
 
 def pytest_addoption(parser):

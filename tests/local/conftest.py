@@ -34,6 +34,8 @@ class Project:
     def start(self, *arguments, **streams):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | streams
         environment = psutil.Process().environ() | {"FEDKEEL_TEST": self._mark, "TERM": "xterm"}
+        # A launcher that is killed cannot remove its temporary folder.
+        environment["TMPDIR"] = str(self.folder.parent)
         return subprocess.Popen(
             [*self.command, *arguments], cwd=self.folder, env=environment, text=True, **streams
         )
@@ -55,6 +57,11 @@ class Project:
                 if process.environ().get("FEDKEEL_TEST") == self._mark and word in (None, *process.cmdline()):
                     found.append(process)
         return found
+
+    def kill_all(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
 
     def wait_until_held(self, *sites):
         wait_until(lambda: all((self.folder / f"held-{site}").exists() for site in sites))
@@ -78,9 +85,8 @@ def new_project(tmp_path):
         return projects[-1]
 
     yield create
-    for process in (process for project in projects for process in project.processes()):
-        with suppress(psutil.Error):
-            process.kill()
+    for project in projects:
+        project.kill_all()
 
 
 @pytest.fixture

@@ -58,6 +58,7 @@ class World:
         self._network = Network(faults, self._watch.answered, self._watch.call_ended, self._fail)
         self._lives, self._all_lives = {}, []
         self._staging_bytes = faults.random.choice([0, 2**20])
+        self._chunk_bytes = 2**20 if faults.is_calm else faults.random.choice([128, 2**20])
 
     def run(self):
         """Return the last status, or raise Broken."""
@@ -70,7 +71,7 @@ class World:
                 patch.object(site_client, "open_channel", network.open_channel),
                 patch.object(observer, "open_channel", network.open_channel),
                 patch.object(site_loop, "LearnerHost", _Host),
-                patch.object(chunks, "CHUNK_BYTES", random.choice([128, chunks.CHUNK_BYTES])),
+                patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
                 patch.object(uuid, "uuid4", lambda: uuid.UUID(int=random.getrandbits(128))),
                 self._disk.installed(),
             ):

@@ -101,6 +101,24 @@ def test_server_state_is_committed_pruned_and_checked_with_its_model(tmp_path):
     assert (reopen(tmp_path).record.progress.round, reopen(tmp_path).state["m"][0]) == (2, 2)
 
 
+def test_no_altered_byte_of_the_newest_commit_goes_unnoticed(tmp_path):
+    log, model = CommitLog(Folder(tmp_path)), {"w": np.zeros((1, 2), np.float32)}
+    for round in range(2):
+        progress, state = Progress(line=HistoryLine(round=round)), {"m": np.full((1, 2), round, np.float32)}
+        record = log.append(progress, SPEC, Layout.of(model), model, 0, state)
+    for path in (tmp_path / name for name in ("commits/00000001.json", *record.file_names())):
+        whole = path.read_bytes()
+        altered = [whole[:n] + bytes([whole[n] ^ 1]) + whole[n + 1 :] for n in range(len(whole))]
+        for content in (*altered, whole.replace(b"F32", b"I32"), whole.replace(b"[1,2]", b"[2,1]")):
+            path.write_bytes(content)
+            run = reopen(tmp_path)
+            # Some bytes, such as those of a label, carry nothing that is read.
+            assert run.record == record or "fell back to round 0" in run.warnings[0]
+            assert_identical(run.model, model)
+            assert_identical(run.state, {"m": np.full((1, 2), run.record.progress.round, np.float32)})
+        path.write_bytes(whole)
+
+
 def test_a_newer_format_is_refused_rather_than_taken_for_damage(tmp_path):
     commit(CommitLog(Folder(tmp_path)), 0)
     (tmp_path / "commits/00000001.json").write_text(json.dumps({"format": 2}))

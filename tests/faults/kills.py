@@ -1,0 +1,112 @@
+"""Kills and freezes the processes of `fedkeel run` at random moments, and compares the results."""
+
+import argparse
+import random
+import shutil
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.builders import STATEFUL, wait_until
+from tests.local.conftest import Project
+
+_MARKS = {
+    "launcher": "run",
+    "aggregator": "aggregator",
+    "site": "collaborator",
+    "learner": "fedkeel.collaborator.worker",
+}
+_ROUNDS_PER_KILL = 4
+
+
+def prepared(folder, rounds):
+    # A learner's death costs an attempt, and the promises hold only while the same sites report.
+    learner = STATEFUL["learner"] | {"maxAttempts": 100, "config": {"size": 300_000}}
+    return Project(folder).write(**STATEFUL | {"learner": learner}, sites="abc", rounds=rounds)
+
+
+def results(project):
+    updates = [
+        (
+            line["round"],
+            line["train"],
+            line["evaluate"],
+            [t["outcome"] for s in line["sites"].values() for t in s.values()],
+        )
+        for line in project.history()
+    ]
+    models = [(project.output / f"{name}.safetensors").read_bytes() for name in ("last", "best")]
+    return updates, models
+
+
+def _commits(project):
+    return len(list(project.output.glob("store/commits/*.json")))
+
+
+def disturb(project, chance, kills):
+    """Run to the end, and return what was done to whom. Only signals that found their process count."""
+    struck = Counter()
+    with (project.folder / "launchers.log").open("a") as log:
+        launcher = project.start(stdout=log)
+        while (
+            launcher.poll() is None and sum(n for (what, _), n in struck.items() if what == "SIGKILL") < kills
+        ):
+            # Mostly within a round, once the run has recovered; otherwise while it is recovering.
+            if chance.random() < 0.75:
+                before = _commits(project)
+                wait_until(lambda: _commits(project) > before or launcher.poll() is not None)  # noqa: B023
+                time.sleep(chance.uniform(0, 0.15))
+            else:
+                time.sleep(chance.uniform(0, 1.5))
+            role = chance.choice(["launcher", "aggregator", "aggregator", "site", "site", "learner"])
+            with suppress(psutil.NoSuchProcess, IndexError):
+                victim = chance.choice(project.processes(_MARKS[role]))
+                if chance.random() < 0.3:
+                    victim.suspend()
+                    struck["SIGSTOP", role] += 1
+                    time.sleep(chance.uniform(0, 0.3))
+                    if chance.random() < 0.5:
+                        victim.resume()
+                        continue
+                victim.kill()
+                struck["SIGKILL", role] += 1
+                if role == "launcher":
+                    launcher.wait()
+                    launcher = project.start(stdout=log)
+    assert launcher.wait() == 0, (project.folder / "launchers.log").read_text()
+    return struck
+
+
+def trial(folder, kills, kills_per_run, seed):
+    rounds, chance, struck = _ROUNDS_PER_KILL * kills_per_run, random.Random(seed), Counter()
+    calm = prepared(folder / "calm", rounds)
+    calm.run()
+    expected, number = results(calm), 0
+    assert [line[0] for line in expected[0]] == list(range(rounds + 1))
+    while (left := kills - sum(n for (what, _), n in struck.items() if what == "SIGKILL")) > 0:
+        project = prepared(folder / f"disturbed-{(number := number + 1)}", rounds)
+        try:
+            struck += disturb(project, chance, min(left, kills_per_run))
+            assert results(project) == expected, f"{project.folder} differs from {calm.folder}"
+            wait_until(lambda: not project.processes())  # noqa: B023
+        finally:
+            project.kill_all()
+        assert len(list(project.output.glob("store/models/*"))) <= 6, "a crash has left files for good"
+    return struck, number
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m tests.faults.kills", description=__doc__)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0, help="fixes the choices, though not the timing")
+    options, started_at = parser.parse_args(), time.monotonic()
+    folder = Path(tempfile.mkdtemp(prefix="fedkeel-kills-"))
+    print(f"Working in {folder}, which is kept if a run differs")
+    struck, runs = trial(folder, options.kills, 20, options.seed)
+    shutil.rmtree(folder)
+    print(*(f"{count:4} {what} to the {role}" for (what, role), count in sorted(struck.items())), sep="\n")
+    print(f"All {runs} runs equal the undisturbed one, in {time.monotonic() - started_at:.0f} s")

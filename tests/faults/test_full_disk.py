@@ -1,0 +1,49 @@
+"""A small tmpfs in a mount namespace of the test's own, which the test fills and frees."""
+
+import contextlib
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.builders import STATEFUL, assert_identical
+
+_UNSHARE = ["unshare", "--map-root-user", "--mount"]
+pytestmark = pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode,
+    reason="needs a mount namespace",
+)
+
+
+@pytest.mark.parametrize(
+    ("small", "message"),
+    [
+        ("out/store", "Round 2 of 3: waiting for room to save the round (No space left on device)"),
+        ("out/sites/b", "Round 2 of 3: waiting for room on the disk of b"),
+        ("out", "Round 2 of 3: waiting for room on the disk of"),
+    ],
+    ids=["the store's", "a site's", "everyone's"],
+)
+def test_a_full_disk_is_waited_out_and_changes_nothing(project, small, message):
+    learner = STATEFUL["learner"] | {"config": {"size": 100_000, "holdAt": 2, "gate": str(project.folder)}}
+    project.write(**STATEFUL | {"learner": learner}, rounds=3)
+    (project.folder / small).mkdir(parents=True)
+    plain, script = project.command, f'mount -t tmpfs -o size=20m tmpfs {small} && "$@" && cp -r out kept'
+    project.command = [*_UNSHARE, "sh", "-c", script, "sh", *plain]
+    process = project.start()
+    project.wait_until_held("a", "b")
+    ballast = Path(f"/proc/{process.pid}/root{project.folder}", small, "ballast")
+    with contextlib.suppress(OSError):
+        ballast.write_bytes(bytes(20 * 2**20))
+    project.let_go()
+    assert any(message in line for line in process.stdout)
+    ballast.unlink()
+    project.finish(process)
+
+    project.output = project.folder / "kept"
+    found, history = project.model(), project.history()
+    project.command, project.output = plain, project.folder / "calm"
+    project.run(0, "--output", "calm")
+    assert_identical(found, project.model())
+    assert [line["sites"] for line in history] == [line["sites"] for line in project.history()]

@@ -1,0 +1,54 @@
+import math
+import signal
+
+from tests.faults.rig import until
+
+
+async def test_transfers_that_are_cut_midway_are_repeated_and_counted_once(rig):
+    rig.write({"size": 750_000}, compression={}).aggregator()
+    # Each is within a transfer of 3 MB: model 0 on its way up and down, an update, and a later model.
+    proxy = await rig.proxy(cuts=[("up", 2e6), ("down", 2e6), ("up", 1.5e6), ("down", 1e6), ("up", 4e6)])
+    rig.site("a", proxy.port)
+    rig.site("b")
+    await rig.assert_ends_as_if_undisturbed()
+    assert (proxy.cuts, proxy.connections) == ([], 6)
+
+
+async def test_an_upload_whose_acknowledgement_is_swallowed_is_repeated_and_counted_once(rig):
+    rig.write({"size": 3000}, compression={}).aggregator()
+    proxy = await rig.proxy(deaf_after_bytes=10_000)
+    rig.site("a")
+    rig.site("b", proxy.port)
+    await rig.status_when(lambda status: status.round == 1)
+    await until(lambda: proxy.swallowed_bytes)
+    proxy.deaf_after_bytes = math.inf
+    proxy.drop_all()
+    await rig.assert_ends_as_if_undisturbed()
+    assert "Finished training in round 1 (duplicate)" in rig.log("b")
+
+
+async def test_a_task_goes_on_while_a_proxy_drops_its_idle_connections(rig):
+    rig.write({"holdAt": 2, "verbose": True}, sites="a").aggregator()
+    proxy = await rig.proxy(idle_seconds=0.5)
+    rig.site("a", proxy.port)
+    await rig.held("a")
+    drops = proxy.idle_drops
+    await until(lambda: proxy.idle_drops >= drops + 3)
+    rig.let_go()
+    await rig.assert_ends_as_if_undisturbed()
+    assert rig.log("a").count("began round 2") == 1
+
+
+async def test_pings_keep_a_long_tasks_connection_open_and_find_a_frozen_site(rig):
+    """Finding the frozen one takes several of the proxy's timeouts, and several pings."""
+    rig.write({"holdAt": 2}).aggregator()
+    proxy = await rig.proxy(idle_seconds=10)
+    rig.site("a", proxy.port)
+    frozen = rig.site("b")
+    await rig.held("a", "b")
+    frozen.send_signal(signal.SIGSTOP)
+    await rig.status_when(lambda status: status.message == "Round 2 of 3: waiting for b to connect")
+    frozen.send_signal(signal.SIGCONT)
+    rig.let_go()
+    await rig.assert_ends_as_if_undisturbed()
+    assert (proxy.connections, "too_many_pings" in rig.log("a")) == (1, False)

@@ -1,0 +1,1 @@
+"""Feeds arbitrary bytes to the decoders of chunks and of every codec."""
