@@ -4,6 +4,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint local-test cluster-test cluster-demo cluster-tools generate bench
+.PHONY: simulate kills fuzz
 .NOTPARALLEL:
 
 demo: .venv/.demo
@@ -21,11 +22,11 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 local-test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --ignore tests/cluster
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/cluster
 
 # Runs against whatever KUBECONFIG names, and installs the chart there.
 cluster-test: .venv/.dev
-	$(BIN)/pytest --cluster --junit-xml build/cluster-tests.xml tests/cluster
+	$(BIN)/pytest --cluster --numprocesses 3 --dist worksteal --junit-xml build/cluster-tests.xml tests/cluster
 
 cluster-demo: .venv/.dev
 	tools/cluster available || tools/install-cluster-tools
@@ -41,6 +42,16 @@ generate: .venv/.dev build/protoc/.done
 
 bench: .venv/.dev build/flower/.done
 	$(BIN)/python benchmarks/compare.py --flower-python build/flower/bin/python
+
+simulate: .venv/.dev
+	$(BIN)/python -m tests.simulation --schedules 10000
+
+kills: .venv/.dev
+	$(BIN)/python -m tests.faults.kills --kills 200
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz -max_total_time=600
 
 .venv/.demo: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cluster", action="store_true", help="install the chart in KUBECONFIG's cluster and test it"
     )
-    parser.addoption("--heavy", action="store_true", help="run the tests that need 20 GB of memory too")
+    parser.addoption("--heavy", action="store_true", help="add the tests that need 20 GB or many minutes")
+
+
+def pytest_sessionstart(session):
+    """The chart is installed once, for all of xdist's workers."""
+    config = session.config
+    if config.getoption("--cluster") and not hasattr(config, "workerinput"):
+        from tests.cluster.kube import installed_chart
+
+        config.add_cleanup((stack := ExitStack()).close)
+        stack.enter_context(installed_chart())
 
 
 @pytest.fixture(scope="session")

@@ -72,6 +72,7 @@ class Stateful(Counter):
             self.hold(task)
         if self.config.get("verbose"):
             print(f"began round {task.round} at {time.time()}")
+        time.sleep(self.config.get("seconds", 0))
         noise = np.random.default_rng(task.seed).standard_normal(model["w"].shape, np.float32)
         velocity = 0.9 * task.optimizer_state.get("w/velocity", 0) + self.centre - model["w"] + noise
         count = task.state.get("count", 0) + 1

@@ -1,4 +1,4 @@
-"""Bounds on input, set well above real use. docs/manifest.md and docs/learners.md list them."""
+"""Bounds on input, set well above real use. docs/reliability.md lists them."""
 
 MAX_MANIFEST_BYTES = 3 * 2**20
 MAX_MANIFEST_DEPTH = 64

@@ -1,6 +1,9 @@
+import fcntl
+from pathlib import Path
+
 import pytest
 
-from tests.cluster.kube import installed_chart, restricted_namespace
+from tests.cluster.kube import SYSTEM, Namespace, restricted_namespace
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -8,8 +11,17 @@ def system(request):
     """The operator's namespace."""
     if not request.config.getoption("--cluster"):
         pytest.skip("needs a cluster: see docs/development.md")
-    with installed_chart() as namespace:
-        yield namespace
+    return Namespace(SYSTEM)
+
+
+@pytest.fixture(autouse=True)
+def turn(request):
+    """A test that disturbs the operator waits until it is alone, and the others queue behind it."""
+    with Path(__file__).open() as queue, Path(__file__).with_name("kube.py").open() as operator:
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        fcntl.flock(operator, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
 
 
 @pytest.fixture

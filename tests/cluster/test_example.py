@@ -39,4 +39,5 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     assert len(namespace.get("pods")) == 5
     created = namespace.get("federation", "digits")["metadata"]["creationTimestamp"]
     log = system.kubectl("logs", "deployment/fedkeel-test-operator", f"--since-time={created}").stdout
-    assert not [line for line in log.splitlines() if " ERROR " in line or " WARNING " in line]
+    ours = [line for line in log.splitlines() if namespace.name in line or "fedkeel-test-" not in line]
+    assert not [line for line in ours if " ERROR " in line or " WARNING " in line]

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from safetensors.numpy import load_file
 
 from tests.builders import manifest, wait_until
@@ -26,6 +27,7 @@ def let_go(namespace):
         call("kubectl", "exec", "-n", namespace.name, pod["metadata"]["name"], "--", "touch", "/tmp/go")
 
 
+@pytest.mark.alone
 def test_a_run_outlives_its_aggregators_pod_and_the_operator(system, namespace, tmp_path):
     namespace.federate(config=HELD, rounds=3)
     wait_until(lambda: namespace.status().get("message") == "Round 2 of 3: waiting for results from a, b")

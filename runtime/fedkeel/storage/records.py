@@ -1,4 +1,4 @@
-"""The stored format. docs/architecture.md describes it.
+"""The stored format. docs/reliability.md describes it.
 
 A field whose absence means what it meant before may be added. Any other change needs a new version and a
 migration.
