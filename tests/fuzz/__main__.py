@@ -14,5 +14,7 @@ corpus = Path(__file__).parents[2] / "build/fuzz-corpus"
 corpus.mkdir(parents=True, exist_ok=True)
 for number, seed in enumerate(seeds()):
     (corpus / f"seed-{number}").write_bytes(seed)
-atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", "-timeout=5", *sys.argv[1:]], decode)
+atheris.Setup(
+    [sys.argv[0], str(corpus), f"-artifact_prefix={findings}/", "-timeout=5", *sys.argv[1:]], decode
+)
 atheris.Fuzz()

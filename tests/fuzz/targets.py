@@ -4,6 +4,7 @@ The first byte of an input picks the codec, and the second what the rest is.
 """
 
 import contextlib
+import zlib
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def decode(data):
     codec, kind, rest = _CODECS[data[0] % len(_CODECS)], data[1] % (_FLOATS + 2), data[2:]
     with contextlib.suppress(TensorError, messages.ProtocolError):
         if kind < _FLOATS:
-            _unpack(codec, _LAYOUT, _with_payload(codec, kind, rest))
+            _unpack(codec, _LAYOUT, _with_payload(codec, kind, _deflated(rest)))
         else:
             _unpack(codec, _LAYOUT if kind == _UPDATE else None, rest.split(_SEPARATOR))
         return True
@@ -55,9 +56,22 @@ def seeds():
     for number, codec in enumerate(_CODECS):
         update = _encoded(codec)
         for kind in range(_FLOATS):
-            yield bytes([number, kind]) + update[kind].payload.tobytes()
+            payload = update[kind].payload.tobytes()
+            yield from (bytes([number, kind]) + form for form in (payload, *_inflated(payload)))
         yield bytes([number, _UPDATE]) + _SEPARATOR.join(chunks.pack(update, _REPORT))
     yield bytes([0, _FIRST_MODEL]) + _SEPARATOR.join(chunks.pack(_encoded(_CODECS[0]), _REPORT))
+
+
+def _deflated(content):
+    """What follows a separator is compressed here, because mutations never get past zlib's checksum."""
+    head, separator, tail = content.partition(_SEPARATOR)
+    return head + zlib.compress(tail) if separator else content
+
+
+def _inflated(payload):
+    for start in range(len(payload)):
+        with contextlib.suppress(zlib.error):
+            yield payload[:start] + _SEPARATOR + zlib.decompress(payload[start:])
 
 
 def _encoded(codec):
@@ -73,7 +87,7 @@ def _with_payload(codec, place, payload):
     """A well-formed upload in which one tensor has this payload, and the others travel whole."""
     tensors = list(_MODEL.values())
     payloads = [payload if n == place else tensor.tobytes() for n, tensor in enumerate(tensors)]
-    sizes = [len(payload) * (n == place and codec.is_lossy) for n in range(len(tensors))]
+    sizes = [len(payload) * (n == place and codec.is_lossy_for(info)) for n, info in enumerate(_LAYOUT)]
     data = b"".join(content + bytes(-len(content) % 8) for content in payloads)
     fields = {"report": messages.write_report(_REPORT), "tensor_count": len(tensors), "delta_bytes": sizes}
     return [pb.Chunk(**fields, data=data).SerializeToString()]
