@@ -23,7 +23,7 @@ def test_deleting_pods_and_the_operator_again_and_again_changes_nothing(request,
     for wave in range(waves):
         wait_for_progress(namespace, system)
         print(f"The sites joined within {seconds_to_join(namespace):.1f} s of the aggregator's listening")
-        site = f"--selector=fedkeel.io/site={'ab'[wave // 2 % 2]}"
+        site = f"--selector=fedkeel.io/site={'abba'[wave % 4]}"
         victims = [(namespace, AGGREGATOR), (namespace, site), (system, "--all")]
         for number, (place, pods) in enumerate(chance.sample(victims, 3)):
             done = place.kubectl("delete", "pods", pods, "--wait=false", *ABRUPT * (wave % 2))

@@ -1,6 +1,7 @@
 """The API server and the loader agree."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -46,7 +47,10 @@ def test_a_file_as_people_save_it_gives_the_same_values_on_both_sides(namespace,
 
 @pytest.mark.parametrize("name", BAD_FILES)
 def test_a_file_that_the_loader_refuses_kubectl_refuses(namespace, name):
-    assert namespace.apply(BAD_FILES[name][0], DRY_RUN, check=False).returncode == 1
+    error = namespace.apply(BAD_FILES[name][0], DRY_RUN, check=False).stderr
+    assert re.search(
+        "error (parsing|converting|validating)|too large|is invalid|unsupported value", error, re.I
+    )
 
 
 def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):

@@ -77,7 +77,7 @@ def disturb(project, chance, kills):
                 if role == "launcher":
                     launcher.wait()
                     launcher = project.start(stdout=log)
-    assert launcher.wait() == 0, (project.folder / "launchers.log").read_text()
+    assert launcher.wait(300) == 0, (project.folder / "launchers.log").read_text()
     return struck
 
 

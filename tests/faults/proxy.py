@@ -65,8 +65,10 @@ class Proxy:
                 if self._idle_seconds and not idle.expired():
                     idle.reschedule(asyncio.get_running_loop().time() + self._idle_seconds)
                 passed[direction] += len(piece)
+                if passed.get("is cut"):
+                    return
                 if self.cuts and self.cuts[0][0] == direction and passed[direction] > self.cuts[0][1]:
-                    del self.cuts[0]
+                    passed["is cut"] = self.cuts.pop(0)
                     return
                 if direction == "down" and passed["up"] > self.deaf_after_bytes:
                     self.swallowed_bytes += len(piece)

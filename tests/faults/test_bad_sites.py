@@ -132,6 +132,48 @@ async def test_a_trickle_loses_its_place(stage, monkeypatch):
     assert (await stage.a.send(order, MODEL)).verdict is Verdict.COUNTED
 
 
+async def test_a_download_that_is_not_read_gives_up_its_place_and_is_told_why(stage, monkeypatch):
+    monkeypatch.setattr(lanes, "_LARGE_TRANSFERS", 1)
+    await stage.start({"w": np.zeros(16 * CHUNK_BYTES, np.float32)})
+    request = pb.DownloadRequest(model_id=(await stage.a.order(Kind.TRAIN, 1)).model_id).SerializeToString()
+
+    async def download(site):
+        channel = await stage.stack.enter_async_context(open_channel(stage.address, stage.keys(site)))
+        call = channel.unary_stream("/fedkeel.v1.Aggregator/Download")(
+            request, metadata=[("fedkeel-site", site)]
+        )
+        await call.read()
+        return call
+
+    monkeypatch.setattr(lanes, "SECONDS_PER_CHUNK", 0.5)
+    stalled = await download("a")
+    await download("b")
+    with pytest.raises(grpc.aio.AioRpcError, match="moved under 1 MiB"):
+        while await stalled.read() is not grpc.aio.EOF:
+            pass
+
+
+async def test_only_four_large_uploads_run_at_once_and_a_replaced_copys_is_not_counted(stage):
+    await stage.start(MODEL, sites="abcde")
+    calls, instance = {}, stage.a.client._metadata
+    for name in "abcde":
+        site = stage.a if name == "a" else stage.site(name)
+        order = await site.order(Kind.TRAIN, 1)
+        channel = await stage.stack.enter_async_context(open_channel(stage.address, stage.keys(name)))
+        method = channel.stream_stream("/fedkeel.v1.Aggregator/Submit", None, pb.Receipt.FromString)
+        calls[name] = method(metadata=instance if name == "a" else [("fedkeel-site", name)])
+        await calls[name].write(opening(order))
+        if name != "e":
+            await calls[name].read()
+    fifth = asyncio.create_task(calls["e"].read())
+    await stage.site("a").order(Kind.TRAIN, 1)
+    assert not fifth.done()
+    for _ in range(4):
+        await calls["a"].write(chunk(data=bytes(CHUNK_BYTES)))
+    assert "a newer copy of a" in await calls["a"].details()
+    assert (await fifth).verdict == pb.Receipt.PROCEED
+
+
 async def test_a_first_model_that_could_never_fit_is_refused_by_its_header(stage):
     await stage.start()
     order = await stage.site("a").order(Kind.INITIALIZE, 0)
@@ -158,7 +200,8 @@ async def test_a_flood_leaves_the_aggregators_memory_bounded(rig):
     headers = (chunk(headers=[header(f"{n}-{i}".ljust(999)) for i in range(999)]) for n in itertools.count())
     await submit(channel, itertools.chain([chunk(order, tensor_count=99_999)], headers))
     order = await site.order(Kind.TRAIN, 1, 3)
-    download = channel.unary_stream("/fedkeel.v1.Aggregator/Download", pb.DownloadRequest.SerializeToString)
+    other = await rig.stack.enter_async_context(open_channel(address, rig.keys("a")))
+    download = other.unary_stream("/fedkeel.v1.Aggregator/Download", pb.DownloadRequest.SerializeToString)
     request = pb.DownloadRequest(model_id=order.model_id)
     unread = [download(request, metadata=[("fedkeel-site", "a")]) for _ in range(100)]
     stale = opening(Order(Kind.TRAIN, 9)) + large

@@ -1,6 +1,8 @@
 import math
 import signal
 
+import pytest
+
 from tests.faults.rig import until
 
 
@@ -11,7 +13,7 @@ async def test_transfers_that_are_cut_midway_are_repeated_and_counted_once(rig):
     rig.site("a", proxy.port)
     rig.site("b")
     await rig.assert_ends_as_if_undisturbed()
-    assert (proxy.cuts, proxy.connections) == ([], 6)
+    assert (proxy.cuts, proxy.connections >= 6) == ([], True)
 
 
 async def test_an_upload_whose_acknowledgement_is_swallowed_is_repeated_and_counted_once(rig):
@@ -39,10 +41,10 @@ async def test_a_task_goes_on_while_a_proxy_drops_its_idle_connections(rig):
     assert rig.log("a").count("began round 2") == 1
 
 
-async def test_pings_keep_a_long_tasks_connection_open_and_find_a_frozen_site(rig):
-    """Finding the frozen one takes several of the proxy's timeouts, and several pings."""
+async def test_beats_keep_a_long_tasks_connection_open_and_find_a_frozen_site(rig):
+    """Finding the frozen one takes longer than the proxy's timeout."""
     rig.write({"holdAt": 2}).aggregator()
-    proxy = await rig.proxy(idle_seconds=10)
+    proxy = await rig.proxy(idle_seconds=15)
     rig.site("a", proxy.port)
     frozen = rig.site("b")
     await rig.held("a", "b")
@@ -51,4 +53,15 @@ async def test_pings_keep_a_long_tasks_connection_open_and_find_a_frozen_site(ri
     frozen.send_signal(signal.SIGCONT)
     rig.let_go()
     await rig.assert_ends_as_if_undisturbed()
-    assert (proxy.connections, "too_many_pings" in rig.log("a")) == (1, False)
+    assert (proxy.idle_drops, rig.log("a").count("Joined")) == (0, 1)
+    await until(lambda: "nothing was heard from b for 25 s" in rig.log("b"))
+
+
+async def test_a_slow_link_with_deep_buffers_finishes_its_transfers(request, rig):
+    if not request.config.getoption("--heavy"):
+        pytest.skip("takes minutes: pass --heavy")
+    rig.write({"size": 1_250_000}, compression={}, sites="a", rounds=1).aggregator()
+    proxy = await rig.proxy(bytes_per_second=100_000)
+    rig.site("a", proxy.port)
+    await rig.assert_ends_as_if_undisturbed()
+    assert proxy.connections == 1

@@ -4,12 +4,14 @@ import gc
 import json
 import math
 import shutil
+import tracemalloc
 
 import numpy as np
 import psutil
 import pytest
 from safetensors import safe_open
 
+from fedkeel.rounds.tasks import Kind
 from tests.aggregation.playing import Rounds
 from tests.builders import ROOT, assert_identical
 from tests.learners import Awkward
@@ -63,20 +65,22 @@ def test_clipping_an_update_that_equals_the_model_divides_by_no_zero(project):
 
 
 async def test_nothing_but_the_history_piles_up_over_hundreds_of_rounds(stage):
-    await stage.start(
-        {"w": np.zeros(9)}, 0, sites="a", rounds=999, aggregation={"optimizer": {"name": "Yogi"}}
-    )
+    model, yogi = {"w": np.zeros(5000)}, {"optimizer": {"name": "Yogi"}}
+    await stage.start(model, 0, sites="a", rounds=999, aggregation=yogi)
+    stage.stack.callback(tracemalloc.stop)
     held = []
     for round in range(1, 251):
         await stage.a.evaluate(round - 1, loss=-round)
-        await stage.a.train(round, {"w": np.full(9, round, np.float64)})
+        await stage.a.train(round, {"w": model["w"] + round})
+        if round == 30:
+            tracemalloc.start()
         if round in (50, 250):
-            await stage.model_after(round)
+            await stage.a.order(Kind.TRAIN, round + 1)
             gc.collect()
             files = [path for path in stage.folder.rglob("*") if path.parent.name != "commits"]
-            held.append((len(files), psutil.Process().num_fds(), len(gc.get_objects())))
-    # Each look at the status leaves a connection open.
-    assert (np.subtract(held[1], held[0]) <= (0, 2, 199)).all(), held
+            held.append((len(files), psutil.Process().num_fds(), tracemalloc.get_traced_memory()[0]))
+    # pathlib interns the names of files, and Python's table of those may double once.
+    assert (np.subtract(held[1], held[0]) <= (0, 0, 100 * model["w"].nbytes)).all(), held
 
 
 def test_a_model_over_2_gb_in_one_tensor_travels_and_is_saved(request, project):

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from tests.simulation.clock import Died, Life
 
-_CALLS = ("mkdir", "link", "replace", "unlink", "rmdir", "fsync", "open")
+_CALLS = ("mkdir", "link", "replace", "unlink", "rmdir", "fsync", "open", "pwrite")
 
 
 class Disk:
@@ -36,7 +36,7 @@ class Disk:
     def is_durable(self, machine, path):
         path = str(path)
         is_new = any(f"{path}/".startswith(f"{name}/") for name in self._new_names[machine])
-        return not is_new and path not in self._unsynced[machine]
+        return not is_new and path in self._synced
 
     def cut_power(self, machine):
         self._cutting = True
@@ -59,6 +59,10 @@ class Disk:
             life = Life.current()
             if life is None or self._cutting:
                 return real(*arguments, **options)
+            if name == "pwrite":
+                if life.machine in self.full:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                return real(*arguments)
             if name == "open":
                 descriptor = real(*arguments, **options)
                 self._opened[descriptor] = str(arguments[0])

@@ -90,7 +90,9 @@ class Call:
         for pipe in (first,) if first else (self._up, self._down):
             pipe.blocked = True
         loop.call_later(notice(), self._down.arrived.put_nowait, (Code.UNAVAILABLE, "the connection broke"))
-        loop.call_later(notice(), self._stop_handler)
+        # A site that has died may not close its connection at all, and then only its silence tells.
+        is_silent = self._life.dead and self._network.faults.random.random() < 0.5
+        loop.call_later(140 if is_silent else notice(), self._stop_handler)
 
     def _maybe_repeat(self):
         faults = self._network.faults
@@ -127,6 +129,8 @@ class Call:
         try:
             if handler.stream_stream:
                 await handler.stream_stream(None, context)
+            elif handler.unary_unary:
+                await handler.unary_unary(handler.request_deserializer(await context.read()), context)
             else:
                 await handler.unary_stream(handler.request_deserializer(await context.read()), context)
             self._down.send((Code.OK, ""))

@@ -31,11 +31,11 @@ class Watch:
         elif isinstance(message, pb.Directive):
             for order in message.assignment.orders:
                 if order.kind in ("train", "evaluate"):
-                    self._publish(order.round - (order.kind == "train"), f"a task for {certificate}")
+                    self.publish(order.round - (order.kind == "train"), f"a task for {certificate}")
         elif certificate == OBSERVER_NAME:
             self.status = RunStatus.model_validate_json(message.json)
             if self.status.phase == "Running":
-                self._publish(self.status.round, "status")
+                self.publish(self.status.round, "status")
 
     def call_ended(self, certificate):
         if certificate == OBSERVER_NAME:
@@ -43,7 +43,7 @@ class Watch:
 
     def exported(self, path):
         if path == self._folder / LAST:
-            self._publish(int(read_tensors(path)[1]["round"]), LAST)
+            self.publish(int(read_tensors(path)[1]["round"]), LAST)
 
     def has_been_away(self, name):
         status = self.status
@@ -55,7 +55,7 @@ class Watch:
         if site.connected or is_unnamed:
             self._fail(Broken(6, f"{name} is long dead, and status says: {status.message}"))
 
-    def _publish(self, round, where):
+    def publish(self, round, where):
         if round < (before := self._published.get(where, -1)):
             self._fail(Broken(2, f"{where} goes back to model {round}, after model {before}"))
         if round > max(self._published.values(), default=-1):

@@ -14,9 +14,12 @@ from tests.simulation.schedules import SETTINGS, simulate, undisturbed
 
 @pytest.mark.parametrize("first", range(0, 80, 20))
 def test_the_promises_hold(first):
+    struck = set()
     for seed in range(first, first + 20):
         print(f"python -m tests.simulation --replay {seed}")
-        simulate(Faults(seed), seed)
+        simulate(faults := Faults(seed), seed)
+        struck |= faults.struck.keys()
+    assert {"drop", "repeat", "aggregator crash", "site crash", "power cut", "full disk"} <= struck
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -25,14 +28,14 @@ def test_a_seed_replays_exactly_in_another_process():
     command = [sys.executable, "-m", "tests.simulation", "--replay", "0"]
     shown = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONHASHSEED": "1"}, text=True)
     assert shown.splitlines() == faults.trace
-    assert {"drop", "repeat", "aggregator crash", "site crash"} <= faults.struck.keys()
+    assert faults.struck
 
 
 @pytest.mark.parametrize(
     ("plant", "finding"),
     [
         (planted.count_a_repeat_twice, "promise 3 is broken: round . weighs"),
-        (planted.advance_site_state_before_the_commit, "promise 1 is broken: last.safetensors is not"),
+        (planted.advance_site_state_before_the_commit, "promise 1 is broken: .*safetensors is not"),
         (planted.publish_before_the_commit, "promise 2 is broken: .* before its commit"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

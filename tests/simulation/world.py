@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from unittest.mock import patch
 
 from fedkeel.aggregator import server
+from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.collaborator import loop as site_loop
 from fedkeel.collaborator.exchange import LearnerSource, SharedBuffer
 from fedkeel.collaborator.executor import Executor, Signals
@@ -73,6 +74,10 @@ class World:
                 patch.object(site_loop, "LearnerHost", _Host),
                 patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
                 patch.object(uuid, "uuid4", lambda: uuid.UUID(int=random.getrandbits(128))),
+                patch.object(RunMetrics, "show", self._spy(RunMetrics.show, lambda r: r.progress.round)),
+                patch.object(
+                    RunMetrics, "count_round", self._spy(RunMetrics.count_round, lambda line: line.round)
+                ),
                 self._disk.installed(),
             ):
                 stack.enter_context(replacement)
@@ -80,6 +85,14 @@ class World:
             stack.callback(logging.disable, logging.NOTSET)
             runner = stack.enter_context(asyncio.Runner(loop_factory=lambda: VirtualLoop(self._faults.delay)))
             return runner.run(self._main())
+
+    def _spy(self, method, round_of):
+        def spied(metrics, value):
+            if not Life.current().dead:
+                self._watch.publish(round_of(value), "a metric")
+            method(metrics, value)
+
+        return spied
 
     async def _main(self):
         self._outcome = asyncio.get_running_loop().create_future()

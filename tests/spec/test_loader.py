@@ -46,6 +46,8 @@ def test_a_bad_manifest_is_refused_with_the_field_and_the_cause(document, messag
         ("a: [" + "1," * 200_000 + "not read [", "over 200000 values"),
         ("".join(f"---\n- &a [{'1,' * 300}]\n- [{'*a,' * 300}]\n" for _ in range(3)), "over 200000 values"),
         (CLEAN + "".join(f"k{n}: 1\n" for n in range(60)), "and 10 more"),
+        (CLEAN.replace("Zürich", r'"\UFFFFFFFF"'), "not valid YAML"),
+        (CLEAN.replace("Zürich", "0x" + "f" * 5000), "the number is too long"),
         *BAD_FILES.values(),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "bytes",

@@ -109,7 +109,8 @@ def test_no_altered_byte_of_the_newest_commit_goes_unnoticed(tmp_path):
     for path in (tmp_path / name for name in ("commits/00000001.json", *record.file_names())):
         whole = path.read_bytes()
         altered = [whole[:n] + bytes([whole[n] ^ 1]) + whole[n + 1 :] for n in range(len(whole))]
-        for content in (*altered, whole.replace(b"F32", b"I32"), whole.replace(b"[1,2]", b"[2,1]")):
+        swaps = {b"F32": b"I32", b"[1,2]": b"[2,1]", b'"format": 1': b'"format": 3'}
+        for content in (*altered, *(whole.replace(*swap) for swap in swaps.items())):
             path.write_bytes(content)
             run = reopen(tmp_path)
             # Some bytes, such as those of a label, carry nothing that is read.

@@ -77,7 +77,8 @@ class Coordinator:
             await self._call(self.keeper.export)
         except (StorageError, OSError) as error:
             # A run that has more to do waits for room in `work`, where status can say so.
-            if self.machine.ending or not is_disk_full(error):
+            ending = self.machine.ending
+            if ending.succeeded if ending else not is_disk_full(error):
                 self.fail_on_storage(error)
 
     async def _go_on_from(self, run: StoredRun) -> None:
@@ -216,7 +217,7 @@ class Coordinator:
     async def _offer_initial_model(self) -> None:
         spec = self.federation.spec
         if (source := spec.initial_model) and not self.machine.progress:
-            self.download = await self._call(lambda: self.keeper.offer(source.url))
+            self.download = await self._store(lambda: self.keeper.offer(source.url))
             self.machine = self._new_machine(None, self.download.model_id)
 
     def _enqueue(self, effects: list[Effect]) -> None:

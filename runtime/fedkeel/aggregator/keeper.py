@@ -78,7 +78,8 @@ class ModelKeeper:
 
     def export(self) -> None:
         """Bring the result files up to the newest commit."""
-        if self._results:
+        # The result files of a rival that has won are newer than ours.
+        if self._results and not self._log.is_superseded():
             self._results.update(self._record)
 
     def offer(self, url: str) -> Download:
@@ -151,7 +152,6 @@ class ModelKeeper:
 
     def close(self) -> None:
         try:
-            # The result files of a rival that has won are newer than ours.
             if self._results and not self._log.is_superseded():
                 self._results.detach()
         except OSError as error:

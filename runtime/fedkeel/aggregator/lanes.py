@@ -39,14 +39,14 @@ class Lanes:
         self._by_site: dict[str, asyncio.Timeout] = {}
 
     @contextlib.asynccontextmanager
-    async def only_one_for(self, site: str) -> AsyncIterator[Pace]:
+    async def only_one_for(self, site: str) -> AsyncIterator[None]:
         """A site makes one transfer at a time, so its next ends this one, with TimeoutError."""
         if (earlier := self._by_site.get(site)) and not earlier.expired():
             earlier.reschedule(asyncio.get_running_loop().time())
         async with asyncio.timeout(None) as ours:
             self._by_site[site] = ours
             try:
-                yield Pace()
+                yield
             finally:
                 if self._by_site.get(site) is ours:
                     del self._by_site[site]

@@ -42,8 +42,8 @@ class Ledger:
                 self._problems.pop((site, kind), None)
                 self._restarts.pop((site, kind), None)
 
-    def lacks_room(self, site: str) -> bool:
-        return site in self.latest and self.latest[site].lacks_room
+    def lacks_room(self, site: str, order: Order) -> bool:
+        return bool((report := self.latest.get(site)) and report.lacks_room and report.order == order)
 
     def problems(self) -> dict[str, Report]:
         """By site, a failure that no later task of its kind has made up for."""

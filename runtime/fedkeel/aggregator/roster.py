@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Iterator, KeysView
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 _REMEMBERED_INSTANCES = 16
@@ -16,6 +16,19 @@ class Session:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     replaced: bool = False
     is_new_process: bool = False
+    heard_at: float = field(default_factory=lambda: asyncio.get_running_loop().time())
+
+    async def until_woken(self, silence_seconds: float | None) -> bool:
+        """False if the site has been silent for that long first."""
+        while True:
+            heard_at = self.heard_at
+            if silence_seconds and asyncio.get_running_loop().time() > heard_at + silence_seconds:
+                return False
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(silence_seconds and heard_at + silence_seconds):
+                    return await self.wake.wait()
+            if self.heard_at == heard_at:
+                return False
 
 
 class Roster:
@@ -49,6 +62,10 @@ class Roster:
         finally:
             if self._sessions.get(site) is session:
                 del self._sessions[site]
+
+    def heard_from(self, site: str) -> None:
+        if session := self._sessions.get(site):
+            session.heard_at = asyncio.get_running_loop().time()
 
     def wake(self, site: str) -> None:
         if session := self._sessions.get(site):

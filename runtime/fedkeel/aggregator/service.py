@@ -5,7 +5,8 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
 
 import grpc
 
@@ -43,7 +44,7 @@ class SiteService:
         self._staging = staging
         self._uploads = Lanes()
         self._downloads = Lanes()
-        self._decodings = asyncio.Semaphore(_CONCURRENT_DECODINGS)
+        self._decoders = ThreadPoolExecutor(_CONCURRENT_DECODINGS, "decoder")
 
     def handler(self) -> grpc.GenericRpcHandler:
         return grpc.method_handlers_generic_handler(
@@ -58,6 +59,9 @@ class SiteService:
                 "Submit": grpc.stream_stream_rpc_method_handler(
                     self._submit, None, pb.Receipt.SerializeToString
                 ),
+                "Beat": grpc.unary_unary_rpc_method_handler(
+                    self._beat, pb.BeatRequest.FromString, pb.BeatReply.SerializeToString
+                ),
             },
         )
 
@@ -69,7 +73,12 @@ class SiteService:
             await _refuse(context, f"{site!r} is not in spec.collaborators of this federation")
         if self._coordinator.roster.is_outdated(site, instance):
             await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
+        self._coordinator.roster.heard_from(site)
         return site, instance
+
+    async def _beat(self, _: pb.BeatRequest, context: Context) -> pb.BeatReply:
+        await self._authorize(context)
+        return pb.BeatReply()
 
     async def _join(self, request: pb.JoinRequest, context: Context) -> None:
         site, instance = await self._authorize(context)
@@ -86,6 +95,7 @@ class SiteService:
             reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
             await context.abort(Code.UNIMPLEMENTED, reason)
         welcome = messages.Welcome(member.index, member.count, spec.seed, member.config, settings)
+        silence_seconds = messages.SILENCE_SECONDS if messages.BEAT in request.features else None
         log.info("%s joined", site)
         try:
             with coordinator.roster.session(site, instance) as session:
@@ -100,13 +110,18 @@ class SiteService:
                         await context.abort(Code.UNAVAILABLE, f"{site} has joined again")
                     assignment = messages.Assignment(coordinator.hand_out(site), coordinator.id)
                     await context.write(messages.write_directive(assignment))
-                    await session.wake.wait()
-                # The reason may quote another site's exception, which is not this site's business.
-                stop = messages.Stop("The run has succeeded" if ending.succeeded else "The run has failed")
-                await context.write(messages.write_directive(stop))
+                    if not await session.until_woken(silence_seconds):
+                        break
+                else:
+                    # The reason may quote another site's exception, which is not this site's business.
+                    stop = messages.Stop(f"The run has {'succeeded' if ending.succeeded else 'failed'}")
+                    await context.write(messages.write_directive(stop))
+                    return
         finally:
             log.info("%s left", site)
             coordinator.note_departure(site)
+        # Only now, because this may wait on the same dead connection.
+        await context.abort(Code.UNAVAILABLE, f"nothing was heard from {site} for {silence_seconds} s")
 
     async def _download(self, request: pb.DownloadRequest, context: Context) -> None:
         site, _ = await self._authorize(context)
@@ -115,30 +130,33 @@ class SiteService:
             await context.abort(Code.NOT_FOUND, f"model {request.model_id!r:.40} is not the current one")
         contents = download.chunks_for(request.held_model_id)
         place = self._downloads.large if len(contents) > 1 else contextlib.nullcontext()
-        async with _transfer(context), self._downloads.only_one_for(site) as pace, place:
+        async with _Transfer(context) as transfer, self._downloads.only_one_for(site), place:
             for content in contents:
                 # Counted first: the site's report may close the step before the write returns.
                 self._coordinator.transferred(bytes_down=len(content))
-                async with pace.waiting():
-                    await context.write(content)
-                pace.moved(len(content))
+                await transfer.write(content)
+                transfer.pace.moved(len(content))
 
     async def _submit(self, _: AsyncIterator[bytes], context: Context) -> None:
         site, _instance = await self._authorize(context)
-        coordinator, upload = self._coordinator, None
-        async with _transfer(context), self._uploads.only_one_for(site) as pace:
-            first = await self._read(context, pace)
+        coordinator, upload, no_room = self._coordinator, None, False
+        async with _Transfer(context) as transfer, self._uploads.only_one_for(site):
+            first = await self._read(site, transfer)
             sent = messages.read_report(first.fields.report)
             report = screen(sent)
             if report.has_tensors and coordinator.machine.verdict(site, report.order) is Verdict.COUNTED:
                 try:
-                    upload = await self._receive(site, report, first, context, pace)
+                    upload = await self._receive(site, report, first, transfer)
                 except (TensorError, ProtocolError) as error:
                     report = screen(Report(report.order, Outcome.REFUSED, message=str(error)))
                 except TimeoutError:
                     raise
                 except OSError as error:
-                    await self._give_up_storing(site, error.with_traceback(None), context)
+                    no_room = self._note_storage_error(site, error)
+        if no_room:
+            # The site sends it again as soon as this call ends.
+            await asyncio.sleep(room.RETRY_SECONDS)
+            await context.abort(Code.RESOURCE_EXHAUSTED, "the aggregator's disk is full")
         await self._authorize(context)
         verdict = coordinator.accept(site, report, upload)
         # The staging buffer should come free when the update is folded, not when this call ends.
@@ -146,17 +164,16 @@ class SiteService:
         refusal = report.message if report.outcome is not sent.outcome else ""
         await context.write(messages.write_receipt(messages.Receipt(verdict, coordinator.id, refusal)))
 
-    async def _give_up_storing(self, site: str, error: OSError, context: Context) -> None:
-        if not is_disk_full(error):
+    def _note_storage_error(self, site: str, error: OSError) -> bool:
+        """Whether the disk is only full."""
+        if is_full := is_disk_full(error):
+            self._coordinator.room.lacking_for(site, error)
+        else:
             self._coordinator.fail_on_storage(error)
-            return
-        self._coordinator.room.lacking_for(site, error)
-        # The site sends it again as soon as this call ends.
-        await asyncio.sleep(room.RETRY_SECONDS)
-        await context.abort(Code.RESOURCE_EXHAUSTED, "the aggregator's disk is full")
+        return is_full
 
     async def _receive(
-        self, site: str, report: Report, first: chunks.Chunk, context: Context, pace: Pace
+        self, site: str, report: Report, first: chunks.Chunk, transfer: "_Transfer"
     ) -> tuple[Layout, list[StoredTensor]]:
         keeper = self._coordinator.keeper
         expected = keeper.layout
@@ -174,11 +191,11 @@ class SiteService:
         await self._feed(unpacker, first)
         if not unpacker.complete:
             async with self._uploads.large:
-                await context.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
+                await transfer.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
                 while not unpacker.complete:
                     if self._coordinator.machine.verdict(site, report.order) is not Verdict.COUNTED:
                         raise ProtocolError("the upload is no longer wanted")
-                    await self._feed(unpacker, await self._read(context, pace))
+                    await self._feed(unpacker, await self._read(site, transfer))
         layout, tensors = unpacker.result()
         for tensor in tensors:
             if tensor.info.name in unpacker.non_finite and not keeper.is_sound(
@@ -194,16 +211,17 @@ class SiteService:
         if not self._coordinator.keeper.upload_codec.is_lossy:
             unpacker.feed(chunk)
             return
-        async with self._decodings:
-            await asyncio.to_thread(unpacker.feed, chunk)
+        await asyncio.get_running_loop().run_in_executor(self._decoders, unpacker.feed, chunk)
 
-    async def _read(self, context: Context, pace: Pace) -> chunks.Chunk:
+    async def _read(self, site: str, transfer: "_Transfer") -> chunks.Chunk:
+        context, pace = transfer.context, transfer.pace
         async with pace.waiting():
             content = await context.read()
         if not isinstance(content, bytes):
             # A cut connection looks the same, so it does not cost the site an attempt.
             await context.abort(Code.DATA_LOSS, "the upload ended early, so it was not counted")
         pace.moved(len(content))
+        self._coordinator.roster.heard_from(site)
         self._coordinator.transferred(bytes_up=len(content))
         return chunks.parse(content)
 
@@ -254,12 +272,34 @@ async def _refuse(context: Context, reason: str) -> None:
     await context.abort(Code.PERMISSION_DENIED, reason)
 
 
-@contextlib.asynccontextmanager
-async def _transfer(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except ProtocolError as error:
-        await context.abort(Code.INVALID_ARGUMENT, str(error))
-    except TimeoutError:
-        reason = f"the transfer moved under 1 MiB in {SECONDS_PER_CHUNK} s, or the site has begun another"
-        await context.abort(Code.DEADLINE_EXCEEDED, reason)
+class _Transfer:
+    """A call that moves tensors. It answers a broken or timed-out one with the reason."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.pace = Pace()
+        self._writing: asyncio.Future[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, ProtocolError):
+            await self.context.abort(Code.INVALID_ARGUMENT, str(error))
+        try:
+            if isinstance(error, TimeoutError):
+                # gRPC cannot end a call while a write is under way. Its place has been given up already.
+                if self._writing:
+                    await self._writing
+                reason = (
+                    f"the transfer moved under 1 MiB in {SECONDS_PER_CHUNK} s, or the site has begun another"
+                )
+                await self.context.abort(Code.DEADLINE_EXCEEDED, reason)
+        finally:
+            if self._writing:
+                self._writing.cancel()
+
+    async def write(self, message: object) -> None:
+        self._writing = asyncio.ensure_future(self.context.write(message))
+        async with self.pace.waiting():
+            await asyncio.shield(self._writing)

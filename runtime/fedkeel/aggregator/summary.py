@@ -30,7 +30,11 @@ def summarize(
         phase, reason, message = "Succeeded" if ending.succeeded else "Failed", ending.reason, ending.message
     else:
         phase = "Running" if progress else "Pending"
-        stuck = (f"room on the disk of {site}" for site in tasks if ledger.lacks_room(site))
+        stuck = (
+            f"room on the disk of {site}"
+            for site in tasks
+            if site in connected and ledger.lacks_room(site, tasks[site])
+        )
         lack = lack_of_room or next(stuck, None)
         reason, message = _describe_wait(machine, federation.spec.rounds, list(tasks), connected, lack)
         if not progress and not tasks and federation.spec.initial_model:

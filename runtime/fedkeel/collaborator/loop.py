@@ -138,7 +138,7 @@ class _Site:
             self.log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
         if receipt.verdict is Verdict.LATE:
             # A restarted aggregator may yet ask for it, so only the next assignment tells whether it is done.
-            await self._wait_while(lambda: self._assignment is assignment)
+            await self._wait_while(lambda: self._assignment is assignment and order in assignment.orders)
         else:
             self._answered.add((receipt.aggregator_id, order))
 

@@ -51,11 +51,22 @@ class SiteState:
             # Later rounds belong to a newer copy of this site, if this one has been frozen meanwhile.
             if number < round and number not in (committed_round, spare):
                 self._folder.delete(name)
-        if state is None and committed_round:
-            old = self._folder.path(_name(part, committed_round))
-            self.put(_name(part, round), lambda new: try_link(old, new) or shutil.copyfile(old, new))
-        else:
-            self.put(_name(part, round), lambda path: write_state(path, state or {}))
+        old = self._folder.path(_name(part, committed_round))
+
+        def write(path: Path) -> None:
+            if state is not None or not committed_round:
+                write_state(path, state or {})
+            elif not try_link(old, path):
+                shutil.copyfile(old, path)
+
+        try:
+            self.put(_name(part, round), write)
+        except DiskFull:
+            # An earlier try at this round must not take up the room that the next one needs.
+            for number, name in files:
+                if number == round:
+                    self._folder.delete(name)
+            self.put(_name(part, round), write)
 
     def put(self, name: str, write: Callable[[Path], object]) -> None:
         try:

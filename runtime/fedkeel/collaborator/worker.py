@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import io
 import os
 import queue
 import signal
@@ -10,7 +11,7 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from fedkeel.collaborator.exchange import (
     ABORT_GRACE_SECONDS,
@@ -26,6 +27,7 @@ from fedkeel.collaborator.exchange import (
 )
 from fedkeel.collaborator.executor import Executor, Signals
 from fedkeel.collaborator.turns import Turns
+from fedkeel.storage.folder import is_disk_full
 
 
 @dataclass
@@ -34,7 +36,23 @@ class _Work:
     abort: Abort | None = None
 
 
+class _Log(io.FileIO):
+    """A print that finds the disk full is dropped, rather than failing the learner's task."""
+
+    def write(self, content: Any, /) -> int:
+        try:
+            return super().write(content)
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            return len(content)
+
+
 def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Log(s.fileno(), "w", closefd=False), s.encoding, s.errors, write_through=True)
+        for s in (sys.stdout, sys.stderr)
+    )
     faulthandler.enable()
     # The collaborator decides when this process ends. SIG_IGN would pass on to the learner's children.
     signal.signal(signal.SIGINT, lambda *_: None)

@@ -32,6 +32,8 @@ _SCALARS = {
     "merge": "<<",
 }
 _TAG = "tag:yaml.org,2002:"
+_MAX_INTEGER_BITS = 14_000
+"""Python refuses to print a longer one."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -81,7 +83,7 @@ def read_documents(data: bytes) -> list[Any]:
         raise DocumentError(f"{line}not valid YAML: {error.problem}{_hint(error, _decode(data))}") from None
     except (DocumentError, TooLarge) as error:
         raise DocumentError(str(error)) from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise DocumentError(f"not valid YAML: {str(error).splitlines()[0]}") from None
     except (AttributeError, TypeError, IndexError):
         # This is how PyYAML's constructors fail, as on `!!int [1]`.
@@ -124,6 +126,8 @@ def _to_json(value: Any, path: str, depth: int) -> Any:
         return [_to_json(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
     if isinstance(value, float) and math.isfinite(value):
         return int(value) if value.is_integer() and abs(value) < 2**63 else value
+    if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
+        raise DocumentError(f"{path.lstrip('.')}: the number is too long; put it in quotes")
     if value is None or isinstance(value, int) or (isinstance(value, str) and not _SURROGATE.search(value)):
         return value
     fix = "write the character itself, not its \\u escapes" if isinstance(value, str) else "put it in quotes"

@@ -111,13 +111,14 @@ class CommitLog:
             # A rival that has won also prunes our drafts, so losing may show as any error.
             if self.is_superseded():
                 raise Superseded(f"another aggregator has committed to {self.folder.root}") from None
-            for name in self.folder.names("models") if is_disk_full(error) else ():
-                if name.startswith(stem) or name.endswith(DRAFT):
-                    self.folder.delete(name)
+            if is_disk_full(error):
+                # What a crash left under this number could keep the disk full for good. If it is a live
+                # rival's instead, that one's commit reads as damaged, and the one before is still there.
+                self._prune(self._next_number + 1)
             raise
         self._next_number += 1
         self._head, self._fallback = record, head if is_new_model else self._fallback
-        self._prune()
+        self._prune(self._next_number)
         return record
 
     def is_superseded(self) -> bool:
@@ -212,11 +213,11 @@ class CommitLog:
             self._setup_name = name
         return self._setup_name
 
-    def _prune(self) -> None:
+    def _prune(self, below: int) -> None:
         """Keep the models of this commit and of the round before. A later number belongs to a rival."""
         needed = {name for record in (self._head, self._fallback) if record for name in record.file_names()}
         for found in map(_MODEL.fullmatch, self.folder.names("models")):
-            if found and int(found[1]) < self._next_number and found[0] not in needed:
+            if found and int(found[1]) < below and found[0] not in needed:
                 self.folder.delete(found[0])
         # Only a crash leaves these, and listing the records takes longer with every round.
         if not self._is_swept:

@@ -61,12 +61,14 @@ def seal(record: Record) -> bytes:
 def unseal(content: bytes) -> Any:
     """Raise ValueError for damage. A newer format is not damage: falling back would discard its work."""
     match json.loads(content):
+        case {"format": version, "crc32": crc32, "body": body} if crc32 == _json_crc32(body):
+            # A later format has to put its number under its checksum, so this one's has been altered.
+            if version == 1:
+                return body
         case {"format": int(version)} if version > FORMAT:
             raise StorageError(
                 f"it has format {version} and this fedkeel reads up to {FORMAT}; use a newer fedkeel"
             )
-        case {"format": 1, "crc32": crc32, "body": body} if crc32 == _json_crc32(body):
-            return body
     raise ValueError("its checksum does not match")
 
 

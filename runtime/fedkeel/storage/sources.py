@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
+from fedkeel.storage.folder import is_disk_full
 from fedkeel.storage.tensor_files import read_tensors
 from fedkeel.tensors.dtypes import Model, TensorError, is_float, is_sound
 from fedkeel.tensors.layout import Layout
@@ -68,6 +69,8 @@ def _fetch(url: str, path: Path, stopping: threading.Event) -> Path:
                     file.write(piece)
             return path
         except (OSError, http.client.HTTPException, ValueError) as error:
+            if is_disk_full(error):
+                raise
             if isinstance(error, ValueError | http.client.InvalidURL):
                 raise SourceError("it is not a valid URL; write spaces and the like as %XX") from None
             is_refusal = isinstance(error, HTTPError) and error.code < 500 and error.code != 429

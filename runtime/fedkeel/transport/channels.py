@@ -8,16 +8,16 @@ import grpc
 from fedkeel.pki.credentials import Credentials
 
 _COMMON_OPTIONS = [
-    # Pings keep a proxy from dropping a connection during a long task, and find a dead peer. On a slow
-    # link the answer queues behind a transfer, so most of the time allowed goes to waiting for it.
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    # Pings keep a proxy from dropping a connection during a long task, and find a dead peer.
+    ("grpc.keepalive_time_ms", 20_000),
+    # This is also how long the kernel lets data go unacknowledged, which finds a machine that has gone.
+    ("grpc.keepalive_timeout_ms", 30_000),
+    # On a slow link a ping queues behind megabytes of a transfer. Beats find a dead site sooner.
+    ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _CLIENT_OPTIONS = [
     *_COMMON_OPTIONS,
-    # The aggregator's pings come first and put this off, so it acts only when they have stopped.
-    ("grpc.keepalive_time_ms", 8_000),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2_000),
     # Despite its name, this bounds a connection attempt, such as one to a Service not yet routed.
@@ -30,7 +30,8 @@ _CLIENT_OPTIONS = [
 ]
 _SERVER_OPTIONS = [
     *_COMMON_OPTIONS,
-    ("grpc.keepalive_time_ms", 5_000),
+    # A site needs three. Each call that is left open holds a chunk.
+    ("grpc.max_concurrent_streams", 32),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # Without this, two aggregators could share a port and no one would notice.
     ("grpc.so_reuseport", 0),

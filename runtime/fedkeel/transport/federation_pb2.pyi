@@ -163,6 +163,14 @@ class Receipt(_message.Message):
     refusal: str
     def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., aggregator_id: _Optional[str] = ..., refusal: _Optional[str] = ...) -> None: ...
 
+class BeatRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BeatReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class WatchRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -9,7 +9,10 @@ from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport import federation_pb2 as pb
 
 PROTOCOL_VERSION = 1
-FEATURES = (str(Kind.CONFIGURE), *SiteSettings.known_features())
+BEAT = "beat"
+BEAT_SECONDS = 8
+SILENCE_SECONDS = 25
+FEATURES = (str(Kind.CONFIGURE), BEAT, *SiteSettings.known_features())
 AGGREGATOR_SERVICE = "fedkeel.v1.Aggregator"
 CONTROL_SERVICE = "fedkeel.v1.Control"
 SITE_HEADER = "fedkeel-site"

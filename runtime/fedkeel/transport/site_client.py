@@ -30,6 +30,9 @@ class SiteClient:
             f"{_SERVICE}/Download", pb.DownloadRequest.SerializeToString
         )
         self._submit: Any = channel.stream_stream(f"{_SERVICE}/Submit", None, pb.Receipt.FromString)
+        self._beat: Any = channel.unary_unary(
+            f"{_SERVICE}/Beat", pb.BeatRequest.SerializeToString, pb.BeatReply.FromString
+        )
 
     async def close(self) -> None:
         await self._channel.close(None)
@@ -40,9 +43,24 @@ class SiteClient:
 
     async def join(self) -> AsyncIterator[messages.Directive]:
         request = pb.JoinRequest(protocol_version=messages.PROTOCOL_VERSION, features=messages.FEATURES)
-        with translated_errors():
-            async for directive in self._join(request, metadata=self._metadata):
-                yield messages.read_directive(directive)
+        beating = asyncio.create_task(self._keep_beating())
+        try:
+            with translated_errors():
+                async for directive in self._join(request, metadata=self._metadata):
+                    yield messages.read_directive(directive)
+        finally:
+            beating.cancel()
+
+    async def _keep_beating(self) -> None:
+        """No answer is waited for: it may queue behind a download, and an older aggregator has none."""
+        with contextlib.suppress(grpc.aio.UsageError):
+            await asyncio.sleep(messages.BEAT_SECONDS)
+            while True:
+                call = self._beat(pb.BeatRequest(), metadata=self._metadata)
+                try:
+                    await asyncio.sleep(messages.BEAT_SECONDS)
+                finally:
+                    call.cancel()
 
     async def download(self, model_id: str, unpacker: chunks.Unpacker, held_model_id: str = "") -> None:
         request = pb.DownloadRequest(model_id=model_id, held_model_id=held_model_id)

@@ -36,6 +36,9 @@ def launch(
     except LaunchError as error:
         display.fail(f"Error: {error}")
         return 1
+    except OSError as error:
+        display.fail(f"Error: cannot start the run's processes: {error}")
+        return 1
     if number or not display.status:
         display.warn("Stopped. Every completed round is saved, and the same command resumes the run.")
         return 128 + (number or signal.SIGINT)
