@@ -32,7 +32,7 @@ ARG PIP_NO_INDEX=0
 ARG PIP_EXTRA_INDEX_URL
 ARG TORCH_VERSION=2.13.0
 RUN --mount=type=bind,from=wheels,target=/wheels \
-    python /opt/build/requirements.py /opt/build/pyproject.toml torch examples >/opt/build/torch.txt \
+    python /opt/build/requirements.py /opt/build/pyproject.toml torch examples buckets >/opt/build/torch.txt \
     && pip install --no-cache-dir --find-links /wheels --requirement /opt/build/torch.txt "torch==${TORCH_VERSION}"
 COPY --from=wheel /dist /opt/build/dist
 RUN pip install --no-cache-dir --no-index --no-deps /opt/build/dist/*.whl
@@ -42,7 +42,7 @@ CMD ["fedkeel", "--help"]
 FROM base AS fedkeel
 ARG PIP_NO_INDEX=0
 RUN --mount=type=bind,from=wheels,target=/wheels \
-    python /opt/build/requirements.py /opt/build/pyproject.toml operator >/opt/build/operator.txt \
+    python /opt/build/requirements.py /opt/build/pyproject.toml operator buckets >/opt/build/operator.txt \
     && pip install --no-cache-dir --find-links /wheels --requirement /opt/build/operator.txt
 COPY --from=wheel /dist /opt/build/dist
 RUN pip install --no-cache-dir --no-index --no-deps /opt/build/dist/*.whl

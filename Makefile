@@ -60,7 +60,7 @@ fuzz: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install --quiet --editable '.[operator,flower,lora,dev]'
+	$(BIN)/pip install --quiet --editable '.[operator,buckets,flower,lora,dev]'
 	touch $@
 
 # Generated code refuses a protobuf older than its generator's, so this is the oldest that we support.

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -11,6 +12,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite(
     "tests.builders", "tests.cluster.kube", "tests.faults.rig", "tests.faults.kills"
 )
+# With no endpoint and no key, an S3 client would ask the machine's metadata service, and then Amazon.
+os.environ |= {
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_ACCESS_KEY_ID": "none",
+    "AWS_SECRET_ACCESS_KEY": "none",
+}
 
 
 def pytest_addoption(parser):

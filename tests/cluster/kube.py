@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from tests.builders import ROOT, manifest, wait_until
 
 SYSTEM = "fedkeel-test-system"
+RELEASE = "fedkeel-test"
 TIMEOUT = "--timeout=150s"
 
 
@@ -35,13 +36,16 @@ class Namespace:
         text = document if isinstance(document, str) else json.dumps(document)
         return self.kubectl("apply", "--filename=-", *flags, given=text, **options)
 
-    def federate(self, entrypoint="learners:Counter", config=None, learner=None, files=None, **options):
+    def federate(
+        self, entrypoint="learners:Counter", config=None, learner=None, files=None, image=None, **options
+    ):
         """Apply a Federation of tests/learners.py. They need only numpy, so the small image serves."""
         code = {"learners.py": (ROOT / "tests/learners.py").read_text()}
         content = {"metadata": {"name": "code"}, "data": code, "binaryData": files or {}}
         self.apply({"apiVersion": "v1", "kind": "ConfigMap", **content})
-        (operator,) = Namespace(SYSTEM).get("deployments")
-        image = operator["spec"]["template"]["spec"]["containers"][0]["image"]
+        if image is None:
+            (operator,) = Namespace(SYSTEM).get("deployments")
+            image = operator["spec"]["template"]["spec"]["containers"][0]["image"]
         defaults = {
             "entrypoint": entrypoint,
             "config": config or {},
@@ -78,27 +82,28 @@ def restricted_namespace(name=None):
         call("kubectl", "label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce=restricted")
         yield namespace
     finally:
-        call("kubectl", "delete", "namespace", namespace.name, f"--wait={name is not None}")
+        call(
+            "kubectl",
+            "delete",
+            "namespace",
+            namespace.name,
+            "--ignore-not-found",
+            f"--wait={name is not None}",
+        )
+
+
+def helm_install(*flags, chart="charts/fedkeel", namespace=SYSTEM):
+    """HELM_ARGS can name other images, for a cluster that pulls them from a registry."""
+    extra = shlex.split(os.environ.get("HELM_ARGS", ""))
+    usual = ("--reset-values", "--wait", TIMEOUT, "--set=lingerSeconds=5", f"--namespace={namespace}")
+    call("helm", "upgrade", "--install", RELEASE, chart, *usual, *extra, *flags)
 
 
 @contextmanager
 def installed_chart():
-    """HELM_ARGS can name other images, for a cluster that pulls them from a registry."""
-    with restricted_namespace(SYSTEM) as system:
-        extra = shlex.split(os.environ.get("HELM_ARGS", ""))
-        release = ("fedkeel-test", f"--namespace={SYSTEM}")
-        with ExitStack() as stack:
-            stack.callback(call, "helm", "uninstall", *release, check=False)
-            call(
-                "helm",
-                "install",
-                *release,
-                "charts/fedkeel",
-                "--wait",
-                TIMEOUT,
-                "--set=lingerSeconds=5",
-                *extra,
-            )
-            # Helm refuses a CRD of another release, so this one is ours. If left, it blocks an install.
-            stack.callback(call, "kubectl", "delete", "crd", "federations.fedkeel.io")
-            yield system
+    with restricted_namespace(SYSTEM) as system, ExitStack() as stack:
+        stack.callback(call, "helm", "uninstall", RELEASE, f"--namespace={SYSTEM}", check=False)
+        helm_install()
+        # Helm refuses a CRD of another release, so this one is ours. If left, it blocks an install.
+        stack.callback(call, "kubectl", "delete", "crd", "federations.fedkeel.io")
+        yield system

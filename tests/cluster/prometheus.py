@@ -1,9 +1,10 @@
-"""A real Prometheus that finds pods by their annotations.
+"""A real Prometheus that finds pods by their annotations, or as the chart's PodMonitors say.
 
 It runs outside the cluster and scrapes through `kubectl proxy`, so it needs no image and no route to pods.
 """
 
 import json
+import re
 import socket
 import subprocess
 import tempfile
@@ -12,7 +13,10 @@ import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import yaml
+
 from tests.builders import wait_until
+from tests.cluster.kube import RELEASE, SYSTEM, call
 
 _POD = "__meta_kubernetes_pod_"
 
@@ -33,7 +37,7 @@ class Prometheus:
 
 
 @contextmanager
-def running_prometheus(namespace):
+def running_prometheus(namespace, by_pod_monitors=False):
     with ExitStack() as stack:
 
         def start(*command, **streams):
@@ -47,7 +51,8 @@ def running_prometheus(namespace):
             .stdout.readline()
             .split()[-1]
         )
-        (folder / "config.json").write_text(json.dumps(_config(proxy, namespace)))
+        config = (_pod_monitors_config if by_pod_monitors else _config)(proxy, namespace)
+        (folder / "config.json").write_text(json.dumps(config))
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         flags = [f"--config.file={folder}/config.json", f"--storage.tsdb.path={folder}", "--log.level=error"]
@@ -55,6 +60,47 @@ def running_prometheus(namespace):
         prometheus = Prometheus(address)
         wait_until(prometheus.is_ready)
         yield prometheus
+
+
+def _pod_monitors_config(proxy, namespace):
+    """What the Prometheus Operator would make of them, which is not installed here."""
+    values = f"--set=monitoring.podMonitor.enabled=true,watchNamespaces={{{namespace}}}"
+    flags = (
+        "--kube-version=1.31.0",
+        f"--namespace={SYSTEM}",
+        "--show-only=templates/monitoring.yaml",
+        values,
+    )
+    jobs = []
+    for monitor in yaml.safe_load_all(call("helm", "template", RELEASE, "charts/fedkeel", *flags).stdout):
+        spec, (endpoint,) = monitor["spec"], monitor["spec"]["podMetricsEndpoints"]
+        wanted = {f"label_{re.sub(r'[^a-z]', '_', k)}": v for k, v in spec["selector"]["matchLabels"].items()}
+        wanted["container_port_name"] = endpoint["port"]
+        relabel = [
+            {"source_labels": [_POD + name], "regex": v, "action": "keep"} for name, v in wanted.items()
+        ]
+        relabel += [
+            {"source_labels": ["__meta_kubernetes_namespace"], "target_label": "namespace"},
+            {
+                "source_labels": ["namespace", f"{_POD}name", f"{_POD}container_port_number"],
+                "regex": "(.+);(.+);(.+)",
+                "replacement": "/api/v1/namespaces/$1/pods/$2:$3/proxy/metrics",
+                "target_label": "__metrics_path__",
+            },
+            {"replacement": proxy, "target_label": "__address__"},
+        ]
+        names = spec.get("namespaceSelector", {}).get("matchNames", [SYSTEM])
+        jobs.append(
+            {
+                "job_name": monitor["metadata"]["name"],
+                "honor_labels": endpoint.get("honorLabels", False),
+                "kubernetes_sd_configs": [
+                    {"role": "pod", "api_server": f"http://{proxy}", "namespaces": {"names": names}}
+                ],
+                "relabel_configs": relabel,
+            }
+        )
+    return {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
 
 
 def _config(proxy, namespace):

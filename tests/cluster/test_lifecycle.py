@@ -22,8 +22,10 @@ def uids(namespace, *query):
     return [found["metadata"]["uid"] for found in namespace.get(*query)]
 
 
-def let_go(namespace):
-    for pod in namespace.get("pods", SITES, "--field-selector=status.phase=Running"):
+def let_go(namespace, name="test"):
+    for pod in namespace.get(
+        "pods", f"{SITES},fedkeel.io/federation={name}", "--field-selector=status.phase=Running"
+    ):
         call("kubectl", "exec", "-n", namespace.name, pod["metadata"]["name"], "--", "touch", "/tmp/go")
 
 

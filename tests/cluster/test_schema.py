@@ -66,7 +66,10 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
     (tmp_path / "f.yaml").write_text(text)
     served = json.loads(namespace.apply(text, DRY_RUN, "--output=json").stdout)
     assert parse_federation(served).spec == load_federation(tmp_path / "f.yaml").spec
-    assert (served["spec"]["storage"], served["spec"]["learner"]["maxAttempts"]) == ({}, 3)
+    assert (served["spec"]["storage"], served["spec"]["learner"]["maxAttempts"]) == (
+        {"reclaimPolicy": "Retain"},
+        3,
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,7 +80,9 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
         ({"learner": {"learningRate": 1}}, "spec.learner.learningRate"),
         ({"collaborators": [{"name": "a", "config": {"x": 2}}]}, "spec.collaborators[0].config"),
         ({"aggregation": {"optimizer": {"name": "Yogi"}}}, "spec.aggregation"),
-        ({"storage": {"size": "1Ti"}}, "spec.storage"),
+        ({"storage": {"size": "1Ti"}}, "spec.storage.size"),
+        ({"storage": {"existingClaim": "other"}}, "spec.storage.existingClaim"),
+        ({"storage": {"reclaimPolicy": "Delete"}, "suspend": True, "ttlSecondsAfterFinished": 0}, None),
         ({"compression": {"upload": {"codec": "KC"}}}, "spec.compression"),
         ({"evaluation": {"patience": 3}}, "spec.evaluation.patience"),
         ({"initialModel": {"url": "start.safetensors"}}, "spec.initialModel"),
@@ -107,7 +112,7 @@ def test_kubectl_explains_a_field():
         ("get secrets", True),
         ("list secrets", False),
         ("patch secrets", False),
-        ("delete persistentvolumeclaims", False),
+        ("delete secrets", False),
         ("patch federations.fedkeel.io", False),
         ("create pods", False),
     ],
@@ -116,3 +121,13 @@ def test_the_operator_has_only_the_rights_it_needs(system, namespace, action, al
     operator = f"--as=system:serviceaccount:{system.name}:fedkeel-test-operator"
     answer = namespace.kubectl("auth", "can-i", *action.split(), operator, check=False).stdout
     assert answer.split()[0] == ("yes" if allowed else "no")
+
+
+@pytest.mark.parametrize(("role", "may_edit"), [("viewer", False), ("editor", True)])
+def test_a_viewer_may_follow_a_run_and_an_editor_may_start_one(namespace, role, may_edit):
+    namespace.kubectl("create", "rolebinding", role, f"--clusterrole=fedkeel-test-{role}", f"--user={role}")
+    wait_until(
+        lambda: "stored" in namespace.kubectl("get", "federations", f"--as={role}", check=False).stdout
+    )
+    assert (namespace.apply(manifest(), DRY_RUN, f"--as={role}", check=False).returncode == 0) == may_edit
+    assert namespace.kubectl("get", "secrets", f"--as={role}", check=False).returncode == 1

@@ -47,7 +47,7 @@ class Rig:
     def keys(self, name):
         return self._authority.issue_client(name, self._now)
 
-    def aggregator(self, port=None, log="aggregator"):
+    def aggregator(self, port=None, log="aggregator", store=None):
         arguments = [
             "f.json",
             "--credentials",
@@ -56,7 +56,12 @@ class Rig:
             f"127.0.0.1:{port or self.port}",
         ]
         return self._start(
-            log, "aggregator", *arguments, "--store", "store", "--export", ".", "--scratch", "."
+            log,
+            "aggregator",
+            *arguments,
+            *(("--store", store) if store else ("--store", "store", "--export", ".")),
+            "--scratch",
+            ".",
         )
 
     def site(self, name, port=None, log=None):

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -34,6 +35,7 @@ class Project:
     def start(self, *arguments, **streams):
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | streams
         environment = psutil.Process().environ() | {"FEDKEEL_TEST": self._mark, "TERM": "xterm"}
+        environment |= {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         # A launcher that is killed cannot remove its temporary folder.
         environment["TMPDIR"] = str(self.folder.parent)
         return subprocess.Popen(

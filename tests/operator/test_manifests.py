@@ -5,7 +5,9 @@ import pytest
 
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.loader import parse_federation
+from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.jobs import INPUTS_ANNOTATION, workloads
+from fedkeel_operator.manifests.reader import reader_pod
 from fedkeel_operator.manifests.status import Images
 from tests.builders import manifest
 
@@ -13,10 +15,13 @@ AUTHORITY = Authority.create(datetime.now(UTC))
 IMAGES = Images(aggregator="small", collaborator="torch")
 
 
-def build(name="test", generation=1, images=IMAGES, **options):
+def build(name="test", generation=1, images=IMAGES, chart=None, **options):
     meta = {"name": name, "namespace": "ns", "uid": "uid", "generation": generation}
     federation = parse_federation(manifest(**options) | {"metadata": meta})
-    return {workload.site: workload for workload in workloads(federation, AUTHORITY, images, 5)}
+    return {
+        workload.site: workload
+        for workload in workloads(federation, AUTHORITY, Defaults(images, 5, **(chart or {})), f"{name}/uid")
+    }
 
 
 def inputs(**options):
@@ -53,7 +58,7 @@ def test_templates_merge_by_name_with_the_sites_own_last():
         "template"
     ]
     (container,) = pod["spec"]["containers"]
-    assert container["env"][2:] == [{"name": "A", "value": "1"}, {"name": "B", "valueFrom": {}}]
+    assert container["env"][-2:] == [{"name": "A", "value": "1"}, {"name": "B", "valueFrom": {}}]
     assert (container["image"], sorted(container["resources"])) == ("torch", ["limits", "requests"])
     assert "readOnlyRootFilesystem" not in container["securityContext"]
     assert pod["metadata"]["labels"].items() >= {"team": "x", "fedkeel.io/site": "a"}.items()
@@ -77,6 +82,37 @@ def test_a_malformed_template_is_left_for_the_api_server_to_refuse(template):
         job["spec"]["template"]["spec"] == "x"
         or job["spec"]["template"]["spec"].items() >= template["spec"].items()
     )
+
+
+def test_the_charts_defaults_reach_every_pod_and_give_way_to_the_users():
+    chart = {
+        "pull_secrets": ("pull",),
+        "resources": {"collaborator": {"limits": {"memory": "1Gi", "cpu": 1}}},
+    }
+    large = {"spec": {"containers": [{"name": "collaborator", "resources": {"requests": {"memory": "8Gi"}}}]}}
+    found = build(chart=chart, sites=[{"name": "a", "podTemplate": large}])
+    pods = [*(w.job["spec"]["template"] for w in found.values()), reader_pod(found[None].mounted[1], None)]
+    assert [pod["spec"]["imagePullSecrets"] for pod in pods] == [[{"name": "pull"}]] * 3
+    assert pods[1]["spec"]["containers"][0]["resources"] == {
+        "requests": {"memory": "8Gi"},
+        "limits": {"cpu": 1},
+    }
+
+
+def test_the_aggregator_and_the_reader_of_a_bucket_share_one_identity():
+    own = {"podTemplate": {"spec": {"serviceAccountName": "writer"}}}
+    workload = build(storage={"url": "s3://bucket"}, aggregator=own)[None]
+    for pod in (workload.job["spec"]["template"], reader_pod(workload.mounted[1], None)):
+        assert (pod["spec"]["serviceAccountName"], "envFrom" in pod["spec"]["containers"][0]) == (
+            "writer",
+            False,
+        )
+        assert not [volume for volume in pod["spec"]["volumes"] if "persistentVolumeClaim" in volume]
+
+
+def test_an_older_aggregator_is_given_no_field_that_only_the_operator_knows():
+    newer = build(suspend=True, ttlSecondsAfterFinished=1, storage={"reclaimPolicy": "Delete"})
+    assert newer[None].mounted[0]["data"] == build()[None].mounted[0]["data"]
 
 
 def test_each_pod_mounts_one_secret_of_its_own_and_no_token():

@@ -37,17 +37,29 @@ def test_the_same_observation_changes_nothing():
 
 
 def test_a_failed_job_or_a_silent_aggregator_does_not_end_the_run():
-    for after in (
-        next_status(RUNNING, 1, seen(), Finding(JOB_FAILED, "a job failed"), LATER),
-        next_status(RUNNING, 1, None, None, LATER),
+    for after, true in (
+        (next_status(RUNNING, 1, seen(), Finding(JOB_FAILED, "a job failed"), LATER), ["Degraded"]),
+        (next_status(RUNNING, 1, None, None, LATER), []),
     ):
-        assert (after.phase, after.round, true_conditions(after)) == ("Running", 1, [])
+        assert (after.phase, after.round, true_conditions(after)) == ("Running", 1, true)
 
 
 def test_an_edit_reopens_a_finished_run():
     reopened = next_status(DONE, 2, None, None, LATER)
     assert (true_conditions(DONE), reopened.phase, true_conditions(reopened)) == (["Complete"], "Pending", [])
     assert ended_at(next_status(DONE, 2, seen("Succeeded", "RoundsCompleted"), None, LATER)) == LATER
+
+
+def test_a_trouble_is_told_once_though_its_details_change_and_only_degrades_a_run_that_goes_on():
+    status, events = RUNNING, []
+    for detail in ("not found", "backing off", "not found"):
+        found = [Finding("ImagePullFailed", f"Site b cannot pull the image x:1: {detail}")]
+        before, status = status, next_status(status, 1, seen(), None, NOW, found)
+        events += events_for(before, status, 9, found)
+    assert ([event.reason for event in events], true_conditions(status)) == (
+        ["ImagePullFailed"],
+        ["Ready", "Degraded"],
+    )
 
 
 def test_a_long_run_posts_few_events():

@@ -176,6 +176,13 @@ BAD_MANIFESTS = {
         "at most 256 sites",
     ),
     "unknown scheme": (manifest(initialModel={"url": "ftp://models/start"}), "use a path, or a URL"),
+    "two places": (manifest(storage={"size": "1Gi", "url": "s3://b"}), "spec.storage: give only one of"),
+    "deleting another's claim": (
+        manifest(storage={"existingClaim": "c", "reclaimPolicy": "Delete"}),
+        "only for a claim that fedkeel makes",
+    ),
+    "a folder as url": (manifest(storage={"url": "/data"}), "spec.storage.url: expected s3://"),
+    "negative ttl": (manifest(ttlSecondsAfterFinished=-1), "spec.ttlSecondsAfterFinished: expected greater"),
     "long name": (manifest(name="f" * 64), "metadata.name: String should have at most 63 characters"),
 }
 

@@ -15,7 +15,14 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes a list: the image's values, and the chart. */}}
+{{/* Takes a list: the image's values, and the root. A first part with a dot or a port is a registry. */}}
 {{- define "fedkeel.image" -}}
-{{ (first .).repository }}:{{ (first .).tag | default (last .).AppVersion }}
+{{- $image := first . }}
+{{- $repository := $image.repository }}
+{{- with (last .).Values.imageRegistry }}
+{{- $repository = printf "%s/%s" (trimSuffix "/" .) (regexReplaceAll "^(localhost|[^/]*[.:][^/]*)/" $repository "") }}
+{{- end }}
+{{- if $image.digest }}{{ $repository }}@{{ $image.digest }}
+{{- else }}{{ $repository }}:{{ $image.tag | default (last .).Chart.AppVersion }}
+{{- end }}
 {{- end }}

@@ -311,15 +311,17 @@ spec:
                 type: object
                 properties:
                   url:
-                    description: 'A safetensors file: an http(s) or file URL, or a path from the code''s folder.'
+                    description: 'A safetensors file: an http(s), s3, gs, az or file URL, or a path from the code.'
                     maxLength: 8192
                     minLength: 1
                     type: string
                 required:
                 - url
                 x-kubernetes-validations:
-                - message: use a path, or a URL that starts with one of file://, http://, https://
-                  rule: '!self.url.contains(''://'') || [''file://'', ''http://'', ''https://''].exists(s, self.url.startsWith(s))'
+                - message: use a path, or a URL that starts with one of file://, http://, https://, s3://, gs://,
+                    az://
+                  rule: '!self.url.contains(''://'') || [''file://'', ''http://'', ''https://'', ''s3://'', ''gs://'',
+                    ''az://''].exists(s, self.url.startsWith(s))'
               aggregation:
                 description: How updates become the next model.
                 type: object
@@ -746,7 +748,7 @@ spec:
                   locallyTuned: false
                   crossSite: false
               storage:
-                description: The claim that holds the results. It outlives the Federation.
+                description: Where the results are. They outlive the Federation.
                 type: object
                 properties:
                   storageClassName:
@@ -759,7 +761,62 @@ spec:
                     pattern: ^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$
                     type: string
                     description: 'Allow for five copies of the model. Default: 10Gi.'
-                default: {}
+                  reclaimPolicy:
+                    description: Whether the results claim and the sites' claims go with the Federation.
+                    enum:
+                    - Retain
+                    - Delete
+                    type: string
+                    default: Retain
+                  existingClaim:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: A claim to use instead of a new one. If it holds an earlier run, that run goes
+                      on.
+                  url:
+                    maxLength: 512
+                    pattern: ^(s3|gs|az)://[a-z0-9][-a-z0-9._]*(/[A-Za-z0-9_=][-A-Za-z0-9_.=]*)*/?$
+                    type: string
+                    description: An s3://, gs:// or az:// prefix, instead of a claim. NAME-UID is added to it.
+                  secretName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: 'A Secret whose keys, such as AWS_ACCESS_KEY_ID, become the aggregator''s environment,
+                      for url and initialModel.url. Default: the pod''s own identity.'
+                x-kubernetes-validations:
+                - message: 'give only one of: size and storageClassName, existingClaim, or url'
+                  rule: '[has(self.size) || has(self.storageClassName), has(self.existingClaim), has(self.url)].filter(given,
+                    given).size() <= 1'
+                - message: reclaimPolicy Delete is only for a claim that fedkeel makes, not for existingClaim or
+                    url
+                  rule: self.reclaimPolicy == 'Retain' || !(has(self.existingClaim) || has(self.url))
+                - rule: has(self.storageClassName) == has(oldSelf.storageClassName) && (!has(self.storageClassName)
+                    || self.storageClassName == oldSelf.storageClassName)
+                  fieldPath: .storageClassName
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.size) == has(oldSelf.size) && (!has(self.size) || self.size == oldSelf.size)
+                  fieldPath: .size
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.existingClaim) == has(oldSelf.existingClaim) && (!has(self.existingClaim) || self.existingClaim
+                    == oldSelf.existingClaim)
+                  fieldPath: .existingClaim
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.url) == has(oldSelf.url) && (!has(self.url) || self.url == oldSelf.url)
+                  fieldPath: .url
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                - rule: has(self.secretName) == has(oldSelf.secretName) && (!has(self.secretName) || self.secretName
+                    == oldSelf.secretName)
+                  fieldPath: .secretName
+                  reason: FieldValueForbidden
+                  message: cannot change during a run; undo the edit, or create another Federation
+                default:
+                  reclaimPolicy: Retain
               aggregator:
                 description: The aggregator's pod.
                 type: object
@@ -777,6 +834,15 @@ spec:
                     default: {}
                 default:
                   podTemplate: {}
+              suspend:
+                description: Ends every pod. The run goes on from its last round when unset.
+                type: boolean
+                default: false
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: When to delete a finished run's Jobs, pods and Service. The results stay.
             required:
             - rounds
             - learner
@@ -837,10 +903,6 @@ spec:
               fieldPath: .compression
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or create another Federation
-            - rule: has(self.storage) == has(oldSelf.storage) && (!has(self.storage) || self.storage == oldSelf.storage)
-              fieldPath: .storage
-              reason: FieldValueForbidden
-              message: cannot change during a run; undo the edit, or create another Federation
             description: What to train, and where.
           status:
             type: object
@@ -850,6 +912,7 @@ spec:
                 enum:
                 - Pending
                 - Running
+                - Suspended
                 - Succeeded
                 - Failed
                 type: string
@@ -860,12 +923,12 @@ spec:
                 description: The generation that this status describes.
                 type: integer
               conditions:
-                description: Ready, Complete and Failed.
+                description: Ready, Complete, Failed and Degraded.
                 items:
                   type: object
                   properties:
                     type:
-                      description: Ready (training can go on), Complete or Failed.
+                      description: Ready (training can go on), Complete, Failed or Degraded.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -901,6 +964,9 @@ spec:
               round:
                 description: How many rounds are committed.
                 type: integer
+              secondsPerRound:
+                type: number
+                description: The median of the last 15 rounds.
               metrics:
                 description: The latest metrics, by task.
                 type: object
@@ -985,10 +1051,11 @@ spec:
                 type: object
                 properties:
                   claimName:
-                    description: The PersistentVolumeClaim that holds the results.
                     type: string
-                required:
-                - claimName
+                    description: The PersistentVolumeClaim that holds the results.
+                  url:
+                    type: string
+                    description: The prefix that holds them instead.
               images:
                 description: The default images, pinned when the run began.
                 type: object
@@ -1007,5 +1074,18 @@ spec:
                 items:
                   type: string
                 type: array
+              applied:
+                description: The last edit that changed the run. A TTL or a reclaim policy does not.
+                type: object
+                properties:
+                  generation:
+                    description: The generation that the aggregator runs.
+                    type: integer
+                  digest:
+                    description: Of the fields whose change restarts the aggregator.
+                    type: string
+                required:
+                - generation
+                - digest
             description: How the run stands.
 {{- end }}

@@ -1,4 +1,4 @@
-{{- $image := include "fedkeel.image" (list .Values.image .Chart) }}
+{{- $image := include "fedkeel.image" (list .Values.image .) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -30,10 +30,19 @@ spec:
           command: [python, -m, fedkeel_operator.controller]
           args:
             - --aggregator-image={{ $image }}
-            - --collaborator-image={{ include "fedkeel.image" (list .Values.torchImage .Chart) }}
+            - --collaborator-image={{ include "fedkeel.image" (list .Values.torchImage .) }}
             - --linger-seconds={{ int .Values.lingerSeconds }}
             - --liveness=http://0.0.0.0:8080/healthz
+            - {{ printf "--resources=%s" (toJson .Values.defaultResources) | quote }}
+            {{- range .Values.watchNamespaces }}
+            - --namespace={{ . }}
+            {{- end }}
+            {{- range .Values.imagePullSecrets }}
+            - {{ printf "--pull-secret=%s" .name | quote }}
+            {{- end }}
           env:
+            - name: FEDKEEL_LOG_FORMAT
+              value: {{ .Values.logFormat | quote }}
             # Without it kopf looks up the user's name, which an arbitrary UID does not have.
             - name: POD_ID
               valueFrom:
@@ -46,6 +55,10 @@ spec:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 2
             failureThreshold: 90
+          # It fails once the operator has been unable to list Federations for a minute.
+          readinessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 10
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 10

@@ -4,12 +4,17 @@ metadata:
   name: {{ include "fedkeel.name" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "fedkeel.labels" . | nindent 4 }}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+{{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
+kind: {{ $kind }}
 metadata:
-  name: {{ include "fedkeel.name" . }}
-  labels: {{- include "fedkeel.labels" . | nindent 4 }}
+  name: {{ include "fedkeel.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "fedkeel.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [fedkeel.io]
     resources: [federations]
@@ -20,36 +25,41 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, patch, delete]
-  # It cannot list or change Secrets, and it cannot delete results.
+  # It cannot list or change Secrets.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create]
+  # It deletes no claim. Some clusters ask for that right before an owner is changed, as reclaimPolicy does.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
-    verbs: [get, create, patch]
+    verbs: [get, list, create, patch, delete]
   - apiGroups: [""]
-    resources: [configmaps]
-    verbs: [get, create, delete]
-  - apiGroups: [""]
-    resources: [services]
-    verbs: [get, create, patch]
+    resources: [configmaps, services]
+    verbs: [get, create, patch, delete]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [get, create, patch]
   - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: {{ $kind }}Binding
 metadata:
-  name: {{ include "fedkeel.name" . }}
-  labels: {{- include "fedkeel.labels" . | nindent 4 }}
+  name: {{ include "fedkeel.name" $ }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "fedkeel.labels" $ | nindent 4 }}
 roleRef:
   apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "fedkeel.name" . }}
+  kind: {{ $kind }}
+  name: {{ include "fedkeel.name" $ }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "fedkeel.name" . }}
-    namespace: {{ .Release.Namespace | quote }}
+    name: {{ include "fedkeel.name" $ }}
+    namespace: {{ $.Release.Namespace | quote }}
+{{- end }}

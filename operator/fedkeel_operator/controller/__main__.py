@@ -5,16 +5,20 @@ event handlers are never retried, so each event just wakes a worker that reads t
 """
 
 import asyncio
+import json
 import logging
+import os
 from typing import Any
 
 import click
 import kopf
 
+from fedkeel import logs
 from fedkeel.spec.schema import GROUP, PLURAL, VERSION
 from fedkeel_operator.controller.api import Api
-from fedkeel_operator.controller.reconcile import Settings
+from fedkeel_operator.controller.health import Health
 from fedkeel_operator.controller.workers import Workers
+from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import FEDERATION_LABEL
 from fedkeel_operator.manifests.status import Images
 
@@ -28,11 +32,15 @@ async def start(memo: kopf.Memo, **_: Any) -> None:
     while not await memo.api.serves_federations():
         logging.getLogger(__name__).warning("Waiting for the Federation CRD; apply crds/, or set crd.install")
         await asyncio.sleep(_CRD_CHECK_SECONDS)
-    memo.workers = Workers(memo.api, memo.settings)
+    memo.workers = Workers(memo.api, memo.defaults)
+    memo.health = Health(memo.api, memo.namespaces, memo.workers.wake)
+    if memo.liveness:
+        await memo.health.serve(memo.liveness)
 
 
 @kopf.on.cleanup()
 async def stop(memo: kopf.Memo, **_: Any) -> None:
+    await memo.health.close()
     await memo.workers.close()
     await memo.api.close()
 
@@ -54,10 +62,21 @@ async def job_changed(meta: kopf.Meta, memo: kopf.Memo, **_: Any) -> None:
 @click.option(
     "--linger-seconds", type=int, required=True, help="How long a finished aggregator serves metrics."
 )
-@click.option("--liveness", metavar="URL", help="Where to answer liveness probes.")
-def main(aggregator_image: str, collaborator_image: str, linger_seconds: int, liveness: str | None) -> None:
+@click.option("--liveness", metavar="URL", help="Where to answer probes. Its port serves /metrics too.")
+@click.option("--namespace", "namespaces", multiple=True, help="Watch only these.  [default: all]")
+@click.option("--pull-secret", "pull_secrets", multiple=True, help="For pods in whose namespace it exists.")
+@click.option("--resources", type=json.loads, default="{}", help="JSON: default resources by container name.")
+def main(
+    aggregator_image: str,
+    collaborator_image: str,
+    linger_seconds: int,
+    liveness: str | None,
+    namespaces: tuple[str, ...],
+    pull_secrets: tuple[str, ...],
+    resources: dict[str, Any],
+) -> None:
     """Turn Federations into pods."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    logs.configure("%(asctime)s %(levelname)s %(name)s %(message)s")
     for chatty in ("kopf.objects", "aiohttp.access"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     settings = kopf.OperatorSettings()
@@ -66,8 +85,10 @@ def main(aggregator_image: str, collaborator_image: str, linger_seconds: int, li
     settings.watching.connect_timeout = 30
     settings.watching.label_selectors["batch", "v1", "jobs"] = FEDERATION_LABEL
     images = Images(aggregator=aggregator_image, collaborator=collaborator_image)
-    memo = kopf.Memo(settings=Settings(images, linger_seconds))
-    kopf.run(settings=settings, memo=memo, standalone=True, clusterwide=True, liveness_endpoint=liveness)
+    log_format = os.environ.get(logs.FORMAT_VARIABLE, "text")
+    defaults = Defaults(images, linger_seconds, pull_secrets, resources, log_format)
+    memo = kopf.Memo(defaults=defaults, namespaces=namespaces, liveness=liveness)
+    kopf.run(settings=settings, memo=memo, standalone=True, clusterwide=not namespaces, namespaces=namespaces)
 
 
 if __name__ == "__main__":

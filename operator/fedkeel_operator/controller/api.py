@@ -3,23 +3,29 @@
 The client's typed APIs would cost seconds and 80 MB to import, so only its transport is used.
 """
 
+import asyncio
 import json
 import os
 from collections.abc import Mapping
 from typing import Any, Self
 
+import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient
 
 from fedkeel.spec.schema import API_VERSION, KIND, PLURAL
+from fedkeel_operator.controller import metrics
 from fedkeel_operator.manifests.names import Object
 
 _FIELD_MANAGER = "fedkeel-operator"
 _TIMEOUT_SECONDS = 30
+_CALLS_AT_ONCE = 16
+_BUSY = (429, 502, 503, 504)
 _RESOURCES = {
     "ConfigMap": ("/api/v1", "configmaps"),
     "Event": ("/api/v1", "events"),
     "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
+    "Pod": ("/api/v1", "pods"),
     "Secret": ("/api/v1", "secrets"),
     "Service": ("/api/v1", "services"),
     "Job": ("/apis/batch/v1", "jobs"),
@@ -36,9 +42,14 @@ class Refused(Exception):
         self.code = code
 
 
+class Unavailable(Exception):
+    """The API server is away or busy, which says nothing of the request."""
+
+
 class Api:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
+        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     @classmethod
     async def connect(cls) -> Self:
@@ -58,8 +69,10 @@ class Api:
         found = await self._unless_missing("GET", f"/apis/{API_VERSION}")
         return any(resource["name"] == PLURAL for resource in (found or {}).get("resources", ()))
 
-    async def find(self, kind: str, namespace: str, selector: str) -> list[Object]:
-        found = await self._call("GET", _path(kind, namespace), query={"labelSelector": selector})
+    async def find(self, kind: str, namespace: str, labels: str = "", *, fields: str = "") -> list[Object]:
+        """With no namespace, in all."""
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        found = await self._call("GET", _path(kind, namespace), query=query)
         return list(found["items"])
 
     async def create(self, body: Object, *, dry_run: bool = False) -> Object:
@@ -107,8 +120,18 @@ class Api:
             body=body,
             auth_settings=["BearerToken"],
         )
-        response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        content = await response.read()
+        try:
+            async with self._turns:
+                response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+                content = await response.read()
+        except (aiohttp.ClientError, OSError) as error:
+            metrics.REQUESTS.labels(method, "none").inc()
+            raise Unavailable(
+                f"the API server does not answer ({str(error) or type(error).__name__})"
+            ) from None
+        metrics.REQUESTS.labels(method, response.status).inc()
+        if response.status in _BUSY:
+            raise Unavailable(f"the API server is busy ({_explanation(content)})")
         if response.status >= 400:
             raise Refused(response.status, _explanation(content))
         result: Object = json.loads(content)
@@ -117,7 +140,7 @@ class Api:
 
 def _path(kind: str, namespace: str, *rest: str) -> str:
     prefix, plural = _RESOURCES[kind]
-    return "/".join([prefix, "namespaces", namespace, plural, *filter(None, rest)])
+    return "/".join([prefix, *(("namespaces", namespace) if namespace else ()), plural, *filter(None, rest)])
 
 
 def _explanation(content: bytes) -> str:

@@ -1,13 +1,13 @@
 """Brings a Federation's children in line with what the manifests want."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import Federation
 from fedkeel_operator.controller.api import Api, Refused
-from fedkeel_operator.manifests import claims, names, network, secrets
+from fedkeel_operator.manifests import names, network, secrets
 from fedkeel_operator.manifests.jobs import (
     GENERATION_ANNOTATION,
     INPUTS_ANNOTATION,
@@ -49,7 +49,20 @@ class Children:
             found = await self.api.get(kind, meta["namespace"], meta["name"])
             if found and not names.is_owned(found, self.federation):
                 raise NameTaken(_taken(kind, meta["name"]))
-            await self.api.apply(wanted)
+            if not _contains(found, wanted):
+                await self.api.apply(wanted)
+
+    async def delete_service(self) -> None:
+        namespace, name = self.federation.metadata.namespace, names.aggregator_name(self.federation)
+        if (found := await self.api.get("Service", namespace, name)) and names.is_owned(
+            found, self.federation
+        ):
+            await self.api.delete("Service", namespace, name)
+
+    async def existing_secrets(self, candidates: Iterable[str]) -> tuple[str, ...]:
+        """A pod that names any pull secret gets none from its ServiceAccount, so none may be missing."""
+        namespace = self.federation.metadata.namespace
+        return tuple([name for name in candidates if await self.api.get("Secret", namespace, name)])
 
     async def ensure_mounted(self, workload: Workload, authority: Authority) -> None:
         federation, site = self.federation, workload.site
@@ -62,15 +75,11 @@ class Children:
         await self._ensure("Secret", secrets.credentials_secret_name(federation, authority, site), issue)
         for wanted in workload.mounted:
             kind, meta = wanted["kind"], wanted["metadata"]
-            found, notes = await self._ensure(kind, meta["name"], wanted.copy), meta.get("annotations", {})
-            if not notes.items() <= found["metadata"].get("annotations", {}).items():
-                await self.api.patch(
-                    kind, meta["namespace"], meta["name"], {"metadata": {"annotations": notes}}
-                )
-
-    async def has_results(self) -> bool:
-        name = claims.results_claim_name(self.federation)
-        return bool(await self.api.get("PersistentVolumeClaim", self.federation.metadata.namespace, name))
+            found = await self._ensure(kind, meta["name"], wanted.copy)
+            # A claim that is taken over gets the labels by which it is found once its Federation is gone.
+            marks = {"annotations": meta.get("annotations", {}), "labels": meta["labels"]}
+            if marks["annotations"] and not _contains(found["metadata"], marks):
+                await self.api.patch(kind, meta["namespace"], meta["name"], {"metadata": marks})
 
     async def vet_job(self, workload: Workload) -> None:
         """Raise Refused if the Job is malformed, so that a typo does not stop the one that works."""
@@ -137,6 +146,15 @@ def waits_after_eviction(job: Object) -> bool:
     status = job.get("status", {})
     signs_of_life = ("active", "terminating", "failed", "succeeded", "uncountedTerminatedPods")
     return not has_ended(job) and not any(status.get(sign) for sign in signs_of_life)
+
+
+def _contains(found: object, wanted: object) -> bool:
+    """Whether all that is wanted is there. The API server and others add fields of their own."""
+    if isinstance(wanted, dict):
+        return isinstance(found, dict) and all(_contains(found.get(k), v) for k, v in wanted.items())
+    if isinstance(wanted, list):
+        return isinstance(found, list) and len(found) == len(wanted) and all(map(_contains, found, wanted))
+    return found == wanted
 
 
 def _taken(kind: str, name: str) -> str:

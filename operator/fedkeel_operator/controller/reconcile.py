@@ -1,168 +1,178 @@
 """One pass over one Federation: read it, mend its children, write its status once, then post Events."""
 
 import json
-import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from datetime import datetime, timedelta
 
-from fedkeel.limits import MAX_MESSAGE_CHARS
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.loader import ManifestError, parse_federation
-from fedkeel.spec.schema import API_VERSION, KIND
-from fedkeel.status.live import FINAL_PHASES
-from fedkeel_operator.controller import reporting
+from fedkeel.spec.schema import KIND, Federation
+from fedkeel.status.live import FINAL_PHASES, RunStatus
+from fedkeel_operator.controller import custody, reporting
 from fedkeel_operator.controller.api import Api, Refused
-from fedkeel_operator.controller.children import (
-    Children,
-    NameTaken,
-    has_condition,
-    has_ended,
-    waits_after_eviction,
-)
+from fedkeel_operator.controller.children import Children, NameTaken, has_ended
+from fedkeel_operator.controller.diagnosis import PULL_FAILED, Diagnosis
 from fedkeel_operator.controller.link import Link
+from fedkeel_operator.controller.mending import Mender
+from fedkeel_operator.controller.publishing import publish
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests import claims, names, network
-from fedkeel_operator.manifests.jobs import MANIFEST_ANNOTATION, Workload, workloads
+from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.status import FederationStatus, Images, StorageStatus
-
-log = logging.getLogger(__name__)
+from fedkeel_operator.manifests.status import Applied, FederationStatus, StorageStatus
 
 RESYNC = timedelta(seconds=10)
-"""How often the children that are not watched, all but Jobs, are looked at."""
+_DIAGNOSIS_LASTS = timedelta(seconds=4)
 _STRAGGLER_GRACE = timedelta(seconds=30)
-
-
-@dataclass(frozen=True)
-class Settings:
-    images: Images
-    linger_seconds: int
 
 
 class Reconciler:
     """Losing what it holds between passes costs only time."""
 
     def __init__(
-        self, api: Api, settings: Settings, namespace: str, name: str, wake: Callable[[], None]
+        self, api: Api, defaults: Defaults, namespace: str, name: str, wake: Callable[[], None]
     ) -> None:
         self._api = api
-        self._settings = settings
+        self._defaults = defaults
         self._namespace = namespace
         self._name = name
         self._wake = wake
         self._link: Link | None = None
-        self._uid = ""
-        self._checked: tuple[int, datetime, Authority] | None = None
-        self._started_jobs: set[str] = set()
+        self._uid, self._mender, self._reclaimed_for = "", Mender(), 0
+        self._diagnosed: dict[str, Finding] = {}
+        self._diagnosed_at: datetime | None = None
 
     async def close(self) -> None:
         link, self._link = self._link, None
         if link:
             await link.close()
 
-    async def reconcile(self, now: datetime) -> bool:
-        """Return whether there is more to do even if nothing changes."""
+    async def reconcile(self, now: datetime) -> timedelta | None:
+        """Return how soon there is more to do even if nothing changes."""
         body = await self._api.get(KIND, self._namespace, self._name)
         if body is None or "deletionTimestamp" in body["metadata"]:
-            return False
+            return None
         if body["metadata"]["uid"] != self._uid:
             # A new Federation of the same name must not be given the old one's outcome.
             await self.close()
-            self._uid, self._checked, self._started_jobs = body["metadata"]["uid"], None, set()
-        generation = body["metadata"]["generation"]
-        status = FederationStatus.model_validate(body.get("status", {}))
+            self._uid, self._mender, self._reclaimed_for = body["metadata"]["uid"], Mender(), 0
+        generation, before = (
+            body["metadata"]["generation"],
+            FederationStatus.model_validate(body.get("status", {})),
+        )
         try:
             federation = parse_federation(body)
         except ManifestError as error:
             trouble = Finding(reporting.INVALID_SPEC, str(error))
-            await self._report(body, status, reporting.next_status(status, generation, None, trouble, now))
-            return False
-        children = Children(self._api, federation, now)
+            after = reporting.next_status(before, generation, None, trouble, now)
+            await publish(self._api, body, before, after, [trouble])
+            return None
+        applied = _applied(federation, before)
+        is_unchanged = (
+            applied == before.applied if before.applied else before.observed_generation == generation
+        )
+        is_over = is_unchanged and before.phase in FINAL_PHASES
+        # The children know only the generation that last changed the run.
+        meta = federation.metadata.model_copy(update={"generation": applied.generation})
+        children = Children(self._api, federation.model_copy(update={"metadata": meta}), now)
         jobs = await children.jobs()
-        if not status.is_final_for(generation):
-            status = await self._advance(body, status, children, jobs)
-        return not status.is_final_for(generation) or await self._wind_down(children, jobs, status)
+        if self._reclaimed_for != generation:
+            await custody.apply_reclaim_policy(self._api, federation)
+            self._reclaimed_for = generation
+        # Suspending a failed run, and then resuming it, is how to try again with the same spec.
+        if federation.spec.suspend and not (is_over and before.phase == "Succeeded"):
+            await self.close()
+            for job in jobs.values():
+                await children.delete_job(job)
+            await publish(self._api, body, before, reporting.suspended(before, generation, len(jobs), now))
+            return RESYNC if jobs else None
+        findings: list[Finding] = []
+        if is_over:
+            after = reporting.observed_again(before, generation)
+        else:
+            after, findings = await self._advance(before, generation, children, jobs)
+        await publish(
+            self._api, body, before, after := after.model_copy(update={"applied": applied}), findings
+        )
+        return await self._wind_down(children, jobs, after) if after.phase in FINAL_PHASES else RESYNC
 
     async def _advance(
-        self, body: Object, before: FederationStatus, children: Children, jobs: dict[str, Object]
-    ) -> FederationStatus:
+        self, before: FederationStatus, generation: int, children: Children, jobs: dict[str, Object]
+    ) -> tuple[FederationStatus, list[Finding]]:
         federation = children.federation
-        images = before.images or self._settings.images
+        if (authority := self._mender.authority) and _is_ready(jobs.get(names.aggregator_name(federation))):
+            await self._connect(children, authority)
+        seen = self._link.status_for(federation.metadata.generation) if self._link else None
+        diagnosed = await self._diagnose(jobs, seen, children.now)
+        cannot_pull = [uid for uid, finding in diagnosed.items() if finding.reason == PULL_FAILED]
+        # The chart's images are pinned, unless they have been wrong from the start.
+        images = (
+            before.images if before.images and (before.round or not cannot_pull) else self._defaults.images
+        )
         try:
-            trouble = await self._mend(children, jobs, images, before.round)
+            trouble = await self._mender.mend(
+                children,
+                jobs,
+                replace(self._defaults, images=images),
+                before.round,
+                is_training=seen is not None and seen.phase not in FINAL_PHASES,
+                cannot_pull=cannot_pull,
+            )
         except (Refused, NameTaken) as error:
             trouble = Finding(reporting.CHILD_REFUSED, str(error))
-        seen = self._link.status_for(federation.metadata.generation) if self._link else None
-        after = reporting.next_status(before, federation.metadata.generation, seen, trouble, children.now)
-        storage = StorageStatus(claim_name=claims.results_claim_name(federation))
-        after = after.model_copy(update={"images": images, "storage": storage})
-        await self._report(body, before, after)
-        return after
+        if not authority and self._mender.authority:
+            self._wake()
+        after = reporting.next_status(
+            before, generation, seen, trouble, children.now, list(diagnosed.values())
+        )
+        url = claims.results_url(federation)
+        storage = StorageStatus(url=url, claim_name=None if url else claims.results_claim_name(federation))
+        findings = [*filter(None, [trouble]), *diagnosed.values()]
+        if seen and seen.reason == "WaitingForStorage":
+            findings.append(Finding(seen.reason, seen.message))
+        return after.model_copy(update={"images": images, "storage": storage}), findings
 
-    async def _mend(
-        self, children: Children, jobs: dict[str, Object], images: Images, round: int
-    ) -> Finding | None:
-        federation, checked = children.federation, self._checked
-        generation = federation.metadata.generation
-        if checked and checked[0] == generation and children.now - checked[1] < RESYNC:
-            resync, authority = False, checked[2]
-        elif round and not await children.has_results():
-            lost = f"Claim {claims.results_claim_name(federation)}, which held round {round}, is gone"
-            return Finding(reporting.RESULTS_LOST, f"{lost}; restore it, or create the Federation anew")
-        else:
-            resync, authority = True, await children.ensure_authority()
-            await children.apply_network()
-            self._checked = generation, children.now, authority
-        seen = (await self._connect(children, authority)).status_for(generation)
-        is_training = seen is not None and seen.phase not in FINAL_PHASES
-        unwanted, troubles = dict(jobs), []
-        for workload in workloads(federation, authority, images, self._settings.linger_seconds):
-            job = unwanted.pop(workload.job["metadata"]["name"], None)
-            try:
-                if job is None or (resync and not job.get("status", {}).get("ready")):
-                    await children.ensure_mounted(workload, authority)
-                troubles.append(await self._mend_job(children, workload, job, is_training))
-            except (Refused, NameTaken) as error:
-                troubles.append(Finding(reporting.CHILD_REFUSED, f"Cannot start {_who(workload)}: {error}"))
-        for job in unwanted.values():
-            await children.delete_job(job)
-        return next(filter(None, troubles), None)
+    async def _diagnose(
+        self, jobs: dict[str, Object], seen: RunStatus | None, now: datetime
+    ) -> dict[str, Finding]:
+        live = {
+            job["metadata"]["uid"]: job for job in jobs.values() if "deletionTimestamp" not in job["metadata"]
+        }
+        suspects = [job for job in live.values() if not _is_ready(job) or job["status"].get("failed")]
+        if not suspects or (seen and seen.phase in FINAL_PHASES):
+            self._diagnosed = {}
+        elif not self._diagnosed_at or now - self._diagnosed_at >= _DIAGNOSIS_LASTS:
+            # The aggregator's comes first, because no site can work without it.
+            suspects.sort(key=lambda job: names.SITE_LABEL in job["metadata"]["labels"])
+            self._diagnosed = await Diagnosis(self._api, self._namespace, self._name, now).of(suspects)
+            self._diagnosed_at = now
+        return {uid: finding for uid, finding in self._diagnosed.items() if uid in live}
 
-    async def _mend_job(
-        self, children: Children, workload: Workload, job: Object | None, is_training: bool
-    ) -> Finding | None:
-        meta = workload.job["metadata"]
-        if job is None:
-            self._started_jobs.discard(meta["name"])
-            await children.create_job(workload)
-            return None
-        if job.get("status", {}).get("active"):
-            self._started_jobs.add(meta["name"])
-        # The Job controller doubles its delay with every eviction, up to minutes. A new Job has no past.
-        evicted = meta["name"] in self._started_jobs and waits_after_eviction(job)
-        if evicted or children.needs_replacing(
-            job, workload, run_goes_on=is_training or workload.site is None
-        ):
-            await children.vet_job(workload)
-            await children.delete_job(job, keep_manifest=meta["annotations"].get(MANIFEST_ANNOTATION))
-        elif has_condition(job, "Failed"):
-            advice = f"see kubectl logs job/{meta['name']}, then delete the Job to try again"
-            return Finding(reporting.JOB_FAILED, f"The Job of {_who(workload)} has failed; {advice}")
-        return None
-
-    async def _wind_down(self, children: Children, jobs: dict[str, Object], status: FederationStatus) -> bool:
+    async def _wind_down(
+        self, children: Children, jobs: dict[str, Object], status: FederationStatus
+    ) -> timedelta | None:
         """The outcome is recorded, so the aggregator may go. Pods that never heard of the end are stopped."""
         running = {name: job for name, job in jobs.items() if not has_ended(job)}
-        grace = timedelta(seconds=self._settings.linger_seconds) + _STRAGGLER_GRACE
-        if children.now - reporting.ended_at(status) > grace:
+        age = children.now - reporting.ended_at(status)
+        if age > timedelta(seconds=self._defaults.linger_seconds) + _STRAGGLER_GRACE:
             for job in running.values():
                 await children.stop_job(job)
         elif names.aggregator_name(children.federation) in running:
             link = self._link or await self._connect(children, await children.ensure_authority())
             await link.release()
-        return bool(running)
+        if running:
+            return RESYNC
+        await self.close()
+        if (ttl := children.federation.spec.ttl_seconds_after_finished) is None:
+            return None
+        if age < timedelta(seconds=ttl):
+            return timedelta(seconds=ttl) - age
+        await children.delete_service()
+        for job in jobs.values():
+            await children.delete_job(job)
+        return None
 
     async def _connect(self, children: Children, authority: Authority) -> Link:
         if self._link is None or self._link.authority != authority.certificate:
@@ -171,37 +181,13 @@ class Reconciler:
             self._link = Link(network.aggregator_address(children.federation), credentials, self._wake)
         return self._link
 
-    async def _report(self, body: Object, before: FederationStatus, after: FederationStatus) -> None:
-        if after == before:
-            return
-        # The UID keeps this from landing on a new Federation of the same name.
-        identity = {key: body["metadata"][key] for key in ("name", "namespace", "uid")}
-        kind = {"apiVersion": API_VERSION, "kind": KIND}
-        await self._api.apply({**kind, "metadata": identity, "status": json.loads(after.to_json())}, "status")
-        for event in reporting.events_for(before, after, body["spec"]["rounds"]):
-            log.info("%s/%s: %s: %s", self._namespace, self._name, event.reason, event.message)
-            await self._post(event, kind | identity)
 
-    async def _post(self, event: reporting.Event, subject: Object) -> None:
-        time = datetime.now().astimezone().isoformat(timespec="seconds")
-        body = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"generateName": f"{self._name}-", "namespace": self._namespace},
-            "involvedObject": subject,
-            "source": {"component": "fedkeel-operator"},
-            "type": event.type,
-            "reason": event.reason,
-            "message": event.message[:MAX_MESSAGE_CHARS],
-            "firstTimestamp": time,
-            "lastTimestamp": time,
-            "count": 1,
-        }
-        try:
-            await self._api.create(body)
-        except Refused as error:
-            log.warning("%s/%s: cannot post an Event: %s", self._namespace, self._name, error)
+def _applied(federation: Federation, status: FederationStatus) -> Applied:
+    digest = names.digest(json.loads(federation.to_json())["spec"])
+    if status.applied and status.applied.digest == digest:
+        return status.applied
+    return Applied(generation=federation.metadata.generation, digest=digest)
 
 
-def _who(workload: Workload) -> str:
-    return f"site {workload.site}" if workload.site else "the aggregator"
+def _is_ready(job: Object | None) -> bool:
+    return bool(job and job.get("status", {}).get("ready"))

@@ -1,20 +1,23 @@
 """Works out a Federation's next status, and the Events that the change deserves. No calls are made here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
 from fedkeel.limits import MAX_MESSAGE_CHARS
-from fedkeel.status.live import FINAL_PHASES, Phase, RunStatus
-from fedkeel_operator.manifests.status import Condition, FederationStatus
+from fedkeel.status.live import FINAL_PHASES, RunStatus
+from fedkeel_operator.manifests.status import Condition, FederationPhase, FederationStatus
 
 INVALID_SPEC = "InvalidSpec"
 CHILD_REFUSED = "ChildRefused"
 JOB_FAILED = "JobFailed"
 RESULTS_LOST = "ResultsLost"
+CLAIM_IN_USE = "ClaimInUse"
+TASK_FAILED = "TaskFailed"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
-_TROUBLES = (INVALID_SPEC, CHILD_REFUSED, JOB_FAILED, RESULTS_LOST)
+MAX_FINDINGS = 5
 _PROGRESS_EVENTS = 10
+_FROM_THE_AGGREGATOR = ("round", "seconds_per_round", "metrics", "best", "collaborators", "warnings")
 
 
 @dataclass(frozen=True)
@@ -30,21 +33,115 @@ class Event:
     message: str
 
 
+def who(site: str | None) -> str:
+    return f"Site {site}" if site else "The aggregator"
+
+
 def next_status(
-    before: FederationStatus, generation: int, seen: RunStatus | None, trouble: Finding | None, now: datetime
+    before: FederationStatus,
+    generation: int,
+    seen: RunStatus | None,
+    trouble: Finding | None,
+    now: datetime,
+    diagnosed: Sequence[Finding] = (),
 ) -> FederationStatus:
-    """Only the aggregator's word, `seen`, ends a run. Otherwise the operator's own trouble comes first."""
-    phase: Phase = seen.phase if seen else "Pending" if before.phase in FINAL_PHASES else before.phase
-    if seen and (phase in FINAL_PHASES or not trouble):
-        finding = Finding(seen.reason, seen.message)
-    else:
-        finding = trouble or Finding(WAITING_FOR_AGGREGATOR, "Waiting for the aggregator's pod to answer")
-    message = finding.message[:MAX_MESSAGE_CHARS]
+    """Only the aggregator's word, `seen`, ends a run. Otherwise the operator's own trouble comes first.
+
+    What is `diagnosed` of the pods explains a wait, and only degrades a run that goes on without them.
+    """
+    phase = seen.phase if seen else before.phase if before.phase == "Running" else "Pending"
+    is_waiting = seen is None or seen.reason == "WaitingForSites"
+    cause = trouble or (diagnosed[0] if diagnosed and is_waiting else None)
+    if seen and (phase in FINAL_PHASES or not cause):
+        cause = Finding(seen.reason, seen.message)
+    cause = cause or Finding(WAITING_FOR_AGGREGATOR, "Waiting for the aggregator's pod to answer")
+    findings = [] if phase in FINAL_PHASES else [*filter(None, [trouble]), *diagnosed]
+    if seen and seen.reason == "WaitingForStorage":
+        findings.append(Finding(seen.reason, seen.message))
+    if seen and phase != "Succeeded":
+        problems = (site for site in seen.collaborators.sites if site.problem)
+        findings += [Finding(TASK_FAILED, f"{site.name} failed at {site.problem}") for site in problems]
+    after = _with_conditions(before, generation, phase, cause, findings, now)
+    return after.model_copy(update={name: getattr(seen, name) for name in _FROM_THE_AGGREGATOR if seen})
+
+
+def suspended(before: FederationStatus, generation: int, jobs_left: int, now: datetime) -> FederationStatus:
+    phase: FederationPhase = "Suspended"
+    cause = Finding("Suspended", f"Suspended after round {before.round}")
+    if jobs_left:
+        phase = "Running" if before.phase == "Running" else "Pending"
+        cause = Finding("Suspending", "Suspending: waiting for the pods to end")
+    after = _with_conditions(before, generation, phase, cause, (), now)
+    # With nothing applied, resuming starts a new aggregator, whatever an earlier one still says.
+    return after.model_copy(update={"collaborators": None, "applied": None})
+
+
+def observed_again(before: FederationStatus, generation: int) -> FederationStatus:
+    """For an edit that leaves a finished run finished."""
+    change = {"observed_generation": generation}
+    conditions = [condition.model_copy(update=change) for condition in before.conditions]
+    return before.model_copy(update={**change, "conditions": conditions})
+
+
+def ended_at(status: FederationStatus) -> datetime:
+    return max(c.last_transition_time for c in status.conditions if c.type in ("Complete", "Failed"))
+
+
+def events_for(
+    before: FederationStatus, after: FederationStatus, rounds: int, findings: Sequence[Finding] = ()
+) -> Iterator[Event]:
+    if not before.images and after.images:
+        yield Event("Normal", "Created", "Creating the certificates, the claim, the Service and the Jobs")
+    if before.phase != after.phase == "Suspended":
+        yield Event("Normal", "Suspended", after.message)
+    if after.phase != before.phase == "Suspended":
+        yield Event("Normal", "Resumed", f"Resuming after round {after.round}")
+    # The details after the colon change as Kubernetes tries again.
+    told, telling = (
+        [line.partition(": ")[0] for line in _degradation(s).splitlines()] for s in (before, after)
+    )
+    for finding in findings:
+        if (subject := _line(finding).partition(": ")[0]) in telling and subject not in told:
+            yield Event("Warning", finding.reason, finding.message)
+    if before.phase != after.phase == "Running":
+        yield Event("Normal", "Started", f"Training from round {after.round + 1} of {rounds}")
+    known = _site_problems(before)
+    for site, problem in _site_problems(after).items():
+        if known.get(site) != problem:
+            yield Event("Warning", TASK_FAILED, f"{site} failed at {problem}")
+    for warning in after.warnings:
+        if warning not in before.warnings:
+            yield Event("Warning", "RunWarning", warning)
+    best = (
+        f"; best {after.best.metric} {after.best.value:.4g} in round {after.best.round}" if after.best else ""
+    )
+    if after.phase in FINAL_PHASES:
+        if before.phase not in FINAL_PHASES or ended_at(before) != ended_at(after):
+            yield Event(
+                "Normal" if after.phase == "Succeeded" else "Warning", after.phase, after.message + best
+            )
+    elif after.round * _PROGRESS_EVENTS // rounds > before.round * _PROGRESS_EVENTS // rounds:
+        yield Event("Normal", "Progress", f"Completed round {after.round} of {rounds}{best}")
+
+
+def _with_conditions(
+    before: FederationStatus,
+    generation: int,
+    phase: FederationPhase,
+    cause: Finding,
+    findings: Sequence[Finding],
+    now: datetime,
+) -> FederationStatus:
+    cause = Finding(cause.reason, cause.message[:MAX_MESSAGE_CHARS])
+    lines = "\n".join(map(_line, findings[:MAX_FINDINGS]))
     holds = {
-        "Ready": finding.reason == "Training",
+        "Ready": cause.reason == "Training",
         "Complete": phase == "Succeeded",
         "Failed": phase == "Failed",
+        "Degraded": bool(findings),
     }
+    said = {kind: cause if true or kind == "Ready" else Finding(phase, "") for kind, true in holds.items()}
+    said["Degraded"] = Finding(findings[0].reason, lines) if findings else Finding("AsExpected", "")
     since = {
         c.type: c.last_transition_time for c in before.conditions if (c.status == "True") == holds.get(c.type)
     }
@@ -54,52 +151,23 @@ def next_status(
         Condition(
             type=kind,
             status="True" if true else "False",
-            reason=finding.reason if true or kind == "Ready" else phase,
-            message=message if true or kind == "Ready" else "",
+            reason=said[kind].reason,
+            message=said[kind].message,
             observed_generation=generation,
             last_transition_time=since.get(kind, now.replace(microsecond=0)),
         )
         for kind, true in holds.items()
     ]
-    changes = {
-        "phase": phase,
-        "message": message,
-        "observed_generation": generation,
-        "conditions": conditions,
-    }
-    if seen:
-        changes |= {
-            name: getattr(seen, name) for name in ("round", "metrics", "best", "collaborators", "warnings")
-        }
-    return before.model_copy(update=changes)
+    changes = {"phase": phase, "message": cause.message, "observed_generation": generation}
+    return before.model_copy(update=changes | {"conditions": conditions})
 
 
-def ended_at(status: FederationStatus) -> datetime:
-    return max(condition.last_transition_time for condition in status.conditions)
+def _line(finding: Finding) -> str:
+    return " ".join(finding.message.split())[:MAX_MESSAGE_CHARS]
 
 
-def events_for(before: FederationStatus, after: FederationStatus, rounds: int) -> Iterator[Event]:
-    reason = next(condition.reason for condition in after.conditions if condition.type == "Ready")
-    if not before.images and after.images:
-        yield Event("Normal", "Created", "Creating the certificates, the claim, the Service and the Jobs")
-    if reason in _TROUBLES and after.message != before.message:
-        yield Event("Warning", reason, after.message)
-    if before.phase != after.phase == "Running":
-        yield Event("Normal", "Started", f"Training from round {after.round + 1} of {rounds}")
-    known = _site_problems(before)
-    for site, problem in _site_problems(after).items():
-        if known.get(site) != problem:
-            yield Event("Warning", "TaskFailed", f"{site} failed at {problem}")
-    for warning in after.warnings:
-        if warning not in before.warnings:
-            yield Event("Warning", "RunWarning", warning)
-    best = (
-        f"; best {after.best.metric} {after.best.value:.4g} in round {after.best.round}" if after.best else ""
-    )
-    if after.phase in FINAL_PHASES:
-        yield Event("Normal" if after.phase == "Succeeded" else "Warning", after.phase, after.message + best)
-    elif after.round * _PROGRESS_EVENTS // rounds > before.round * _PROGRESS_EVENTS // rounds:
-        yield Event("Normal", "Progress", f"Completed round {after.round} of {rounds}{best}")
+def _degradation(status: FederationStatus) -> str:
+    return next((condition.message for condition in status.conditions if condition.type == "Degraded"), "")
 
 
 def _site_problems(status: FederationStatus) -> dict[str, str]:

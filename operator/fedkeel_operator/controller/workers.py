@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import logging
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
-from fedkeel_operator.controller.api import Api
-from fedkeel_operator.controller.reconcile import RESYNC, Reconciler, Settings
+from fedkeel_operator.controller import metrics
+from fedkeel_operator.controller.api import Api, Unavailable
+from fedkeel_operator.controller.reconcile import RESYNC, Reconciler
+from fedkeel_operator.manifests.defaults import Defaults
 
 log = logging.getLogger(__name__)
 
@@ -15,9 +17,9 @@ _PASS_INTERVAL_SECONDS = 1
 
 
 class Workers:
-    def __init__(self, api: Api, settings: Settings) -> None:
+    def __init__(self, api: Api, defaults: Defaults) -> None:
         self._api = api
-        self._settings = settings
+        self._defaults = defaults
         self._running: dict[tuple[str, str], tuple[asyncio.Event, asyncio.Task[None]]] = {}
 
     def wake(self, namespace: str, name: str) -> None:
@@ -33,20 +35,33 @@ class Workers:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _work(self, namespace: str, name: str, woken: asyncio.Event) -> None:
-        reconciler = Reconciler(self._api, self._settings, namespace, name, woken.set)
+        reconciler = Reconciler(self._api, self._defaults, namespace, name, woken.set)
         try:
             while True:
                 woken.clear()
-                try:
-                    busy = await reconciler.reconcile(datetime.now(UTC))
-                except Exception:
-                    log.exception("%s/%s: the pass failed, and will be repeated", namespace, name)
-                    busy = True
+                next_pass = await _pass(reconciler, namespace, name)
                 await asyncio.sleep(_PASS_INTERVAL_SECONDS)
-                if not busy and not woken.is_set():
+                if next_pass is None and not woken.is_set():
                     return
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(woken.wait(), RESYNC.total_seconds())
+                    seconds = (next_pass or RESYNC).total_seconds() - _PASS_INTERVAL_SECONDS
+                    await asyncio.wait_for(woken.wait(), max(0.01, seconds))
         finally:
             del self._running[namespace, name]
             await reconciler.close()
+
+
+async def _pass(reconciler: Reconciler, namespace: str, name: str) -> timedelta | None:
+    fields = {"namespace": namespace, "federation": name}
+    try:
+        with metrics.PASS_SECONDS.time():
+            next_pass = await reconciler.reconcile(datetime.now(UTC))
+    except Unavailable as error:
+        log.warning("%s/%s: the pass will be repeated: %s", namespace, name, error, extra=fields)
+    except Exception:
+        log.exception("%s/%s: the pass failed, and will be repeated", namespace, name, extra=fields)
+    else:
+        metrics.PASSES.labels("ok").inc()
+        return next_pass
+    metrics.PASSES.labels("error").inc()
+    return RESYNC

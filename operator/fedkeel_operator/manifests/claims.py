@@ -1,30 +1,58 @@
-"""The claims for the results and for site state. Both are named by the Federation's UID."""
+"""Where a run keeps things: the results claim or URL, and the sites' claims. All are named by a UID."""
 
-from fedkeel.spec.schema import DEFAULT_STORAGE_SIZE, Claim, Federation
+from fedkeel.spec.schema import GROUP, Federation
+from fedkeel.spec.storage import DEFAULT_STORAGE_SIZE
 from fedkeel_operator.manifests.names import Object, child_name, metadata
 
 STORE_PATH = "/var/lib/fedkeel/store"
+ORIGIN_ANNOTATION = f"{GROUP}/origin"
+"""NAME/UID of the Federation that began the run. One that continues it finds the sites' claims by this."""
+USER_ANNOTATION = f"{GROUP}/used-by"
+"""NAME/UID of the Federation that last used a results claim."""
+
+
+def identity(federation: Federation) -> str:
+    return f"{federation.metadata.name}/{federation.metadata.uid}"
 
 
 def results_claim_name(federation: Federation) -> str:
-    return child_name(federation, "results", federation.metadata.uid)
+    """With a URL, this names the ConfigMap that says where the results are."""
+    return federation.spec.storage.existing_claim or child_name(
+        federation, "results", federation.metadata.uid
+    )
 
 
-def results_claim(federation: Federation, annotations: dict[str, str]) -> Object:
-    """It has no owner, so it outlives the Federation."""
+def results_url(federation: Federation) -> str | None:
+    url, meta = federation.spec.storage.url, federation.metadata
+    return url and f"{url.rstrip('/')}/{meta.name}-{meta.uid}"
+
+
+def results(federation: Federation, origin: str, annotations: dict[str, str]) -> Object:
     storage = federation.spec.storage
-    meta = metadata(federation, results_claim_name(federation), owned=False)
-    return _claim(meta | {"annotations": annotations}, storage, storage.size or DEFAULT_STORAGE_SIZE)
+    meta = _metadata(federation, results_claim_name(federation), None, origin)
+    meta["annotations"] |= {USER_ANNOTATION: identity(federation), **annotations}
+    if url := results_url(federation):
+        return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": meta, "data": {"url": url}}
+    return _claim(meta, storage.storage_class_name, storage.size or DEFAULT_STORAGE_SIZE)
 
 
-def state_claim(federation: Federation, site: str) -> Object | None:
-    storage = federation.spec.site_claim
-    name = child_name(federation, f"{site}-state", federation.metadata.uid)
-    return _claim(metadata(federation, name, site), storage, storage.size) if storage else None
+def state_claim(federation: Federation, origin: str, site: str) -> Object | None:
+    if (storage := federation.spec.site_claim) is None:
+        return None
+    name, _, uid = origin.partition("/")
+    first = federation.model_copy(update={"metadata": federation.metadata.model_copy(update={"name": name})})
+    meta = _metadata(federation, child_name(first, f"{site}-state", uid), site, origin)
+    return _claim(meta, storage.storage_class_name, storage.size)
 
 
-def _claim(meta: Object, storage: Claim, size: str) -> Object:
+def _metadata(federation: Federation, name: str, site: str | None, origin: str) -> Object:
+    """With no owner, it outlives the Federation."""
+    meta = metadata(federation, name, site, owned=federation.spec.storage.reclaim_policy == "Delete")
+    return meta | {"annotations": {ORIGIN_ANNOTATION: origin}}
+
+
+def _claim(meta: Object, storage_class_name: str | None, size: str) -> Object:
     spec: Object = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}
-    if storage.storage_class_name:
-        spec["storageClassName"] = storage.storage_class_name
+    if storage_class_name:
+        spec["storageClassName"] = storage_class_name
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": meta, "spec": spec}

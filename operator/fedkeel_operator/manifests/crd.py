@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from fedkeel.spec.fields import Frozen
 from fedkeel.spec.schema import GROUP, KIND, MAX_NAME_CHARS, PLURAL, VERSION, Federation, FederationSpec
 from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.reference import reference_page
 from fedkeel_operator.manifests.status import FederationStatus
 
 _RULES = "x-kubernetes-validations"
@@ -33,6 +34,9 @@ def generated_files() -> dict[str, str]:
     text = yaml.safe_dump(json.loads(json.dumps(_definition())), sort_keys=False, width=110)
     kept = text.replace("metadata:\n", "metadata:\n  annotations:\n    helm.sh/resource-policy: keep\n", 1)
     return {
+        "docs/reference.md": reference_page(
+            _definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+        ),
         f"crds/{PLURAL}.{GROUP}.yaml": _NOTICE + text,
         "charts/fedkeel/templates/crd.yaml": _TEMPLATE % (_NOTICE + kept),
     }

@@ -2,19 +2,22 @@
 
 from dataclasses import dataclass
 
+from fedkeel import logs
 from fedkeel.pki.authority import Authority
 from fedkeel.process import Exit
 from fedkeel.spec.members import Member, members
 from fedkeel.spec.schema import GROUP, Federation, LearnerSpec
 from fedkeel_operator.manifests import claims, names, network
+from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
-from fedkeel_operator.manifests.pods import pod_template
+from fedkeel_operator.manifests.pods import container_named, default_resources, pod_template
 from fedkeel_operator.manifests.reader import reader_annotations
 from fedkeel_operator.manifests.secrets import credentials_secret_name
-from fedkeel_operator.manifests.status import Images
 
 INPUTS_ANNOTATION = f"{GROUP}/inputs"
 """A digest of what the user decides about a Job, and no more, so that an upgrade replaces nothing."""
+PULL_ANNOTATION = f"{GROUP}/pull"
+"""A digest of the images and pull secrets. A Job that cannot pull is replaced when they change."""
 GENERATION_ANNOTATION = f"{GROUP}/generation"
 MANIFEST_ANNOTATION = f"{GROUP}/manifest"
 """The ConfigMap that is deleted with this Job when the Job is replaced."""
@@ -35,20 +38,20 @@ class Workload:
 
 
 def workloads(
-    federation: Federation, authority: Authority, images: Images, linger_seconds: int
+    federation: Federation, authority: Authority, defaults: Defaults, origin: str
 ) -> list[Workload]:
+    """`origin` is the NAME/UID of the Federation that began the run."""
     return [
-        _aggregator(federation, authority, images, linger_seconds),
+        _aggregator(federation, authority, defaults, origin),
         *(
-            _collaborator(federation, authority, images, member)
-            for member in members(federation.spec).values()
+            _collaborator(federation, authority, defaults, origin, m)
+            for m in members(federation.spec).values()
         ),
     ]
 
 
-def _aggregator(
-    federation: Federation, authority: Authority, images: Images, linger_seconds: int
-) -> Workload:
+def _aggregator(federation: Federation, authority: Authority, defaults: Defaults, origin: str) -> Workload:
+    images, url = defaults.images, claims.results_url(federation)
     meta, spec = federation.metadata, federation.spec
     # Only a custom rule runs the user's code in the aggregator, and so needs the user's image.
     is_custom = spec.aggregation.entrypoint is not None
@@ -71,8 +74,8 @@ def _aggregator(
         "image": image,
         "command": ["fedkeel", "aggregator", f"{_MANIFEST_PATH}/federation.json"],
         "args": [
-            *("--store", claims.STORE_PATH, "--credentials", _CREDENTIALS_PATH),
-            *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(linger_seconds)),
+            *("--store", url or claims.STORE_PATH, "--credentials", _CREDENTIALS_PATH),
+            *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(defaults.linger_seconds)),
             *("--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)),
             *code_arguments,
         ],
@@ -80,30 +83,33 @@ def _aggregator(
             {"name": "tls", "containerPort": network.GRPC_PORT},
             {"name": "metrics", "containerPort": network.METRICS_PORT},
         ],
-        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
     }
     mounts = {
         "fedkeel-tls": _credentials_mount(federation, authority, None),
         **code_mount,
         "fedkeel-manifest": (_MANIFEST_PATH, {"configMap": {"name": manifest_name}}),
-        "fedkeel-store": (
-            claims.STORE_PATH,
-            {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}},
-        ),
     }
+    if not url:
+        source = {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}}
+        mounts["fedkeel-store"] = claims.STORE_PATH, source
     scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(network.METRICS_PORT)}
     overlays = [{"metadata": {"annotations": scrape}}, spec.aggregator.pod_template]
-    template = pod_template(container, mounts, names.labels(meta.name, AGGREGATOR), overlays)
+    template = _template(federation, defaults, None, container, mounts, overlays)
+    ours = container_named(AGGREGATOR, template)
+    if spec.storage.secret_name and isinstance(sources := ours.get("envFrom", []), list):
+        ours["envFrom"] = [*sources, {"secretRef": {"name": spec.storage.secret_name}}]
     inputs = names.digest(authority.fingerprint, meta.generation)
     job = _job(federation, names.aggregator_name(federation), None, template, inputs)
     job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
-    claim = claims.results_claim(federation, reader_annotations(image, spec.aggregator.pod_template))
-    return Workload(None, job, [manifest, claim])
+    notes = reader_annotations(image, spec.aggregator.pod_template, template, ours if url else {})
+    return Workload(None, job, [manifest, claims.results(federation, origin, notes)])
 
 
-def _collaborator(federation: Federation, authority: Authority, images: Images, member: Member) -> Workload:
+def _collaborator(
+    federation: Federation, authority: Authority, defaults: Defaults, origin: str, member: Member
+) -> Workload:
     learner, site = federation.spec.learner, member.name
-    claim = claims.state_claim(federation, site)
+    claim = claims.state_claim(federation, origin, site)
     state = {"persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} if claim else {"emptyDir": {}}
     mounts = {
         "fedkeel-tls": _credentials_mount(federation, authority, site),
@@ -113,7 +119,7 @@ def _collaborator(federation: Federation, authority: Authority, images: Images, 
     mounts |= code_mount
     container = {
         "name": COLLABORATOR,
-        "image": learner.image or images.collaborator,
+        "image": learner.image or defaults.images.collaborator,
         "command": ["fedkeel", "collaborator"],
         "args": [
             *("--site", site, "--aggregator", network.aggregator_address(federation)),
@@ -121,15 +127,28 @@ def _collaborator(federation: Federation, authority: Authority, images: Images, 
             *("--state-dir", _STATE_PATH, "--cache-dir", "/tmp/cache"),
             *code_arguments,
         ],
-        "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
     }
     overlays = [learner.pod_template, member.entry.pod_template]
-    template = pod_template(
-        container, mounts, names.labels(federation.metadata.name, COLLABORATOR, site), overlays
-    )
+    template = _template(federation, defaults, site, container, mounts, overlays)
     inputs = names.digest(authority.fingerprint, learner.image, overlays)
     job = _job(federation, names.child_name(federation, site, COLLABORATOR), site, template, inputs)
     return Workload(site, job, [claim] if claim else [])
+
+
+def _template(
+    federation: Federation,
+    defaults: Defaults,
+    site: str | None,
+    container: Object,
+    mounts: dict[str, tuple[str, Object]],
+    overlays: list[Object],
+) -> Object:
+    name, role = federation.metadata.name, container["name"]
+    variables = {logs.FEDERATION_VARIABLE: name, logs.FORMAT_VARIABLE: defaults.log_format}
+    logging = {"name": role, "env": [{"name": key, "value": value} for key, value in variables.items()]}
+    layers = [defaults.overlay, {"spec": {"containers": [logging]}}, *overlays]
+    sized = container | {"resources": default_resources(role, defaults.resources_of(role), overlays)}
+    return pod_template(sized, mounts, names.labels(name, role, site), layers)
 
 
 def _code(learner: LearnerSpec) -> tuple[list[str], dict[str, tuple[str, Object]]]:
@@ -154,6 +173,9 @@ def _job(federation: Federation, name: str, site: str | None, template: Object, 
         }
 
     annotations = {INPUTS_ANNOTATION: inputs, GENERATION_ANNOTATION: str(federation.metadata.generation)}
+    image = container_named(COLLABORATOR if site else AGGREGATOR, template).get("image")
+    secrets = template["spec"].get("imagePullSecrets") if image else None
+    annotations[PULL_ANNOTATION] = names.digest(image, secrets)
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",

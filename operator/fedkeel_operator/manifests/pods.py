@@ -1,5 +1,6 @@
 """What all of our pods share, and how a user's `podTemplate` is merged into one."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -62,6 +63,27 @@ def pod_template(
     for overlay in (*overlays, {"metadata": {"labels": dict(labels)}}):
         template = _merge(template, overlay)
     return template
+
+
+def default_resources(name: str, defaults: Object, overlays: Sequence[Object]) -> Object:
+    """A default limit could lie below the user's request, so it is only for what the user has not sized."""
+    sized: set[str] = set()
+    for overlay in overlays:
+        with contextlib.suppress(AttributeError, TypeError):
+            sized.update(container_named(name, overlay).get("resources", {}).get("requests", ()))
+    limits = {
+        resource: amount for resource, amount in defaults.get("limits", {}).items() if resource not in sized
+    }
+    return {"requests": defaults.get("requests", {})} | ({"limits": limits} if limits else {})
+
+
+def container_named(name: str, template: Object) -> Object:
+    """Empty if there is none, or if the user's template is malformed, which is for the API server to say."""
+    spec = template.get("spec")
+    found = spec.get("containers") if isinstance(spec, dict) else None
+    if not isinstance(found, list):
+        return {}
+    return next((c for c in found if isinstance(c, dict) and c.get("name") == name), {})
 
 
 def _merge(base: Any, overlay: Any, field: str = "") -> Any:

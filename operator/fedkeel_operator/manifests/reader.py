@@ -1,6 +1,6 @@
-"""A short-lived pod through which the results are read from their claim.
+"""A short-lived pod through which the results are read from their claim or URL.
 
-How to start it is noted on the claim, because the claim outlives the Federation.
+How to start it is noted on the claim, or on a ConfigMap that names the URL. Both outlive the Federation.
 """
 
 import json
@@ -10,7 +10,7 @@ from fedkeel.spec.schema import GROUP
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.pods import pod_template
+from fedkeel_operator.manifests.pods import container_named, pod_template
 
 READER = "reader"
 _ANNOTATION = f"{GROUP}/reader"
@@ -31,24 +31,25 @@ _INHERITED = {
 _INHERITED_BY_CONTAINER = {"securityContext": None, "resources": {"limits": {"cpu": None, "memory": None}}}
 
 
-def reader_annotations(image: str, aggregator_template: Object) -> dict[str, str]:
-    """The reader is placed, admitted and pulled as the user arranged for the aggregator."""
-    containers = _pick(aggregator_template, {"spec": {"containers": None}}).get("spec", {}).get("containers")
-    mine = (
-        [c for c in containers if _pick(c, {"name": None}) == {"name": names.AGGREGATOR}]
-        if isinstance(containers, list)
-        else []
-    )
+def reader_annotations(
+    image: str, aggregator_template: Object, finished: Object, credentials: Object
+) -> dict[str, str]:
+    """The reader is placed, admitted and pulled as the user arranged for the aggregator.
+
+    `finished` is the aggregator's whole pod, and `credentials` a container whose environment it needs.
+    """
     settings = {
         "image": image,
         "pod": _pick(aggregator_template, _INHERITED),
-        "container": _pick(mine[0] if mine else {}, _INHERITED_BY_CONTAINER),
+        "container": _pick(container_named(names.AGGREGATOR, aggregator_template), _INHERITED_BY_CONTAINER)
+        | _pick(credentials, {"env": None, "envFrom": None}),
+        "pulling": _pick(finished, {"spec": {"imagePullSecrets": None}}),
     }
     return {_ANNOTATION: json.dumps(settings, sort_keys=True)}
 
 
 def reader_pod(claim: Object, node: str | None) -> Object:
-    """`node` is where the claim is in use now."""
+    """`claim` may be a ConfigMap that names a URL. `node` is where the claim is in use now."""
     meta = claim["metadata"]
     settings = json.loads(meta["annotations"][_ANNOTATION])
     container = {
@@ -64,8 +65,9 @@ def reader_pod(claim: Object, node: str | None) -> Object:
         "nodeName": node,
     }
     labels = names.labels(meta["labels"][names.FEDERATION_LABEL], READER)
+    mounts = {} if "data" in claim else {"fedkeel-store": (STORE_PATH, source)}
     pod = pod_template(
-        container, {"fedkeel-store": (STORE_PATH, source)}, labels, [settings["pod"], {"spec": spec}]
+        container, mounts, labels, [settings["pod"], settings.get("pulling", {}), {"spec": spec}]
     )
     pod["metadata"] |= {
         "generateName": f"{meta['name'][:50].rstrip('-')}-{READER}-",

@@ -6,11 +6,13 @@ from typing import Literal
 from pydantic import Field
 
 from fedkeel.status.history import Best, Record
-from fedkeel.status.live import FINAL_PHASES, Collaborators, Metrics, Phase
+from fedkeel.status.live import Collaborators, Metrics
+
+FederationPhase = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed"]
 
 
 class Condition(Record):
-    type: str = Field(description="Ready (training can go on), Complete or Failed.")
+    type: str = Field(description="Ready (training can go on), Complete, Failed or Degraded.")
     status: Literal["True", "False", "Unknown"] = Field(description="Whether the condition holds.")
     reason: str = Field(description="The cause, in one CamelCase word.")
     message: str = Field(description="The cause, for people.")
@@ -24,19 +26,26 @@ class Images(Record):
 
 
 class StorageStatus(Record):
-    claim_name: str = Field(description="The PersistentVolumeClaim that holds the results.")
+    claim_name: str | None = Field(None, description="The PersistentVolumeClaim that holds the results.")
+    url: str | None = Field(None, description="The prefix that holds them instead.")
+
+
+class Applied(Record):
+    generation: int = Field(description="The generation that the aggregator runs.")
+    digest: str = Field(description="Of the fields whose change restarts the aggregator.")
 
 
 class FederationStatus(Record):
-    phase: Phase = Field("Pending", description="Pending until the initial model is committed.")
+    phase: FederationPhase = Field("Pending", description="Pending until the initial model is committed.")
     message: str = Field("", description="What the run is waiting for, or how it ended.")
     observed_generation: int = Field(0, description="The generation that this status describes.")
     conditions: list[Condition] = Field(
         [],
-        description="Ready, Complete and Failed.",
+        description="Ready, Complete, Failed and Degraded.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     round: int = Field(0, description="How many rounds are committed.")
+    seconds_per_round: float | None = Field(None, description="The median of the last 15 rounds.")
     metrics: Metrics | None = Field(None, description="The latest metrics, by task.")
     best: Best | None = Field(None, description="The best model so far.")
     collaborators: Collaborators | None = Field(
@@ -45,6 +54,6 @@ class FederationStatus(Record):
     storage: StorageStatus | None = Field(None, description="Where the results are.")
     images: Images | None = Field(None, description="The default images, pinned when the run began.")
     warnings: list[str] = Field([], description="What the aggregator found amiss and worked around.")
-
-    def is_final_for(self, generation: int) -> bool:
-        return self.phase in FINAL_PHASES and self.observed_generation == generation
+    applied: Applied | None = Field(
+        None, description="The last edit that changed the run. A TTL or a reclaim policy does not."
+    )

@@ -3,9 +3,14 @@
 import click
 
 from fedkeel_operator.plugin.fetch import fetch
+from fedkeel_operator.plugin.logs import logs
+from fedkeel_operator.plugin.status import status
+from fedkeel_operator.plugin.suspension import resume, suspend
 
 
-@click.group(commands=[fetch], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[status, logs, suspend, resume, fetch], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="fedkeel")
 def _commands() -> None:
     """Work with Federations on a cluster."""

@@ -9,13 +9,12 @@ from typing import IO
 
 import click
 
-from fedkeel.spec.schema import GROUP, PLURAL
 from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.reader import READER, reader_pod
-from fedkeel_operator.plugin.kubectl import Kubectl
+from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, with_kubectl
 
 _START_TIMEOUT_SECONDS = 300
 _HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
@@ -26,12 +25,8 @@ _HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "
 @click.option(
     "--output", "-o", type=click.Path(path_type=Path), metavar="DIR", help="[default: ./FEDERATION]"
 )
-@click.option("--namespace", "-n", help="As for kubectl.")
-@click.option("--context", help="As for kubectl.")
-@click.option("--kubeconfig", help="As for kubectl.")
-def fetch(
-    federation: str, output: Path | None, namespace: str | None, context: str | None, kubeconfig: str | None
-) -> None:
+@with_kubectl
+def fetch(kubectl: Kubectl, federation: str, output: Path | None) -> None:
     """Copy last.safetensors, best.safetensors and history.jsonl to this machine.
 
     It works during a run, after it, and after the Federation has been deleted.
@@ -40,12 +35,11 @@ def fetch(
     Example:
       kubectl fedkeel fetch digits --output results
     """
-    kubectl, folder = Kubectl(kubeconfig, context, namespace), output or Path(federation)
-    wanted = _reader_for(kubectl, federation)
+    folder, (results, node) = output or Path(federation), _find_results(kubectl, federation)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as archive:
-            _read_through(kubectl, wanted, archive)
+            _read_through(kubectl, reader_pod(results, node), results.get("data", {}).get("url"), archive)
             _unpack(archive, folder)
     except OSError as error:
         raise click.ClickException(
@@ -55,39 +49,49 @@ def fetch(
         click.echo(folder / name)
 
 
-def _reader_for(kubectl: Kubectl, name: str) -> Object:
+def _find_results(kubectl: Kubectl, name: str) -> tuple[Object, str | None]:
+    """The claim, or the ConfigMap that names the URL, and the node on which the claim is in use."""
     labels = names.labels(name, names.AGGREGATOR)
-    federation = kubectl.get(f"{PLURAL}.{GROUP}", name)
-    claims = [
-        claim
-        for claim in kubectl.find("persistentvolumeclaims", labels)
-        if claim["status"].get("phase") == "Bound" and "deletionTimestamp" not in claim["metadata"]
-    ]
-    if federation is None:
-        if not claims:
+    if (federation := kubectl.get(FEDERATIONS, name)) is None:
+        found = [r for r in kubectl.find("persistentvolumeclaims", labels) if _is_usable(r)]
+        with contextlib.suppress(click.ClickException):
+            found += [r for r in kubectl.find("configmaps", labels) if "url" in r.get("data", {})]
+        if not found:
             raise click.ClickException(
                 f"no Federation {name}, and no results of one, in this namespace; try -n"
             )
-        claim = max(claims, key=lambda claim: claim["metadata"]["creationTimestamp"])
-        click.echo(
-            f"Federation {name} is gone; reading its newest claim, {claim['metadata']['name']}", err=True
-        )
-        return reader_pod(claim, None)
-    claim_name = federation.get("status", {}).get("storage", {}).get("claimName")
-    if claim_name is None:
+        newest = max(found, key=lambda results: results["metadata"]["creationTimestamp"])
+        place = newest["data"]["url"] if "data" in newest else f"claim, {newest['metadata']['name']}"
+        click.echo(f"Federation {name} is gone; reading its newest {place}", err=True)
+        return newest, None
+    if not (storage := federation.get("status", {}).get("storage")):
         raise click.ClickException(f"the operator has not set up Federation {name} yet; see kubectl describe")
-    if not (current := [claim for claim in claims if claim["metadata"]["name"] == claim_name]):
-        raise click.ClickException(f"claim {claim_name} is not bound yet, or is deleted; see kubectl get pvc")
+    if url := storage.get("url"):
+        for record in kubectl.find("configmaps", labels):
+            if record.get("data", {}).get("url") == url:
+                return record, None
+        raise click.ClickException(
+            f"the ConfigMap that says how to read {url} is gone; run fedkeel export {url}"
+        )
+    claim = kubectl.get("persistentvolumeclaims", storage["claimName"])
+    if not (claim and _is_usable(claim)):
+        raise click.ClickException(
+            f"claim {storage['claimName']} is not bound yet, or is deleted; see kubectl get pvc"
+        )
     nodes = [p["spec"]["nodeName"] for p in kubectl.find("pods", labels) if p["status"]["phase"] == "Running"]
-    return reader_pod(current[0], next(iter(nodes), None))
+    return claim, next(iter(nodes), None)
 
 
-def _read_through(kubectl: Kubectl, wanted: Object, archive: IO[bytes]) -> None:
+def _is_usable(claim: Object) -> bool:
+    return claim["status"].get("phase") == "Bound" and "deletionTimestamp" not in claim["metadata"]
+
+
+def _read_through(kubectl: Kubectl, wanted: Object, url: str | None, archive: IO[bytes]) -> None:
     pod = json.loads(kubectl.run("create", "--filename=-", "--output=json", given=wanted))["metadata"]["name"]
     try:
         _wait_until_running(kubectl, pod)
         kubectl.run(
-            "exec", pod, f"--container={READER}", "--", "fedkeel", "export", STORE_PATH, output=archive
+            "exec", pod, f"--container={READER}", "--", "fedkeel", "export", url or STORE_PATH, output=archive
         )
     finally:
         kubectl.run("delete", "pod", pod, "--ignore-not-found")

@@ -1,13 +1,19 @@
 """Runs kubectl with the user's choice of cluster and namespace."""
 
+import functools
 import json
+import os
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any, NoReturn
 
 import click
 
+from fedkeel.spec.schema import GROUP, PLURAL
 from fedkeel_operator.manifests.names import Object
+
+FEDERATIONS = f"{PLURAL}.{GROUP}"
 
 
 @dataclass(frozen=True)
@@ -17,10 +23,9 @@ class Kubectl:
     namespace: str | None
 
     def run(self, *arguments: str, given: Object | None = None, output: IO[bytes] | None = None) -> bytes:
-        flags = [f"--{name}={value}" for name, value in vars(self).items() if value]
         try:
             done = subprocess.run(
-                ["kubectl", *flags, *arguments],
+                self._command(arguments),
                 input=json.dumps(given).encode() if given else b"",
                 stdout=output or subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -40,5 +45,33 @@ class Kubectl:
         return json.loads(found) if found else None
 
     def find(self, resource: str, labels: dict[str, str]) -> list[Object]:
-        selector = ",".join(f"{name}={value}" for name, value in labels.items())
-        return list(json.loads(self.run("get", resource, f"--selector={selector}", "--output=json"))["items"])
+        return list(json.loads(self.run("get", resource, selector(labels), "--output=json"))["items"])
+
+    def federation(self, name: str) -> Object:
+        if found := self.get(FEDERATIONS, name):
+            return found
+        raise click.ClickException(f"there is no Federation {name} in this namespace; try -n")
+
+    def become(self, *arguments: str) -> NoReturn:
+        """For output that streams until Ctrl-C."""
+        os.execvp("kubectl", self._command(arguments))
+
+    def _command(self, arguments: tuple[str, ...]) -> list[str]:
+        return ["kubectl", *(f"--{name}={value}" for name, value in vars(self).items() if value), *arguments]
+
+
+def selector(labels: dict[str, str]) -> str:
+    return f"--selector={','.join(f'{name}={value}' for name, value in labels.items())}"
+
+
+def with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command kubectl's flags, and a Kubectl as its first argument."""
+
+    @click.option("--namespace", "-n", help="As for kubectl.")
+    @click.option("--context", help="As for kubectl.")
+    @click.option("--kubeconfig", help="As for kubectl.")
+    @functools.wraps(command)
+    def wrapped(kubeconfig: str | None, context: str | None, namespace: str | None, **rest: Any) -> None:
+        command(Kubectl(kubeconfig, context, namespace), **rest)
+
+    return wrapped

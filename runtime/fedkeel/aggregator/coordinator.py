@@ -6,12 +6,15 @@ one at a time in a worker thread, so the loop goes on receiving while updates ar
 
 import asyncio
 import logging
+import statistics
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from fedkeel import logs
 from fedkeel.aggregation.custom import RuleFailed
 from fedkeel.aggregator.downloads import Download
 from fedkeel.aggregator.keeper import ModelKeeper
@@ -31,6 +34,7 @@ from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.status.live import RunStatus
+from fedkeel.storage.bucket import Unreachable
 from fedkeel.storage.commits import StoredRun
 from fedkeel.storage.folder import is_disk_full
 from fedkeel.storage.records import StorageError
@@ -42,6 +46,7 @@ from fedkeel.tensors.stored import StoredTensor
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_ROUNDS_TIMED = 15
 _CONFIGURE = Order(Kind.CONFIGURE, 0)
 
 
@@ -62,6 +67,7 @@ class Coordinator:
         self._unconfigured: set[str] = set()
         self._step_id = self.machine.step_id
         self._warnings: list[str] = []
+        self._round_seconds: deque[float] = deque(maxlen=_ROUNDS_TIMED)
         self._resumed_round: int | None = None
         self._rule_traceback: dict[str, str] = {}
         self._offered_layout: Layout | None = None
@@ -75,6 +81,9 @@ class Coordinator:
             if run := await self._call(self.keeper.load):
                 await self._go_on_from(run)
             await self._call(self.keeper.export)
+        except Unreachable:
+            # Nothing can be served without the last commit, so the process ends and is started again.
+            raise
         except (StorageError, OSError) as error:
             # A run that has more to do waits for room in `work`, where status can say so.
             ending = self.machine.ending
@@ -86,6 +95,8 @@ class Coordinator:
         self.download = await self._call(lambda: self.keeper.encode(run.record))
         self.machine = self._new_machine(run.record.progress, self.download.model_id)
         self.metrics.show(run.record)
+        self._round_seconds.extend(line.seconds for line in run.history[1:])
+        logs.context["round"] = run.record.progress.round
         self._warnings, self._resumed_round = run.warnings, run.record.progress.round
         for warning in run.warnings:
             log.warning("%s", warning)
@@ -187,6 +198,7 @@ class Coordinator:
         return status.model_copy(
             update={
                 "resumed_round": self._resumed_round,
+                "seconds_per_round": statistics.median(self._round_seconds) if self._round_seconds else None,
                 "tracebacks": status.tracebacks | self._rule_traceback,
             }
         )
@@ -260,20 +272,27 @@ class Coordinator:
                 await self._carry_out(self.machine.model_ready(time.monotonic()))
             case Combine(updates):
                 self.download = None
+                self.metrics.end_phase("sites")
                 note = await self._call(lambda: keeper.combine(updates))
+                self.metrics.end_phase("combine")
                 await self._carry_out(self.machine.model_ready(time.monotonic(), note))
             case Serve(owner, round):
                 self.download = None
-                self.download = await self._call(lambda: keeper.serve(owner, round))
+                self.download = await self._store(lambda: keeper.serve(owner, round))
                 self._enqueue(self.machine.serving(self.download.model_id))
             case Commit(progress):
+                self.metrics.end_phase("sites")
                 record = await self._store(lambda: keeper.commit(progress, time.time()))
                 await self._store(keeper.export)
+                self.metrics.end_phase("commit")
+                logs.context["round"] = progress.round
                 if not progress.scored:
                     self.download = await self._call(lambda: keeper.encode(record))
+                    self.metrics.end_phase("encode")
                     log.info("Committed round %d of %d", progress.round, self.federation.spec.rounds)
                     if progress.round:
                         self.metrics.count_round(progress.line)
+                        self._round_seconds.append(progress.line.seconds)
                 self.metrics.show(record)
                 self.machine.committed(record.model.content_id)
                 self._enqueue(self.machine.advance())

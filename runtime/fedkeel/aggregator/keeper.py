@@ -23,6 +23,7 @@ from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import CommitRecord, content_id, model_crc32
 from fedkeel.storage.results import ResultFolder
 from fedkeel.storage.sources import fitted, read_model
+from fedkeel.storage.store import open_store
 from fedkeel.tensors.db import TensorDB
 from fedkeel.tensors.dtypes import Array, Model, is_sound
 from fedkeel.tensors.key import model_key, trained_key
@@ -38,10 +39,10 @@ _SITE_OPTIMIZER = "sites"
 
 class ModelKeeper:
     def __init__(
-        self, spec: FederationSpec, store: Path, scratch: Path, export: Path | None, code: Path | None
+        self, spec: FederationSpec, store: Path | str, scratch: Path, export: Path | None, code: Path | None
     ) -> None:
         self._spec = spec
-        self._log = CommitLog(Folder(store))
+        self._log = CommitLog(open_store(store, scratch))
         self._export = export
         self._results: ResultFolder | None = None
         self._record: CommitRecord | None = None
@@ -73,7 +74,8 @@ class ModelKeeper:
             layout = Layout([*run.layout, *(Layout.of(slots, slots) if slots else ())])
             self._install(layout, run.record.progress.round, run.model | slots)
             self._record = run.record
-        self._results = ResultFolder(self._log.folder, self._export, run) if self._export else None
+        if self._export and isinstance(self._log.folder, Folder):
+            self._results = ResultFolder(self._log.folder, self._export, run)
         return run
 
     def export(self) -> None:

@@ -34,7 +34,8 @@ class Ledger:
         order = report.order
         self.latest[site] = report
         if report.outcome.failed:
-            log.warning("%s failed at %s (attempt %d): %s", site, order, order.attempt, report.message)
+            text = f"{site} failed at {order} (attempt {order.attempt}): {report.message}"
+            log.warning("%s", text, extra={"site": site, "round": order.round})
             self._problems[site, order.kind] = report
         elif report.outcome is not Outcome.ABORTED:
             # Any task that ends well shows that the learner has been built after all.

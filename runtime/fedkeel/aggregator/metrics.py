@@ -1,6 +1,8 @@
 """The round metrics. Their names are public: docs/monitoring.md lists them."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -12,6 +14,7 @@ from fedkeel.spec.schema import Federation
 from fedkeel.status.history import HistoryLine, ScoredTask
 from fedkeel.storage.records import CommitRecord
 
+RoundPhase = Literal["sites", "combine", "commit", "encode"]
 _ROUND_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000)
 _OUTCOMES = (Outcome.OK, *(outcome for outcome in Outcome if outcome.failed), Verdict.DUPLICATE, Verdict.LATE)
 
@@ -50,6 +53,14 @@ class RunMetrics(Collector):
             buckets=_ROUND_SECONDS,
             registry=registry,
         ).labels(name)
+        phases = Counter(
+            "fedkeel_round_phase_seconds",
+            "Time spent in each phase of a round.",
+            ["federation", "phase"],
+            registry=registry,
+        )
+        self._phases = {phase: phases.labels(name, phase) for phase in get_args(RoundPhase)}
+        self._phase_began_at = time.monotonic()
         ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -60,6 +71,11 @@ class RunMetrics(Collector):
         """A site that was cut off aborts its task and sends nothing, so it is counted here."""
         self._duration.observe(line.seconds)
         self._updates[Outcome.LATE].inc(sum(t["train"].outcome == Outcome.LATE for t in line.sites.values()))
+
+    def end_phase(self, phase: RoundPhase) -> None:
+        """It began when the one before it ended."""
+        began_at, self._phase_began_at = self._phase_began_at, time.monotonic()
+        self._phases[phase].inc(self._phase_began_at - began_at)
 
     def count_update(self, outcome: str) -> None:
         self._updates[outcome].inc()

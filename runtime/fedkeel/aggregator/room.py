@@ -1,16 +1,18 @@
-"""A full disk makes a run wait, and say so, because a person can mend that without losing a round."""
+"""A full disk or a silent object store makes a run wait, and say so: either can be mended in place."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from fedkeel.storage.bucket import Unreachable
 from fedkeel.storage.folder import is_disk_full
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_SECONDS = 2
+ADVICE = "free some space, or enlarge the volume"
 
 
 class Room:
@@ -24,21 +26,25 @@ class Room:
         return self._lacks[min(self._lacks)] if self._lacks else None
 
     async def wait_for(self, write: Callable[[], Awaitable[T]]) -> T:
-        """Repeat a write to the store until there is room for it."""
+        """Repeat a write to the store until it can be made."""
         try:
             while True:
                 try:
                     return await write()
+                except Unreachable as error:
+                    # The details change from try to try, and status should not.
+                    if "" not in self._lacks:
+                        self._note("", f"the object store ({error})")
                 except OSError as error:
                     if not is_disk_full(error):
                         raise
-                    self._note("", f"room to save the round ({error.strerror})")
+                    self._note("", f"room to save the round ({error.strerror}); {ADVICE}")
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
             self.found_for("")
 
     def lacking_for(self, site: str, error: OSError) -> None:
-        self._note(site, f"room for the update of {site} in the scratch folder ({error.strerror})")
+        self._note(site, f"room for the update of {site} in the scratch folder ({error.strerror}); {ADVICE}")
 
     def found_for(self, site: str) -> None:
         if self._lacks.pop(site, None):

@@ -26,7 +26,7 @@ _STOP_GRACE_SECONDS = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    store: Path
+    store: Path | str
     scratch: Path
     listen: str
     metrics_listen: tuple[str, int] | None = None

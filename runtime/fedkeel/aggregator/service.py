@@ -96,7 +96,7 @@ class SiteService:
             await context.abort(Code.UNIMPLEMENTED, reason)
         welcome = messages.Welcome(member.index, member.count, spec.seed, member.config, settings)
         silence_seconds = messages.SILENCE_SECONDS if messages.BEAT in request.features else None
-        log.info("%s joined", site)
+        log.info("%s joined", site, extra={"site": site})
         try:
             with coordinator.roster.session(site, instance) as session:
                 coordinator.welcome(site, request.features, session.is_new_process)
@@ -118,7 +118,7 @@ class SiteService:
                     await context.write(messages.write_directive(stop))
                     return
         finally:
-            log.info("%s left", site)
+            log.info("%s left", site, extra={"site": site})
             coordinator.note_departure(site)
         # Only now, because this may wait on the same dead connection.
         await context.abort(Code.UNAVAILABLE, f"nothing was heard from {site} for {silence_seconds} s")

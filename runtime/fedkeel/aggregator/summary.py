@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence, Set
 
 from fedkeel.aggregator.ledger import Ledger
+from fedkeel.aggregator.room import ADVICE
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import Federation, FederationSpec
@@ -31,7 +32,7 @@ def summarize(
     else:
         phase = "Running" if progress else "Pending"
         stuck = (
-            f"room on the disk of {site}"
+            f"room on the disk of {site}; {ADVICE}"
             for site in tasks
             if site in connected and ledger.lacks_room(site, tasks[site])
         )
@@ -81,7 +82,7 @@ def _describe_wait(
     else:
         step = f"Round {progress.round + 1} of {rounds}" if progress.round < rounds else "Closing evaluation"
     if lack:
-        return "WaitingForStorage", f"{step}: waiting for {lack}; free some space, or enlarge the volume"
+        return "WaitingForStorage", f"{step}: waiting for {lack}"
     if absent := [site for site in busy if site not in connected]:
         return "WaitingForSites", f"{step}: waiting for {_some(absent)} to connect"
     return "Training", f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"

@@ -11,7 +11,7 @@ _PATH = click.Path(path_type=Path, resolve_path=True)
 
 @click.command(hidden=True)
 @click.argument("file", type=_PATH)
-@click.option("--store", type=_PATH, required=True, help="The folder of the run's commits.")
+@click.option("--store", required=True, metavar="DIR|URL", help="Where the run's commits are.")
 @click.option("--credentials", type=_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key.")
 @click.option("--listen", required=True, metavar="HOST:PORT")
 @click.option(
@@ -24,7 +24,7 @@ _PATH = click.Path(path_type=Path, resolve_path=True)
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def aggregator(
     file: Path,
-    store: Path,
+    store: str,
     credentials: Path,
     listen: str,
     metrics_listen: tuple[str, int] | None,
@@ -35,17 +35,22 @@ def aggregator(
     exit_with_stdin: bool,
 ) -> None:
     """Serve one federation. The operator and `fedkeel run` start this."""
+    if (is_url := "://" in store) and export:
+        raise click.UsageError("--export needs --store to be a folder")
+
     from fedkeel.process import Exit, exit_when_terminated
 
     exit_when_terminated()
 
+    from fedkeel import logs
     from fedkeel.aggregator.server import Settings, serve
     from fedkeel.cli.serving import serve_and_exit
     from fedkeel.pki.credentials import Credentials
 
     federation = load_or_exit(file, Exit.FATAL)
+    logs.context["federation"] = federation.metadata.name
     settings = Settings(
-        store=store,
+        store=store if is_url else Path(store).resolve(),
         scratch=scratch,
         listen=listen,
         metrics_listen=metrics_listen,

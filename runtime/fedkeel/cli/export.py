@@ -1,19 +1,20 @@
 import sys
+import tempfile
 from pathlib import Path
 
 import click
 
 
 @click.command(hidden=True)
-@click.argument("store", type=click.Path(path_type=Path))
-def export(store: Path) -> None:
+@click.argument("store")
+def export(store: str) -> None:
     """Write a store's result files to standard output as a tar archive. `kubectl fedkeel fetch` runs this."""
     from fedkeel.storage.commits import CommitLog
-    from fedkeel.storage.folder import Folder
     from fedkeel.storage.records import StorageError
     from fedkeel.storage.results import write_archive
+    from fedkeel.storage.store import open_store
 
-    folder = Folder(store)
+    folder = open_store(store, Path(tempfile.gettempdir()))
     try:
         run = CommitLog(folder).open()
         if run is None:

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from fedkeel import logs
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
 
@@ -27,7 +28,7 @@ def serve_and_exit(
     credentials_dirs: Sequence[Path],
     exit_with_stdin: bool,
 ) -> NoReturn:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure()
     _tune_allocator()
     _allow_many_files()
     try:

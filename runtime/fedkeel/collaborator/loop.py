@@ -64,7 +64,7 @@ async def _live(address: str, credentials: Credentials, host: LearnerHost, sourc
 
 class _SiteLog(logging.LoggerAdapter[logging.Logger]):
     def process(self, msg: Any, kwargs: Any) -> tuple[str, Any]:
-        return f"{(self.extra or {})['site']}: {msg}", kwargs
+        return f"{(self.extra or {})['site']}: {msg}", {**kwargs, "extra": self.extra}
 
 
 class _Site:
@@ -114,6 +114,7 @@ class _Site:
                     break
 
     async def _serve(self, build: Build, order: Order) -> None:
+        self.log.extra = {"site": self._source.site, "round": order.round}
         started = asyncio.Event()
         withdrawal = self._wait_while(lambda: order in self._assignment.orders)
         outcome = await first_finished(self._perform(build, order, started), withdrawal)

@@ -70,8 +70,10 @@ SUBDOMAIN_PATTERN = rf"^{LABEL}(\.{LABEL})*$"
 ENTRYPOINT_PATTERN = r"^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$"
 SIZE_PATTERN = r"^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$"
 IMAGE_PATTERN = r"^[^\s]*$"
+BUCKET_PATTERN = r"^(s3|gs|az)://[a-z0-9][-a-z0-9._]*(/[A-Za-z0-9_=][-A-Za-z0-9_.=]*)*/?$"
 
 PATTERN_HINTS = {
+    BUCKET_PATTERN: "s3://, gs:// or az://, a bucket, and a prefix of letters, digits and -_.=/",
     LABEL_PATTERN: "lower-case letters, digits and '-', starting and ending with a letter or digit",
     SUBDOMAIN_PATTERN: "lower-case letters, digits, '-' and '.', starting and ending with a letter or digit",
     ENTRYPOINT_PATTERN: "module:callable, such as digits:build for the function build in digits.py",

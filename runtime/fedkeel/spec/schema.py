@@ -17,10 +17,10 @@ from fedkeel.spec.fields import (
     Image,
     ObjectName,
     Section,
-    Size,
     cel,
 )
 from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, Tasks, check_head_count
+from fedkeel.spec.storage import InitialModel, StateStorage, Storage
 
 GROUP = "fedkeel.io"
 VERSION = "v1alpha1"
@@ -28,7 +28,6 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "Federation"
 PLURAL = "federations"
 MAX_NAME_CHARS = 63
-DEFAULT_STORAGE_SIZE = "10Gi"
 
 Goal = Literal["Maximize", "Minimize"]
 OptimizerState = Literal["Reset", "ContinueLocal", "ContinueGlobal"]
@@ -38,8 +37,6 @@ _MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
 _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
 _TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
 _NO_RATE = "a schedule needs a learningRate to start from"
-_SCHEMES = ("file://", "http://", "https://")
-_BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES)}"
 _NO_MATRIX = (
     f"crossSite needs a site that evaluates, and at most {limits.MAX_CROSS_SITES} sites; or remove it"
 )
@@ -48,21 +45,6 @@ _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, 
 
 class Code(Section):
     config_map: ObjectName = Field(description="A ConfigMap in this namespace whose keys are file names.")
-
-
-class Claim(Section):
-    storage_class_name: ObjectName | None = Field(None, description="Default: the cluster's default class.")
-
-
-class Storage(Claim):
-    # Not defaulted by the API server, whose rules could then never tell whether a size was asked for.
-    size: Size | None = Field(
-        None, description=f"Allow for five copies of the model. Default: {DEFAULT_STORAGE_SIZE}."
-    )
-
-
-class StateStorage(Claim):
-    size: Size = Field("1Gi", description="Each claim's size. Allow for three copies of the state.")
 
 
 class LearnerSpec(Section):
@@ -180,30 +162,6 @@ class AggregatorSpec(Section):
     )
 
 
-class InitialModel(Section):
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (f"!self.url.contains('://') || {list(_SCHEMES)}.exists(s, self.url.startsWith(s))", _BAD_SCHEME)
-        )
-    )
-
-    url: str = Field(
-        min_length=1,
-        max_length=limits.MAX_URL_CHARS,
-        description="A safetensors file: an http(s) or file URL, or a path from the code's folder.",
-    )
-
-    @property
-    def may_lie_with_the_code(self) -> bool:
-        return not self.url.startswith(("/", "file:///", "http://", "https://"))
-
-    @model_validator(mode="after")
-    def _know_the_scheme(self) -> Self:
-        if "://" in self.url and not self.url.startswith(_SCHEMES):
-            raise ValueError(_BAD_SCHEME)
-        return self
-
-
 class FederationSpec(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
@@ -257,10 +215,17 @@ class FederationSpec(Section):
         Participation(), description="Who works in a round, and when it closes."
     )
     evaluation: Evaluation = Field(Evaluation(), description="How models are scored.")
-    storage: Annotated[Storage, Frozen(shapes_result=False)] = Field(
-        Storage(), description="The claim that holds the results. It outlives the Federation."
-    )
+    storage: Storage = Field(Storage(), description="Where the results are. They outlive the Federation.")
     aggregator: AggregatorSpec = Field(AggregatorSpec(), description="The aggregator's pod.")
+    suspend: bool = Field(
+        False, description="Ends every pod. The run goes on from its last round when unset."
+    )
+    ttl_seconds_after_finished: int | None = Field(
+        None,
+        ge=0,
+        le=2**31 - 1,
+        description="When to delete a finished run's Jobs, pods and Service. The results stay.",
+    )
 
     def for_storing(self) -> Self:
         """Without a URL's query, which may be a token that has to be renewed."""
@@ -332,6 +297,6 @@ class Federation(Section):
 
     def to_json(self) -> str:
         """The manifest that an aggregator is given. Defaults are left out, so an older image can read it."""
-        return self.model_dump_json(
-            by_alias=True, exclude_defaults=True, exclude={"metadata": {"labels", "annotations"}}
-        )
+        only_for_the_operator = {"storage", "suspend", "ttl_seconds_after_finished"}
+        left_out = {"metadata": {"labels", "annotations"}, "spec": only_for_the_operator}
+        return self.model_dump_json(by_alias=True, exclude_defaults=True, exclude=left_out)

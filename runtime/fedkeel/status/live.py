@@ -42,6 +42,8 @@ class RunStatus(Record):
     round: int
     resumed_round: int | None = None
     """The round that this aggregator found in its store."""
+    seconds_per_round: float | None = None
+    """The median of the last few."""
     metrics: Metrics
     best: Best | None = None
     collaborators: Collaborators

@@ -5,10 +5,12 @@ That one step is the commit, and it also decides between two aggregators. Record
 deleted: together they are the history, and a number that stays taken cannot be won by a stale writer.
 """
 
+import contextlib
 import hashlib
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +19,17 @@ from pydantic import ValidationError
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
-from fedkeel.storage.folder import DRAFT, Folder, is_disk_full
+from fedkeel.storage.folder import DRAFT, is_disk_full
 from fedkeel.storage.records import CommitRecord, ModelFile, Setup, StorageError, model_crc32, seal, unseal
 from fedkeel.storage.state_files import read_state, write_state
+from fedkeel.storage.store import Store
 from fedkeel.storage.tensor_files import read_tensors, write_tensors
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.layout import Layout
 
 _RECORD = re.compile(r"commits/(\d+)\.json")
 _MODEL = re.compile(r"models/(\d+)-.*")
+_READS_AT_ONCE = 32
 _DAMAGE = (ValueError, FileNotFoundError)
 
 
@@ -45,7 +49,7 @@ class StoredRun:
 
 
 class CommitLog:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Store) -> None:
         self.folder = folder
         self._next_number = 0
         self._head: CommitRecord | None = None
@@ -60,13 +64,13 @@ class CommitLog:
         }
         if not names:
             return None
-        self.folder.settle(self.folder.path("commits"))
+        self.folder.settle("commits")
         self._next_number = max(names) + 1
         records: dict[int, CommitRecord] = {}
         damage: dict[int, str] = {}
-        for number in sorted(names):
+        for number, content in self._fetch(names):
             try:
-                records[number] = CommitRecord.model_validate(self._read(names[number]))
+                records[number] = CommitRecord.model_validate(self._read(names[number], content.result()))
             except _DAMAGE as error:
                 damage[number] = f"{names[number]} is damaged ({error})"
         for number in sorted(records, reverse=True):
@@ -118,11 +122,13 @@ class CommitLog:
             raise
         self._next_number += 1
         self._head, self._fallback = record, head if is_new_model else self._fallback
-        self._prune(self._next_number)
+        # The commit stands, and the next one prunes what this leaves.
+        with contextlib.suppress(OSError):
+            self._prune(self._next_number)
         return record
 
     def is_superseded(self) -> bool:
-        return self.folder.path(self._next_record()).exists()
+        return self.folder.exists(self._next_record())
 
     def read_best_model(self, layout: Layout) -> Model:
         if not (self._head and (file := self._head.best_model)):
@@ -132,14 +138,23 @@ class CommitLog:
         except _DAMAGE as error:
             raise StorageError(f"the best model is damaged ({error})") from None
 
+    def _fetch(self, names: Mapping[int, str]) -> Iterator[tuple[int, Future[bytes]]]:
+        """Several at a time, because an object store takes tens of milliseconds for each."""
+        numbers = sorted(names)
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            for start in range(0, len(numbers), _READS_AT_ONCE):
+                batch = numbers[start : start + _READS_AT_ONCE]
+                yield from [(number, pool.submit(self.folder.read, names[number])) for number in batch]
+
     def _next_record(self) -> str:
         return f"commits/{self._next_number:08d}.json"
 
-    def _read(self, name: str) -> object:
+    def _read(self, name: str, content: bytes = b"") -> object:
+        content = content or self.folder.read(name)
         try:
-            return unseal(self.folder.path(name).read_bytes())
+            return unseal(content)
         except StorageError as error:
-            raise StorageError(f"{self.folder.path(name)}: {error}") from None
+            raise StorageError(f"{self.folder.root}/{name}: {error}") from None
 
     def _restore(self, records: list[CommitRecord], number: int, damage: dict[int, str]) -> StoredRun:
         head = records[-1]
@@ -153,7 +168,10 @@ class CommitLog:
             ) from None
         layout = Layout.from_rows(setup.tensors)
         model = self._read_model(head.model, layout)
-        state = read_state(self.folder.path(head.state)) if head.state else {}
+        state = {}
+        if head.state:
+            with self.folder.local(head.state) as path:
+                state = read_state(path)
         # Where a round was redone after damage, the later line replaces the earlier.
         lines = {
             line.round: line
@@ -181,7 +199,8 @@ class CommitLog:
         return StoredRun(head, spec, layout, model, state, history, warnings)
 
     def _read_model(self, file: ModelFile, layout: Layout) -> Model:
-        tensors, _ = read_tensors(self.folder.path(file.name))
+        with self.folder.local(file.name) as path:
+            tensors, _ = read_tensors(path)
         layout.require_same(Layout.of(tensors))
         if model_crc32(layout, tensors) != file.crc32:
             raise ValueError(f"the checksum of {file.name} does not match")

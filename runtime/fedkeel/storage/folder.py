@@ -13,7 +13,7 @@ DRAFT = ".draft"
 
 
 class Folder:
-    """Names have the form `kind/file`. Reading creates nothing, so a read-only mount works."""
+    """A Store. Reading creates nothing, so a read-only mount works."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -26,12 +26,19 @@ class Folder:
         folder = self.path(kind)
         return sorted(f"{kind}/{file.name}" for file in folder.iterdir()) if folder.exists() else []
 
+    def exists(self, name: str) -> bool:
+        return self.path(name).exists()
+
+    def read(self, name: str) -> bytes:
+        return self.path(name).read_bytes()
+
+    def local(self, name: str) -> contextlib.AbstractContextManager[Path]:
+        return contextlib.nullcontext(self.path(name))
+
     def put(self, name: str, write: Callable[[Path], object]) -> None:
-        """Make or replace a file, whole or not at all."""
         self._place(name, write, Path.replace)
 
     def create(self, name: str, content: bytes) -> None:
-        """Make a file, or raise FileExistsError if another writer was first."""
         self._place(name, lambda draft: draft.write_bytes(content), _link_if_absent)
 
     def delete(self, name: str) -> None:
@@ -40,8 +47,8 @@ class Folder:
         else:
             path.unlink(missing_ok=True)
 
-    def settle(self, folder: Path) -> None:
-        """Make a folder and its names durable, since whoever made them may have died before doing so."""
+    def settle(self, kind: str) -> None:
+        folder = self.path(kind)
         for path in (folder, *folder.parents):
             # A folder above ours may be unreadable, or on a file system that cannot be synced.
             with contextlib.suppress(OSError):
@@ -54,7 +61,7 @@ class Folder:
         target = self.path(name)
         if target.parent not in self._settled or not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            self.settle(target.parent)
+            self.settle(name.rpartition("/")[0])
         # This starts with the target's name, so that whatever prunes such files prunes a crash's drafts.
         # It is a folder because safetensors puts a temporary file of its own beside what it writes.
         drafts = f"{name}.{uuid.uuid4().hex[:8]}{DRAFT}"

@@ -14,6 +14,7 @@ from fedkeel.status.history import HistoryLine
 from fedkeel.storage.commits import StoredRun
 from fedkeel.storage.folder import Folder, try_link
 from fedkeel.storage.records import CommitRecord
+from fedkeel.storage.store import Store
 
 LAST = "last.safetensors"
 BEST = "best.safetensors"
@@ -21,9 +22,9 @@ HISTORY = "history.jsonl"
 CROSS_SITE = "cross-site.json"
 
 
-def _model_paths(store: Folder, record: CommitRecord) -> dict[str, Path]:
+def _model_names(record: CommitRecord) -> dict[str, str]:
     """While no model has a score, the last one stands in for the best."""
-    return {LAST: store.path(record.model.name), BEST: store.path((record.best_model or record.model).name)}
+    return {LAST: record.model.name, BEST: (record.best_model or record.model).name}
 
 
 def _history_bytes(lines: Iterable[HistoryLine]) -> bytes:
@@ -74,8 +75,8 @@ class ResultFolder:
             self._place(name, source, link=False)
 
     def _place_models(self, record: CommitRecord) -> None:
-        for name, source in _model_paths(self._store, record).items():
-            if self._sources.get(name) != source:
+        for name, stored in _model_names(record).items():
+            if self._sources.get(name) != (source := self._store.path(stored)):
                 self._place(name, source, link=True)
                 self._sources[name] = source
         if matrix := _matrix_bytes(record):
@@ -100,13 +101,13 @@ class ResultFolder:
             self._draft.unlink(missing_ok=True)
 
 
-def write_archive(store: Folder, run: StoredRun, output: BinaryIO) -> None:
+def write_archive(store: Store, run: StoredRun, output: BinaryIO) -> None:
     """Stream the files as a tar archive."""
     with ExitStack() as stack:
         # Open both first: a running aggregator may prune them while they are being sent.
         files: dict[str, BinaryIO] = {
-            name: stack.enter_context(path.open("rb"))
-            for name, path in _model_paths(store, run.record).items()
+            name: stack.enter_context(stack.enter_context(store.local(stored)).open("rb"))
+            for name, stored in _model_names(run.record).items()
         }
         files[HISTORY] = io.BytesIO(_history_bytes(run.history))
         if matrix := _matrix_bytes(run.record):

@@ -10,7 +10,10 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
+from fedkeel.spec.storage import BUCKET_SCHEMES
+from fedkeel.storage.bucket import Bucket
 from fedkeel.storage.folder import is_disk_full
+from fedkeel.storage.records import StorageError
 from fedkeel.storage.tensor_files import read_tensors
 from fedkeel.tensors.dtypes import Model, TensorError, is_float, is_sound
 from fedkeel.tensors.layout import Layout
@@ -26,6 +29,8 @@ class SourceError(Exception):
 
 def read_model(url: str, folder: Path, scratch: Path, stopping: threading.Event) -> Model:
     """A relative path starts at `folder`. `stopping` breaks off a download."""
+    if url.startswith(BUCKET_SCHEMES):
+        return _read_object(url, scratch)
     if not url.startswith(("http://", "https://")):
         if url.startswith("file://"):
             url = unquote(url.removeprefix("file://")).removeprefix("localhost")
@@ -54,6 +59,17 @@ def fitted(model: Model, layout: Layout) -> Model:
         if not is_sound(result[info.name], tensor if info.buffer else None):
             raise SourceError(f"its tensor {info.name!r} holds NaN or infinity as {info.dtype_name}")
     return result
+
+
+def _read_object(url: str, scratch: Path) -> Model:
+    bucket, name = f"{urlsplit(url).scheme}://{urlsplit(url).netloc}", url.split("/", 3)[-1]
+    try:
+        with Bucket(bucket, scratch).local(name) as path:
+            return _read(path)
+    except (FileNotFoundError, IsADirectoryError, ValueError):
+        raise SourceError(f"{bucket} has no object {name!r:.200}") from None
+    except StorageError as error:
+        raise SourceError(str(error)) from None
 
 
 def _fetch(url: str, path: Path, stopping: threading.Event) -> Path:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME, Credentials
 from fedkeel.spec.members import members
@@ -71,6 +72,7 @@ def open_workspace(
         # Sites that each took every core would slow one another down many times over. Sums depend on the
         # number of threads, so it must not follow the number of workers.
         environment = {"OMP_NUM_THREADS": str(max(1, _cores() // len(sites))), **os.environ}
+        environment[FEDERATION_VARIABLE] = federation.metadata.name
 
         def command(name: str, log: str, *arguments: object) -> Command:
             words = [sys.executable, "-P", "-m", "fedkeel", *map(str, arguments), "--exit-with-stdin"]

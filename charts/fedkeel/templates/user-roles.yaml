@@ -1,0 +1,41 @@
+{{- if .Values.userRoles.create }}
+{{- range $namespace := .Values.watchNamespaces | default (list "") }}
+{{- range $role := list "viewer" "editor" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ ternary "ClusterRole" "Role" (empty $namespace) }}
+metadata:
+  name: {{ $.Release.Name }}-{{ $role }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels:
+    {{- include "fedkeel.labels" $ | nindent 4 }}
+    {{- if and $.Values.userRoles.aggregate (empty $namespace) }}
+    rbac.authorization.k8s.io/aggregate-to-{{ ternary "view" "edit" (eq $role "viewer") }}: "true"
+    {{- end }}
+rules:
+  - apiGroups: [fedkeel.io]
+    resources: [federations, federations/status]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods, pods/log, events]
+    verbs: [get, list, watch]
+  {{- if eq $role "editor" }}
+  - apiGroups: [fedkeel.io]
+    resources: [federations]
+    verbs: [create, update, patch, delete]
+  # For `kubectl fedkeel fetch`. Creating a Federation can run any pod already.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, delete]
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, configmaps]
+    verbs: [get, list]
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

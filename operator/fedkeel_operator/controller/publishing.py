@@ -1,0 +1,55 @@
+"""Writes a Federation's status if it has changed, and only then posts its Events."""
+
+import json
+import logging
+from collections.abc import Sequence
+from datetime import datetime
+
+from fedkeel.limits import MAX_MESSAGE_CHARS
+from fedkeel.spec.schema import API_VERSION, KIND
+from fedkeel_operator.controller import reporting
+from fedkeel_operator.controller.api import Api, Refused
+from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.status import FederationStatus
+
+log = logging.getLogger(__name__)
+
+
+async def publish(
+    api: Api,
+    body: Object,
+    before: FederationStatus,
+    after: FederationStatus,
+    findings: Sequence[reporting.Finding] = (),
+) -> None:
+    if after == before:
+        return
+    # The UID keeps this from landing on a new Federation of the same name.
+    identity = {key: body["metadata"][key] for key in ("name", "namespace", "uid")}
+    kind = {"apiVersion": API_VERSION, "kind": KIND}
+    await api.apply({**kind, "metadata": identity, "status": json.loads(after.to_json())}, "status")
+    where = f"{identity['namespace']}/{identity['name']}"
+    fields = {"namespace": identity["namespace"], "federation": identity["name"], "round": after.round}
+    for event in reporting.events_for(before, after, body["spec"]["rounds"], findings):
+        log.info("%s: %s: %s", where, event.reason, event.message, extra=fields)
+        try:
+            await api.create(_event(event, kind | identity))
+        except Refused as error:
+            log.warning("%s: cannot post an Event: %s", where, error, extra=fields)
+
+
+def _event(event: reporting.Event, subject: Object) -> Object:
+    time = datetime.now().astimezone().isoformat(timespec="seconds")
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{subject['name']}-", "namespace": subject["namespace"]},
+        "involvedObject": subject,
+        "source": {"component": "fedkeel-operator"},
+        "type": event.type,
+        "reason": event.reason,
+        "message": event.message[:MAX_MESSAGE_CHARS],
+        "firstTimestamp": time,
+        "lastTimestamp": time,
+        "count": 1,
+    }

@@ -1,0 +1,44 @@
+import click
+
+from fedkeel_operator.manifests import names
+from fedkeel_operator.plugin.kubectl import Kubectl, selector, with_kubectl
+
+
+@click.command()
+@click.argument("federation")
+@click.argument("site", required=False)
+@click.option("--aggregator", is_flag=True, help="Only the aggregator's.")
+@click.option("--follow", "-f", is_flag=True, help="Stream the logs of the pods that run now.")
+@click.option(
+    "--tail", type=int, default=-1, metavar="N", help="The last N lines of each pod.  [default: all]"
+)
+@with_kubectl
+def logs(
+    kubectl: Kubectl, federation: str, site: str | None, aggregator: bool, follow: bool, tail: int
+) -> None:
+    """Print the logs of a run's pods, or of one site's. Pods that crashed are included.
+
+    \b
+    Example:
+      kubectl fedkeel logs digits shard-0 --follow
+    """
+    if site and aggregator:
+        raise click.UsageError("give a site or --aggregator, not both")
+    labels = {names.FEDERATION_LABEL: federation}
+    if site or aggregator:
+        labels = names.labels(federation, names.COLLABORATOR if site else names.AGGREGATOR, site)
+    # A pod that has not started has no log, and would make kubectl stop at it.
+    started = [pod for pod in kubectl.find("pods", labels) if pod["status"]["phase"] != "Pending"]
+    if not started:
+        kubectl.federation(federation)
+        whose = f"site {site!r} of " if site else ""
+        raise click.ClickException(
+            f"{whose}{federation} has no started pod; see kubectl fedkeel status {federation}"
+        )
+    flags = [
+        f"--tail={tail}",
+        f"--follow={follow}",
+        f"--max-log-requests={len(started) + 5}",
+        "--ignore-errors",
+    ]
+    kubectl.become("logs", selector(labels), f"--prefix={not (site or aggregator)}", *flags)

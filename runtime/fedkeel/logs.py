@@ -1,0 +1,36 @@
+"""Log lines as text, or with FEDKEEL_LOG_FORMAT=json as one object each.
+
+It is a variable rather than a flag, so that an operator can set it on an older image.
+"""
+
+import json
+import logging
+import os
+from datetime import UTC, datetime
+
+FORMAT_VARIABLE = "FEDKEEL_LOG_FORMAT"
+FEDERATION_VARIABLE = "FEDKEEL_FEDERATION"
+_FIELDS = ("namespace", "federation", "site", "round")
+
+context: dict[str, object] = {}
+"""Fields for every line of this process. A line's own `extra` comes first."""
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+            **{name: getattr(record, name, context.get(name)) for name in _FIELDS},
+            "traceback": self.formatException(record.exc_info) if record.exc_info else None,
+        }
+        return json.dumps({name: value for name, value in line.items() if value is not None}, default=str)
+
+
+def configure(text_format: str = "%(asctime)s %(levelname)s %(message)s") -> None:
+    handler = logging.StreamHandler()
+    is_json = os.environ.get(FORMAT_VARIABLE) == "json"
+    handler.setFormatter(_Json() if is_json else logging.Formatter(text_format))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    context.setdefault("federation", os.environ.get(FEDERATION_VARIABLE))

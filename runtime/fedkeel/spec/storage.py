@@ -1,0 +1,92 @@
+"""Where a run's results, its sites' state and its first model are kept."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from fedkeel import limits
+from fedkeel.spec.fields import BUCKET_PATTERN, Frozen, ObjectName, Section, Size, cel
+
+DEFAULT_STORAGE_SIZE = "10Gi"
+BUCKET_SCHEMES = ("s3://", "gs://", "az://")
+
+_SCHEMES = ("file://", "http://", "https://", *BUCKET_SCHEMES)
+_BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES)}"
+_ONE_PLACE = "give only one of: size and storageClassName, existingClaim, or url"
+_NOT_OURS = "reclaimPolicy Delete is only for a claim that fedkeel makes, not for existingClaim or url"
+_FIXED = Frozen(shapes_result=False)
+
+
+class Storage(Section):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (
+                "[has(self.size) || has(self.storageClassName), has(self.existingClaim), has(self.url)]"
+                ".filter(given, given).size() <= 1",
+                _ONE_PLACE,
+            ),
+            ("self.reclaimPolicy == 'Retain' || !(has(self.existingClaim) || has(self.url))", _NOT_OURS),
+        )
+    )
+
+    storage_class_name: Annotated[ObjectName | None, _FIXED] = Field(
+        None, description="Default: the cluster's default class."
+    )
+    # Not defaulted by the API server, whose rules could then never tell whether a size was asked for.
+    size: Annotated[Size | None, _FIXED] = Field(
+        None, description=f"Allow for five copies of the model. Default: {DEFAULT_STORAGE_SIZE}."
+    )
+    reclaim_policy: Literal["Retain", "Delete"] = Field(
+        "Retain", description="Whether the results claim and the sites' claims go with the Federation."
+    )
+    existing_claim: Annotated[ObjectName | None, _FIXED] = Field(
+        None, description="A claim to use instead of a new one. If it holds an earlier run, that run goes on."
+    )
+    url: Annotated[str | None, _FIXED] = Field(
+        None,
+        pattern=BUCKET_PATTERN,
+        max_length=512,
+        description="An s3://, gs:// or az:// prefix, instead of a claim. NAME-UID is added to it.",
+    )
+    secret_name: Annotated[ObjectName | None, _FIXED] = Field(
+        None,
+        description="A Secret whose keys, such as AWS_ACCESS_KEY_ID, become the aggregator's environment, for "
+        "url and initialModel.url. Default: the pod's own identity.",
+    )
+
+    @model_validator(mode="after")
+    def _have_one_place(self) -> Self:
+        if sum(map(bool, (self.size or self.storage_class_name, self.existing_claim, self.url))) > 1:
+            raise ValueError(_ONE_PLACE)
+        if self.reclaim_policy == "Delete" and (self.existing_claim or self.url):
+            raise ValueError(_NOT_OURS)
+        return self
+
+
+class StateStorage(Section):
+    storage_class_name: ObjectName | None = Field(None, description="Default: the cluster's default class.")
+    size: Size = Field("1Gi", description="Each claim's size. Allow for three copies of the state.")
+
+
+class InitialModel(Section):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (f"!self.url.contains('://') || {list(_SCHEMES)}.exists(s, self.url.startsWith(s))", _BAD_SCHEME)
+        )
+    )
+
+    url: str = Field(
+        min_length=1,
+        max_length=limits.MAX_URL_CHARS,
+        description="A safetensors file: an http(s), s3, gs, az or file URL, or a path from the code.",
+    )
+
+    @property
+    def may_lie_with_the_code(self) -> bool:
+        return not self.url.startswith(("/", "file:///", "http://", "https://", *BUCKET_SCHEMES))
+
+    @model_validator(mode="after")
+    def _know_the_scheme(self) -> Self:
+        if "://" in self.url and not self.url.startswith(_SCHEMES):
+            raise ValueError(_BAD_SCHEME)
+        return self

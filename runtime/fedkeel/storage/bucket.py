@@ -1,0 +1,147 @@
+"""A prefix of S3, Google Cloud Storage or Azure Blob Storage. Credentials come from the environment."""
+
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedkeel.storage.records import StorageError
+
+_PARTS_AT_ONCE = 4
+_MAX_PARTS = 9000
+_MIN_PART_BYTES = 8 * 2**20
+_TRANSIENT = re.compile(r"status code: (408|409|429|5\d\d)|HTTP error|timed out|connection", re.IGNORECASE)
+_NO_CONDITION = (
+    "{} cannot create an object only if it is absent, so two aggregators could both commit a round; "
+    "use a store with conditional writes (If-None-Match), or a claim"
+)
+
+
+class Unreachable(OSError):
+    """The object store does not answer for now."""
+
+
+class Bucket:
+    def __init__(self, url: str, scratch: Path) -> None:
+        self.root = url.rstrip("/")
+        self._scratch = scratch
+        self._is_vetted = False
+
+    def names(self, kind: str) -> list[str]:
+        with self._errors():
+            return sorted(entry["path"] for batch in self._store.list(kind) for entry in batch)
+
+    def exists(self, name: str) -> bool:
+        try:
+            with self._errors():
+                self._store.head(name)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def read(self, name: str) -> bytes:
+        with self._errors():
+            return bytes(self._store.get(name).bytes())
+
+    @contextmanager
+    def local(self, name: str) -> Iterator[Path]:
+        with self._draft(name) as path:
+            with path.open("wb") as file, self._errors():
+                file.writelines(self._store.get(name).stream())
+            yield path
+
+    def put(self, name: str, write: Callable[[Path], object]) -> None:
+        self._vet()
+        with self._draft(name) as path:
+            write(path)
+            part_bytes = max(_MIN_PART_BYTES, path.stat().st_size // _MAX_PARTS)
+            with self._errors():
+                self._store.put(name, path, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
+
+    def create(self, name: str, content: bytes) -> None:
+        self._vet()
+        # The library repeats a request whose answer was lost, and so may find our own object there.
+        if not self._try_create(name, content) and self.read(name) != content:
+            raise FileExistsError(name)
+
+    def delete(self, name: str) -> None:
+        try:
+            with self._errors():
+                self._store.delete(name)
+        except FileNotFoundError:
+            pass
+
+    def settle(self, kind: str) -> None:
+        """An object that can be seen is durable."""
+
+    def _vet(self) -> None:
+        """Some servers accept the condition and then ignore it, so it is tried before anything is written."""
+        if not self._is_vetted:
+            name = f"probes/{uuid.uuid4().hex}"
+            self._try_create(name, b"first")
+            is_ignored = self._try_create(name, b"second")
+            self.delete(name)
+            if is_ignored:
+                raise StorageError(_NO_CONDITION.format(self.root))
+            self._is_vetted = True
+
+    def _try_create(self, name: str, content: bytes) -> bool:
+        try:
+            with self._errors():
+                self._store.put(name, content, mode="create", use_multipart=False)
+        except FileExistsError:
+            return False
+        return True
+
+    @contextmanager
+    def _draft(self, name: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            yield Path(folder, name.rpartition("/")[2])
+
+    @cached_property
+    def _store(self) -> Any:
+        from obstore.store import from_url
+
+        endpoints = (value for name, value in os.environ.items() if re.match("(AWS|AZURE)_.*ENDPOINT", name))
+        return from_url(
+            self.root,
+            client_options={
+                "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
+                # The default bounds a whole download at 30 s.
+                "timeout": timedelta(days=1),
+                "read_timeout": timedelta(seconds=60),
+            },
+            # The run goes on trying after these, and says that it is waiting.
+            retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=15)},
+        )
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            from obstore import exceptions
+        except ImportError:
+            raise StorageError(f"{self.root} needs obstore: install fedkeel with the extra buckets") from None
+        try:
+            yield
+        except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
+            raise FileExistsError(self.root) from None
+        except (FileNotFoundError, exceptions.NotFoundError) as error:
+            if "NoSuchBucket" in str(error):
+                raise StorageError(f"the bucket of {self.root} does not exist; create it") from None
+            raise FileNotFoundError(f"{self.root} has no such object") from None
+        except (NotImplementedError, exceptions.NotSupportedError):
+            raise StorageError(_NO_CONDITION.format(self.root)) from None
+        except exceptions.BaseError as error:
+            text = " ".join(str(error).partition("\n\nDebug source")[0].split())
+            if "status code: 501" in text:
+                raise StorageError(_NO_CONDITION.format(self.root)) from None
+            if _TRANSIENT.search(text) and not re.search(r"status code: 40[0-4]", text):
+                raise Unreachable(f"{self.root} does not answer: {text:.400}") from None
+            fix = "check the URL, the bucket and the credentials"
+            raise StorageError(f"{self.root} refused a request; {fix}: {text:.500}") from None

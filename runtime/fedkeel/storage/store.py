@@ -1,0 +1,43 @@
+"""Where commits are kept: a folder, or a prefix of an object store."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Protocol
+
+from fedkeel.spec.storage import BUCKET_SCHEMES
+from fedkeel.storage.bucket import Bucket
+from fedkeel.storage.folder import Folder
+
+
+class Store(Protocol):
+    """Names have the form `kind/file`. A missing one raises FileNotFoundError."""
+
+    @property
+    def root(self) -> Path | str: ...
+
+    def names(self, kind: str) -> list[str]: ...
+
+    def exists(self, name: str) -> bool: ...
+
+    def read(self, name: str) -> bytes: ...
+
+    def local(self, name: str) -> AbstractContextManager[Path]:
+        """A file with this content, for as long as the context lasts."""
+
+    def put(self, name: str, write: Callable[[Path], object]) -> None:
+        """Make or replace a file, whole or not at all."""
+
+    def create(self, name: str, content: bytes) -> None:
+        """Make a file, or raise FileExistsError if another writer was first."""
+
+    def delete(self, name: str) -> None: ...
+
+    def settle(self, kind: str) -> None:
+        """Make the names of a kind durable, since whoever made them may have died before doing so."""
+
+
+def open_store(location: Path | str, scratch: Path) -> Store:
+    if isinstance(location, str) and location.startswith(BUCKET_SCHEMES):
+        return Bucket(location, scratch)
+    return Folder(Path(location))
