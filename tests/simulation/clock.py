@@ -30,7 +30,7 @@ class Life:
     def kill(self):
         """Unlike a real one it is still unwound, but from here on it cannot reach the disk or the network."""
         if not self.dead:
-            self.dead = True
+            self.dead, self.died_at = True, self.task.get_loop().time()
             self.task.cancel()
             for callback in self.on_death:
                 callback()

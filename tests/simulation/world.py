@@ -145,7 +145,9 @@ class World:
             life.kill()
             is_long = random.random() < 0.2
             await asyncio.sleep(40 if is_long else self._faults.delay())
-            if is_long and name != AGGREGATOR and all(x.dead for x in self._all_lives if x.machine == name):
+            long_ago = asyncio.get_running_loop().time() - 30
+            copies = (other for other in self._all_lives if other.machine == name)
+            if name != AGGREGATOR and all(other.dead and other.died_at < long_ago for other in copies):
                 self._watch.has_been_away(name)
 
     async def _aggregate(self):

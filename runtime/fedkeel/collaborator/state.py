@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.rounds.tasks import DISK_FULL
-from fedkeel.storage.folder import Folder, is_disk_full, try_link
+from fedkeel.storage.folder import DRAFT, Folder, is_disk_full, try_link
 from fedkeel.storage.state_files import read_state, write_state
 
 _FILE = re.compile(r"\w+/(\d+)\.safetensors.*")
@@ -62,9 +62,10 @@ class SiteState:
         try:
             self.put(_name(part, round), write)
         except DiskFull:
-            # An earlier try at this round must not take up the room that the next one needs.
+            # A round that is redone needs room for one more copy. Its earlier file has to stay, because the
+            # upload that went with it may yet be counted, so drafts and the spare go instead.
             for number, name in files:
-                if number == round:
+                if number == spare or (number <= round and name.endswith(DRAFT)):
                     self._folder.delete(name)
             self.put(_name(part, round), write)
 
