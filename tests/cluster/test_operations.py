@@ -103,13 +103,14 @@ def test_a_ttl_removes_the_pods_and_the_reclaim_policy_the_claims(namespace, tmp
 
 
 def test_an_existing_claim_continues_an_earlier_run_with_its_sites_state(namespace, tmp_path):
-    namespace.federate(**SLOW, sites="a", rounds=9999)
+    namespace.federate(**SLOW, sites="a", rounds=9999, storage={"reclaimPolicy": "Delete"})
     wait_until(lambda: namespace.status().get("round", 0) >= 2)
     storage = {"existingClaim": namespace.status()["storage"]["claimName"]}
     namespace.federate(**SLOW, sites="a", rounds=9999, name="next", storage=storage)
     wait_until(lambda: "Federation test is using claim" in namespace.status("next").get("message", ""))
-    namespace.kubectl("delete", "federation", "test", "--cascade=foreground", TIMEOUT)
+    namespace.kubectl("fedkeel", "suspend", "test")
     first = wait_until(lambda: namespace.status("next")["round"])
+    namespace.kubectl("delete", "federation", "test", "--cascade=foreground", TIMEOUT)
     wait_until(lambda: namespace.status("next")["round"] > first)
     namespace.kubectl("delete", "federation", "next", "--cascade=foreground", TIMEOUT)
     counts = [line["train"].get("count", 0) for line in history(namespace, tmp_path, "next")]

@@ -59,7 +59,7 @@ class Rig:
             log,
             "aggregator",
             *arguments,
-            *(("--store", store) if store else ("--store", "store", "--export", ".")),
+            *(("--store-url", store) if store else ("--store", "store", "--export", ".")),
             "--scratch",
             ".",
         )

@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import save
 
 from fedkeel.process import Exit
-from fedkeel.storage.bucket import Bucket
+from fedkeel.storage.bucket import Bucket, Unreachable
 from fedkeel.storage.records import StorageError
 from tests.faults.proxy import Proxy
 from tests.faults.rig import free_port, until
@@ -113,8 +113,16 @@ def test_of_writers_that_race_for_a_name_exactly_one_wins(url, tmp_path):
         assert winners == [buckets[0].read(f"commits/{number}")]
 
 
-@pytest.mark.parametrize("answer", [200, 501], ids=["ignores the condition", "does not implement it"])
-def test_a_store_that_cannot_create_if_absent_is_refused(s3, tmp_path, monkeypatch, answer):
+@pytest.mark.parametrize(
+    ("answer", "error", "message"),
+    [
+        (200, StorageError, "cannot create an object only if it is absent"),
+        (501, StorageError, "cannot create an object only if it is absent"),
+        (404, Unreachable, "404"),
+    ],
+    ids=["ignores the condition", "does not implement it", "a proxy with nothing behind it"],
+)
+def test_a_store_that_cannot_create_if_absent_is_refused(s3, tmp_path, monkeypatch, answer, error, message):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_PUT(self):
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -130,7 +138,7 @@ def test_a_store_that_cannot_create_if_absent_is_refused(s3, tmp_path, monkeypat
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as old:
         threading.Thread(target=old.serve_forever, daemon=True).start()
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{old.server_port}")
-        with pytest.raises(StorageError, match="cannot create an object only if it is absent"):
+        with pytest.raises(error, match=message):
             Bucket("s3://runs/x", tmp_path).create("commits/0.json", b"")
         old.shutdown()
 

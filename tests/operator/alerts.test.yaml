@@ -3,6 +3,10 @@ evaluation_interval: 1m
 tests:
   - interval: 1m
     input_series:
+      - {series: 'fedkeel_rounds_target{namespace="n", federation="stuck"}', values: 9x40}
+      - {series: 'fedkeel_rounds_target{namespace="n", federation="fine"}', values: 9x40}
+      - {series: 'fedkeel_rounds_target{namespace="n", federation="resumed"}', values: _x12 9x20}
+      - {series: 'fedkeel_last_commit_timestamp_seconds{namespace="n", federation="resumed"}', values: _x12 0x20}
       - {series: 'fedkeel_last_commit_timestamp_seconds{namespace="n", federation="stuck"}', values: 0x40}
       - {series: 'fedkeel_last_commit_timestamp_seconds{namespace="n", federation="fine"}', values: 0+60x40}
       - {series: 'fedkeel_site_connected{namespace="n", federation="stuck", site="down"}', values: 1x5 0x35}

@@ -100,13 +100,21 @@ def test_the_charts_defaults_reach_every_pod_and_give_way_to_the_users():
 
 
 def test_the_aggregator_and_the_reader_of_a_bucket_share_one_identity():
-    own = {"podTemplate": {"spec": {"serviceAccountName": "writer"}}}
+    mount = {"name": "ca", "mountPath": "/ca"}
+    container = {"name": "aggregator", "volumeMounts": [mount]}
+    spec = {
+        "serviceAccountName": "writer",
+        "containers": [container],
+        "volumes": [{"name": "ca", "secret": {}}],
+    }
+    own = {"podTemplate": {"spec": spec}}
     workload = build(storage={"url": "s3://bucket"}, aggregator=own)[None]
     for pod in (workload.job["spec"]["template"], reader_pod(workload.mounted[1], None)):
         assert (pod["spec"]["serviceAccountName"], "envFrom" in pod["spec"]["containers"][0]) == (
             "writer",
             False,
         )
+        assert mount in pod["spec"]["containers"][0]["volumeMounts"]
         assert not [volume for volume in pod["spec"]["volumes"] if "persistentVolumeClaim" in volume]
 
 

@@ -62,6 +62,11 @@ def test_a_trouble_is_told_once_though_its_details_change_and_only_degrades_a_ru
     )
 
 
+def test_a_run_that_finds_its_store_emptied_says_so():
+    late = next_status(RUNNING, 1, seen(round=9), None, NOW)
+    assert [event.reason for event in events_for(late, RUNNING, 99)] == ["ResultsLost"]
+
+
 def test_a_long_run_posts_few_events():
     status, reasons = RUNNING, []
     for round in range(2, 1000):

@@ -75,6 +75,15 @@ def test_a_mistaken_value_is_refused(values):
         render(values)
 
 
+def test_the_first_releases_values_still_render_as_with_reuse_values(tmp_path):
+    chart = shutil.copytree(ROOT / "charts/fedkeel", tmp_path / "chart")
+    shutil.copy(ROOT / "tests/operator/first-values.yaml", chart / "values.yaml")
+    rendered = tool(
+        "helm", "template", chart, "--kube-version=1.31.0", "--set=monitoring.alerts.enabled=true"
+    )
+    assert all(text in rendered for text in ('"--resources={}"', "release-name-editor", "> 3600"))
+
+
 def test_the_alerts_pass_promtool(tmp_path):
     objects = render(
         "monitoring.alerts.enabled=true,monitoring.alerts.stalledSeconds=600,monitoring.dashboard.enabled=true"

@@ -4,7 +4,10 @@ groups:
     rules:
       - alert: FedkeelRunStalled
         # A finished aggregator ends within lingerSeconds, so it is not scraped for this long.
-        expr: time() - max by (namespace, federation) (fedkeel_last_commit_timestamp_seconds) > STALLED_SECONDS
+        # One that has just been resumed still shows its old commit, and is given the same time.
+        expr: >-
+          time() - max by (namespace, federation) (fedkeel_last_commit_timestamp_seconds) > STALLED_SECONDS
+          and max by (namespace, federation) (fedkeel_rounds_target offset STALLED_SECONDSs)
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -33,7 +33,7 @@ spec:
             - --collaborator-image={{ include "fedkeel.image" (list .Values.torchImage .) }}
             - --linger-seconds={{ int .Values.lingerSeconds }}
             - --liveness=http://0.0.0.0:8080/healthz
-            - {{ printf "--resources=%s" (toJson .Values.defaultResources) | quote }}
+            - {{ printf "--resources=%s" (toJson (.Values.defaultResources | default dict)) | quote }}
             {{- range .Values.watchNamespaces }}
             - --namespace={{ . }}
             {{- end }}
@@ -42,7 +42,7 @@ spec:
             {{- end }}
           env:
             - name: FEDKEEL_LOG_FORMAT
-              value: {{ .Values.logFormat | quote }}
+              value: {{ .Values.logFormat | default "text" | quote }}
             # Without it kopf looks up the user's name, which an arbitrary UID does not have.
             - name: POD_ID
               valueFrom:

@@ -5,7 +5,7 @@ labels:
   {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 {{- with .Values.monitoring }}
-{{- if .podMonitor.enabled }}
+{{- if (.podMonitor).enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
@@ -17,7 +17,7 @@ spec:
     matchLabels: {{- include "fedkeel.selector" $ | nindent 6 }}
   podMetricsEndpoints:
     - port: health
-      interval: {{ .podMonitor.interval }}
+      interval: {{ .podMonitor.interval | default "15s" }}
       # The label `namespace` is the Federation's, not the operator's.
       honorLabels: true
 ---
@@ -39,18 +39,18 @@ spec:
       app.kubernetes.io/component: aggregator
   podMetricsEndpoints:
     - port: metrics
-      interval: {{ .podMonitor.interval }}
+      interval: {{ .podMonitor.interval | default "15s" }}
 {{- end }}
-{{- if .alerts.enabled }}
+{{- if (.alerts).enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ $.Release.Name }}-alerts
   {{- include "fedkeel.monitoringMetadata" $ | nindent 2 }}
-spec: {{- $.Files.Get "files/alerts.yaml" | replace "STALLED_SECONDS" (toString (int .alerts.stalledSeconds)) | fromYaml | toYaml | nindent 2 }}
+spec: {{- $.Files.Get "files/alerts.yaml" | replace "STALLED_SECONDS" (toString (int (.alerts.stalledSeconds | default 3600))) | fromYaml | toYaml | nindent 2 }}
 {{- end }}
-{{- if .dashboard.enabled }}
+{{- if (.dashboard).enabled }}
 ---
 apiVersion: v1
 kind: ConfigMap

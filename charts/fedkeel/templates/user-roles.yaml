@@ -1,4 +1,5 @@
-{{- if .Values.userRoles.create }}
+{{- /* With --reuse-values, a value that an earlier chart lacked has no default. */}}
+{{- if dig "userRoles" "create" true .Values.AsMap }}
 {{- range $namespace := .Values.watchNamespaces | default (list "") }}
 {{- range $role := list "viewer" "editor" }}
 ---
@@ -11,7 +12,7 @@ metadata:
   {{- end }}
   labels:
     {{- include "fedkeel.labels" $ | nindent 4 }}
-    {{- if and $.Values.userRoles.aggregate (empty $namespace) }}
+    {{- if and (dig "userRoles" "aggregate" false $.Values.AsMap) (empty $namespace) }}
     rbac.authorization.k8s.io/aggregate-to-{{ ternary "view" "edit" (eq $role "viewer") }}: "true"
     {{- end }}
 rules:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from fedkeel.pki.authority import Authority
-from fedkeel.spec.schema import Federation
+from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.manifests import names, network, secrets
 from fedkeel_operator.manifests.jobs import (
@@ -78,6 +78,12 @@ class Children:
             found = await self._ensure(kind, meta["name"], wanted.copy)
             # A claim that is taken over gets the labels by which it is found once its Federation is gone.
             marks = {"annotations": meta.get("annotations", {}), "labels": meta["labels"]}
+            # It must not go with the Federation that had it before, either.
+            owners = found["metadata"].get("ownerReferences", [])
+            if (
+                kept := [o for o in owners if o["kind"] != KIND or o["uid"] == federation.metadata.uid]
+            ) != owners:
+                marks["ownerReferences"] = kept
             if marks["annotations"] and not _contains(found["metadata"], marks):
                 await self.api.patch(kind, meta["namespace"], meta["name"], {"metadata": marks})
 

@@ -16,13 +16,15 @@ async def find_origin(api: Api, federation: Federation, round: int) -> str | Fin
         federation.metadata.namespace,
         claims.identity(federation),
     )
-    if storage.url or not (round or storage.existing_claim):
+    if storage.url:
         return us
     name = claims.results_claim_name(federation)
     if (claim := await api.get(_CLAIM, namespace, name)) is None:
         if round:
             lost = f"Claim {name}, which held round {round}, is gone"
             return Finding(RESULTS_LOST, f"{lost}; restore it, or create the Federation anew")
+        if not storage.existing_claim:
+            return us
         return Finding(
             "ClaimUnbound", f"The claim {name} of spec.storage.existingClaim does not exist; create it"
         )
@@ -40,14 +42,19 @@ async def find_origin(api: Api, federation: Federation, round: int) -> str | Fin
 
 async def apply_reclaim_policy(api: Api, federation: Federation) -> None:
     """It covers the claims of sites that have been removed, too, and none that another run has taken over."""
-    meta, us = federation.metadata, claims.identity(federation)
+    meta, storage, us = federation.metadata, federation.spec.storage, claims.identity(federation)
     found = await api.find(_CLAIM, meta.namespace, f"{names.FEDERATION_LABEL}={meta.name}")
     for claim in found:
+        name = claim["metadata"]["name"]
         notes, is_owned = claim["metadata"].get("annotations", {}), names.is_owned(claim, federation)
-        if not is_owned and notes.get(claims.ORIGIN_ANNOTATION) != us:
+        # Earlier releases noted no origin.
+        is_first_results = name == claims.results_claim_name(federation) and not storage.existing_claim
+        if not (is_owned or notes.get(claims.ORIGIN_ANNOTATION, us if is_first_results else "") == us):
             continue
-        if (wanted := federation.spec.storage.reclaim_policy == "Delete") != is_owned:
+        if (
+            wanted := storage.reclaim_policy == "Delete"
+        ) != is_owned or claims.ORIGIN_ANNOTATION not in notes:
             owners = [o for o in claim["metadata"].get("ownerReferences", ()) if o["uid"] != meta.uid]
             owners += names.metadata(federation, "")["ownerReferences"] if wanted else []
             change = {"ownerReferences": owners, "annotations": {claims.ORIGIN_ANNOTATION: us}}
-            await api.patch(_CLAIM, meta.namespace, claim["metadata"]["name"], {"metadata": change})
+            await api.patch(_CLAIM, meta.namespace, name, {"metadata": change})

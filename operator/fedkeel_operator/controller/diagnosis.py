@@ -52,7 +52,8 @@ class Diagnosis:
         if live and live[-1]["status"]["phase"] == "Pending" and (cause := await self._why_pending(live[-1])):
             return cause
         is_stuck = not live and not job.get("status", {}).get("succeeded") and self._is_old(job)
-        if is_stuck and (refusal := await self._warning(job, "FailedCreate")):
+        since = pods[-1]["metadata"]["creationTimestamp"] if pods else ""
+        if is_stuck and (refusal := await self._warning(job, "FailedCreate", since=since)):
             # Each try names another pod, which would make a new message of the same refusal.
             refusal = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", refusal)
             return "QuotaExceeded" if "quota" in refusal else "PodRefused", "cannot have a pod", refusal
@@ -109,12 +110,14 @@ class Diagnosis:
         names = [source["claimName"] for source in sources if source]
         return [(name, await self._api.get("PersistentVolumeClaim", self._namespace, name)) for name in names]
 
-    async def _warning(self, subject: Object, *reasons: str) -> str:
+    async def _warning(self, subject: Object, *reasons: str, since: str = "") -> str:
         fields = f"involvedObject.uid={subject['metadata']['uid']},type=Warning"
         events = [
             e for e in await self._api.find("Event", self._namespace, fields=fields) if e["reason"] in reasons
         ]
         newest = max(events, key=lambda event: event.get("lastTimestamp") or "", default={})
+        if since and (newest.get("lastTimestamp") or "") <= since:
+            return ""
         return str(newest.get("message", "")).removeprefix("(combined from similar events): ")
 
     def _is_old(self, child: Object) -> bool:

@@ -60,7 +60,16 @@ class Health:
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _sweep(self) -> None:
-        found = [one for namespace in self._namespaces for one in await self._api.find(KIND, namespace)]
+        found, refusals = [], []
+        for namespace in self._namespaces:
+            try:
+                found += await self._api.find(KIND, namespace)
+            except Refused as refusal:
+                # A namespace that is deleted takes its Role along, and the others must not suffer for it.
+                refusals.append(refusal)
+                if len(refusals) == len(self._namespaces):
+                    raise
+                log.warning("Cannot list the Federations of namespace %s: %s", namespace, refusal)
         metrics.show(found)
         for federation in found:
             meta = federation["metadata"]

@@ -105,6 +105,12 @@ def events_for(
             yield Event("Warning", finding.reason, finding.message)
     if before.phase != after.phase == "Running":
         yield Event("Normal", "Started", f"Training from round {after.round + 1} of {rounds}")
+    # One round may be lost to a damaged commit, which the aggregator reports itself.
+    if after.round < before.round - 1:
+        lost = f"The store held round {before.round}, and the run has gone back to round {after.round}"
+        yield Event(
+            "Warning", RESULTS_LOST, f"{lost}; to keep the earlier run, suspend this one and restore it"
+        )
     known = _site_problems(before)
     for site, problem in _site_problems(after).items():
         if known.get(site) != problem:

@@ -74,7 +74,8 @@ def _aggregator(federation: Federation, authority: Authority, defaults: Defaults
         "image": image,
         "command": ["fedkeel", "aggregator", f"{_MANIFEST_PATH}/federation.json"],
         "args": [
-            *("--store", url or claims.STORE_PATH, "--credentials", _CREDENTIALS_PATH),
+            *(("--store-url", url) if url else ("--store", claims.STORE_PATH)),
+            *("--credentials", _CREDENTIALS_PATH),
             *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(defaults.linger_seconds)),
             *("--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)),
             *code_arguments,

@@ -36,14 +36,24 @@ def reader_annotations(
 ) -> dict[str, str]:
     """The reader is placed, admitted and pulled as the user arranged for the aggregator.
 
-    `finished` is the aggregator's whole pod, and `credentials` a container whose environment it needs.
+    `finished` is its whole pod, and `credentials` a container whose environment and mounted keys it needs.
     """
+    volumes = _pick(aggregator_template, {"spec": {"volumes": None}}).get("spec", {}).get("volumes")
+    files = [v for v in _entries(volumes) if credentials and v.keys() & {"secret", "configMap", "projected"}]
+    mounts = [
+        m
+        for m in _entries(credentials.get("volumeMounts"))
+        if any(m.get("name") == v.get("name") for v in files)
+    ]
     settings = {
         "image": image,
         "pod": _pick(aggregator_template, _INHERITED),
         "container": _pick(container_named(names.AGGREGATOR, aggregator_template), _INHERITED_BY_CONTAINER)
         | _pick(credentials, {"env": None, "envFrom": None}),
         "pulling": _pick(finished, {"spec": {"imagePullSecrets": None}}),
+        "files": {"spec": {"volumes": files, "containers": [{"name": READER, "volumeMounts": mounts}]}}
+        if files
+        else {},
     }
     return {_ANNOTATION: json.dumps(settings, sort_keys=True)}
 
@@ -67,13 +77,20 @@ def reader_pod(claim: Object, node: str | None) -> Object:
     labels = names.labels(meta["labels"][names.FEDERATION_LABEL], READER)
     mounts = {} if "data" in claim else {"fedkeel-store": (STORE_PATH, source)}
     pod = pod_template(
-        container, mounts, labels, [settings["pod"], settings.get("pulling", {}), {"spec": spec}]
+        container,
+        mounts,
+        labels,
+        [settings["pod"], *(settings.get(k, {}) for k in ("pulling", "files")), {"spec": spec}],
     )
     pod["metadata"] |= {
         "generateName": f"{meta['name'][:50].rstrip('-')}-{READER}-",
         "namespace": meta["namespace"],
     }
     return {"apiVersion": "v1", "kind": "Pod", **pod}
+
+
+def _entries(value: Any) -> list[Object]:
+    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
 
 
 def _pick(source: Any, wanted: Object) -> Object:

@@ -11,7 +11,9 @@ _PATH = click.Path(path_type=Path, resolve_path=True)
 
 @click.command(hidden=True)
 @click.argument("file", type=_PATH)
-@click.option("--store", required=True, metavar="DIR|URL", help="Where the run's commits are.")
+@click.option("--store", type=_PATH, help="The folder of the run's commits.")
+# A flag of its own, because an older image would take a URL for a folder's name.
+@click.option("--store-url", metavar="URL", help="A prefix of an object store, instead.")
 @click.option("--credentials", type=_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key.")
 @click.option("--listen", required=True, metavar="HOST:PORT")
 @click.option(
@@ -24,7 +26,8 @@ _PATH = click.Path(path_type=Path, resolve_path=True)
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def aggregator(
     file: Path,
-    store: str,
+    store: Path | None,
+    store_url: str | None,
     credentials: Path,
     listen: str,
     metrics_listen: tuple[str, int] | None,
@@ -35,8 +38,8 @@ def aggregator(
     exit_with_stdin: bool,
 ) -> None:
     """Serve one federation. The operator and `fedkeel run` start this."""
-    if (is_url := "://" in store) and export:
-        raise click.UsageError("--export needs --store to be a folder")
+    if not (location := store or store_url) or (store_url and (store or export)):
+        raise click.UsageError("give either --store, or --store-url without --export")
 
     from fedkeel.process import Exit, exit_when_terminated
 
@@ -50,7 +53,7 @@ def aggregator(
     federation = load_or_exit(file, Exit.FATAL)
     logs.context["federation"] = federation.metadata.name
     settings = Settings(
-        store=store if is_url else Path(store).resolve(),
+        store=location,
         scratch=scratch,
         listen=listen,
         metrics_listen=metrics_listen,

@@ -50,8 +50,8 @@ class Storage(Section):
     )
     secret_name: Annotated[ObjectName | None, _FIXED] = Field(
         None,
-        description="A Secret whose keys, such as AWS_ACCESS_KEY_ID, become the aggregator's environment, for "
-        "url and initialModel.url. Default: the pod's own identity.",
+        description="A Secret whose keys, such as AWS_ACCESS_KEY_ID, become the aggregator's environment, "
+        "for url and initialModel.url. Default: the pod's own identity.",
     )
 
     @model_validator(mode="after")

@@ -16,7 +16,10 @@ from fedkeel.storage.records import StorageError
 _PARTS_AT_ONCE = 4
 _MAX_PARTS = 9000
 _MIN_PART_BYTES = 8 * 2**20
-_TRANSIENT = re.compile(r"status code: (408|409|429|5\d\d)|HTTP error|timed out|connection", re.IGNORECASE)
+_TRANSIENT = re.compile(
+    r"status code: (408|409|429|5\d\d)|RequestTimeout|HTTP error|timed out|connection", re.IGNORECASE
+)
+_OWN_404 = "has no such object"
 _NO_CONDITION = (
     "{} cannot create an object only if it is absent, so two aggregators could both commit a round; "
     "use a store with conditional writes (If-None-Match), or a claim"
@@ -46,13 +49,13 @@ class Bucket:
         return True
 
     def read(self, name: str) -> bytes:
-        with self._errors():
+        with self._reading(name):
             return bytes(self._store.get(name).bytes())
 
     @contextmanager
     def local(self, name: str) -> Iterator[Path]:
         with self._draft(name) as path:
-            with path.open("wb") as file, self._errors():
+            with path.open("wb") as file, self._reading(name):
                 file.writelines(self._store.get(name).stream())
             yield path
 
@@ -61,14 +64,18 @@ class Bucket:
         with self._draft(name) as path:
             write(path)
             part_bytes = max(_MIN_PART_BYTES, path.stat().st_size // _MAX_PARTS)
-            with self._errors():
+            with self._expecting_an_answer(), self._errors():
                 self._store.put(name, path, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
 
     def create(self, name: str, content: bytes) -> None:
         self._vet()
         # The library repeats a request whose answer was lost, and so may find our own object there.
-        if not self._try_create(name, content) and self.read(name) != content:
-            raise FileExistsError(name)
+        if self._try_create(name, content):
+            return
+        # Two writes at once may both be turned away.
+        with self._expecting_an_answer():
+            if self.read(name) != content:
+                raise FileExistsError(name)
 
     def delete(self, name: str) -> None:
         try:
@@ -93,11 +100,33 @@ class Bucket:
 
     def _try_create(self, name: str, content: bytes) -> bool:
         try:
-            with self._errors():
+            with self._expecting_an_answer(), self._errors():
                 self._store.put(name, content, mode="create", use_multipart=False)
         except FileExistsError:
             return False
+        except StorageError as error:
+            if "status code: 501" in str(error):
+                raise StorageError(_NO_CONDITION.format(self.root)) from None
+            raise
         return True
+
+    @contextmanager
+    def _expecting_an_answer(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise Unreachable(f"{self.root} answers a write with 404, or with a conflict") from None
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """A missing file counts as damage, so a 404 has to be the store's own, and not a proxy's."""
+        try:
+            with self._errors():
+                yield
+        except FileNotFoundError as error:
+            if not error.args[-1].endswith(_OWN_404):
+                raise Unreachable(f"{self.root} answers 404 for {name}, but not as an object store") from None
+            raise
 
     @contextmanager
     def _draft(self, name: str) -> Iterator[Path]:
@@ -134,14 +163,13 @@ class Bucket:
         except (FileNotFoundError, exceptions.NotFoundError) as error:
             if "NoSuchBucket" in str(error):
                 raise StorageError(f"the bucket of {self.root} does not exist; create it") from None
-            raise FileNotFoundError(f"{self.root} has no such object") from None
+            is_own = re.search("NoSuchKey|BlobNotFound", str(error))
+            raise FileNotFoundError(f"{self.root} {_OWN_404 if is_own else 'answers 404'}") from None
         except (NotImplementedError, exceptions.NotSupportedError):
             raise StorageError(_NO_CONDITION.format(self.root)) from None
         except exceptions.BaseError as error:
             text = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            if "status code: 501" in text:
-                raise StorageError(_NO_CONDITION.format(self.root)) from None
-            if _TRANSIENT.search(text) and not re.search(r"status code: 40[0-4]", text):
+            if _TRANSIENT.search(text) and not re.search(r"status code: (40[134]|501)", text):
                 raise Unreachable(f"{self.root} does not answer: {text:.400}") from None
             fix = "check the URL, the bucket and the credentials"
             raise StorageError(f"{self.root} refused a request; {fix}: {text:.500}") from None
