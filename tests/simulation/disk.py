@@ -76,7 +76,8 @@ class Disk:
             self._before_call(life, name, target)
             is_file_sync = name == "fsync" and Path(target).is_file()
             if life.dead:
-                if is_file_sync:
+                # A link to a file that was synced before has nothing to lose.
+                if is_file_sync and target not in self._synced:
                     self._tear(target)
                 raise Died
             if life.machine in self.full and (is_file_sync or name in ("mkdir", "link")):
