@@ -1,6 +1,9 @@
 # docs/development.md explains each target.
 PYTHON ?= python3
 BIN := .venv/bin
+WORKERS = 4
+MARKS =
+REPORT = tests
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint local-test cluster-test cluster-demo cluster-tools generate bench
@@ -11,9 +14,8 @@ demo: .venv/.demo
 	rm -rf runs/demo
 	$(BIN)/fedkeel run examples/digits/federation.yaml --output runs/demo
 
-test: lint local-test
-	@if tools/cluster available; then tools/cluster run $(MAKE) cluster-test; \
-	else echo "The cluster tests were skipped: run 'make cluster-tools' to include them."; fi
+test: lint
+	tools/run-tests
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,7 +28,8 @@ local-test: .venv/.dev
 
 # Runs against whatever KUBECONFIG names, and installs the chart there.
 cluster-test: .venv/.dev
-	$(BIN)/pytest --cluster --numprocesses 3 --dist worksteal --junit-xml build/cluster-tests.xml tests/cluster
+	$(BIN)/pytest --cluster --numprocesses $(WORKERS) --dist worksteal -m '$(MARKS)' \
+		--junit-xml build/cluster-$(REPORT).xml tests/cluster
 
 cluster-demo: .venv/.dev
 	tools/cluster available || tools/install-cluster-tools
