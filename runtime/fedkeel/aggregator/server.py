@@ -9,9 +9,10 @@ from pathlib import Path
 
 from prometheus_client import start_http_server
 
+from fedkeel.aggregator.control import ControlService
 from fedkeel.aggregator.coordinator import Coordinator
 from fedkeel.aggregator.keeper import ModelKeeper
-from fedkeel.aggregator.service import ControlService, SiteService
+from fedkeel.aggregator.service import SiteService
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
 from fedkeel.spec.schema import Federation

@@ -1,4 +1,4 @@
-"""The gRPC handlers. Each one checks the caller's certificate first."""
+"""The gRPC handlers for sites. Each one checks the caller's certificate first."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,14 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 import grpc
 
 from fedkeel.aggregator import room
+from fedkeel.aggregator.calls import Code, Context, Transfer, refuse, require_name
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.lanes import SECONDS_PER_CHUNK, Lanes, Pace
-from fedkeel.pki.credentials import OBSERVER_NAME
+from fedkeel.aggregator.lanes import Lanes
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.spec.site_settings import SiteSettings
@@ -28,14 +28,11 @@ from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.messages import ProtocolError
 
 log = logging.getLogger(__name__)
-Context = grpc.aio.ServicerContext[Any, Any]
-Code = grpc.StatusCode
 
 _CONCURRENT_DECODINGS = 2
 """One small chunk of lossy deltas may unfold to a whole model."""
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 """Model 0 has no size to be held to, and a larger one than this could only fill the scratch folder."""
-_STATUS_INTERVAL_SECONDS = 0.1
 
 
 class SiteService:
@@ -68,9 +65,9 @@ class SiteService:
     async def _authorize(self, context: Context) -> tuple[str, str]:
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         site, instance = metadata.get(messages.SITE_HEADER, ""), metadata.get(messages.INSTANCE_HEADER, "")
-        await _require_name(context, site)
+        await require_name(context, site)
         if site not in self._coordinator.members:
-            await _refuse(context, f"{site!r} is not in spec.collaborators of this federation")
+            await refuse(context, f"{site!r} is not in spec.collaborators of this federation")
         if self._coordinator.roster.is_outdated(site, instance):
             await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
         self._coordinator.roster.heard_from(site)
@@ -130,7 +127,7 @@ class SiteService:
             await context.abort(Code.NOT_FOUND, f"model {request.model_id!r:.40} is not the current one")
         contents = download.chunks_for(request.held_model_id)
         place = self._downloads.large if len(contents) > 1 else contextlib.nullcontext()
-        async with _Transfer(context) as transfer, self._downloads.only_one_for(site), place:
+        async with Transfer(context) as transfer, self._downloads.only_one_for(site), place:
             for content in contents:
                 # Counted first: the site's report may close the step before the write returns.
                 self._coordinator.transferred(bytes_down=len(content))
@@ -140,7 +137,7 @@ class SiteService:
     async def _submit(self, _: AsyncIterator[bytes], context: Context) -> None:
         site, _instance = await self._authorize(context)
         coordinator, upload, no_room = self._coordinator, None, False
-        async with _Transfer(context) as transfer, self._uploads.only_one_for(site):
+        async with Transfer(context) as transfer, self._uploads.only_one_for(site):
             first = await self._read(site, transfer)
             sent = messages.read_report(first.fields.report)
             report = screen(sent)
@@ -173,7 +170,7 @@ class SiteService:
         return is_full
 
     async def _receive(
-        self, site: str, report: Report, first: chunks.Chunk, transfer: "_Transfer"
+        self, site: str, report: Report, first: chunks.Chunk, transfer: Transfer
     ) -> tuple[Layout, list[StoredTensor]]:
         keeper = self._coordinator.keeper
         expected = keeper.layout
@@ -213,7 +210,7 @@ class SiteService:
             return
         await asyncio.get_running_loop().run_in_executor(self._decoders, unpacker.feed, chunk)
 
-    async def _read(self, site: str, transfer: "_Transfer") -> chunks.Chunk:
+    async def _read(self, site: str, transfer: Transfer) -> chunks.Chunk:
         context, pace = transfer.context, transfer.pace
         async with pace.waiting():
             content = await context.read()
@@ -224,82 +221,3 @@ class SiteService:
         self._coordinator.roster.heard_from(site)
         self._coordinator.transferred(bytes_up=len(content))
         return chunks.parse(content)
-
-
-class ControlService:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self.released = asyncio.Event()
-
-    def handler(self) -> grpc.GenericRpcHandler:
-        return grpc.method_handlers_generic_handler(
-            messages.CONTROL_SERVICE,
-            {
-                "Watch": grpc.unary_stream_rpc_method_handler(
-                    self._watch, pb.WatchRequest.FromString, pb.Status.SerializeToString
-                ),
-                "Release": grpc.unary_unary_rpc_method_handler(
-                    self._release, pb.ReleaseRequest.FromString, pb.ReleaseReply.SerializeToString
-                ),
-            },
-        )
-
-    async def _watch(self, _: pb.WatchRequest, context: Context) -> None:
-        await _require_name(context, OBSERVER_NAME)
-        while True:
-            changed = self._coordinator.changed
-            await context.write(pb.Status(json=self._coordinator.status().to_json()))
-            # Changes that come faster than this are sent as one.
-            await asyncio.sleep(_STATUS_INTERVAL_SECONDS)
-            await changed.wait()
-
-    async def _release(self, _: pb.ReleaseRequest, context: Context) -> pb.ReleaseReply:
-        await _require_name(context, OBSERVER_NAME)
-        if not self._coordinator.machine.ending:
-            await context.abort(Code.FAILED_PRECONDITION, "the run has not ended")
-        self.released.set()
-        return pb.ReleaseReply()
-
-
-async def _require_name(context: Context, claimed: str) -> None:
-    names = [name.decode() for name in context.auth_context().get("x509_common_name", ())]
-    if names != [claimed]:
-        await _refuse(context, f"the certificate is for {', '.join(names)!r}, not for {claimed!r:.80}")
-
-
-async def _refuse(context: Context, reason: str) -> None:
-    log.warning("Refused a call from %s: %s", context.peer(), reason)
-    await context.abort(Code.PERMISSION_DENIED, reason)
-
-
-class _Transfer:
-    """A call that moves tensors. It answers a broken or timed-out one with the reason."""
-
-    def __init__(self, context: Context) -> None:
-        self.context = context
-        self.pace = Pace()
-        self._writing: asyncio.Future[None] | None = None
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, ProtocolError):
-            await self.context.abort(Code.INVALID_ARGUMENT, str(error))
-        try:
-            if isinstance(error, TimeoutError):
-                # gRPC cannot end a call while a write is under way. Its place has been given up already.
-                if self._writing:
-                    await self._writing
-                reason = (
-                    f"the transfer moved under 1 MiB in {SECONDS_PER_CHUNK} s, or the site has begun another"
-                )
-                await self.context.abort(Code.DEADLINE_EXCEEDED, reason)
-        finally:
-            if self._writing:
-                self._writing.cancel()
-
-    async def write(self, message: object) -> None:
-        self._writing = asyncio.ensure_future(self.context.write(message))
-        async with self.pace.waiting():
-            await asyncio.shield(self._writing)

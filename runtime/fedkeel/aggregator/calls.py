@@ -1,0 +1,58 @@
+"""What the gRPC handlers share: checking who calls, and ending a transfer that has gone wrong."""
+
+import asyncio
+import logging
+from typing import Any, Self
+
+import grpc
+
+from fedkeel.aggregator.lanes import SECONDS_PER_CHUNK, Pace
+from fedkeel.transport.messages import ProtocolError
+
+log = logging.getLogger(__name__)
+Context = grpc.aio.ServicerContext[Any, Any]
+Code = grpc.StatusCode
+
+
+async def require_name(context: Context, claimed: str) -> None:
+    names = [name.decode() for name in context.auth_context().get("x509_common_name", ())]
+    if names != [claimed]:
+        await refuse(context, f"the certificate is for {', '.join(names)!r}, not for {claimed!r:.80}")
+
+
+async def refuse(context: Context, reason: str) -> None:
+    log.warning("Refused a call from %s: %s", context.peer(), reason)
+    await context.abort(Code.PERMISSION_DENIED, reason)
+
+
+class Transfer:
+    """A call that moves tensors. It answers a broken or timed-out one with the reason."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.pace = Pace()
+        self._writing: asyncio.Future[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, ProtocolError):
+            await self.context.abort(Code.INVALID_ARGUMENT, str(error))
+        try:
+            if isinstance(error, TimeoutError):
+                # gRPC cannot end a call while a write is under way. Its place has been given up already.
+                if self._writing:
+                    await self._writing
+                reason = (
+                    f"the transfer moved under 1 MiB in {SECONDS_PER_CHUNK} s, or the site has begun another"
+                )
+                await self.context.abort(Code.DEADLINE_EXCEEDED, reason)
+        finally:
+            if self._writing:
+                self._writing.cancel()
+
+    async def write(self, message: object) -> None:
+        self._writing = asyncio.ensure_future(self.context.write(message))
+        async with self.pace.waiting():
+            await asyncio.shield(self._writing)

@@ -1,0 +1,48 @@
+"""The gRPC handlers for the operator and the launcher."""
+
+import asyncio
+
+import grpc
+
+from fedkeel.aggregator.calls import Code, Context, require_name
+from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.pki.credentials import OBSERVER_NAME
+from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport import messages
+
+_STATUS_INTERVAL_SECONDS = 0.1
+
+
+class ControlService:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self.released = asyncio.Event()
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        return grpc.method_handlers_generic_handler(
+            messages.CONTROL_SERVICE,
+            {
+                "Watch": grpc.unary_stream_rpc_method_handler(
+                    self._watch, pb.WatchRequest.FromString, pb.Status.SerializeToString
+                ),
+                "Release": grpc.unary_unary_rpc_method_handler(
+                    self._release, pb.ReleaseRequest.FromString, pb.ReleaseReply.SerializeToString
+                ),
+            },
+        )
+
+    async def _watch(self, _: pb.WatchRequest, context: Context) -> None:
+        await require_name(context, OBSERVER_NAME)
+        while True:
+            changed = self._coordinator.changed
+            await context.write(pb.Status(json=self._coordinator.status().to_json()))
+            # Changes that come faster than this are sent as one.
+            await asyncio.sleep(_STATUS_INTERVAL_SECONDS)
+            await changed.wait()
+
+    async def _release(self, _: pb.ReleaseRequest, context: Context) -> pb.ReleaseReply:
+        await require_name(context, OBSERVER_NAME)
+        if not self._coordinator.machine.ending:
+            await context.abort(Code.FAILED_PRECONDITION, "the run has not ended")
+        self.released.set()
+        return pb.ReleaseReply()
