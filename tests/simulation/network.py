@@ -109,6 +109,7 @@ class Call:
 
     def _arrive(self, content):
         self._up.arrived.put_nowait(content)
+        self._network.last_arrivals[self.certificate] = asyncio.get_running_loop().time()
         server = self._server
         if self._handler is None and server and server is self._network.server and not server.life.dead:
             self._handler = asyncio.get_running_loop().create_task(
@@ -235,6 +236,7 @@ class Network:
         self.faults = faults
         self.on_answer, self.on_call_ended, self.on_error = on_answer, on_call_ended, on_error
         self.server = None
+        self.last_arrivals = {}
 
     def open_channel(self, _, certificate):
         return _Channel(self, certificate)

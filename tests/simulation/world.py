@@ -147,7 +147,9 @@ class World:
             await asyncio.sleep(40 if is_long else self._faults.delay())
             long_ago = asyncio.get_running_loop().time() - 30
             copies = (other for other in self._all_lives if other.machine == name)
-            if name != AGGREGATOR and all(other.dead and other.died_at < long_ago for other in copies):
+            # A message that was held up may arrive well after its sender's death.
+            is_silent = name != AGGREGATOR and self._network.last_arrivals.get(name, 0) < long_ago
+            if is_silent and all(other.dead and other.died_at < long_ago for other in copies):
                 self._watch.has_been_away(name)
 
     async def _aggregate(self):
