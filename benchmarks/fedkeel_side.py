@@ -1,19 +1,19 @@
-"""The workload as a fedkeel learner."""
+"""A workload as a fedkeel learner."""
 
 from collections.abc import Mapping
 
 import numpy as np
-import workload
+from workload import Workload
 
 from fedkeel import Learner, Result, Site, Task
 
 
 class PlusOne(Learner):
     def __init__(self, site: Site) -> None:
-        pass
+        self._workload = Workload(**site.config)
 
     def initial_model(self) -> Mapping[str, np.ndarray]:
-        return workload.initial_model()
+        return self._workload.initial_model()
 
     def train(self, model: dict[str, np.ndarray], task: Task) -> Result:
         return Result(model={name: tensor + 1 for name, tensor in model.items()})

@@ -1,0 +1,157 @@
+"""Runs one workload once, on fedkeel, Flower or plain TCP, and checks the outcome. Linux only."""
+
+import json
+import os
+import re
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+from safetensors.numpy import load_file
+from workload import Workload
+
+from fedkeel.pki.authority import Authority
+
+HERE = Path(__file__).absolute().parent
+LEARNER_PATH = {"PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])}
+FLOWER_ENVIRONMENT = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "17179869184",
+    "MALLOC_ARENA_MAX": "1",
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+}
+
+
+@dataclass(frozen=True)
+class Measure:
+    round_seconds: float
+    """The median time between the ends of rounds, so the first round is not in it."""
+    peak_mib: float
+    """The server's."""
+
+
+@contextmanager
+def new_folder() -> Iterator[Path]:
+    # In the working folder, because /tmp may be memory, where commits would cost nothing.
+    with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as folder:
+        yield Path(folder).absolute()
+
+
+def write_manifest(folder: Path, workload: Workload, **more: object) -> Path:
+    spec = {
+        "rounds": workload.rounds,
+        "learner": {"entrypoint": "fedkeel_side:PlusOne", "config": asdict(workload)},
+        "collaborators": [{"name": "site", "replicas": workload.sites}],
+    }
+    head = {"apiVersion": "fedkeel.io/v1alpha1", "kind": "Federation", "metadata": {"name": "benchmark"}}
+    (path := folder / "federation.json").write_text(json.dumps(head | {"spec": spec | more}))
+    return path
+
+
+def fedkeel(workload: Workload, *flags: str, **spec: object) -> Measure:
+    with new_folder() as folder, ExitStack() as stack:
+        command = [sys.executable, "-m", "fedkeel", "run", write_manifest(folder, workload, **spec)]
+        launcher = start(stack, [*command, "--output", folder, *flags], LEARNER_PATH, folder / "launcher.log")
+        aggregator = wait_for(
+            launcher, lambda: next((c for c in launcher.children() if "aggregator" in c.cmdline()), None)
+        )
+        peak_mib = peak_mib_until_exit(aggregator)
+        require_success(launcher, folder / "launcher.log")
+        return Measure(checked_round_seconds(folder, workload), peak_mib)
+
+
+def checked_round_seconds(output: Path, workload: Workload) -> float:
+    workload.check(load_file(output / "last.safetensors"))
+    history = [json.loads(line) for line in (output / "history.jsonl").read_text().splitlines()]
+    for line in history[1:]:
+        if sum(tasks["train"]["outcome"] == "ok" for tasks in line["sites"].values()) != workload.sites:
+            raise AssertionError(f"not every site took part in round {line['round']}")
+    return statistics.median(line["seconds"] for line in history[2:])
+
+
+def flower(workload: Workload, python: Path) -> Measure:
+    return server_and_clients(workload, [python, HERE / "flower_side.py"], FLOWER_ENVIRONMENT)
+
+
+def tcp(workload: Workload, host: str = "127.0.0.1", client_prefix: Sequence[str] = ()) -> Measure:
+    return server_and_clients(workload, [sys.executable, HERE / "tcp_side.py"], {}, host, client_prefix)
+
+
+def server_and_clients(
+    workload: Workload,
+    script: list,
+    environment: Mapping[str, str],
+    host: str = "127.0.0.1",
+    client_prefix: Sequence[str] = (),
+) -> Measure:
+    with new_folder() as folder, ExitStack() as stack:
+        now, address = datetime.now(UTC), free_address(host)
+        Authority.create(now).issue_server([host], now).write(folder)
+
+        def side(role: str, *prefix: str) -> psutil.Popen:
+            command = [*prefix, *script, role, address, folder, json.dumps(asdict(workload))]
+            return start(stack, command, {**environment, "FLWR_HOME": str(folder)}, folder / f"{role}.log")
+
+        server = side("server")
+        wait_for(server, lambda: next((c for c in server.net_connections() if c.status == "LISTEN"), None))
+        for _ in range(workload.sites):
+            side("client", *client_prefix)
+        require_success(server, folder / "server.log")
+        seconds, status = json.loads((folder / "result.json").read_text())
+        return Measure(statistics.median(seconds), peak_mib(status))
+
+
+def free_address(host: str) -> str:
+    with socket.create_server((host, 0)) as probe:
+        return f"{host}:{probe.getsockname()[1]}"
+
+
+def start(stack: ExitStack, command: list, environment: Mapping[str, str], log: Path) -> psutil.Popen:
+    output = stack.enter_context(log.open("ab"))
+    process = stack.enter_context(
+        psutil.Popen(command, env={**os.environ, **environment}, stdout=output, stderr=subprocess.STDOUT)
+    )
+    stack.callback(lambda: process.poll() is None and process.terminate())
+    return process
+
+
+def wait_for(process: psutil.Popen, find: Callable[[], object]) -> object:
+    while process.poll() is None:
+        if found := find():
+            return found
+        time.sleep(0.05)
+    sys.exit(f"{process.args} ended early")
+
+
+def peak_mib(status: str) -> float:
+    """0 for a process that has ended."""
+    return int(found[1]) / 1024 if (found := re.search(r"VmHWM:\s*(\d+)", status)) else 0
+
+
+def peak_mib_until_exit(process: psutil.Process) -> float:
+    """The kernel keeps the peak, so how often it is read matters only in the last moment."""
+    peak = 0.0
+    with suppress(OSError):
+        while found := peak_mib(Path(f"/proc/{process.pid}/status").read_text()):
+            peak = found
+            time.sleep(0.05)
+    return peak
+
+
+def require_success(process: psutil.Popen, log: Path) -> None:
+    if process.wait():
+        sys.exit(log.read_text())
+
+
+def spread(values: Sequence[float], form: str = "#.3g") -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
