@@ -17,3 +17,8 @@ class PlusOne(Learner):
 
     def train(self, model: dict[str, np.ndarray], task: Task) -> Result:
         return Result(model={name: tensor + 1 for name, tensor in model.items()})
+
+
+class Scoring(PlusOne):
+    def evaluate(self, model: dict[str, np.ndarray], task: Task) -> Result:
+        return Result(metrics={"loss": 1 / (1 + task.round)})

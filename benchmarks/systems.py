@@ -22,6 +22,7 @@ from workload import Workload
 from fedkeel.pki.authority import Authority
 
 HERE = Path(__file__).absolute().parent
+LOOPBACK = "127.0.0.1"
 LEARNER_PATH = {"PYTHONPATH": os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])}
 FLOWER_ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
@@ -83,29 +84,29 @@ def flower(workload: Workload, python: Path) -> Measure:
     return server_and_clients(workload, [python, HERE / "flower_side.py"], FLOWER_ENVIRONMENT)
 
 
-def tcp(workload: Workload, host: str = "127.0.0.1", client_prefix: Sequence[str] = ()) -> Measure:
-    return server_and_clients(workload, [sys.executable, HERE / "tcp_side.py"], {}, host, client_prefix)
+def tcp(workload: Workload, host: str = LOOPBACK, seen_as: str = LOOPBACK) -> Measure:
+    return server_and_clients(workload, [sys.executable, HERE / "tcp_side.py"], {}, host, seen_as)
 
 
 def server_and_clients(
     workload: Workload,
     script: list,
     environment: Mapping[str, str],
-    host: str = "127.0.0.1",
-    client_prefix: Sequence[str] = (),
+    host: str = LOOPBACK,
+    seen_as: str = LOOPBACK,
 ) -> Measure:
     with new_folder() as folder, ExitStack() as stack:
         now, address = datetime.now(UTC), free_address(host)
         Authority.create(now).issue_server([host], now).write(folder)
 
-        def side(role: str, *prefix: str) -> psutil.Popen:
-            command = [*prefix, *script, role, address, folder, json.dumps(asdict(workload))]
+        def side(role: str, address: str) -> psutil.Popen:
+            command = [*script, role, address, folder, json.dumps(asdict(workload))]
             return start(stack, command, {**environment, "FLWR_HOME": str(folder)}, folder / f"{role}.log")
 
-        server = side("server")
+        server = side("server", address)
         wait_for(server, lambda: next((c for c in server.net_connections() if c.status == "LISTEN"), None))
         for _ in range(workload.sites):
-            side("client", *client_prefix)
+            side("client", address.replace(host, seen_as))
         require_success(server, folder / "server.log")
         seconds, status = json.loads((folder / "result.json").read_text())
         return Measure(statistics.median(seconds), peak_mib(status))

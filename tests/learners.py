@@ -92,6 +92,10 @@ class Stateful(Counter):
         pass
 
 
+class Unscored(Stateful):
+    evaluate = Learner.evaluate
+
+
 class Awkward(Counter):
     """Returns views, under names that other systems have taken for their own."""
 

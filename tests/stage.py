@@ -16,6 +16,7 @@ from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.rounds.tasks import Kind, Outcome, Report
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
+from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Assignment
 from fedkeel.transport.observer import Observer
 from fedkeel.transport.site_client import SiteClient
@@ -44,7 +45,7 @@ class PlayedSite:
         ]
 
     async def send(self, order, model=None, weight=1, **metrics):
-        tensors = self.encode(order, model) if model else ()
+        tensors = Parcel.of(self.encode(order, model)) if model else None
         return await self.client.submit(Report(order, Outcome.OK, weight, metrics), tensors)
 
     async def evaluate(self, round, **metrics):

@@ -6,7 +6,7 @@ import pytest
 from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import open_channel
-from fedkeel.transport.chunks import CHUNK_BYTES, pack
+from fedkeel.transport.chunks import CHUNK_BYTES, Parcel
 from tests.builders import assert_identical, awkward_model
 
 SIZES = pytest.mark.parametrize("size", [4, 2 * CHUNK_BYTES], ids=["one chunk", "many chunks"])
@@ -42,6 +42,52 @@ async def test_the_model_is_the_same_whatever_the_arrival_order(stage, arrival, 
     assert_identical(await stage.model_after(1), filled(1, CHUNK_BYTES))
 
 
+@pytest.mark.parametrize("sites", ["ab", "abc"])
+async def test_fedavg_is_the_plain_float64_formula_to_the_last_bit(stage, sites):
+    """The large tensor is shared among threads, and with two sites no sum is kept."""
+    random, sizes = np.random.default_rng(0), {"odd": 3, "large": 2**22 + 2, "small": 5, "last": 2}
+    models = [{n: random.standard_normal(size, np.float32) for n, size in sizes.items()} for _ in sites]
+    await stage.start(models[0], 2**25, sites=sites)
+    weights = [0.3, 7, 11][: len(sites)]
+    for name, model, weight in zip(sites, models, weights, strict=True):
+        site = stage.a if name == "a" else stage.site(name)
+        await site.evaluate(0)
+        await site.train(1, model, weight=weight)
+    sums = {n: sum(m[n].astype(np.float64) * w for m, w in zip(models, weights, strict=True)) for n in sizes}
+    expected = {name: np.float32(total / sum(weights)) for name, total in sums.items()}
+    assert_identical(await stage.model_after(1), expected)
+
+
+async def test_the_tensor_at_fault_is_named_although_it_is_handled_with_its_neighbours(stage):
+    def model(value):
+        return {"first": np.zeros(2), "empty": np.zeros(0), "second": np.full(2, value), "third": np.zeros(2)}
+
+    a, b = await two_sites(stage, model(0.0))
+    assert "'second' holds NaN" in (await a.train(1, model(np.nan))).refusal
+    await a.send(await a.order(Kind.TRAIN, 1, 2), model(1e308))
+    await b.train(1, model(1e308))
+    await a.evaluate(1)
+    await a.train(2, model(0.0))
+    await b.evaluate(1)
+    await b.train(2, model(0.0))
+    await stage.model_after(2)
+    assert "'second' overflowed" in (stage.folder / "history.jsonl").read_text()
+
+
+async def test_a_site_that_stands_in_for_one_with_no_data_is_told_at_once(stage):
+    await stage.start(filled(0), participation={"sampleFraction": 0.5})
+    sites = {"a": stage.a, "b": stage.site("b")}
+    for site in sites.values():
+        await site.evaluate(0)
+    status = await stage.status_when(
+        lambda status: any(s.task == "train" for s in status.collaborators.sites)
+    )
+    (drawn,) = (site.name for site in status.collaborators.sites if site.task == "train")
+    await sites.pop(drawn).train(1, filled(1), weight=0)
+    await sites.popitem()[1].train(1, filled(2))
+    assert_identical(await stage.model_after(1), filled(2))
+
+
 @SIZES
 async def test_a_repeated_upload_is_acknowledged_and_counted_once(stage, size):
     a, b = await two_sites(stage, filled(0, size))
@@ -55,7 +101,9 @@ async def test_a_repeated_upload_is_acknowledged_and_counted_once(stage, size):
 async def test_an_upload_cut_midway_counts_for_nothing_and_costs_no_attempt(stage):
     a, b = await two_sites(stage, filled(0, CHUNK_BYTES))
     order = await a.order(Kind.TRAIN, 1)
-    first, second, *_ = pack(a.encode(order, filled(100, CHUNK_BYTES)), Report(order, Outcome.OK, 1))
+    first, second, *_ = Parcel.of(a.encode(order, filled(100, CHUNK_BYTES))).chunks(
+        Report(order, Outcome.OK, 1)
+    )
     async with open_channel(stage.address, stage.keys("a")) as channel:
         submit = channel.stream_stream("/fedkeel.v1.Aggregator/Submit", None, pb.Receipt.FromString)
         call = submit(iter([first, second]), metadata=[("fedkeel-site", "a")])

@@ -13,8 +13,9 @@ from fedkeel.codec.tensor_codec import Encoded
 from fedkeel.tensors.dtypes import DTYPE_NAMES, TensorError, dtype_named, is_float
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, StoredTensor
-from fedkeel.transport.chunks import CHUNK_BYTES, Unpacker, pack, parse
+from fedkeel.tensors.stored import MemoryRegion, StoredTensor, stored_tensors
+from fedkeel.transport.chunks import CHUNK_BYTES, Parcel, parse
+from fedkeel.transport.unpacker import Unpacker
 from tests.builders import assert_identical
 from tests.codec.samples import KEY, LOSSY, codec, gaussian, info, through
 
@@ -54,9 +55,9 @@ def receive(codec, encoded, base, key=KEY, allocate=lambda n: MemoryRegion(np.em
     unpacker = Unpacker(
         codec, lambda _: key, Layout.of({"w": base}), allocate, bases=held.get, watch_values=True
     )
-    for content in pack([encoded]):
+    for content in Parcel.of([encoded]).chunks():
         unpacker.feed(parse(content))
-    return unpacker.result()[1][0].array()
+    return stored_tensors(*unpacker.result())[0].array()
 
 
 def with_payload(encoded, content):
@@ -115,7 +116,7 @@ def test_fewer_bytes_travel_even_over_many_chunks(name):
     new = gaussian(2048, CHUNK_BYTES // 1024) * np.linspace(0, 1, 2048, dtype=np.float32)[:, None]
     base = np.ones_like(new)
     sent = send_delta(codec(name), KEY, info(new), base + new, base, None)
-    assert sum(map(len, pack([sent.encoded]))) < 0.51 * new.nbytes
+    assert sum(map(len, Parcel.of([sent.encoded]).chunks())) < 0.51 * new.nbytes
     assert np.array_equal(receive(codec(name), sent.encoded, base), sent.received)
 
 

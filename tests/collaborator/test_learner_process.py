@@ -116,9 +116,18 @@ async def test_a_learner_need_not_evaluate(train):
 async def test_widened_floats_are_rounded_and_the_received_model_is_the_learners_own(train, host):
     body = "model['n'] += 1\nreturn Result(model={**model, 'w': np.array([0.1, 0.2])})"
     for _ in range(2):
-        assert (await train(body)).outcome is Outcome.OK
+        report = await train(body, settings={"compression": {"download": {"codec": "Float16"}}})
+        assert report.outcome is Outcome.OK
     sent = LAYOUT.views(host.outboxes["a"].view(LAYOUT.nbytes))
     assert (sent["w"].tolist(), sent["n"]) == (np.float32([0.1, 0.2]).tolist(), 1)
+
+
+async def test_a_model_that_the_learner_keeps_outlasts_the_buffer_that_it_came_in(train):
+    body = """
+self.first = getattr(self, "first", model)
+return Result(model={**model, "n": model["n"] + 1}, metrics={"first": self.first["n"], "now": model["n"]})
+"""
+    assert [(await train(body)).metrics for _ in range(2)] == [{"first": 0, "now": 0}, {"first": 0, "now": 1}]
 
 
 @pytest.mark.parametrize(("condition", "survives"), [("not task.aborted", True), ("True", False)])

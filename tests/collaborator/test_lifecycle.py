@@ -10,6 +10,7 @@ import pytest
 from fedkeel.collaborator.exchange import LearnerSource
 from fedkeel.collaborator.loop import collaborate
 from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 from tests.builders import ROOT, wait_until
 
@@ -75,11 +76,11 @@ async def test_a_site_survives_a_task_that_it_does_not_know(stage, join, monkeyp
     write, read = messages.write_directive, messages.read_report
 
     def from_the_future(directive):
-        message = write(directive)
+        message = pb.Directive.FromString(write(directive))
         for order in message.assignment.orders:
             if (order.kind, order.attempt) == ("train", 1):
                 order.kind = "dream"
-        return message
+        return message.SerializeToString()
 
     def understood(message):
         message.order.kind = message.order.kind.replace("dream", "train")

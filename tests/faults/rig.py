@@ -34,6 +34,8 @@ async def until(condition):
 class Rig:
     def __init__(self, folder, stack):
         self.folder, self.stack, self.port = folder, stack, free_port()
+        self.sources = {}
+        """By the name of a process's log, the folder of another fedkeel for it to run."""
         self._authority, self._now = Authority.create(datetime.now(UTC)), datetime.now(UTC)
         self._authority.issue_server(["127.0.0.1"], self._now).write(folder / "keys/aggregator")
 
@@ -118,6 +120,7 @@ class Rig:
             process = subprocess.Popen(
                 [sys.executable, "-m", "fedkeel", *arguments],
                 cwd=self.folder,
+                env=os.environ | ({"PYTHONPATH": str(self.sources[log])} if log in self.sources else {}),
                 stdout=file,
                 stderr=file,
                 start_new_session=True,

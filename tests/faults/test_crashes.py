@@ -21,7 +21,7 @@ async def test_an_aggregator_killed_while_saving_resumes_from_the_last_whole_com
     while True:
         aggregator.send_signal(signal.SIGSTOP)
         os.waitpid(aggregator.pid, os.WUNTRACED)
-        if drafts := list(rig.folder.glob("store/models/*.draft/*")):
+        if drafts := list(rig.folder.glob("store/models/*.draft")):
             break
         assert not (rig.folder / "store/commits/00000006.json").exists(), "no save was caught"
         aggregator.send_signal(signal.SIGCONT)
@@ -30,7 +30,7 @@ async def test_an_aggregator_killed_while_saving_resumes_from_the_last_whole_com
     aggregator.wait()
     rig.aggregator()
     status = await rig.status_when(lambda _: True)
-    assert (status.resumed_round, status.warnings) == (int(drafts[0].parent.name[:8]) - 1, [])
+    assert (status.resumed_round, status.warnings) == (int(drafts[0].name[:8]) - 1, [])
     await rig.assert_ends_as_if_undisturbed()
     assert {path.suffix for path in rig.folder.glob("store/models/*")} == {".safetensors"}
 

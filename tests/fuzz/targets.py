@@ -15,9 +15,10 @@ from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
 from fedkeel.tensors.dtypes import TensorError, dtype_named, is_finite
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, StoredTensor
+from fedkeel.tensors.stored import MemoryRegion, StoredTensor, stored_tensors
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.unpacker import Unpacker
 from tests.codec import samples
 
 _MODEL = {
@@ -58,8 +59,8 @@ def seeds():
         for kind in range(_FLOATS):
             payload = update[kind].payload.tobytes()
             yield from (bytes([number, kind]) + form for form in (payload, *_inflated(payload)))
-        yield bytes([number, _UPDATE]) + _SEPARATOR.join(chunks.pack(update, _REPORT))
-    yield bytes([0, _FIRST_MODEL]) + _SEPARATOR.join(chunks.pack(_encoded(_CODECS[0]), _REPORT))
+        yield bytes([number, _UPDATE]) + _SEPARATOR.join(chunks.Parcel.of(update).chunks(_REPORT))
+    yield bytes([0, _FIRST_MODEL]) + _SEPARATOR.join(chunks.Parcel.of(_encoded(_CODECS[0])).chunks(_REPORT))
 
 
 def _deflated(content):
@@ -94,7 +95,7 @@ def _with_payload(codec, place, payload):
 
 
 def _unpack(codec, layout, contents):
-    unpacker = chunks.Unpacker(
+    unpacker = Unpacker(
         codec,
         lambda name: trained_key(name, 1),
         layout,
@@ -106,7 +107,7 @@ def _unpack(codec, layout, contents):
     screen(messages.read_report(chunks.parse(contents[0]).fields.report))
     for content in contents:
         unpacker.feed(chunks.parse(content))
-    for tensor in unpacker.result()[1]:
+    for tensor in stored_tensors(*unpacker.result()):
         name, values = tensor.info.name, tensor.array()
         assert layout is None or (values.dtype, values.shape) == (_MODEL[name].dtype, _MODEL[name].shape)
         assert is_finite(values) or name in unpacker.non_finite

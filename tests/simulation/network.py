@@ -1,7 +1,7 @@
 """Stands in for gRPC's channels and server, and passes the real messages between the real handlers.
 
 As over TCP, a call's messages keep their order, and once one is dropped so are the rest in that direction.
-Calls overtake one another, each side learns of a break in its own time, and a whole call may be repeated.
+Calls overtake one another, each side learns of a break in its own time, and a whole upload may be repeated.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import grpc
 
+from fedkeel.transport import federation_pb2 as pb
 from tests.simulation.clock import Life
 
 Code = grpc.StatusCode
@@ -66,7 +67,10 @@ class Call:
         item = self._status or await self._down.arrived.get()
         await self._life.thawed()
         if isinstance(item, bytes):
-            return self._read_reply(item) if self._read_reply else item
+            reply = self._read_reply(item) if self._read_reply else item
+            if getattr(reply, "stays_open", False):
+                self._maybe_repeat()
+            return reply
         self._status = code, details = item
         if code is Code.OK:
             return grpc.aio.EOF
@@ -80,6 +84,9 @@ class Call:
         self._up.send(None, lambda _: self._stop_handler())
         if self.method.endswith("Submit") and self._sent and not self._life.dead:
             self._maybe_repeat()
+
+    def done(self):
+        return bool(self._status) or not self._down.arrived.empty()
 
     def cut(self, first=None):
         """What is under way in the other direction may still arrive."""
@@ -95,15 +102,15 @@ class Call:
         loop.call_later(140 if is_silent else notice(), self._stop_handler)
 
     def _maybe_repeat(self):
-        faults = self._network.faults
+        faults, sent, self._sent = self._network.faults, self._sent, []
         if faults.strikes("repeat", self._name):
-            asyncio.get_running_loop().call_later(faults.delay() * 4, self._repeat, self.certificate)
+            asyncio.get_running_loop().call_later(faults.delay() * 4, self._repeat, self.certificate, sent)
         if faults.strikes("impostor", self._name):
-            self._repeat("impostor")
+            self._repeat("impostor", sent)
 
-    def _repeat(self, certificate):
+    def _repeat(self, certificate, sent):
         copy = Call(self._network, self._life, certificate, self.method, self._metadata, is_copy=True)
-        for content in self._sent:
+        for content in sent:
             copy._up.send(content, copy._arrive)
         asyncio.get_running_loop().call_later(5, copy.cut)
 
@@ -145,7 +152,10 @@ class Call:
     def _answer(self, message, content):
         if self._server.life.dead:
             return
-        self._network.on_answer(self.certificate, message)
+        is_directive = self.method.endswith("Join")
+        self._network.on_answer(
+            self.certificate, pb.Directive.FromString(content) if is_directive else message
+        )
         if self._network.faults.strikes("drop", f"{self._name} down"):
             self.cut(self._down)
         self._down.send(content)

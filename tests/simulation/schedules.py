@@ -13,6 +13,7 @@ from tests.simulation.world import World
 
 _SITES = ("north", "south", "west")
 _BASE = {**STATEFUL, "sites": _SITES, "rounds": 3}
+_UNSCORED = {"entrypoint": "learners:Unscored", "optimizerState": "ContinueGlobal"}
 SETTINGS = (
     _BASE,
     _BASE | {"participation": {"deadlineSeconds": 4}},
@@ -22,6 +23,9 @@ SETTINGS = (
         "learner": STATEFUL["learner"] | {"optimizerState": "ContinueGlobal", "localTensors": ["own"]},
         "aggregation": STATEFUL["aggregation"] | {"method": "Median"},
     },
+    # Plain FedAvg has its own ways: fused tensors, pushed models, and one buffer for each site.
+    _BASE | {"aggregation": {}, "compression": {}, "learner": _UNSCORED},
+    _BASE | {"aggregation": {}, "compression": {}, "participation": {"deadlineSeconds": 4}},
 )
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 

@@ -44,5 +44,5 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, finding):
     undisturbed(json.dumps(SETTINGS[0]))
     plant(monkeypatch)
     with pytest.raises(Broken, match=finding):
-        for seed in range(0, 200, len(SETTINGS)):
+        for seed in range(0, 50 * len(SETTINGS), len(SETTINGS)):
             simulate(Faults(seed), seed)

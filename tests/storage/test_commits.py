@@ -26,7 +26,9 @@ def commit(log, round, model=None, best=None):
         previous=HistoryLine(round=round - 1) if round else None,
         best=None if best is None else Best(round=best, metric="loss", goal="Minimize", value=0),
     )
-    return log.append(progress, SPEC, Layout.of(model), model, 0)
+    record = log.append(progress, SPEC, Layout.of(model), model, 0)
+    log.prune()
+    return record
 
 
 def reopen(path):
@@ -96,6 +98,7 @@ def test_server_state_is_committed_pruned_and_checked_with_its_model(tmp_path):
             0,
             {"m": np.full(9, round)},
         )
+        log.prune()
     assert (reopen(tmp_path).state["m"][0], len(list((tmp_path / "models").iterdir()))) == (3, 4)
     (tmp_path / record.state).write_bytes((tmp_path / record.state).read_bytes()[:-1] + b"1")
     assert (reopen(tmp_path).record.progress.round, reopen(tmp_path).state["m"][0]) == (2, 2)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -78,3 +80,29 @@ def test_staging_spills_to_a_file_past_its_budget_and_reuses_memory(tmp_path):
     assert np.array_equal(StoredTensor(stored(array).info, second).array(), array)
     del first
     assert isinstance(staging.allocate(array.nbytes), MemoryRegion)
+
+
+def test_a_buffer_is_not_lent_again_while_a_view_of_it_lives(tmp_path):
+    staging = Staging(0, tmp_path)
+    view = Layout.of({"t": np.zeros(2)}).views(staging.memory(16))["t"][1:]
+    address = view.ctypes.data - 8
+    other = staging.memory(16)
+    assert other.ctypes.data != address
+    del view
+    assert staging.memory(16).ctypes.data == address
+
+
+def test_scratch_files_are_reused_and_closed_once_nobody_needs_them(tmp_path):
+    def open_files():
+        return sum(str(tmp_path) in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
+
+    staging = Staging(0, tmp_path)
+    regions = [staging.allocate(8) for _ in range(3)]
+    regions.clear()
+    staging.sweep()
+    staging.allocate(8)
+    assert open_files() == 3
+    staging.sweep()
+    assert open_files() == 1
+    staging.sweep()
+    assert open_files() == 0

@@ -9,17 +9,18 @@ from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.tensors.dtypes import DTYPE_NAMES, TensorError, dtype_named
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion
+from fedkeel.tensors.stored import MemoryRegion, stored_tensors
 from fedkeel.transport import federation_pb2 as pb
-from fedkeel.transport.chunks import CHUNK_BYTES, Unpacker, pack, parse
+from fedkeel.transport.chunks import CHUNK_BYTES, Parcel, parse
+from fedkeel.transport.framing import frame
 from fedkeel.transport.messages import ProtocolError
+from fedkeel.transport.unpacker import Unpacker
 from tests.builders import ROOT, assert_identical, awkward_model
 
 
 def send(model):
-    return list(
-        pack([TensorCodec().compress(model_key(i.name, 0), i, model[i.name]) for i in Layout.of(model)])
-    )
+    tensors = [TensorCodec().compress(model_key(i.name, 0), i, model[i.name]) for i in Layout.of(model)]
+    return list(Parcel.of(tensors).chunks())
 
 
 def receive(contents, like=None, allocate=lambda nbytes: MemoryRegion(np.empty(nbytes, np.uint8))):
@@ -27,7 +28,7 @@ def receive(contents, like=None, allocate=lambda nbytes: MemoryRegion(np.empty(n
     unpacker = Unpacker(TensorCodec(), lambda name: model_key(name, 0), layout, allocate, watch_values=True)
     for content in contents:
         unpacker.feed(parse(content))
-    return {tensor.info.name: tensor.array() for tensor in unpacker.result()[1]}
+    return {tensor.info.name: tensor.array() for tensor in stored_tensors(*unpacker.result())}
 
 
 shapes = st.lists(st.integers(0, 5), max_size=3) | st.tuples(
@@ -43,6 +44,35 @@ def test_any_model_arrives_as_it_left(tensors):
         for i, (dtype, shape) in enumerate(tensors)
     }
     assert_identical(receive(send(model)), model)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["float32", "bool", "int64"]), shapes), min_size=1, max_size=5))
+def test_fusing_tensors_changes_nothing_on_the_wire(tensors):
+    random = np.random.default_rng(0)
+    model = {str(i): random.integers(0, 9, shape).astype(dtype) for i, (dtype, shape) in enumerate(tensors)}
+    layout = Layout.of(model)
+    buffer = layout.gather(model, np.full(layout.nbytes, 255, np.uint8))
+    contents = list(Parcel.of_model(layout, buffer, model_key("", 0)).chunks())
+    assert contents == send(model)
+    assert_identical(receive(contents, like=model), model)
+
+
+def test_tensors_in_another_order_are_put_in_the_models():
+    model = {str(i): np.full(2, i) for i in range(1500)}
+    names = [*list(model)[:-2], "1499", "1498"]
+    found = receive(send({name: model[name] for name in names}), like=model)
+    assert_identical(found, model)
+    assert list(found) == list(model)
+
+
+@given(st.binary(max_size=300), st.binary(max_size=9), st.integers(0, 9))
+def test_any_order_of_fields_is_read_as_protobuf_reads_it(data, later_data, count):
+    for content in (
+        frame([data], pb.Chunk(tensor_count=count, data=later_data).SerializeToString()),
+        pb.Chunk(tensor_count=count, data=data).SerializeToString(),
+    ):
+        found, expected = parse(content), pb.Chunk.FromString(content)
+        assert (found.fields.tensor_count, found.data.tobytes()) == (expected.tensor_count, expected.data)
 
 
 def test_small_tensors_share_one_chunk():
@@ -87,6 +117,7 @@ def test_another_layout_is_refused_before_anything_is_allocated(sent, message):
         (lambda c: [c[0], c[0]], "more headers"),
         (lambda c: [c[0], pb.Chunk(data=b"123").SerializeToString()], "multiples of 8"),
         (lambda c: [b"\xff\xff"], "not a valid Chunk"),
+        (lambda c: [c[0], c[1][:-8]], "not a valid Chunk"),
     ],
 )
 def test_a_broken_stream_is_refused(edit, message):

@@ -23,6 +23,11 @@ Slots = dict[str, Array]
 """One tensor's optimizer state, flat. It is float32 unless the tensor is float64."""
 
 
+def is_plain(spec: Optimizer) -> bool:
+    """Whether the next model is always the combination itself."""
+    return spec.name == "SGD" and not (spec.momentum or spec.schedule) and spec.learning_rate in (None, 1)
+
+
 def optimize(
     spec: Optimizer, step: int, x: Array, target: Array, slots: Mapping[str, Array]
 ) -> tuple[Array, Slots]:

@@ -12,69 +12,81 @@ import numpy as np
 
 from fedkeel.aggregation import geometric_median, krum
 from fedkeel.aggregation.custom import CustomRule, OnDemand
-from fedkeel.aggregation.optimizers import Slots, optimize
+from fedkeel.aggregation.optimizers import Slots, is_plain, optimize
 from fedkeel.aggregation.round import Round
 from fedkeel.aggregation.trimmed_mean import TrimmedMean
 from fedkeel.aggregation.weighted_mean import WeightedMean
 from fedkeel.api import Update
 from fedkeel.spec.aggregation import Aggregation
 from fedkeel.tensors.db import Rule, TensorDB
-from fedkeel.tensors.dtypes import Array, Model, is_finite, is_float, is_sound
+from fedkeel.tensors.dtypes import Array, Bytes, Model, is_finite, is_float, is_sound
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout, TensorInfo, is_optimizer_state
+from fedkeel.tensors.staging import Staging
 
 
 class Unusable(Exception):
     """The round cannot change the model. The message says why."""
 
 
+def units(spec: Aggregation, layout: Layout) -> Layout:
+    """The tensors as which updates are held and combined. Only FedAvg needs no tensor's name or bounds."""
+    return layout.fused if spec.method == "WeightedMean" and is_plain(spec.optimizer) else layout
+
+
 class ServerStep:
-    def __init__(self, spec: Aggregation, db: TensorDB, code: Path | None) -> None:
+    """Models are buffers in the given layout."""
+
+    def __init__(self, spec: Aggregation, db: TensorDB, staging: Staging, code: Path | None) -> None:
         self._spec = spec
         self._db = db
+        self._staging = staging
         self._custom = CustomRule(spec.entrypoint, code) if spec.entrypoint else None
+        self._is_plain = is_plain(spec.optimizer)
 
     def fold(self, layout: Layout, round: int, site: str, weight: float) -> None:
         """Only the mean can take updates one at a time. For other rules they wait in staging."""
-        for info in layout if self._spec.method == "WeightedMean" else ():
+        mean = partial(WeightedMean, memory=self._staging.memory)
+        for info in units(self._spec, layout) if self._spec.method == "WeightedMean" else ():
             if self._is_frozen(info):
                 self._db.discard([trained_key(info.name, round).from_site(site)])
             else:
-                self._db.fold(trained_key(info.name, round), site, weight, WeightedMean)
+                self._db.fold(trained_key(info.name, round), site, weight, mean)
 
     def advance(
-        self, layout: Layout, model: Model, state: Mapping[str, Any], round: Round
-    ) -> tuple[Model, dict[str, Any]]:
+        self, layout: Layout, model: Bytes, state: Mapping[str, Any], round: Round
+    ) -> tuple[Bytes, dict[str, Any]]:
         """Return the next model and the next state, or raise Unusable. The round's updates are dropped."""
         try:
             with np.errstate(over="ignore", invalid="ignore"):
                 return self._advance(layout, model, state, round)
         finally:
-            self._db.discard(
-                trained_key(i.name, round.number).from_site(s) for i in layout for s in round.weights
-            )
+            keys = [trained_key(info.name, round.number) for info in units(self._spec, layout)]
+            self._db.discard(key.from_site(site) for key in keys for site in round.weights)
 
     def _advance(
-        self, layout: Layout, model: Model, state: Mapping[str, Any], round: Round
-    ) -> tuple[Model, dict[str, Any]]:
+        self, layout: Layout, model: Bytes, state: Mapping[str, Any], round: Round
+    ) -> tuple[Bytes, dict[str, Any]]:
         if not round.weights:
             raise Unusable("no update had a weight above 0")
-        combine, rule_state = self._combination(layout, model, state.get("rule", {}), round)
-        moved, slots = dict(model), {}
-        for info in layout:
+        parts, moved, slots = units(self._spec, layout), self._staging.memory(layout.nbytes), {}
+        befores, afters = parts.views(model), parts.views(moved)
+        combine, rule_state = self._combination(parts, befores, state.get("rule", {}), round)
+        for info in parts:
+            name, before, after = info.name, befores[info.name], afters[info.name]
+            kept: Slots = {}
             if self._is_frozen(info):
+                after[...] = before
                 continue
-            name, before = info.name, model[info.name]
-            kept: Slots
-            if info.buffer or not is_float(info.dtype):
-                moved[name], kept = combine(info).astype(info.dtype), {}
+            if self._is_plain or info.buffer or not is_float(info.dtype):
+                combine(info, after)
             else:
                 earlier = state.get("optimizer", {}).get(name, {})
-                moved[name], kept = optimize(self._spec.optimizer, round.step, before, combine(info), earlier)
-            if not is_sound(moved[name], before if info.buffer else None) or not all(
-                map(is_finite, kept.values())
-            ):
-                raise Unusable(f"tensor {name!r} overflowed, or became NaN")
+                target = combine(info, None)
+                after[...], kept = optimize(self._spec.optimizer, round.step, before, target, earlier)
+            if not is_sound(after, before if info.buffer else None) or not all(map(is_finite, kept.values())):
+                culprit = _first_unsound(layout, info, model, moved)
+                raise Unusable(f"tensor {culprit!r} overflowed, or became NaN")
             if kept:
                 slots[name] = kept
         return moved, {
@@ -83,8 +95,8 @@ class ServerStep:
 
     def _combination(
         self, layout: Layout, model: Model, state: dict[str, Any], round: Round
-    ) -> tuple[Callable[[TensorInfo], Array], dict[str, Any]]:
-        """A function, so that only one tensor's wide result exists at a time."""
+    ) -> tuple[Callable[[TensorInfo, Array | None], Array], dict[str, Any]]:
+        """A function, so that only one tensor's wide result exists at a time. It can also fill an array."""
         if self._custom:
             updates = [
                 Update(
@@ -98,7 +110,13 @@ class ServerStep:
                 for site, weight in round.weights.items()
             ]
             combined, state = self._custom(layout, model, updates, state, round.number)
-            return lambda info: combined[info.name], state
+
+            def look_up(info: TensorInfo, into: Array | None) -> Array:
+                if into is not None:
+                    into[...] = combined[info.name]
+                return combined[info.name]
+
+            return look_up, state
         rule: Rule = WeightedMean
         if self._spec.method in ("Median", "TrimmedMean"):
             rule = partial(
@@ -127,9 +145,11 @@ class ServerStep:
             sites[i]: round.weights[sites[i]] for i in krum.choose(models, len(sites), byzantine, selected)
         }
 
-    def _aggregate(self, round: int, weights: Mapping[str, float], rule: Rule, info: TensorInfo) -> Array:
+    def _aggregate(
+        self, round: int, weights: Mapping[str, float], rule: Rule, info: TensorInfo, into: Array | None
+    ) -> Array:
         key = trained_key(info.name, round)
-        result = self._db.aggregate(key, weights, rule)
+        result = self._db.aggregate(key, weights, rule, into)
         if result is None:
             raise RuntimeError(f"a counted update has no tensor {info.name!r}")
         self._db.discard([key])
@@ -137,3 +157,9 @@ class ServerStep:
 
     def _is_frozen(self, info: TensorInfo) -> bool:
         return info.buffer and self._spec.buffers == "Frozen" and not is_optimizer_state(info.name)
+
+
+def _first_unsound(layout: Layout, unit: TensorInfo, model: Bytes, moved: Bytes) -> str:
+    before, after = layout.views(model), layout.views(moved)
+    names = (info.name for info in layout.covered_by(unit))
+    return next((n for n in names if not is_sound(after[n], before[n] if unit.buffer else None)), unit.name)

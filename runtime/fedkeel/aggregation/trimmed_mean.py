@@ -27,12 +27,13 @@ class TrimmedMean:
     def add(self, tensor: StoredTensor, weight: float) -> None:
         self._copies.append(tensor)
 
-    def result(self) -> Array:
+    def absorb(self) -> None:
+        pass
+
+    def write(self, result: Array) -> None:
         count, floating = len(self._copies), is_float(self._info.dtype)
         dropped = min(math.floor(self._fraction * count), (count - 1) // 2)
-        result = np.empty(self._info.size, np.float64 if floating else self._info.dtype)
         for place, stack in stacks(self._copies):
             kept = np.sort(stack.astype(np.float64) if floating else stack, axis=0)[dropped : count - dropped]
             mean = kept.mean(axis=0, dtype=np.float64)
             result[place] = mean if floating else round_within(mean, kept[0], kept[-1])
-        return result.reshape(self._info.shape)

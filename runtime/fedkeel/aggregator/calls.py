@@ -6,12 +6,27 @@ from typing import Any, Self
 
 import grpc
 
+from fedkeel.aggregator.coordinator import Coordinator
 from fedkeel.aggregator.lanes import SECONDS_PER_CHUNK, Pace
+from fedkeel.transport import messages
 from fedkeel.transport.messages import ProtocolError
 
 log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode
+
+
+async def authorize(context: Context, coordinator: Coordinator) -> tuple[str, str]:
+    """Return the calling site and its instance."""
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+    site, instance = metadata.get(messages.SITE_HEADER, ""), metadata.get(messages.INSTANCE_HEADER, "")
+    await require_name(context, site)
+    if site not in coordinator.members:
+        await refuse(context, f"{site!r} is not in spec.collaborators of this federation")
+    if coordinator.roster.is_outdated(site, instance):
+        await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
+    coordinator.roster.heard_from(site)
+    return site, instance
 
 
 async def require_name(context: Context, claimed: str) -> None:

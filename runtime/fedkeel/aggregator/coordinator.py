@@ -39,9 +39,9 @@ from fedkeel.storage.commits import StoredRun
 from fedkeel.storage.folder import is_disk_full
 from fedkeel.storage.records import StorageError
 from fedkeel.storage.sources import SourceError
-from fedkeel.tensors.key import AGGREGATOR, trained_key
+from fedkeel.tensors.key import AGGREGATOR
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import StoredTensor
+from fedkeel.tensors.stored import Region
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -65,6 +65,7 @@ class Coordinator:
         """Set, and replaced by a new event, whenever the status may have changed."""
         self._ledger = Ledger()
         self._unconfigured: set[str] = set()
+        self._not_scoring: set[str] = set()
         self._step_id = self.machine.step_id
         self._warnings: list[str] = []
         self._round_seconds: deque[float] = deque(maxlen=_ROUNDS_TIMED)
@@ -137,6 +138,7 @@ class Coordinator:
     def welcome(self, site: str, features: Collection[str], is_new_process: bool) -> None:
         if is_new_process:
             self._ledger.restarted(site)
+        self._not_scoring.discard(site)
         if Kind.CONFIGURE in features:
             self._unconfigured.add(site)
         else:
@@ -155,9 +157,12 @@ class Coordinator:
         """The site's open tasks. A step's time runs from when the first site hears of the step."""
         if not self._deadline:
             self._start_clock()
+        for order in self.machine.orders_for(site) if site in self._not_scoring else ():
+            if order.kind is Kind.EVALUATE:
+                self.accept(site, Report(order, Outcome.UNSUPPORTED), None)
         return (_CONFIGURE,) * (site in self._unconfigured) + self.machine.orders_for(site)
 
-    def accept(self, site: str, report: Report, upload: tuple[Layout, list[StoredTensor]] | None) -> Verdict:
+    def accept(self, site: str, report: Report, upload: tuple[Layout, Region] | None) -> Verdict:
         """Count a screened report and its whole upload, unless the task is settled already."""
         order = report.order
         if order.kind is Kind.CONFIGURE or report.outcome is Outcome.ABORTED:
@@ -169,8 +174,10 @@ class Coordinator:
         if verdict is not Verdict.COUNTED:
             return verdict
         if upload and (order.kind is not Kind.TRAIN or report.weight > 0):
-            self._offered_layout, tensors = upload
-            self.keeper.db.cache({trained_key(t.info.name, order.round).from_site(site): t for t in tensors})
+            self._offered_layout = upload[0]
+            self.keeper.take(site, order, *upload)
+        if report.is_lasting and order.kind is Kind.EVALUATE:
+            self._not_scoring.add(site)
         self._enqueue(self.machine.report(site, report))
         self._enter(site, report)
         return verdict
@@ -219,12 +226,15 @@ class Coordinator:
         self._ledger.enter(site, report)
         self.room.found_for(site)
         self.metrics.count_task(report)
-        # A failure may have called up another site.
-        if self.machine.ending or report.outcome.failed:
+        is_empty = report.order.kind is Kind.TRAIN and report.outcome is Outcome.OK and not report.weight
+        # Either may have called up another site.
+        if self.machine.ending or report.outcome.failed or is_empty:
             self._announce()
-        else:
+            return
+        # A site knows from its receipt that a task is done, but after an abort it waits to be told more.
+        if report.outcome is Outcome.ABORTED:
             self.roster.wake(site)
-            self.touch()
+        self.touch()
 
     async def _offer_initial_model(self) -> None:
         spec = self.federation.spec
@@ -264,7 +274,7 @@ class Coordinator:
         keeper = self.keeper
         match effect:
             case Fold(round, site, weight):
-                await self._call(lambda: keeper.fold(round, site, weight))
+                await self._compute(lambda: keeper.fold(round, site, weight))
             case Adopt(site):
                 if (layout := self._offered_layout) is None:
                     raise RuntimeError("no initial model was uploaded")
@@ -273,7 +283,7 @@ class Coordinator:
             case Combine(updates):
                 self.download = None
                 self.metrics.end_phase("sites")
-                note = await self._call(lambda: keeper.combine(updates))
+                note = await self._compute(lambda: keeper.combine(updates))
                 self.metrics.end_phase("combine")
                 await self._carry_out(self.machine.model_ready(time.monotonic(), note))
             case Serve(owner, round):
@@ -283,11 +293,12 @@ class Coordinator:
             case Commit(progress):
                 self.metrics.end_phase("sites")
                 record = await self._store(lambda: keeper.commit(progress, time.time()))
-                await self._store(keeper.export)
+                if progress.scored:
+                    await self._call(keeper.prune)
                 self.metrics.end_phase("commit")
                 logs.context["round"] = progress.round
                 if not progress.scored:
-                    self.download = await self._call(lambda: keeper.encode(record))
+                    self.download = await self._compute(lambda: keeper.encode(record))
                     self.metrics.end_phase("encode")
                     log.info("Committed round %d of %d", progress.round, self.federation.spec.rounds)
                     if progress.round:
@@ -296,6 +307,8 @@ class Coordinator:
                 self.metrics.show(record)
                 self.machine.committed(record.model.content_id)
                 self._enqueue(self.machine.advance())
+                if not progress.scored:
+                    await self._call(keeper.prune)
 
     def _fail_in_rule(self, message: str, traceback: str) -> None:
         if traceback:
@@ -313,6 +326,9 @@ class Coordinator:
 
     async def _store(self, function: Callable[[], T]) -> T:
         return await self.room.wait_for(lambda: self._call(function))
+
+    async def _compute(self, function: Callable[[], T]) -> T:
+        return function() if self.keeper.is_quick else await self._call(function)
 
     async def _call(self, function: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, function)

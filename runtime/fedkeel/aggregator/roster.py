@@ -18,17 +18,18 @@ class Session:
     is_new_process: bool = False
     heard_at: float = field(default_factory=lambda: asyncio.get_running_loop().time())
 
-    async def until_woken(self, silence_seconds: float | None) -> bool:
+    async def until(self, event: asyncio.Event, silence_seconds: float | None) -> bool:
         """False if the site has been silent for that long first."""
-        while True:
+        while not event.is_set():
             heard_at = self.heard_at
             if silence_seconds and asyncio.get_running_loop().time() > heard_at + silence_seconds:
                 return False
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(silence_seconds and heard_at + silence_seconds):
-                    return await self.wake.wait()
+                    return await event.wait()
             if self.heard_at == heard_at:
                 return False
+        return True
 
 
 class Roster:
@@ -72,5 +73,6 @@ class Roster:
             session.wake.set()
 
     def wake_all(self) -> None:
-        for session in self._sessions.values():
-            session.wake.set()
+        """In the order in which updates are folded, so that few have to wait for their turn."""
+        for site in sorted(self._sessions):
+            self._sessions[site].wake.set()

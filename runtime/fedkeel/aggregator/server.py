@@ -23,6 +23,8 @@ from fedkeel.transport.channels import bind_server
 log = logging.getLogger(__name__)
 
 _STOP_GRACE_SECONDS = 0.1
+_SWEEP_SECONDS = 10
+"""Twice this is less than the 30 s after which Linux writes a changed file to disk."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +53,13 @@ async def serve(
     async with AsyncExitStack() as stack:
         # Bind first, so that a second aggregator on the same port stops before it touches the store.
         server, port = bind_server(settings.listen, credentials)
-        coordinator = Coordinator(
-            federation,
-            ModelKeeper(federation.spec, settings.store, settings.scratch, settings.export, settings.code),
+        staging = Staging(settings.staging_bytes, settings.scratch)
+        stack.callback(staging.sweep, everything=True)
+        stack.callback(asyncio.create_task(_keep_sweeping(staging)).cancel)
+        keeper = ModelKeeper(
+            federation.spec, settings.store, settings.scratch, settings.export, settings.code, staging
         )
+        coordinator = Coordinator(federation, keeper)
         stack.push_async_callback(coordinator.close)
         metrics_port = None
         if settings.metrics_listen:
@@ -64,7 +69,7 @@ async def serve(
             stack.callback(exporter.shutdown)
             metrics_port = exporter.server_port
         control = ControlService(coordinator)
-        sites = SiteService(coordinator, Staging(settings.staging_bytes, settings.scratch))
+        sites = SiteService(coordinator, staging)
         server.add_generic_rpc_handlers([sites.handler(), control.handler()])
         await coordinator.resume()
         await server.start()
@@ -73,6 +78,12 @@ async def serve(
         finished = asyncio.create_task(_run(coordinator, control, settings.linger_seconds))
         stack.callback(finished.cancel)
         yield Server(port, metrics_port, finished)
+
+
+async def _keep_sweeping(staging: Staging) -> None:
+    while True:
+        await asyncio.sleep(_SWEEP_SECONDS)
+        await asyncio.to_thread(staging.sweep)
 
 
 async def _run(coordinator: Coordinator, control: ControlService, linger_seconds: float) -> Exit:

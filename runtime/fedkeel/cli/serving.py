@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import ctypes
+import gc
 import logging
 import os
-import platform
 import resource
 import signal
 import sys
@@ -14,13 +13,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from fedkeel import logs
+from fedkeel import allocator, logs
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
 
 log = logging.getLogger(__name__)
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_CHUNK_POOL_BYTES = 192 * 2**20
 
 
 def serve_and_exit(
@@ -29,13 +28,16 @@ def serve_and_exit(
     exit_with_stdin: bool,
 ) -> NoReturn:
     logs.configure()
-    _tune_allocator()
+    allocator.share_one_arena()
+    allocator.keep_freed(_CHUNK_POOL_BYTES)
     _allow_many_files()
     try:
         credentials = [Credentials.read(folder) for folder in credentials_dirs]
     except OSError as error:
         log.error("Cannot read the credentials: %s", error)
         sys.exit(Exit.FATAL)
+    # What has been imported stays for good, and the collector need not go through it again and again.
+    gc.freeze()
     if exit_with_stdin:
         threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
     try:
@@ -43,18 +45,6 @@ def serve_and_exit(
     except OSError as error:
         log.error("Stopping: %s", error)
         sys.exit(Exit.RETRY)
-
-
-def _tune_allocator() -> None:
-    """Make glibc reuse the memory of chunks, not keep a pool per gRPC thread or map fresh pages.
-
-    The learner's process is the user's, and is left as it is.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_ARENA_MAX, 1)
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _allow_many_files() -> None:

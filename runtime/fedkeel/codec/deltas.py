@@ -50,10 +50,14 @@ def send_delta(
     return Sent(encoded, received, delta) if is_finite(delta) else None
 
 
+def whole_envelope(key: TensorKey, info: TensorInfo) -> Envelope:
+    return Envelope(key.with_tag(COMPRESSED), info, lossless.NAME, info.nbytes)
+
+
 def implied_envelope(codec: TensorCodec, key: TensorKey, info: TensorInfo, delta_bytes: int) -> Envelope:
     """What a sender means who gives only the size of a tensor's delta, or 0 for the whole tensor."""
     if not delta_bytes:
-        return Envelope(key.with_tag(COMPRESSED), info, lossless.NAME, info.nbytes)
+        return whole_envelope(key, info)
     return Envelope(_delta_key(codec, key), info, codec.name, delta_bytes)
 
 

@@ -1,6 +1,7 @@
 """What a collaborator and its learner's process pass to each other.
 
-Messages are lines on a socket pair. Tensors lie in two shared buffers per site, one each way.
+Messages are lines on a socket pair. Tensors lie in a site's shared buffers: an inbox, and an outbox that is
+the same buffer unless a codec needs the received model after training.
 """
 
 import mmap
@@ -48,6 +49,10 @@ class Build:
     config: dict[str, Any]
     settings: SiteSettings
 
+    @property
+    def has_own_outbox(self) -> bool:
+        return self.settings.compression.is_lossy
+
 
 @dataclass(frozen=True)
 class Start:
@@ -64,6 +69,8 @@ class Run:
     order: Order
     layout: Rows | None
     """Of the model in the inbox."""
+    has_same_layout: bool = False
+    """In place of `layout`, if it is the last one that was sent for this site."""
     type: Literal["run"] = "run"
 
 

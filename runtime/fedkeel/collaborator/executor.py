@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fedkeel import allocator
 from fedkeel.api import Learner, Result, Task, _NoEvaluation
 from fedkeel.codec.tensor_codec import Envelope, TensorCodec
 from fedkeel.collaborator import results
@@ -40,7 +41,8 @@ class Executor:
         self._build = build
         self._settings = build.settings
         self._inbox = inbox
-        self._outbox = outbox
+        self._outbox = outbox if build.has_own_outbox else inbox
+        self._layout: Layout | None = None
         self._state = SiteState(build.source.state_dir)
         self._codec = TensorCodec(self._settings.compression.upload)
         self._ready: tuple[Learner, Parts] | None = None
@@ -52,7 +54,11 @@ class Executor:
             self._failure = error
 
     def run(self, request: Run, signals: Signals) -> Done:
-        layout = Layout.from_rows(request.layout) if request.layout else None
+        if request.layout:
+            self._layout = Layout.from_rows(request.layout)
+            # Every task frees the model that it was given and the one that it made, and the next needs both.
+            allocator.keep_freed(2 * self._layout.nbytes)
+        layout = self._layout if request.layout or request.has_same_layout else None
         return _guarded(request.order, lambda: self._run(request.order, layout, signals))
 
     def close(self) -> None:
@@ -80,7 +86,7 @@ class Executor:
             case Kind.EVALUATE | Kind.CROSS:
                 return self._evaluate(order, received, signals)
             case Kind.TRAIN if layout:
-                return self._after_training(self._train(order, layout, signals), layout, signals)
+                return self._after_training(self._train(order, layout, received, signals), layout, signals)
             case Kind.SUBMIT:
                 best = self._state.load("best", order.state_round)["model"]
                 return self._upload(order, best, Layout.of(best))
@@ -108,13 +114,13 @@ class Executor:
     def _evaluate(self, order: Order, received: Model, signals: Signals) -> Done:
         learner, parts = self._built()
         if getattr(learner.evaluate, "__func__", None) is Learner.evaluate:
-            return Done(Report(order, Outcome.UNSUPPORTED))
+            return Done(Report(order, Outcome.UNSUPPORTED, is_lasting=True))
         result = learner.evaluate(parts.whole_model(received, self._local(order)), self._task(order, signals))
         return Done(_report(order, result, signals))
 
-    def _train(self, order: Order, layout: Layout, signals: Signals) -> Done:
+    def _train(self, order: Order, layout: Layout, received: Model, signals: Signals) -> Done:
         (learner, parts), mode = self._built(), self._settings.optimizer_state
-        received, optimizer = _model_in(self._inbox, layout), parts.staying_optimizer_state({})
+        optimizer = parts.staying_optimizer_state({})
         if optimizer is not None:
             optimizer = self._state.load("optimizer", order.state_round)
         if mode == "ContinueGlobal":
@@ -160,7 +166,7 @@ class Executor:
 
     def _after_training(self, done: Done, layout: Layout, signals: Signals) -> Done:
         report, order = done.report, done.report.order
-        if not report.has_tensors:
+        if not report.has_tensors or not (order.score_tuned or self._settings.cross_site):
             return done
         trained = _model_in(self._outbox, layout)
         if order.score_tuned:

@@ -18,11 +18,12 @@ from fedkeel.collaborator.exchange import (
     Build,
     Done,
     Request,
+    Rows,
     Run,
     SharedBuffer,
     Start,
 )
-from fedkeel.process import describe_exit, first_finished
+from fedkeel.process import describe_exit
 from fedkeel.rounds.tasks import Kind, Outcome, Report
 
 log = logging.getLogger(__name__)
@@ -38,10 +39,25 @@ class _Child:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     builds: dict[str, Build] = field(default_factory=dict)
+    layouts: dict[str, Rows] = field(default_factory=dict)
+    """By site, the last that was sent."""
+    exit_watch: asyncio.Task[int] = field(init=False)
     build_seconds: float = 0
     building: asyncio.Task[None] | None = None
     is_resumable: bool = False
     """Whether the running task can save its place."""
+
+    def __post_init__(self) -> None:
+        # The process's own children may hold the socket open after it has ended.
+        self.exit_watch = asyncio.create_task(self.process.wait())
+        self.exit_watch.add_done_callback(lambda _: self.writer.transport.abort())
+
+    def start_task(self, request: Run) -> None:
+        if request.layout and request.layout is self.layouts.get(request.site):
+            request = Run(request.site, request.order, None, has_same_layout=True)
+        elif request.layout:
+            self.layouts[request.site] = request.layout
+        self.send(request)
 
     def send(self, request: Request) -> None:
         self.writer.write(REQUEST.dump_json(request, by_alias=True) + b"\n")
@@ -59,10 +75,9 @@ class _Child:
         return DONE.validate_json(line) if line else None
 
     async def _line(self) -> bytes | None:
-        """None if the process ended. Its children may hold the socket open, so its exit is watched too."""
+        """None if the process ended."""
         with contextlib.suppress(ConnectionError):
-            line: object = await first_finished(self.reader.readline(), self.process.wait())
-            if isinstance(line, bytes) and line.endswith(b"\n"):
+            if (line := await self.reader.readline()).endswith(b"\n"):
                 return line
         return None
 
@@ -93,7 +108,7 @@ class LearnerHost:
         """Cancelling this aborts the task. If its result `is_wanted` still, it may save its place."""
         async with self._turn:
             child = await self._prepare(build)
-            child.send(request)
+            child.start_task(request)
             on_start()
             key, started_at = (request.site, request.order.kind), time.monotonic()
             reply = asyncio.create_task(child.reply())

@@ -9,8 +9,9 @@ from fedkeel.storage.records import content_id, model_crc32
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import MemoryRegion, stored_tensors
-from fedkeel.transport.chunks import Unpacker
+from fedkeel.transport.chunks import parse
 from fedkeel.transport.site_client import SiteClient
+from fedkeel.transport.unpacker import Unpacker
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,16 @@ class Inbox:
         self._client = client
         self._buffer = buffer
         self._held: tuple[Order, Layout] | None = None
+        self._last_layout: Layout | None = None
+        self._pushed: dict[str, bytes | memoryview] = {}
+
+    def offer(self, model_id: str, chunk: bytes | memoryview) -> None:
+        """Keep a model that came with an assignment, until the buffer is free for it."""
+        self._pushed = {model_id: chunk}
+
+    def forget(self) -> None:
+        """The buffer is about to be written over."""
+        self._held = None
 
     async def fetch(self, order: Order, codec: TensorCodec) -> Layout:
         """Bring in the order's model, unless it is there from the task before."""
@@ -50,10 +61,15 @@ class Inbox:
             base[1] if base else None,
             self._region,
             bases=bases.get,
+            likely_layout=self._last_layout,
             watch_values=False,
         )
-        await self._client.download(order.model_id, unpacker, held_id)
-        return unpacker.result()[0], unpacker.has_deltas
+        if pushed := self._pushed.pop(order.model_id, None):
+            unpacker.feed(parse(pushed))
+        else:
+            await self._client.download(order.model_id, unpacker, held_id)
+        self._last_layout = unpacker.result()[0]
+        return self._last_layout, unpacker.has_deltas
 
     def _region(self, nbytes: int) -> MemoryRegion:
         return MemoryRegion(self._buffer.view(nbytes))

@@ -10,7 +10,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-from fedkeel.codec.tensor_codec import Encoded, TensorCodec
+from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.collaborator.exchange import Build, LearnerSource, Run
 from fedkeel.collaborator.host import LearnerHost
 from fedkeel.collaborator.inbox import Inbox
@@ -18,8 +18,10 @@ from fedkeel.collaborator.outbox import Outbox
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
 from fedkeel.rounds.tasks import Order, Outcome, Report, Verdict
+from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
+from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Assignment, Stop, Welcome
 from fedkeel.transport.site_client import SiteClient
 
@@ -90,7 +92,9 @@ class _Site:
                             self.log.info("Joined the federation")
                             self._build = Build(source=self._source, **vars(directive))
                         case Assignment():
-                            self._assignment = directive
+                            if directive.model:
+                                self._inbox.offer(directive.orders[-1].model_id, directive.model)
+                            self._assignment = Assignment(directive.orders, directive.aggregator_id)
                             self._answered = {pair for pair in self._answered if pair[1] in directive.orders}
                             self._changed.set()
                         case Stop(message):
@@ -150,20 +154,26 @@ class _Site:
 
     async def _perform(
         self, build: Build, order: Order, started: asyncio.Event
-    ) -> tuple[Report, Sequence[Encoded]] | None:
+    ) -> tuple[Report, Parcel | None] | None:
         if not order.kind.is_known:
             return Report(
                 order, Outcome.UNKNOWN, message="this site's fedkeel is too old for it; upgrade it"
-            ), ()
+            ), None
         site, codec, layout = self._source.site, TensorCodec(build.settings.compression.download), None
         if order.model_id:
             layout = await self._persist(lambda: self._inbox.fetch(order, codec))
+        if order.kind.uploads and not build.has_own_outbox:
+            self._inbox.forget()
         request = Run(site, order, layout.rows() if layout else None)
         done = await self._host.run(build, request, lambda: order in self._assignment.orders, started.set)
         if not done.report.has_tensors:
-            return done.report, ()
+            return done.report, None
         layout = layout if layout and not done.layout else Layout.from_rows(done.layout or ())
-        return done.report, Outbox(self._host.outboxes[site], layout, site, order.round).upload(done.deltas)
+        buffer = (self._host.outboxes if build.has_own_outbox else self._host.inboxes)[site]
+        if done.deltas:
+            return done.report, Parcel.of(Outbox(buffer, layout, site, order.round).upload(done.deltas))
+        key = trained_key("", order.round, site)
+        return done.report, Parcel.of_model(layout, buffer.view(layout.nbytes), key)
 
     async def _persist(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:

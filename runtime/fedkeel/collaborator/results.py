@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from fedkeel.api import Result
 from fedkeel.rounds.tasks import Order, Outcome, Report
 from fedkeel.spec.schema import OptimizerState
@@ -49,9 +47,7 @@ def optimizer_state(result: Result, mode: OptimizerState) -> Model:
 
 def write_model(model: Model, layout: Layout, buffer: Bytes) -> None:
     require_fit(model, layout)
-    for name, target in layout.views(buffer).items():
-        with np.errstate(over="ignore"):
-            np.copyto(target, model[name], casting="unsafe")
+    layout.gather(model, buffer)
 
 
 def _number(what: str, value: Any) -> float:

@@ -19,6 +19,7 @@ def screen(report: Report) -> Report:
             report.outcome,
             message=printable(" ".join(report.message.split())[: limits.MAX_MESSAGE_CHARS]),
             traceback=printable(report.traceback[-limits.MAX_TRACEBACK_CHARS :]),
+            is_lasting=report.is_lasting and report.outcome is Outcome.UNSUPPORTED,
         )
     if problem := _find_problem(report):
         return Report(report.order, Outcome.REFUSED, message=problem)
@@ -30,6 +31,7 @@ def screen(report: Report) -> Report:
         metrics=finite,
         message=printable(message[: limits.MAX_MESSAGE_CHARS]),
         traceback="",
+        is_lasting=False,
         tuned=screen(report.tuned) if report.tuned and report.order.score_tuned else None,
     )
 

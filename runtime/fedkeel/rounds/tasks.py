@@ -33,6 +33,10 @@ class Kind(StrEnum):
     def scores(self) -> bool:
         return self in (Kind.EVALUATE, Kind.CROSS)
 
+    @property
+    def uploads(self) -> bool:
+        return self in (Kind.INITIALIZE, Kind.TRAIN, Kind.SUBMIT)
+
 
 class Outcome(StrEnum):
     OK = "ok"
@@ -117,10 +121,12 @@ class Report:
     traceback: str = ""
     tuned: "Report | None" = None
     """How scoring the trained model ended."""
+    is_lasting: bool = False
+    """The learner has no method for this kind of task, so asking again would give the same answer."""
 
     @property
     def has_tensors(self) -> bool:
-        return self.outcome is Outcome.OK and self.order.kind in (Kind.INITIALIZE, Kind.TRAIN, Kind.SUBMIT)
+        return self.outcome is Outcome.OK and self.order.kind.uploads
 
     @property
     def lacks_room(self) -> bool:

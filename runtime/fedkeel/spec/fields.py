@@ -11,7 +11,10 @@ from pydantic.alias_generators import to_camel
 class Section(BaseModel):
     """A mapping in the manifest, as strict about types and unknown fields as the API server."""
 
-    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, strict=True)
+    # Most processes use few of the models, and building them all would slow every start.
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", frozen=True, strict=True, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

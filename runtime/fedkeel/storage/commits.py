@@ -9,9 +9,10 @@ import contextlib
 import hashlib
 import re
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from pydantic import ValidationError
@@ -30,6 +31,7 @@ from fedkeel.tensors.layout import Layout
 _RECORD = re.compile(r"commits/(\d+)\.json")
 _MODEL = re.compile(r"models/(\d+)-.*")
 _READS_AT_ONCE = 32
+_WORTH_A_THREAD_BYTES = 2**22
 _DAMAGE = (ValueError, FileNotFoundError)
 
 
@@ -122,10 +124,13 @@ class CommitLog:
             raise
         self._next_number += 1
         self._head, self._fallback = record, head if is_new_model else self._fallback
+        return record
+
+    def prune(self) -> None:
+        """Call after each commit. It is apart, because the next round need not wait for it."""
         # The commit stands, and the next one prunes what this leaves.
         with contextlib.suppress(OSError):
             self._prune(self._next_number)
-        return record
 
     def is_superseded(self) -> bool:
         return self.folder.exists(self._next_record())
@@ -207,8 +212,12 @@ class CommitLog:
         return {info.name: tensors[info.name] for info in layout}
 
     def _write_model(self, name: str, round: int, layout: Layout, model: Mapping[str, Array]) -> ModelFile:
-        self.folder.put(name, lambda path: write_tensors(path, model, ("round", str(round))))
-        return ModelFile(name=name, round=round, crc32=model_crc32(layout, model))
+        checksum: Callable[[], int] = partial(model_crc32, layout, model)
+        with ThreadPoolExecutor(1) as helper:
+            if layout.nbytes > _WORTH_A_THREAD_BYTES:
+                checksum = helper.submit(checksum).result
+            self.folder.put(name, lambda path: write_tensors(path, model, ("round", str(round))))
+            return ModelFile(name=name, round=round, crc32=checksum())
 
     def _write_state(self, name: str, state: Mapping[str, Any] | None) -> str | None:
         if not state:

@@ -42,6 +42,7 @@ class Folder:
         self._place(name, lambda draft: draft.write_bytes(content), _link_if_absent)
 
     def delete(self, name: str) -> None:
+        # Earlier releases made their drafts in folders.
         if (path := self.path(name)).is_dir():
             shutil.rmtree(path, ignore_errors=True)
         else:
@@ -63,16 +64,13 @@ class Folder:
             target.parent.mkdir(parents=True, exist_ok=True)
             self.settle(name.rpartition("/")[0])
         # This starts with the target's name, so that whatever prunes such files prunes a crash's drafts.
-        # It is a folder because safetensors puts a temporary file of its own beside what it writes.
-        drafts = f"{name}.{uuid.uuid4().hex[:8]}{DRAFT}"
-        draft = self.path(drafts) / target.name
+        draft = self.path(f"{name}.{uuid.uuid4().hex[:8]}{DRAFT}")
         try:
-            draft.parent.mkdir()
             write(draft)
             _sync(draft)
             finish(draft, target)
         finally:
-            self.delete(drafts)
+            draft.unlink(missing_ok=True)
         _sync(target.parent)
 
 

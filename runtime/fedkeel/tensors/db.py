@@ -10,19 +10,24 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from fedkeel.tensors.dtypes import Array
+import numpy as np
+
+from fedkeel.tensors.dtypes import Array, is_float
 from fedkeel.tensors.key import TensorKey
 from fedkeel.tensors.layout import TensorInfo
 from fedkeel.tensors.stored import StoredTensor
 
 
 class Combiner(Protocol):
-    """Combines one tensor across sites. A rule that needs them all at once keeps them until `result`."""
+    """Combines one tensor across sites."""
 
     def add(self, tensor: StoredTensor, weight: float) -> None: ...
 
-    def result(self) -> Array:
-        """Floats come back as float64, so that a small change to a narrow one reaches the optimizer."""
+    def absorb(self) -> None:
+        """Let go of the tensors added so far, unless the rule needs them all at once."""
+
+    def write(self, result: Array) -> None:
+        """Fill a flat array, of the tensor's own type or, for a float, of a wider one."""
 
 
 Rule = Callable[[TensorInfo], Combiner]
@@ -65,18 +70,15 @@ class TensorDB:
     def fold(self, key: TensorKey, site: str, weight: float, rule: Rule) -> None:
         """Move one site's contribution into the aggregate of `key`. Sites must come in name order."""
         with self._combining:
-            partial = self._partials.get(key)
-            if partial and site <= (last := next(reversed(partial.weights))):
-                raise ValueError(f"{site} cannot be folded into {key.name!r} after {last}")
-            with self._lock:
-                tensor = self._tensors.pop(key.from_site(site))
-            if partial is None:
-                partial = self._partials[key] = _Partial(tensor.info, rule(tensor.info), {})
-            partial.combiner.add(tensor, weight)
-            partial.weights[site] = weight
+            self._add(key, site, weight, rule).combiner.absorb()
 
-    def aggregate(self, key: TensorKey, weights: Mapping[str, float], rule: Rule) -> StoredTensor | None:
-        """Return the cached aggregate, else finish and cache it. None if a contribution is missing."""
+    def aggregate(
+        self, key: TensorKey, weights: Mapping[str, float], rule: Rule, into: Array | None = None
+    ) -> StoredTensor | None:
+        """Return the cached aggregate, else finish and cache it. None if a contribution is missing.
+
+        Without `into`, floats come as float64, so that a small change to a narrow one reaches the optimizer.
+        """
         with self._combining:
             if cached := self.get(key):
                 return cached
@@ -87,10 +89,14 @@ class TensorDB:
             if any(self.get(key.from_site(site)) is None for site in waiting):
                 return None
             for site in waiting:
-                self.fold(key, site, weights[site], rule)
+                self._add(key, site, weights[site], rule)
             partial = self._partials.pop(key)
-            values = partial.combiner.result()
-            result = StoredTensor.wrap(replace(partial.info, dtype_name=values.dtype.name), values)
+            info = partial.info
+            if into is None:
+                info = replace(info, dtype_name="float64") if is_float(info.dtype) else info
+                into = np.empty(info.shape, info.dtype)
+            partial.combiner.write(into.reshape(-1))
+            result = StoredTensor.wrap(info, into)
             self.cache({key: result})
             return result
 
@@ -102,3 +108,15 @@ class TensorDB:
             oldest = max((key.round for key in self._tensors), default=0) - keep_rounds + 1
             self._tensors = {k: v for k, v in self._tensors.items() if k.round >= oldest or k.report}
             self._partials = {k: v for k, v in self._partials.items() if k.round >= oldest}
+
+    def _add(self, key: TensorKey, site: str, weight: float, rule: Rule) -> _Partial:
+        partial = self._partials.get(key)
+        if partial and site <= (last := next(reversed(partial.weights))):
+            raise ValueError(f"{site} cannot be folded into {key.name!r} after {last}")
+        with self._lock:
+            tensor = self._tensors.pop(key.from_site(site))
+        if partial is None:
+            partial = self._partials[key] = _Partial(tensor.info, rule(tensor.info), {})
+        partial.combiner.add(tensor, weight)
+        partial.weights[site] = weight
+        return partial

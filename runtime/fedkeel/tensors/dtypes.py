@@ -14,6 +14,7 @@ Model = dict[str, Array]
 BFLOAT16 = "bfloat16"
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPE_NAMES = ("float64", "float32", "float16", BFLOAT16, *_INTEGERS, "bool")
+_CHECKED_AT_ONCE = 2**19
 
 
 class TensorError(ValueError):
@@ -40,7 +41,10 @@ def is_finite(values: Array) -> bool:
     if not is_float(values.dtype):
         return True
     with np.errstate(invalid="ignore"):
-        return bool(np.isfinite(values).all())
+        if values.size <= _CHECKED_AT_ONCE or not values.flags.c_contiguous:
+            return bool(np.isfinite(values).all())
+        flat, starts = values.reshape(-1), range(0, values.size, _CHECKED_AT_ONCE)
+        return all(np.isfinite(flat[start : start + _CHECKED_AT_ONCE]).all() for start in starts)
 
 
 def is_sound(values: Array, buffer_before: Array | None) -> bool:

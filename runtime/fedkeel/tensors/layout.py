@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
+
+import numpy as np
 
 from fedkeel import limits
 from fedkeel.tensors.dtypes import DTYPE_NAMES, Array, Bytes, DType, Model, TensorError, dtype_named, is_float
@@ -87,7 +90,7 @@ class Layout:
         return cls(TensorInfo(name, dtype, tuple(shape), buffer) for name, dtype, shape, buffer in rows)
 
     def rows(self) -> list[tuple[str, str, tuple[int, ...], bool]]:
-        return [(info.name, info.dtype_name, info.shape, info.buffer) for info in self]
+        return self._rows
 
     def __iter__(self) -> Iterator[TensorInfo]:
         return iter(self._infos.values())
@@ -96,15 +99,43 @@ class Layout:
         return len(self._infos)
 
     def without_optimizer_state(self) -> "Layout":
-        if OPTIMIZER not in self._infos:
-            return self
-        return Layout(info for info in self if not is_optimizer_state(info.name))
+        return self._without_optimizer_state if OPTIMIZER in self._infos else self
+
+    @cached_property
+    def fused(self) -> "Layout":
+        """The same buffer as few flat tensors, for work that treats all elements alike.
+
+        Neighbours of one type and role become one, under the first one's name. Handling a tensor costs as
+        much as moving tens of kilobytes, and most tensors of most models are smaller than that.
+        """
+        runs: list[list[TensorInfo]] = []
+        for info in self:
+            if runs and _can_follow(info, runs[-1][-1]):
+                runs[-1].append(info)
+            else:
+                runs.append([info])
+        return Layout(replace(run[0], shape=(sum(info.size for info in run),)) for run in runs)
+
+    def covered_by(self, run: TensorInfo) -> Iterator[TensorInfo]:
+        """The tensors that have elements in one of `fused`, or in one of our own."""
+        start = self.offsets[run.name]
+        return (i for i in self if i.size and start <= self.offsets[i.name] < start + run.nbytes)
 
     def views(self, buffer: Bytes) -> Model:
-        return {
-            info.name: buffer[start : start + info.nbytes].view(info.dtype).reshape(info.shape)
-            for info, start in zip(self, self.offsets.values(), strict=True)
-        }
+        return {name: np.ndarray(shape, dtype, buffer, start) for name, shape, dtype, start in self._places}
+
+    def gather(self, model: Mapping[str, Array], buffer: Bytes) -> Bytes:
+        """Copy a model that fits into the buffer, and return that."""
+        with np.errstate(over="ignore"):
+            for name, target in self.views(buffer).items():
+                target[...] = model[name]
+        return buffer
+
+    def is_exactly(self, model: Mapping[str, Array]) -> bool:
+        return len(model) == len(self) and all(
+            (tensor := model.get(name)) is not None and tensor.shape == shape and tensor.dtype == dtype
+            for name, shape, dtype, _ in self._places
+        )
 
     def require_names(self, names: Collection[str]) -> None:
         fix = "return exactly the tensors that were received"
@@ -124,3 +155,23 @@ class Layout:
                     f"tensor {ours.name!r} is {theirs.dtype_name}{list(theirs.shape)}, "
                     f"but the model's is {ours.dtype_name}{list(ours.shape)}"
                 )
+
+    @cached_property
+    def _rows(self) -> list[tuple[str, str, tuple[int, ...], bool]]:
+        return [(info.name, info.dtype_name, info.shape, info.buffer) for info in self]
+
+    @cached_property
+    def _places(self) -> list[tuple[str, tuple[int, ...], DType, int]]:
+        return [(info.name, info.shape, info.dtype, self.offsets[info.name]) for info in self]
+
+    @cached_property
+    def _without_optimizer_state(self) -> "Layout":
+        return Layout(info for info in self if not is_optimizer_state(info.name))
+
+
+def _can_follow(info: TensorInfo, before: TensorInfo) -> bool:
+    return (
+        (info.dtype_name, info.buffer) == (before.dtype_name, before.buffer)
+        and is_optimizer_state(info.name) == is_optimizer_state(before.name)
+        and before.nbytes % ALIGNMENT == 0
+    )

@@ -10,6 +10,8 @@ from fedkeel.tensors.layout import Layout
 
 def require_fit(model: Model, layout: Layout) -> None:
     """Any float may stand for any other, since numpy widens them readily. No other type may differ."""
+    if layout.is_exactly(model):
+        return
     layout.require_names(model)
     for info in layout:
         name, tensor = info.name, model[info.name]
@@ -26,7 +28,10 @@ def require_fit(model: Model, layout: Layout) -> None:
 def to_model(value: object, source: str) -> Model:
     if not isinstance(value, Mapping):
         raise TensorError(f"{source} is a {type(value).__name__}; return a dict of name -> numpy array")
-    return {name: _tensor(name, tensor) for name, tensor in value.items()}
+    return {
+        name: tensor if type(tensor) is np.ndarray and type(name) is str else _tensor(name, tensor)
+        for name, tensor in value.items()
+    }
 
 
 def _tensor(name: object, value: object) -> Array:

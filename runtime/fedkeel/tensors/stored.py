@@ -1,12 +1,9 @@
 """Tensors that are read a block at a time, whether they lie in memory or in a scratch file."""
 
 import os
-import tempfile
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol, Self
+from typing import IO, Protocol, Self
 
 import numpy as np
 
@@ -36,11 +33,10 @@ class MemoryRegion:
 
 
 class FileRegion:
-    """A nameless file, so that a crash leaves nothing. It is not mapped: mapped pages count as ours."""
+    """It is not mapped: mapped pages count as ours."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
 
     def write(self, offset: int, data: Bytes) -> None:
         done = 0
@@ -61,10 +57,10 @@ class StoredTensor:
     def wrap(cls, info: TensorInfo, tensor: Array) -> Self:
         return cls(info, MemoryRegion(as_bytes(tensor)))
 
-    def blocks(self, elements: int = BLOCK_ELEMENTS) -> Iterator[tuple[slice, Array]]:
+    def blocks(self, elements: int = BLOCK_ELEMENTS, first: int = 0) -> Iterator[tuple[slice, Array]]:
         """Yield the flattened elements in runs, each with its place."""
         dtype, size = self.info.dtype, self.info.size
-        for start in range(0, size, elements):
+        for start in range(first, size, elements):
             count = min(elements, size - start)
             data = self.region.read(self.offset + start * dtype.itemsize, count * dtype.itemsize)
             yield slice(start, start + count), data.view(dtype)

@@ -15,6 +15,12 @@ _COMMON_OPTIONS = [
     # On a slow link a ping queues behind megabytes of a transfer. Beats find a dead site sooner.
     ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # Left to itself the window takes many round trips to open, and on a fast link grows to hundreds of
+    # megabytes. This one is wider than what Linux lets TCP have in flight by default.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 8 * 2**20),
+    # Each connection keeps its read buffer, which would otherwise grow to 4 MiB.
+    ("grpc.experimental.tcp_max_read_buffer_size", 2**17),
 ]
 _CLIENT_OPTIONS = [
     *_COMMON_OPTIONS,
@@ -30,8 +36,8 @@ _CLIENT_OPTIONS = [
 ]
 _SERVER_OPTIONS = [
     *_COMMON_OPTIONS,
-    # A site needs three. Each call that is left open holds a chunk.
-    ("grpc.max_concurrent_streams", 32),
+    # A site needs four. Each call that is left open may hold a window's worth of data.
+    ("grpc.max_concurrent_streams", 8),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # Without this, two aggregators could share a port and no one would notice.
     ("grpc.so_reuseport", 0),

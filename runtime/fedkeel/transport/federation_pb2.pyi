@@ -15,14 +15,16 @@ class JoinRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("welcome", "assignment", "stop")
+    __slots__ = ("welcome", "assignment", "stop", "model")
     WELCOME_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     welcome: Welcome
     assignment: Assignment
     stop: Stop
-    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ...) -> None: ...
+    model: bytes
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., model: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("index", "count", "seed", "config_json", "settings_json")
@@ -75,7 +77,7 @@ class Order(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned")
+    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +93,7 @@ class Report(_message.Message):
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     TUNED_FIELD_NUMBER: _ClassVar[int]
+    IS_LASTING_FIELD_NUMBER: _ClassVar[int]
     order: Order
     outcome: str
     weight: float
@@ -99,7 +102,8 @@ class Report(_message.Message):
     message: str
     traceback: str
     tuned: Report
-    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ...) -> None: ...
+    is_lasting: bool
+    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
     __slots__ = ("model_id", "held_model_id")
@@ -110,18 +114,20 @@ class DownloadRequest(_message.Message):
     def __init__(self, model_id: _Optional[str] = ..., held_model_id: _Optional[str] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("report", "tensor_count", "headers", "delta_bytes", "data")
+    __slots__ = ("report", "tensor_count", "headers", "delta_bytes", "keep_open", "data")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
     DELTA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KEEP_OPEN_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     report: Report
     tensor_count: int
     headers: _containers.RepeatedCompositeFieldContainer[TensorHeader]
     delta_bytes: _containers.RepeatedScalarFieldContainer[int]
+    keep_open: bool
     data: bytes
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., tensor_count: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., delta_bytes: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., tensor_count: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., delta_bytes: _Optional[_Iterable[int]] = ..., keep_open: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
     __slots__ = ("name", "dtype", "shape", "buffer", "tags", "pipeline", "payload_bytes")
@@ -142,7 +148,7 @@ class TensorHeader(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., buffer: bool = ..., tags: _Optional[_Iterable[str]] = ..., pipeline: _Optional[str] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("verdict", "aggregator_id", "refusal")
+    __slots__ = ("verdict", "aggregator_id", "refusal", "stays_open")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VERDICT_UNSPECIFIED: _ClassVar[Receipt.Verdict]
@@ -158,10 +164,12 @@ class Receipt(_message.Message):
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     AGGREGATOR_ID_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    STAYS_OPEN_FIELD_NUMBER: _ClassVar[int]
     verdict: Receipt.Verdict
     aggregator_id: str
     refusal: str
-    def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., aggregator_id: _Optional[str] = ..., refusal: _Optional[str] = ...) -> None: ...
+    stays_open: bool
+    def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., aggregator_id: _Optional[str] = ..., refusal: _Optional[str] = ..., stays_open: bool = ...) -> None: ...
 
 class BeatRequest(_message.Message):
     __slots__ = ()

@@ -1,23 +1,26 @@
 """Converts between the round machine's vocabulary and the protocol's messages."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.framing import frame, unframe
 
 PROTOCOL_VERSION = 1
 BEAT = "beat"
+PUSH = "push"
 BEAT_SECONDS = 8
 SILENCE_SECONDS = 25
-FEATURES = (str(Kind.CONFIGURE), BEAT, *SiteSettings.known_features())
+FEATURES = (str(Kind.CONFIGURE), BEAT, PUSH, *SiteSettings.known_features())
 AGGREGATOR_SERVICE = "fedkeel.v1.Aggregator"
 CONTROL_SERVICE = "fedkeel.v1.Control"
 SITE_HEADER = "fedkeel-site"
 INSTANCE_HEADER = "fedkeel-instance"
 
+_OUTCOMES = frozenset(Outcome)
 _VERDICTS = {
     Verdict.COUNTED: pb.Receipt.COUNTED,
     Verdict.DUPLICATE: pb.Receipt.DUPLICATE,
@@ -42,6 +45,8 @@ class Welcome:
 class Assignment:
     orders: tuple[Order, ...] = ()
     aggregator_id: str = ""
+    model: bytes | memoryview = field(default=b"", repr=False)
+    """The last order's model as one chunk, or nothing."""
 
 
 @dataclass(frozen=True)
@@ -57,24 +62,27 @@ class Receipt:
     verdict: Verdict
     aggregator_id: str
     refusal: str = ""
+    stays_open: bool = False
 
 
-def write_directive(directive: Directive) -> pb.Directive:
+def write_directive(directive: Directive) -> bytes:
     match directive:
         case Welcome(index, count, seed, config, settings):
             # In this form a config is no longer than its manifest, so it fits in a message.
             text = json.dumps(config, ensure_ascii=False, separators=(",", ":"))
             welcome = pb.Welcome(index=index, count=count, seed=seed, config_json=text)
             welcome.settings_json = settings.model_dump_json(by_alias=True, exclude_defaults=True)
-            return pb.Directive(welcome=welcome)
-        case Assignment(orders, aggregator_id):
+            return pb.Directive(welcome=welcome).SerializeToString()
+        case Assignment(orders, aggregator_id, model):
             assignment = pb.Assignment(orders=map(_write_order, orders), aggregator_id=aggregator_id)
-            return pb.Directive(assignment=assignment)
+            return frame([model], pb.Directive(assignment=assignment).SerializeToString())
         case Stop(message):
-            return pb.Directive(stop=pb.Stop(message=message))
+            return pb.Directive(stop=pb.Stop(message=message)).SerializeToString()
 
 
-def read_directive(message: pb.Directive) -> Directive:
+def read_directive(content: bytes) -> Directive:
+    model, other_fields = unframe(content)
+    message = pb.Directive.FromString(other_fields)
     match message.WhichOneof("kind"):
         case "welcome":
             welcome = message.welcome
@@ -82,8 +90,8 @@ def read_directive(message: pb.Directive) -> Directive:
             config = json.loads(welcome.config_json)
             return Welcome(welcome.index, welcome.count, welcome.seed, config, settings)
         case "assignment":
-            assignment = message.assignment
-            return Assignment(tuple(map(_read_order, assignment.orders)), assignment.aggregator_id)
+            orders = tuple(map(_read_order, message.assignment.orders))
+            return Assignment(orders, message.assignment.aggregator_id, message.model or model)
         case "stop":
             return Stop(message.stop.message)
     raise ProtocolError("the aggregator sent a directive of an unknown kind")
@@ -99,6 +107,7 @@ def write_report(report: Report) -> pb.Report:
         message=report.message,
         traceback=report.traceback,
         tuned=write_report(report.tuned) if report.tuned else None,
+        is_lasting=report.is_lasting,
     )
 
 
@@ -112,7 +121,7 @@ def read_report(message: pb.Report) -> Report:
 
 
 def _read_report(message: pb.Report, order: Order) -> Report:
-    if message.outcome not in set(Outcome):
+    if message.outcome not in _OUTCOMES:
         raise ProtocolError(f"a report has the unknown outcome {message.outcome!r:.40}")
     return Report(
         order,
@@ -122,19 +131,23 @@ def _read_report(message: pb.Report, order: Order) -> Report:
         saved_state=message.saved_state,
         message=message.message,
         traceback=message.traceback,
+        is_lasting=message.is_lasting,
     )
 
 
 def write_receipt(receipt: Receipt) -> pb.Receipt:
     return pb.Receipt(
-        verdict=_VERDICTS[receipt.verdict], aggregator_id=receipt.aggregator_id, refusal=receipt.refusal
+        verdict=_VERDICTS[receipt.verdict],
+        aggregator_id=receipt.aggregator_id,
+        refusal=receipt.refusal,
+        stays_open=receipt.stays_open,
     )
 
 
 def read_receipt(message: pb.Receipt) -> Receipt:
     for verdict, number in _VERDICTS.items():
         if number == message.verdict:
-            return Receipt(verdict, message.aggregator_id, message.refusal)
+            return Receipt(verdict, message.aggregator_id, message.refusal, message.stays_open)
     raise ProtocolError(f"a receipt has the unexpected verdict {message.verdict}")
 
 

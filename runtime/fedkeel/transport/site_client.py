@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import itertools
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
 
-from fedkeel.codec.tensor_codec import Encoded
 from fedkeel.pki.credentials import Credentials
 from fedkeel.rounds.tasks import Report
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import CallFailed, open_channel, translated_errors
+from fedkeel.transport.unpacker import Unpacker
 
 _SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
 
@@ -23,9 +23,7 @@ class SiteClient:
     def __init__(self, address: str, credentials: Credentials, site: str) -> None:
         self._channel = channel = open_channel(address, credentials)
         self._metadata = ((messages.SITE_HEADER, site), (messages.INSTANCE_HEADER, uuid.uuid4().hex))
-        self._join: Any = channel.unary_stream(
-            f"{_SERVICE}/Join", pb.JoinRequest.SerializeToString, pb.Directive.FromString
-        )
+        self._join: Any = channel.unary_stream(f"{_SERVICE}/Join", pb.JoinRequest.SerializeToString)
         self._download: Any = channel.unary_stream(
             f"{_SERVICE}/Download", pb.DownloadRequest.SerializeToString
         )
@@ -33,13 +31,16 @@ class SiteClient:
         self._beat: Any = channel.unary_unary(
             f"{_SERVICE}/Beat", pb.BeatRequest.SerializeToString, pb.BeatReply.FromString
         )
+        self._open_submit: Any = None
+        """A call costs as much as half a megabyte, so one serves report after report."""
 
     async def close(self) -> None:
         await self._channel.close(None)
 
     async def wait_until_connected(self, timeout_seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._channel.channel_ready(), timeout_seconds)
+            async with asyncio.timeout(timeout_seconds):
+                await self._channel.channel_ready()
 
     async def join(self) -> AsyncIterator[messages.Directive]:
         request = pb.JoinRequest(protocol_version=messages.PROTOCOL_VERSION, features=messages.FEATURES)
@@ -62,7 +63,7 @@ class SiteClient:
                 finally:
                     call.cancel()
 
-    async def download(self, model_id: str, unpacker: chunks.Unpacker, held_model_id: str = "") -> None:
+    async def download(self, model_id: str, unpacker: Unpacker, held_model_id: str = "") -> None:
         request = pb.DownloadRequest(model_id=model_id, held_model_id=held_model_id)
         call = self._download(request, metadata=self._metadata)
         try:
@@ -72,9 +73,11 @@ class SiteClient:
         finally:
             call.cancel()
 
-    async def submit(self, report: Report, tensors: Sequence[Encoded] = ()) -> messages.Receipt:
-        contents = chunks.pack(tensors, report)
-        call = self._submit(metadata=self._metadata)
+    async def submit(self, report: Report, tensors: chunks.Parcel | None = None) -> messages.Receipt:
+        contents = (tensors or chunks.Parcel()).chunks(report, keep_open=True)
+        call, self._open_submit = self._open_submit, None
+        if call is None or call.done():
+            call = self._submit(metadata=self._metadata)
         try:
             with translated_errors():
                 for batch in (itertools.islice(contents, 1), contents):
@@ -86,7 +89,10 @@ class SiteClient:
                     if not isinstance(receipt, pb.Receipt):
                         break
                     if receipt.verdict != pb.Receipt.PROCEED:
+                        if receipt.stays_open and self._open_submit is None:
+                            self._open_submit = call
                         return messages.read_receipt(receipt)
         finally:
-            call.cancel()
+            if call is not self._open_submit:
+                call.cancel()
         raise CallFailed("the aggregator ended an upload without a receipt")

@@ -1,0 +1,192 @@
+"""Puts a set of tensors together from chunks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fedkeel import limits
+from fedkeel.codec.deltas import Bases, implied_envelope, receiver, whole_envelope
+from fedkeel.codec.pipeline import Decoder
+from fedkeel.codec.tensor_codec import Envelope, TensorCodec
+from fedkeel.tensors.dtypes import Bytes, TensorError, as_bytes, is_finite
+from fedkeel.tensors.key import DELTA, TensorKey
+from fedkeel.tensors.layout import ALIGNMENT, Layout, TensorInfo, aligned
+from fedkeel.tensors.stored import Region
+from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.chunks import Chunk, usual_headers
+from fedkeel.transport.messages import ProtocolError
+
+_MAX_LABEL_CHARS = 256
+
+
+class Unpacker:
+    """Checks and decodes tensors as they arrive. Nothing is allocated until the headers have passed.
+
+    `expected_key` gives the key that a tensor must have once decoded. With `expected_layout`, the
+    names, types and shapes must match it, and without, `max_bytes` bounds their size. Deltas are added to
+    what `bases` finds. With `watch_values`, `non_finite` names the tensors that may hold NaN or infinity.
+    `feed` raises neither for that nor for a damaged payload, because gRPC loses an answer sent while the peer
+    is still writing.
+
+    If the headers are just those of the expected layout, or else of `likely_layout`, the tensors are fused.
+    """
+
+    def __init__(
+        self,
+        codec: TensorCodec,
+        expected_key: Callable[[str], TensorKey],
+        expected_layout: Layout | None,
+        allocate: Callable[[int], Region],
+        *,
+        bases: Bases | None = None,
+        max_bytes: int | None = None,
+        likely_layout: Layout | None = None,
+        watch_values: bool,
+    ) -> None:
+        self._codec = codec
+        self._expected_key = expected_key
+        self._expected_layout = expected_layout
+        self._allocate = allocate
+        self._bases = bases
+        self._max_bytes = max_bytes
+        self._watch_values = watch_values
+        self._likely_layout = expected_layout or likely_layout
+        self._usual_so_far = 0
+        self._suspects: set[TensorInfo] = set()
+        self._count = 0
+        self._envelopes: list[Envelope] = []
+        self._incoming: list[_Incoming] = []
+        self._damage: str | None = None
+        self._position = 0
+        self._layout: Layout | None = None
+        self._region: Region | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self._layout is not None and self._position == len(self._incoming)
+
+    @property
+    def non_finite(self) -> set[str]:
+        layout = self._layout
+        return {info.name for run in self._suspects for info in layout.covered_by(run)} if layout else set()
+
+    @property
+    def has_deltas(self) -> bool:
+        return any(DELTA in envelope.key.tags for envelope in self._envelopes)
+
+    def feed(self, chunk: Chunk) -> None:
+        if not self._count:
+            self._count = chunk.fields.tensor_count
+            if not 0 < self._count <= limits.MAX_TENSORS:
+                raise TensorError(f"a model has 1 to {limits.MAX_TENSORS} tensors, not {self._count}")
+            if chunk.fields.delta_bytes:
+                self._take_sizes(chunk.fields.delta_bytes)
+        elif not chunk.fields.headers and not len(chunk.data):
+            raise ProtocolError("a chunk holds neither headers nor data")
+        if chunk.fields.headers:
+            self._take_headers(chunk.fields.headers)
+        if len(chunk.data):
+            self._take_data(chunk.data)
+
+    def result(self) -> tuple[Layout, Region]:
+        if self._layout is None or not self.complete:
+            raise ProtocolError("the stream ended before the last tensor")
+        if self._damage:
+            raise TensorError(self._damage)
+        return self._layout, self._region or self._allocate(self._layout.nbytes)
+
+    def _take_headers(self, headers: Sequence[pb.TensorHeader]) -> None:
+        if self._layout or len(self._envelopes) + len(headers) > self._count:
+            raise ProtocolError(f"there are more headers than the {self._count} announced")
+        if (likely := self._likely_layout) and len(likely) == self._count:
+            usual, start = usual_headers(likely, self._expected_key("").tags), self._usual_so_far
+            if list(headers) == usual[start : start + len(headers)]:
+                self._usual_so_far += len(headers)
+                if self._usual_so_far == self._count:
+                    self._envelopes = [whole_envelope(self._expected_key(i.name), i) for i in likely.fused]
+                    self._start_decoding(likely)
+                return
+            self._likely_layout = None
+            self._take_headers([*usual[:start], *headers])
+            return
+        for header in headers:
+            if sum(map(len, header.tags)) + len(header.tags) + len(header.pipeline) > _MAX_LABEL_CHARS:
+                raise ProtocolError(f"the tags and pipeline of tensor {header.name!r:.80} are far too long")
+            info = TensorInfo(header.name, header.dtype, tuple(header.shape), header.buffer)
+            key = self._expected_key(info.name)._replace(tags=frozenset(header.tags))
+            self._envelopes.append(Envelope(key, info, header.pipeline, header.payload_bytes))
+            # One more than the model has is enough to name a tensor that does not belong.
+            if self._expected_layout and len(self._envelopes) > len(self._expected_layout):
+                self._open_tensors()
+        if len(self._envelopes) == self._count:
+            self._open_tensors()
+
+    def _take_sizes(self, delta_bytes: Sequence[int]) -> None:
+        if self._expected_layout is None:
+            raise TensorError("the tensors are deltas, and there is no model to add them to")
+        if not len(delta_bytes) == self._count == len(self._expected_layout):
+            raise TensorError(f"the model has {len(self._expected_layout)} tensors, not {len(delta_bytes)}")
+        self._envelopes = [
+            implied_envelope(self._codec, self._expected_key(info.name), info, nbytes)
+            for info, nbytes in zip(self._expected_layout, delta_bytes, strict=True)
+        ]
+        self._open_tensors()
+
+    def _open_tensors(self) -> None:
+        layout = Layout(envelope.info for envelope in self._envelopes)
+        if self._expected_layout:
+            self._expected_layout.require_same(layout)
+        elif self._max_bytes is not None and layout.nbytes > self._max_bytes:
+            raise TensorError(
+                f"the model takes {layout.nbytes:,} bytes, and the aggregator's machine has "
+                f"{self._max_bytes:,} of memory; share fewer tensors, or use a larger machine"
+            )
+        self._start_decoding(self._expected_layout or layout)
+
+    def _start_decoding(self, layout: Layout) -> None:
+        for envelope in self._envelopes:
+            decoder = receiver(self._codec, envelope, self._expected_key(envelope.info.name), self._bases)
+            offset = layout.offsets[envelope.info.name]
+            self._incoming.append(_Incoming(envelope.info, decoder, envelope.payload_bytes, offset))
+        self._layout = layout
+        self._skip_finished()
+
+    def _take_data(self, data: Bytes) -> None:
+        if self._layout is None or len(data) % ALIGNMENT:
+            raise ProtocolError(f"data must follow all headers, in multiples of {ALIGNMENT} bytes")
+        while len(data):
+            if self.complete:
+                raise ProtocolError("there is data after the last tensor")
+            tensor = self._incoming[self._position]
+            piece = data[: tensor.payload_bytes_left]
+            if not self._damage:
+                self._decode(tensor, piece, self._layout)
+            tensor.payload_bytes_left -= len(piece)
+            data = data[aligned(len(piece)) :]
+            self._skip_finished()
+
+    def _decode(self, tensor: "_Incoming", piece: Bytes, layout: Layout) -> None:
+        try:
+            values = tensor.decoder(piece)
+        except TensorError as error:
+            self._damage = str(error)
+            return
+        if not len(values):
+            return
+        if self._watch_values and not is_finite(values):
+            self._suspects.add(tensor.info)
+        self._region = self._region or self._allocate(layout.nbytes)
+        self._region.write(tensor.offset, as_bytes(values))
+        tensor.offset += values.nbytes
+
+    def _skip_finished(self) -> None:
+        while not self.complete and not self._incoming[self._position].payload_bytes_left:
+            self._position += 1
+
+
+@dataclass(slots=True)
+class _Incoming:
+    info: TensorInfo
+    decoder: Decoder
+    payload_bytes_left: int
+    offset: int
+    """Where in the region its next elements go."""

@@ -1,0 +1,65 @@
+"""What spares a round its calls and round trips, and that none of it weakens a check."""
+
+import numpy as np
+import pytest
+
+from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.transport import messages
+from fedkeel.transport.channels import Rejected
+from fedkeel.transport.chunks import CHUNK_BYTES
+from fedkeel.transport.messages import Assignment
+
+MODEL = {"w": np.zeros(4, np.float32)}
+
+
+async def next_assignment(site):
+    while not (isinstance(directive := await anext(site.directives), Assignment) and directive.orders):
+        pass
+    return directive
+
+
+@pytest.mark.parametrize(
+    ("size", "download", "knows_push", "is_pushed"),
+    [
+        (4, "Lossless", True, True),
+        (CHUNK_BYTES, "Lossless", True, False),
+        (4, "Float16", True, False),
+        (4, "Lossless", False, False),
+    ],
+)
+async def test_a_small_lossless_model_comes_once_with_the_assignment(
+    stage, monkeypatch, size, download, knows_push, is_pushed
+):
+    await stage.start({"w": np.zeros(size, np.float32)}, compression={"download": {"codec": download}})
+    await stage.a.evaluate(0)
+    if not knows_push:
+        monkeypatch.setattr(messages, "FEATURES", [f for f in messages.FEATURES if f != messages.PUSH])
+    b = stage.site("b")
+    first = await next_assignment(b)
+    await b.client.submit(Report(first.orders[-1], Outcome.EXCEPTION))
+    assert (bool(first.model), bool((await next_assignment(b)).model)) == (is_pushed, False)
+
+
+async def test_a_call_that_stays_open_is_checked_again_for_each_report(stage):
+    await stage.start(MODEL)
+    order = await stage.a.order(Kind.TRAIN, 1)
+    assert (await stage.a.evaluate(0)).stays_open
+    await stage.site("a").order(Kind.TRAIN, 1)
+    with pytest.raises(Rejected, match="a newer copy of a has joined"):
+        await stage.a.send(order, MODEL)
+
+
+async def test_a_learner_with_no_evaluate_is_not_asked_again_until_its_site_rejoins(stage):
+    await stage.start(MODEL, sites="a", rounds=3)
+    await stage.a.client.submit(
+        Report(await stage.a.order(Kind.EVALUATE, 0), Outcome.UNSUPPORTED, is_lasting=True)
+    )
+    await stage.a.train(1, MODEL)
+    order = await stage.a.order(Kind.TRAIN, 2)
+    assert (await stage.scrape())["fedkeel_tasks_total", "test", "unsupported", "evaluate"] == 2
+    mended = stage.site("a")
+    await mended.send(await mended.order(order.kind, 2), MODEL)
+    await mended.evaluate(2, loss=5)
+    await mended.train(3, MODEL)
+    status = await stage.status_when(lambda status: status.round == 3)
+    assert status.metrics.evaluate == {"loss": 5}
