@@ -7,7 +7,7 @@ REPORT = tests
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint local-test cluster-test cluster-demo cluster-tools generate bench
-.PHONY: simulate kills fuzz
+.PHONY: bench-more simulate kills fuzz
 .NOTPARALLEL:
 
 demo: .venv/.demo
@@ -45,6 +45,9 @@ generate: .venv/.dev build/protoc/.done
 
 bench: .venv/.dev build/flower/.done
 	$(BIN)/python benchmarks/compare.py --flower-python build/flower/bin/python
+
+bench-more: .venv/.dev
+	for name in growth long_link start_up; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --schedules 10000

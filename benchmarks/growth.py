@@ -11,7 +11,7 @@ import psutil
 import systems
 from workload import WORKLOADS, Workload
 
-M = replace(WORKLOADS["M"], rounds=5)
+M = replace(WORKLOADS["M"], rounds=12)
 RUNS = {
     "10 MB, 8 sites": lambda: systems.fedkeel(Workload("10 MB", sites=8, rounds=12)),
     "10 MB, 80 sites": lambda: systems.fedkeel(Workload("10 MB", sites=80, rounds=12)),

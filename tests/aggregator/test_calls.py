@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fedkeel.rounds.tasks import Kind, Outcome, Report
-from fedkeel.transport import messages
+from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
+from fedkeel.transport import chunks, messages
 from fedkeel.transport.channels import Rejected
 from fedkeel.transport.chunks import CHUNK_BYTES
 from fedkeel.transport.messages import Assignment
@@ -63,3 +63,17 @@ async def test_a_learner_with_no_evaluate_is_not_asked_again_until_its_site_rejo
     await mended.train(3, MODEL)
     status = await stage.status_when(lambda status: status.round == 3)
     assert status.metrics.evaluate == {"loss": 5}
+
+
+@pytest.mark.parametrize(("replicas", "is_unasked"), [(10, True), (1000, False)])
+async def test_with_many_sites_even_a_small_model_waits_for_its_place(
+    stage, monkeypatch, replicas, is_unasked
+):
+    sizes, parse = [], chunks.parse
+    model = {"w": np.zeros(CHUNK_BYTES // 8, np.float32)}
+    await stage.start(model, sites=["a", {"name": "b", "replicas": replicas}])
+    await stage.a.evaluate(0)
+    assignment = await next_assignment(site := stage.site("b-0"))
+    monkeypatch.setattr(chunks, "parse", lambda content: sizes.append(len(content)) or parse(content))
+    assert (await site.send(assignment.orders[-1], model)).verdict is Verdict.COUNTED
+    assert (bool(assignment.model), len(sizes) == 1) == (is_unasked, is_unasked)

@@ -92,6 +92,18 @@ def test_a_buffer_is_not_lent_again_while_a_view_of_it_lives(tmp_path):
     assert staging.memory(16).ctypes.data == address
 
 
+def test_memory_does_not_grow_over_rounds_in_which_every_update_waits(tmp_path):
+    staging, seen = Staging(16, tmp_path), {}
+    model = staging.memory(64)
+    for _ in range(9):
+        updates = [staging.allocate(64) for _ in range(5)]
+        model = staging.memory(64)
+        loans = [model, *(update.read(0, 1).base for update in updates if isinstance(update, MemoryRegion))]
+        seen |= {loan.ctypes.data: loan.base for loan in loans}
+        del updates, loans
+    assert len(seen) == 3
+
+
 def test_scratch_files_are_reused_and_closed_once_nobody_needs_them(tmp_path):
     def open_files():
         return sum(str(tmp_path) in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())

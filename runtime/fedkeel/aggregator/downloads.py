@@ -48,8 +48,9 @@ class Download:
 
     @cached_property
     def only_chunk(self) -> bytes:
-        """Empty unless every site gets the same, single, chunk."""
-        return next(self.whole.chunks()) if self.whole.is_one_chunk and not self.from_base else b""
+        """The whole model, which has to fit one."""
+        (chunk,) = self.whole.chunks()
+        return chunk
 
 
 def narrow_to_codec(

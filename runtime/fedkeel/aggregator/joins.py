@@ -5,6 +5,7 @@ import logging
 
 from fedkeel.aggregator.calls import Code, Context, authorize
 from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.lanes import max_unasked_bytes
 from fedkeel.aggregator.roster import Session
 from fedkeel.rounds.tasks import Order
 from fedkeel.spec.site_settings import SiteSettings
@@ -61,7 +62,9 @@ class Joins:
         if lacking := [name for name in settings.needed_features() if name not in request.features]:
             reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
             await context.abort(Code.UNIMPLEMENTED, reason)
-        return messages.Welcome(member.index, member.count, spec.seed, member.config, settings)
+        return messages.Welcome(
+            member.index, member.count, spec.seed, member.config, settings, max_unasked_bytes(spec.site_count)
+        )
 
 
 class _Stream:
@@ -81,6 +84,7 @@ class _Stream:
         # Under a lossy codec, what a site gets depends on the model that it holds.
         is_lossy = coordinator.federation.spec.compression.download.is_lossy
         self._takes_models = messages.PUSH in request.features and not is_lossy
+        self._max_bytes = max_unasked_bytes(len(coordinator.members))
         self._pushed_id = ""
         self.pushing: asyncio.Task[None] | None = None
 
@@ -124,7 +128,7 @@ class _Stream:
         download = self._coordinator.download
         if not (self._takes_models and orders and download) or download.model_id == self._pushed_id:
             return b""
-        if orders[-1].model_id != download.model_id:
+        if orders[-1].model_id != download.model_id or not download.whole.fits_one_chunk(self._max_bytes):
             return b""
         self._pushed_id = download.model_id
         self._coordinator.transferred(bytes_down=len(download.only_chunk))

@@ -9,7 +9,14 @@ from fedkeel.transport.chunks import CHUNK_BYTES
 SECONDS_PER_CHUNK = 120
 """A transfer that is slower than this gives up its place; the site starts it again."""
 _LARGE_TRANSFERS = 4
-"""For models of more than one chunk. It bounds what gRPC buffers."""
+_SMALL_TRANSFERS = 32
+"""A small one fits a chunk. These two bound what gRPC buffers."""
+_UNASKED_BYTES = 2**26
+
+
+def max_unasked_bytes(site_count: int) -> int:
+    """A model this small travels without waiting for a place, since all sites' copies together are small."""
+    return min(CHUNK_BYTES, _UNASKED_BYTES // site_count)
 
 
 class Pace:
@@ -36,6 +43,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self.large = asyncio.Semaphore(_LARGE_TRANSFERS)
+        self.small = asyncio.Semaphore(_SMALL_TRANSFERS)
         self._by_site: dict[str, asyncio.Timeout] = {}
 
     @contextlib.asynccontextmanager

@@ -1,7 +1,5 @@
 """The gRPC handlers for sites. Each one checks the caller's certificate first."""
 
-import contextlib
-
 import grpc
 
 from fedkeel.aggregator.calls import Code, Context, Transfer, authorize
@@ -48,7 +46,7 @@ class SiteService:
         if download is None or download.model_id != request.model_id:
             await context.abort(Code.NOT_FOUND, f"model {request.model_id!r:.40} is not the current one")
         parcel = download.parcel_for(request.held_model_id)
-        place = contextlib.nullcontext() if parcel.is_one_chunk else self._downloads.large
+        place = self._downloads.small if parcel.fits_one_chunk() else self._downloads.large
         async with Transfer(context) as transfer, self._downloads.only_one_for(site), place:
             for content in parcel.chunks():
                 # Counted first: the site's report may close the step before the write returns.

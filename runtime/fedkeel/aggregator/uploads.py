@@ -106,7 +106,8 @@ class Uploads:
         )
         await self._feed(unpacker, first)
         if not unpacker.complete:
-            async with self._lanes.large:
+            is_small = expected is not None and expected.nbytes <= chunks.CHUNK_BYTES
+            async with self._lanes.small if is_small else self._lanes.large:
                 await transfer.write(pb.Receipt(verdict=pb.Receipt.PROCEED))
                 while not unpacker.complete:
                     if self._coordinator.machine.verdict(site, report.order) is not Verdict.COUNTED:

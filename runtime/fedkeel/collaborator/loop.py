@@ -88,9 +88,16 @@ class _Site:
             try:
                 async for directive in self._client.join():
                     match directive:
-                        case Welcome():
+                        case Welcome(index, count, seed, config, settings):
                             self.log.info("Joined the federation")
-                            self._build = Build(source=self._source, **vars(directive))
+                            self._build = Build(
+                                source=self._source,
+                                index=index,
+                                count=count,
+                                seed=seed,
+                                config=config,
+                                settings=settings,
+                            )
                         case Assignment():
                             if directive.model:
                                 self._inbox.offer(directive.orders[-1].model_id, directive.model)

@@ -24,7 +24,7 @@ class Staging:
 
     def __init__(self, budget_bytes: int, scratch: Path) -> None:
         self._budget_bytes = budget_bytes
-        self._spent_bytes = 0
+        self._updates: weakref.WeakSet[MemoryRegion] = weakref.WeakSet()
         self._scratch = scratch
         self._idle: dict[int, list[Bytes]] = {}
         self._idle_files: list[IO[bytes]] = []
@@ -36,11 +36,12 @@ class Staging:
         """Room for an update."""
         budget = min(self._budget_bytes, max(_UPDATES_IN_MEMORY * nbytes, _ALWAYS_IN_MEMORY_BYTES))
         with self._lock:
-            if not (budget and self._idle.get(nbytes)):
-                if self._spent_bytes + nbytes > budget:
-                    return self._lend_file()
-                self._spent_bytes += nbytes
-            return MemoryRegion(self._lend(nbytes))
+            fits = (len(self._updates) + 1) * nbytes <= budget
+            # The model before the last has left its buffer, which one update of any size may have.
+            if not (fits or (budget and not self._updates and self._idle.get(nbytes))):
+                return self._lend_file()
+            self._updates.add(region := MemoryRegion(self._lend(nbytes)))
+            return region
 
     def memory(self, nbytes: int) -> Bytes:
         """A buffer outside the budget, for what has to be in memory. It holds whatever it held last."""

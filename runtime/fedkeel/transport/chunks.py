@@ -55,16 +55,18 @@ class Parcel:
         encoded = (codec.compress(key._replace(name=i.name), i, runs[i.name]) for i in layout.fused)
         return cls(_usual_openings(layout, key.tags), tuple(tensor.payload for tensor in encoded))
 
-    @property
-    def is_one_chunk(self) -> bool:
-        return len(self.openings) == 1 and sum(aligned(len(p)) for p in self.payloads) <= CHUNK_BYTES
+    def fits_one_chunk(self, max_bytes: int | None = None) -> bool:
+        nbytes = sum(aligned(len(payload)) for payload in self.payloads)
+        return len(self.openings) == 1 and nbytes <= min(CHUNK_BYTES, max_bytes or CHUNK_BYTES)
 
-    def chunks(self, report: Report | None = None, *, keep_open: bool = False) -> Iterator[bytes]:
+    def chunks(
+        self, report: Report | None = None, *, keep_open: bool = False, max_first_bytes: int | None = None
+    ) -> Iterator[bytes]:
         """Yield serialized chunks. If there are several, the first holds no data."""
         first = pb.Chunk(
             report=write_report(report) if report else None, keep_open=keep_open
         ).SerializeToString()
-        if self.is_one_chunk:
+        if self.fits_one_chunk(max_first_bytes):
             yield frame(next(self._pieces(), []), first + self.openings[0])
             return
         yield first + self.openings[0]

@@ -27,18 +27,20 @@ class Directive(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., model: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("index", "count", "seed", "config_json", "settings_json")
+    __slots__ = ("index", "count", "seed", "config_json", "settings_json", "max_unasked_bytes")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
+    MAX_UNASKED_BYTES_FIELD_NUMBER: _ClassVar[int]
     index: int
     count: int
     seed: int
     config_json: str
     settings_json: str
-    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ..., settings_json: _Optional[str] = ...) -> None: ...
+    max_unasked_bytes: int
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., max_unasked_bytes: _Optional[int] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("orders", "aggregator_id")

@@ -39,6 +39,7 @@ class Welcome:
     seed: int
     config: dict[str, Any]
     settings: SiteSettings
+    max_unasked_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ class Receipt:
 
 def write_directive(directive: Directive) -> bytes:
     match directive:
-        case Welcome(index, count, seed, config, settings):
+        case Welcome(index, count, seed, config, settings, unasked):
             # In this form a config is no longer than its manifest, so it fits in a message.
             text = json.dumps(config, ensure_ascii=False, separators=(",", ":"))
-            welcome = pb.Welcome(index=index, count=count, seed=seed, config_json=text)
+            welcome = pb.Welcome(
+                index=index, count=count, seed=seed, config_json=text, max_unasked_bytes=unasked
+            )
             welcome.settings_json = settings.model_dump_json(by_alias=True, exclude_defaults=True)
             return pb.Directive(welcome=welcome).SerializeToString()
         case Assignment(orders, aggregator_id, model):
@@ -88,7 +91,8 @@ def read_directive(content: bytes) -> Directive:
             welcome = message.welcome
             settings = SiteSettings.model_validate_json(welcome.settings_json or "{}")
             config = json.loads(welcome.config_json)
-            return Welcome(welcome.index, welcome.count, welcome.seed, config, settings)
+            unasked = welcome.max_unasked_bytes if welcome.HasField("max_unasked_bytes") else None
+            return Welcome(welcome.index, welcome.count, welcome.seed, config, settings, unasked)
         case "assignment":
             orders = tuple(map(_read_order, message.assignment.orders))
             return Assignment(orders, message.assignment.aggregator_id, message.model or model)

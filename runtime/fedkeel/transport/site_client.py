@@ -31,6 +31,7 @@ class SiteClient:
         self._beat: Any = channel.unary_unary(
             f"{_SERVICE}/Beat", pb.BeatRequest.SerializeToString, pb.BeatReply.FromString
         )
+        self._max_unasked_bytes: int | None = None
         self._open_submit: Any = None
         """A call costs as much as half a megabyte, so one serves report after report."""
 
@@ -47,8 +48,10 @@ class SiteClient:
         beating = asyncio.create_task(self._keep_beating())
         try:
             with translated_errors():
-                async for directive in self._join(request, metadata=self._metadata):
-                    yield messages.read_directive(directive)
+                async for content in self._join(request, metadata=self._metadata):
+                    if isinstance(directive := messages.read_directive(content), messages.Welcome):
+                        self._max_unasked_bytes = directive.max_unasked_bytes
+                    yield directive
         finally:
             beating.cancel()
 
@@ -74,7 +77,9 @@ class SiteClient:
             call.cancel()
 
     async def submit(self, report: Report, tensors: chunks.Parcel | None = None) -> messages.Receipt:
-        contents = (tensors or chunks.Parcel()).chunks(report, keep_open=True)
+        contents = (tensors or chunks.Parcel()).chunks(
+            report, keep_open=True, max_first_bytes=self._max_unasked_bytes
+        )
         call, self._open_submit = self._open_submit, None
         if call is None or call.done():
             call = self._submit(metadata=self._metadata)
