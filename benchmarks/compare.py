@@ -18,7 +18,9 @@ def main() -> None:
     runs = (systems.fedkeel, partial(systems.flower, python=options.flower_python), systems.tcp)
     print(
         "| | fedkeel, s | Flower, s | TCP, s | Flower's time / fedkeel's | fedkeel's time / TCP's "
-        "| fedkeel, MiB | Flower, MiB | Flower's memory / fedkeel's |\n" + "|---" * 9 + "|"
+        "| fedkeel, MiB | Flower, MiB | Flower's memory / fedkeel's | fedkeel's scratch, MiB |\n"
+        + "|---" * 10
+        + "|"
     )
     for name in options.workloads:
         repeats = [[run(WORKLOADS[name]) for run in runs] for _ in range(options.repeats)]
@@ -28,6 +30,7 @@ def main() -> None:
         cells = [name, *map(systems.spread, seconds), f"{flower / ours:.1f}", f"{ours / floor:.1f}"]
         cells += [systems.spread(peaks, ",.0f") for peaks in memory]
         cells.append(f"{statistics.median(memory[1]) / statistics.median(memory[0]):.1f}")
+        cells.append(f"{max(measures[0].scratch_mib for measures in repeats):,.0f}")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

@@ -49,10 +49,11 @@ def site_overhead_mib(workload: Workload) -> float:
 
 
 if __name__ == "__main__":
-    print("| Run | Round, s | Aggregator, MiB |\n|---|---|---|")
+    print("| Run | Round, s | Aggregator, MiB | Its scratch files, MiB |\n|---|---|---|---|")
     for name, run in RUNS.items():
         measure = run()
-        print(f"| {name} | {measure.round_seconds:#.3g} | {measure.peak_mib:,.0f} |", flush=True)
+        sizes = f"{measure.peak_mib:,.0f} | {measure.scratch_mib:,.0f}"
+        print(f"| {name} | {measure.round_seconds:#.3g} | {sizes} |", flush=True)
     print("\n| Model | Its size, MiB | A site's overhead, MiB |\n|---|---|---|")
     for model, rounds in (("1 MB", 50), ("ResNet-18", 6), ("GPT-2", 3)):
         workload = Workload(model, sites=2, rounds=rounds)

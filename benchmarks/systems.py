@@ -1,5 +1,6 @@
 """Runs one workload once, on fedkeel, Flower or plain TCP, and checks the outcome. Linux only."""
 
+import itertools
 import json
 import os
 import re
@@ -39,6 +40,8 @@ class Measure:
     """The median time between the ends of rounds, so the first round is not in it."""
     peak_mib: float
     """The server's."""
+    scratch_mib: float = 0
+    """The most that fedkeel's scratch files held. They lie in the page cache, which is not in `peak_mib`."""
 
 
 @contextmanager
@@ -66,9 +69,9 @@ def fedkeel(workload: Workload, *flags: str, **spec: object) -> Measure:
         aggregator = wait_for(
             launcher, lambda: next((c for c in launcher.children() if "aggregator" in c.cmdline()), None)
         )
-        peak_mib = peak_mib_until_exit(aggregator)
+        peaks = peaks_until_exit(aggregator)
         require_success(launcher, folder / "launcher.log")
-        return Measure(checked_round_seconds(folder, workload), peak_mib)
+        return Measure(checked_round_seconds(folder, workload), *peaks)
 
 
 def checked_round_seconds(output: Path, workload: Workload) -> float:
@@ -139,14 +142,19 @@ def peak_mib(status: str) -> float:
     return int(found[1]) / 1024 if (found := re.search(r"VmHWM:\s*(\d+)", status)) else 0
 
 
-def peak_mib_until_exit(process: psutil.Process) -> float:
-    """The kernel keeps the peak, so how often it is read matters only in the last moment."""
-    peak = 0.0
+def peaks_until_exit(process: psutil.Process) -> tuple[float, float]:
+    """The kernel keeps the peak of memory, and scratch files last seconds, so a glance will do."""
+    peak, scratch_bytes, place = 0.0, 0, Path(f"/proc/{process.pid}")
     with suppress(OSError):
-        while found := peak_mib(Path(f"/proc/{process.pid}/status").read_text()):
+        for tick in itertools.count():
+            if not (found := peak_mib((place / "status").read_text())):
+                break
             peak = found
+            with suppress(OSError):
+                files = [link.stat() for link in (place / "fd").iterdir()] if tick % 10 == 0 else []
+                scratch_bytes = max(scratch_bytes, sum(file.st_size for file in files if not file.st_nlink))
             time.sleep(0.05)
-    return peak
+    return peak, scratch_bytes / 2**20
 
 
 def require_success(process: psutil.Popen, log: Path) -> None:

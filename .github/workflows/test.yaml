@@ -17,6 +17,9 @@ jobs:
       PIP_EXTRA_INDEX_URL: ${{ vars.TORCH_CPU_INDEX_URL }}
     steps:
       - uses: actions/checkout@v4
+        with:
+          # One test runs an earlier release.
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

@@ -1,13 +1,23 @@
 """What spares a round its calls and round trips, and that none of it weakens a check."""
 
+import asyncio
+import errno
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.room import Room
+from fedkeel.rounds.casting import reserves
 from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
+from fedkeel.spec.members import members
+from fedkeel.storage.results import ResultFolder
 from fedkeel.transport import chunks, messages
 from fedkeel.transport.channels import Rejected
 from fedkeel.transport.chunks import CHUNK_BYTES
 from fedkeel.transport.messages import Assignment
+from tests.builders import federation
 
 MODEL = {"w": np.zeros(4, np.float32)}
 
@@ -45,8 +55,10 @@ async def test_a_call_that_stays_open_is_checked_again_for_each_report(stage):
     order = await stage.a.order(Kind.TRAIN, 1)
     assert (await stage.a.evaluate(0)).stays_open
     await stage.site("a").order(Kind.TRAIN, 1)
+    before = (await stage.scrape())["fedkeel_transfer_bytes_total", "up", "test"]
     with pytest.raises(Rejected, match="a newer copy of a has joined"):
         await stage.a.send(order, MODEL)
+    assert (await stage.scrape())["fedkeel_transfer_bytes_total", "up", "test"] == before
 
 
 async def test_a_learner_with_no_evaluate_is_not_asked_again_until_its_site_rejoins(stage):
@@ -77,3 +89,44 @@ async def test_with_many_sites_even_a_small_model_waits_for_its_place(
     monkeypatch.setattr(chunks, "parse", lambda content: sizes.append(len(content)) or parse(content))
     assert (await site.send(assignment.orders[-1], model)).verdict is Verdict.COUNTED
     assert (bool(assignment.model), len(sizes) == 1) == (is_unasked, is_unasked)
+
+
+async def test_a_reserve_that_joins_past_the_deadline_is_told_at_once(stage, monkeypatch):
+    overdue = asyncio.Event()
+
+    def pass_once(coordinator):
+        """No later deadline comes to wake the site."""
+        coordinator.machine.deadline_passed()
+        overdue.set()
+
+    monkeypatch.setattr(Coordinator, "_on_deadline", lambda self: self.machine.progress and pass_once(self))
+    participation = {"sampleFraction": 0.3, "deadlineSeconds": 0.05}
+    await stage.start(MODEL, sites="abc", participation=participation)
+    await overdue.wait()
+    await stage.a.client.close()
+    status = await stage.status_when(lambda status: not status.collaborators.connected)
+    spec = federation(sites="abc", participation=participation).spec
+    late = stage.site(next(site for site in reserves(spec, members(spec), 1) if site != "a"))
+    await late.evaluate(0)
+    assert (status.round, (await late.train(1, MODEL)).verdict) == (0, Verdict.COUNTED)
+
+
+async def test_what_is_kept_only_to_save_time_gives_way_on_a_full_disk(stage, monkeypatch):
+    update, lacks = ResultFolder.update, []
+
+    def update_if_there_is_room(results, record):
+        scratch = [
+            link for link in Path("/proc/self/fd").iterdir() if f"{stage.folder}/#" in str(link.resolve())
+        ]
+        if scratch or len(list(stage.folder.glob("store/models/*"))) > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        update(results, record)
+
+    monkeypatch.setattr(ResultFolder, "update", update_if_there_is_room)
+    monkeypatch.setattr(Room, "_note", lambda _, key, lack: lacks.append(lack))
+    await stage.start(MODEL, staging_bytes=0, sites="a", rounds=3)
+    for round in (1, 2, 3):
+        await stage.a.evaluate(round - 1)
+        await stage.a.train(round, MODEL)
+    await stage.model_after(3)
+    assert lacks == []

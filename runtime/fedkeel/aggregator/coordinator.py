@@ -226,13 +226,11 @@ class Coordinator:
         self._ledger.enter(site, report)
         self.room.found_for(site)
         self.metrics.count_task(report)
-        is_empty = report.order.kind is Kind.TRAIN and report.outcome is Outcome.OK and not report.weight
-        # Either may have called up another site.
-        if self.machine.ending or report.outcome.failed or is_empty:
+        if self.machine.ending:
             self._announce()
             return
-        # A site knows from its receipt that a task is done, but after an abort it waits to be told more.
-        if report.outcome is Outcome.ABORTED:
+        # A site knows from its receipt that a task is done, but not what follows a failure or an abort.
+        if report.outcome.failed or report.outcome is Outcome.ABORTED:
             self.roster.wake(site)
         self.touch()
 
@@ -245,6 +243,8 @@ class Coordinator:
     def _enqueue(self, effects: list[Effect]) -> None:
         for effect in effects:
             self._effects.put_nowait(effect)
+        for site in self.machine.take_called_up():
+            self.roster.wake(site)
         if self._step_id is not self.machine.step_id:
             self._step_id = self.machine.step_id
             self._stop_clock()
@@ -325,7 +325,7 @@ class Coordinator:
         self.touch()
 
     async def _store(self, function: Callable[[], T]) -> T:
-        return await self.room.wait_for(lambda: self._call(function))
+        return await self.room.wait_for(lambda: self._call(lambda: self.keeper.with_room(function)))
 
     async def _compute(self, function: Callable[[], T]) -> T:
         return function() if self.keeper.is_quick else await self._call(function)

@@ -5,10 +5,10 @@ The methods block, and are called one at a time. Only `is_sound` and `take` may 
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST
 from fedkeel.storage.commits import CommitLog, StoredRun
-from fedkeel.storage.folder import Folder
+from fedkeel.storage.folder import Folder, is_disk_full
 from fedkeel.storage.records import CommitRecord, content_id, model_crc32
 from fedkeel.storage.results import ResultFolder
 from fedkeel.storage.sources import fitted, read_model
@@ -36,6 +36,7 @@ from fedkeel.tensors.staging import Staging
 from fedkeel.tensors.stored import MemoryRegion, Region, StoredTensor, stored_tensors
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _QUICK_BYTES, _QUICK_TENSORS = 2**21, 200
 _RESIDUALS = "download"
@@ -171,6 +172,17 @@ class ModelKeeper:
             self._record = self._log.append(progress, self._spec, layout, model, now, state)
         self.export()
         return self._record
+
+    def with_room(self, write: Callable[[], T]) -> T:
+        """If the disk is full, give up the room that was kept only to save time, and try once more."""
+        try:
+            return write()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+        self._staging.sweep(everything=True)
+        self.prune()
+        return write()
 
     def prune(self) -> None:
         self._log.prune()

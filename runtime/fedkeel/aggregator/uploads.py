@@ -83,6 +83,7 @@ class Uploads:
     def _note_storage_error(self, site: str, error: OSError) -> bool:
         """Whether the disk is only full."""
         if is_full := is_disk_full(error):
+            self._staging.sweep(everything=True)
             self._coordinator.room.lacking_for(site, error)
         else:
             self._coordinator.fail_on_storage(error)

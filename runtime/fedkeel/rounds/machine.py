@@ -116,6 +116,11 @@ class RoundMachine:
         """The site's open tasks, in the order in which to do them."""
         return () if self.ending else tuple(self._step.open.get(site, ()))
 
+    def take_called_up(self) -> list[str]:
+        """The sites that have been given a task in mid-step since the last call."""
+        sites, self._step.called_up = self._step.called_up, []
+        return sites
+
     def verdict(self, site: str, order: Order) -> Verdict:
         """What would become of a report on `order`."""
         if order in self.orders_for(site):

@@ -30,6 +30,8 @@ class Step:
         self._updates = 0
         """Those with a weight. Sites with no data answer first, and must not close a round by themselves."""
         self._released = 0
+        self.called_up: list[str] = []
+        """Reserves that have a task, and have yet to be told."""
         self.deadlines_passed = 0
         self.closed = False
         self.bytes_up = 0
@@ -88,6 +90,7 @@ class Step:
         for site in able[: max(0, lacking)]:
             self.open.setdefault(site, []).append(self._reserves.pop(site))
             insort(self._asked[Kind.TRAIN], site)
+            self.called_up.append(site)
 
     def is_due(self, present: Set[str]) -> bool:
         if self.closed or not self.open:

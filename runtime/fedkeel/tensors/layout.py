@@ -1,7 +1,7 @@
 """A model's names, types and shapes, and where each tensor lies when they share one buffer."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -108,18 +108,11 @@ class Layout:
         Neighbours of one type and role become one, under the first one's name. Handling a tensor costs as
         much as moving tens of kilobytes, and most tensors of most models are smaller than that.
         """
-        runs: list[list[TensorInfo]] = []
-        for info in self:
-            if runs and _can_follow(info, runs[-1][-1]):
-                runs[-1].append(info)
-            else:
-                runs.append([info])
-        return Layout(replace(run[0], shape=(sum(info.size for info in run),)) for run in runs)
+        return Layout(replace(run[0], shape=(sum(i.size for i in run),)) for run in self._runs.values())
 
-    def covered_by(self, run: TensorInfo) -> Iterator[TensorInfo]:
-        """The tensors that have elements in one of `fused`, or in one of our own."""
-        start = self.offsets[run.name]
-        return (i for i in self if i.size and start <= self.offsets[i.name] < start + run.nbytes)
+    def covered_by(self, unit: TensorInfo) -> Sequence[TensorInfo]:
+        """Our tensors that make up one of `fused`, or else one of our own."""
+        return [unit] if self._infos[unit.name] == unit else self._runs.get(unit.name, [unit])
 
     def views(self, buffer: Bytes) -> Model:
         return {name: np.ndarray(shape, dtype, buffer, start) for name, shape, dtype, start in self._places}
@@ -155,6 +148,16 @@ class Layout:
                     f"tensor {ours.name!r} is {theirs.dtype_name}{list(theirs.shape)}, "
                     f"but the model's is {ours.dtype_name}{list(ours.shape)}"
                 )
+
+    @cached_property
+    def _runs(self) -> dict[str, list[TensorInfo]]:
+        runs: list[list[TensorInfo]] = []
+        for info in self:
+            if runs and _can_follow(info, runs[-1][-1]):
+                runs[-1].append(info)
+            else:
+                runs.append([info])
+        return {run[0].name: run for run in runs}
 
     @cached_property
     def _rows(self) -> list[tuple[str, str, tuple[int, ...], bool]]:

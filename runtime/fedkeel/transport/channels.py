@@ -37,7 +37,8 @@ _CLIENT_OPTIONS = [
 _SERVER_OPTIONS = [
     *_COMMON_OPTIONS,
     # A site needs four. Each call that is left open may hold a window's worth of data.
-    ("grpc.max_concurrent_streams", 8),
+    # With a limit of 8, calls that had to queue for a place were seen never to get one.
+    ("grpc.max_concurrent_streams", 32),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # Without this, two aggregators could share a port and no one would notice.
     ("grpc.so_reuseport", 0),
