@@ -100,7 +100,8 @@ def server_and_clients(
 ) -> Measure:
     with new_folder() as folder, ExitStack() as stack:
         now, address = datetime.now(UTC), free_address(host)
-        Authority.create(now).issue_server([host], now).write(folder)
+        (authority := Authority.create(now)).issue_server([host], now).write(folder)
+        authority.issue_client("site", now).write(folder / "client")
 
         def side(role: str, address: str) -> psutil.Popen:
             command = [*script, role, address, folder, json.dumps(asdict(workload))]

@@ -44,8 +44,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, st
             for start in range(0, len(content), _FLUSH_BYTES):
                 written += file.write(content[start : start + _FLUSH_BYTES])
                 if written - flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
-                    # On Linux this starts the disk's work, and does not wait for it.
-                    os.posix_fadvise(file.fileno(), flushed, 0, os.POSIX_FADV_DONTNEED)
+                    # On Linux this starts the disk's work without waiting for it, and frees the pages that
+                    # are written already, which are then quicker to fill again than fresh ones.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
                     flushed = written
 
 
