@@ -281,11 +281,21 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                       default: {}
+                    external:
+                      type: boolean
+                      description: 'Whether the site runs elsewhere, and joins with an invite. Default: false.'
+                    credentialGeneration:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: 'Raising it revokes the site''s invite and keys. Default: 1.'
                   required:
                   - name
                   x-kubernetes-validations:
                   - message: a name with replicas has at most 58 characters
                     rule: '!has(self.replicas) || size(self.name) <= 58'
+                  - message: 'credentialGeneration is only for a site with external: true; remove it'
+                    rule: '!has(self.credentialGeneration) || (has(self.external) && self.external)'
                   - rule: has(self.config) == has(oldSelf.config) && (!has(self.config) || self.config == oldSelf.config)
                     fieldPath: .config
                     reason: FieldValueForbidden
@@ -354,13 +364,12 @@ spec:
                     type: string
                     description: 'For Custom: module:callable. It runs in the aggregator.'
                   buffers:
-                    description: Whether buffers, such as BatchNorm's statistics, are combined or stay as in model
-                      0.
+                    description: 'Whether buffers, such as BatchNorm''s statistics, are combined or stay as in model
+                      0. Default: Combine, and under privacy Frozen.'
                     enum:
                     - Combine
                     - Frozen
                     type: string
-                    default: Combine
                   optimizer:
                     description: How the model moves towards the combination.
                     type: object
@@ -487,7 +496,6 @@ spec:
                   rule: '!has(self.trimFraction) || self.trimFraction < 0.5'
                 default:
                   method: WeightedMean
-                  buffers: Combine
                   optimizer:
                     name: SGD
               compression:
@@ -744,6 +752,43 @@ spec:
                   everyRounds: 1
                   locallyTuned: false
                   crossSite: false
+              privacy:
+                description: Differential privacy at the level of a site.
+                type: object
+                properties:
+                  mode:
+                    description: Whether the aggregator adds noise to the sum, or each site to its own update.
+                    enum:
+                    - Central
+                    - Local
+                    type: string
+                  clipNorm:
+                    description: An update is scaled down to this L2 norm, over the whole model.
+                    maximum: 1000000000000.0
+                    minimum: 1.0e-12
+                    type: number
+                  noiseMultiplier:
+                    description: The noise's standard deviation, as a multiple of clipNorm.
+                    maximum: 1000000.0
+                    minimum: 0.001
+                    type: number
+                  delta:
+                    description: The delta for which epsilon is given.
+                    exclusiveMaximum: true
+                    exclusiveMinimum: true
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    default: 1.0e-05
+                  maxEpsilon:
+                    exclusiveMinimum: true
+                    type: number
+                    description: The run ends before a round that would pass this.
+                    minimum: 0
+                required:
+                - mode
+                - clipNorm
+                - noiseMultiplier
               storage:
                 description: Where the results are. They outlive the Federation.
                 type: object
@@ -829,6 +874,35 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
+                  service:
+                    description: A second Service, through which external sites come in. It has no metrics port.
+                    type: object
+                    properties:
+                      type:
+                        description: ClusterIP is for a gateway of your own that passes TLS through.
+                        enum:
+                        - LoadBalancer
+                        - NodePort
+                        - ClusterIP
+                        type: string
+                        default: LoadBalancer
+                      annotations:
+                        additionalProperties:
+                          type: string
+                        description: For the Service, such as a cloud's settings.
+                        type: object
+                        default: {}
+                  externalAddress:
+                    maxLength: 259
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$
+                    type: string
+                    description: The HOST:PORT that external sites dial.
+                  certificateSeconds:
+                    maximum: 604800
+                    minimum: 4
+                    type: integer
+                    description: 'How long certificates last before they are renewed. Default with external sites:
+                      a day.'
                 default:
                   podTemplate: {}
               suspend:
@@ -878,6 +952,21 @@ spec:
                 * double(d) + 0.000000001)].max()).sum()].all(n, [[1, int(self.participation.sampleFraction * double(n)
                 + 0.000000001)].max()].all(k, [self.aggregation].all(a, k >= 2 * a.byzantine + 3 && (!has(a.selected)
                 || k >= a.selected + a.byzantine)))))'
+            - message: privacy is accounted for WeightedMean alone; remove aggregation.method
+              rule: '!has(self.privacy) || self.aggregation.method == ''WeightedMean'''
+            - message: privacy adds no noise to buffers, so they cannot be combined; remove aggregation.buffers
+              rule: '!has(self.privacy) || !has(self.aggregation.buffers) || self.aggregation.buffers == ''Frozen'''
+            - message: privacy adds no noise to optimizer state, so it cannot be shared; use Reset or ContinueLocal
+              rule: '!has(self.privacy) || self.learner.optimizerState != ''ContinueGlobal'''
+            - message: crossSite sends models with no noise; remove it, or privacy
+              rule: '!has(self.privacy) || !self.evaluation.crossSite'
+            - message: under Central privacy one site must not decide whether another counts; remove deadlineSeconds
+                and closeAtFraction
+              rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || (!has(self.participation.deadlineSeconds)
+                && self.participation.closeAtFraction == 1.0)'
+            - message: under Central privacy a round counts whoever was drawn, even nobody; remove minResults
+              rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || self.participation.minResults ==
+                1'
             - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
               rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
                 has(c.replicas) ? c.replicas : 1).sum() <= 256)'
@@ -890,14 +979,29 @@ spec:
               fieldPath: .initialModel
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or create another Federation
-            - rule: has(self.aggregation) == has(oldSelf.aggregation) && (!has(self.aggregation) || self.aggregation
-                == oldSelf.aggregation)
+            - rule: 'has(self.aggregation.method) == has(oldSelf.aggregation.method) && (!has(self.aggregation.method)
+                || self.aggregation.method == oldSelf.aggregation.method) && has(self.aggregation.trimFraction)
+                == has(oldSelf.aggregation.trimFraction) && (!has(self.aggregation.trimFraction) || self.aggregation.trimFraction
+                == oldSelf.aggregation.trimFraction) && has(self.aggregation.byzantine) == has(oldSelf.aggregation.byzantine)
+                && (!has(self.aggregation.byzantine) || self.aggregation.byzantine == oldSelf.aggregation.byzantine)
+                && has(self.aggregation.selected) == has(oldSelf.aggregation.selected) && (!has(self.aggregation.selected)
+                || self.aggregation.selected == oldSelf.aggregation.selected) && has(self.aggregation.entrypoint)
+                == has(oldSelf.aggregation.entrypoint) && (!has(self.aggregation.entrypoint) || self.aggregation.entrypoint
+                == oldSelf.aggregation.entrypoint) && has(self.aggregation.optimizer) == has(oldSelf.aggregation.optimizer)
+                && (!has(self.aggregation.optimizer) || self.aggregation.optimizer == oldSelf.aggregation.optimizer)
+                && (has(self.aggregation.buffers) ? self.aggregation.buffers : (has(self.privacy) ? ''Frozen'' :
+                ''Combine'')) == (has(oldSelf.aggregation.buffers) ? oldSelf.aggregation.buffers : (has(oldSelf.privacy)
+                ? ''Frozen'' : ''Combine''))'
               fieldPath: .aggregation
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or create another Federation
             - rule: has(self.compression) == has(oldSelf.compression) && (!has(self.compression) || self.compression
                 == oldSelf.compression)
               fieldPath: .compression
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or create another Federation
+            - rule: has(self.privacy) == has(oldSelf.privacy) && (!has(self.privacy) || self.privacy == oldSelf.privacy)
+              fieldPath: .privacy
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or create another Federation
             description: What to train, and where.
@@ -1002,6 +1106,9 @@ spec:
                 - metric
                 - goal
                 - value
+              epsilon:
+                type: number
+                description: The privacy spent so far, for spec.privacy.delta.
               collaborators:
                 description: The sites, as the aggregator last saw them.
                 type: object

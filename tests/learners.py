@@ -92,6 +92,17 @@ class Stateful(Counter):
         pass
 
 
+class Indiscreet(Counter):
+    """It fails once, with a patient's number in the message, and has another among its metrics."""
+
+    def train(self, model, task):
+        if not hasattr(self, "has_failed"):
+            self.has_failed = True
+            raise KeyError("patient 4711")
+        result = super().train(model, task)
+        return Result(model=result.model, metrics={"oldest patient": 104, "youngest patient": np.nan})
+
+
 class Unscored(Stateful):
     evaluate = Learner.evaluate
 

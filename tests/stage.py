@@ -69,6 +69,7 @@ class Stage:
             listen="127.0.0.1:0",
             metrics_listen=("127.0.0.1", 0),
             staging_bytes=staging_bytes,
+            authority=self.authority,
         )
         keys = self.authority.issue_server(["127.0.0.1"], NOW)
         self.server = await self.stack.enter_async_context(serve(federation(**options), keys, settings))

@@ -248,7 +248,7 @@ class Network:
         self.server = None
         self.last_arrivals = {}
 
-    def open_channel(self, _, certificate):
+    def open_channel(self, _, certificate, proxy=None):
         return _Channel(self, certificate)
 
     def bind_server(self, *_):

@@ -49,7 +49,16 @@ def group(fraction, task):
     return {"name": task.lower(), "fraction": fraction, "tasks": [task]}
 
 
+_PRIVACY = {"mode": "Central", "clipNorm": 1, "noiseMultiplier": 1}
 EDGE_MANIFESTS = {
+    "privacy": manifest(privacy=_PRIVACY, aggregation={"optimizer": {"name": "Yogi"}}),
+    "local privacy with a deadline": manifest(
+        privacy=_PRIVACY | {"mode": "Local"}, participation={"deadlineSeconds": 9, "minResults": 2}
+    ),
+    "only outsiders": manifest(
+        sites=[{"name": "far", "external": True, "credentialGeneration": 2}],
+        aggregator={"externalAddress": "10.0.0.1:65535", "service": {}},
+    ),
     "0.29 of 100 is 29": manifest(
         sites=[{"name": "s", "replicas": 100}], participation={"sampleFraction": 0.29, "minResults": 29}
     ),
@@ -67,6 +76,28 @@ EDGE_MANIFESTS = {
 }
 
 BAD_MANIFESTS = {
+    "private median": (
+        manifest(privacy=_PRIVACY, aggregation={"method": "Median"}),
+        "for WeightedMean alone",
+    ),
+    "private buffers": (
+        manifest(privacy=_PRIVACY, aggregation={"buffers": "Combine"}),
+        "no noise to buffers",
+    ),
+    "private shared optimizer": (
+        manifest(privacy=_PRIVACY, learner={"optimizerState": "ContinueGlobal"}),
+        "no noise to optimizer state",
+    ),
+    "private matrix": (manifest(privacy=_PRIVACY, evaluation={"crossSite": True}), "models with no noise"),
+    "private deadline": (manifest(privacy=_PRIVACY, participation={"deadlineSeconds": 9}), "remove deadline"),
+    "private share": (manifest(privacy=_PRIVACY, participation={"closeAtFraction": 0.5}), "remove deadline"),
+    "private quorum": (manifest(privacy=_PRIVACY, participation={"minResults": 2}), "remove minResults"),
+    "no noise": (manifest(privacy=_PRIVACY | {"noiseMultiplier": 0}), "spec.privacy.noiseMultiplier"),
+    "revoking a pod": (manifest(sites=[{"name": "a", "credentialGeneration": 2}]), "only for a site with"),
+    "a URL as address": (
+        manifest(aggregator={"externalAddress": "https://fl:443"}),
+        "such as fl.example.org:443",
+    ),
     "no rounds": (manifest(rounds=None), "spec.rounds: is required"),
     "zero rounds": (manifest(rounds=0), "spec.rounds: expected greater than or equal to 1; got 0"),
     "rounds as text": (manifest(rounds="3"), 'spec.rounds: expected a valid integer; got "3"'),

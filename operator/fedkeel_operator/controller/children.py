@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
-from fedkeel_operator.manifests import names, network, secrets
+from fedkeel_operator.manifests import claims, names, network, secrets
 from fedkeel_operator.manifests.jobs import (
     GENERATION_ANNOTATION,
     INPUTS_ANNOTATION,
@@ -36,28 +36,51 @@ class Children:
         return {job["metadata"]["name"]: job for job in found if names.is_owned(job, self.federation)}
 
     async def ensure_authority(self) -> Authority:
-        secret = await self._ensure(
-            "Secret",
-            secrets.authority_secret_name(self.federation),
-            lambda: secrets.authority_secret(self.federation, Authority.create(self.now)),
+        federation, namespace = self.federation, self.federation.metadata.namespace
+        if own := await self.api.get("Secret", namespace, secrets.authority_secret_name(federation)):
+            return secrets.read_authority(own)
+        results = await self._results() if federation.spec.storage.existing_claim else None
+        # A copy of this Federation's own CA is not taken: deleting the Secret is how to replace that.
+        is_continued = results and claims.last_user(results) != claims.identity(federation)
+        kept = (
+            await self.api.get("Secret", namespace, secrets.kept_authority_name(results))
+            if results and is_continued
+            else None
         )
-        return secrets.read_authority(secret)
+        authority = secrets.read_authority(kept) if kept else Authority.create(self.now)
+        return secrets.read_authority(await self.api.create(secrets.authority_secret(federation, authority)))
+
+    async def keep_authority(self, authority: Authority) -> None:
+        federation = self.federation
+        if any(entry.external for entry in federation.spec.collaborators) and (
+            results := await self._results()
+        ):
+            wanted = secrets.kept_authority_secret(federation, authority, results)
+            await self._ensure("Secret", wanted["metadata"]["name"], wanted.copy)
 
     async def apply_network(self) -> None:
-        for wanted in (network.network_policy(self.federation), network.service(self.federation)):
+        federation = self.federation
+        external = network.external_service(federation)
+        for wanted in filter(
+            None, (network.network_policy(federation), network.service(federation), external)
+        ):
             kind, meta = wanted["kind"], wanted["metadata"]
             found = await self.api.get(kind, meta["namespace"], meta["name"])
-            if found and not names.is_owned(found, self.federation):
+            if found and not names.is_owned(found, federation):
                 raise NameTaken(_taken(kind, meta["name"]))
             if not _contains(found, wanted):
                 await self.api.apply(wanted)
 
-    async def delete_service(self) -> None:
-        namespace, name = self.federation.metadata.namespace, names.aggregator_name(self.federation)
-        if (found := await self.api.get("Service", namespace, name)) and names.is_owned(
-            found, self.federation
-        ):
-            await self.api.delete("Service", namespace, name)
+    async def delete_services(self, *, only_unwanted: bool = False) -> None:
+        federation, namespace = self.federation, self.federation.metadata.namespace
+        doomed = [] if only_unwanted else [names.aggregator_name(federation)]
+        if not (only_unwanted and federation.spec.aggregator.service):
+            doomed.append(network.external_service_name(federation))
+        for name in doomed:
+            if (found := await self.api.get("Service", namespace, name)) and names.is_owned(
+                found, federation
+            ):
+                await self.api.delete("Service", namespace, name)
 
     async def existing_secrets(self, candidates: Iterable[str]) -> tuple[str, ...]:
         """A pod that names any pull secret gets none from its ServiceAccount, so none may be missing."""
@@ -131,6 +154,13 @@ class Children:
         return bool(
             run_goes_on and completed and self.now - datetime.fromisoformat(completed) > _OUTCOME_DELAY
         )
+
+    async def _results(self) -> Object | None:
+        """The claim. A run at a URL cannot be continued by another Federation."""
+        federation, kind = self.federation, "PersistentVolumeClaim"
+        if federation.spec.storage.url:
+            return None
+        return await self.api.get(kind, federation.metadata.namespace, claims.results_claim_name(federation))
 
     async def _ensure(self, kind: str, name: str, build: Callable[[], Object]) -> Object:
         return await self.api.get(kind, self.federation.metadata.namespace, name) or await self.api.create(

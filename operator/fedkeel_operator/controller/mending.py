@@ -56,6 +56,8 @@ class Mender:
                 return origin
             authority = await children.ensure_authority()
             await children.apply_network()
+            if generation > 1 and not (checked and checked.generation == generation):
+                await children.delete_services(only_unwanted=True)
             secrets = await children.existing_secrets(defaults.pull_secrets)
             checked = self._checked = _Checked(generation, children.now, authority, origin, secrets)
         defaults, unwanted, troubles = replace(defaults, pull_secrets=checked.pull_secrets), dict(jobs), []
@@ -69,6 +71,8 @@ class Mender:
             except (Refused, NameTaken) as error:
                 who = reporting.who(workload.site).lower()
                 troubles.append(Finding(reporting.CHILD_REFUSED, f"Cannot start {who}: {error}"))
+        if checked.at == children.now:
+            await children.keep_authority(checked.authority)
         for job in unwanted.values():
             await children.delete_job(job)
         return next(filter(None, troubles), None)

@@ -169,7 +169,7 @@ class Reconciler:
             return None
         if age < timedelta(seconds=ttl):
             return timedelta(seconds=ttl) - age
-        await children.delete_service()
+        await children.delete_services()
         for job in jobs.values():
             await children.delete_job(job)
         return None

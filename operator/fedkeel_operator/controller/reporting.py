@@ -17,7 +17,15 @@ TASK_FAILED = "TaskFailed"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
 MAX_FINDINGS = 5
 _PROGRESS_EVENTS = 10
-_FROM_THE_AGGREGATOR = ("round", "seconds_per_round", "metrics", "best", "collaborators", "warnings")
+_FROM_THE_AGGREGATOR = (
+    "round",
+    "seconds_per_round",
+    "metrics",
+    "best",
+    "epsilon",
+    "collaborators",
+    "warnings",
+)
 
 
 @dataclass(frozen=True)

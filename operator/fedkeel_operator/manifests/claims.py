@@ -15,6 +15,11 @@ def identity(federation: Federation) -> str:
     return f"{federation.metadata.name}/{federation.metadata.uid}"
 
 
+def last_user(results: Object) -> str | None:
+    found: str | None = results["metadata"].get("annotations", {}).get(USER_ANNOTATION)
+    return found
+
+
 def results_claim_name(federation: Federation) -> str:
     """With a URL, this names the ConfigMap that says where the results are."""
     return federation.spec.storage.existing_claim or child_name(

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel
 
-from fedkeel.spec.fields import Frozen
+from fedkeel.spec.fields import Frozen, unchanged
 from fedkeel.spec.schema import GROUP, KIND, MAX_NAME_CHARS, PLURAL, VERSION, Federation, FederationSpec
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.reference import reference_page
@@ -90,8 +90,7 @@ def _object(model: type[BaseModel], *, with_defaults: bool) -> Object:
     for field in model.model_fields.values():
         name = str(field.alias)
         result["properties"][name] = _value(source["properties"][name], field.annotation, with_defaults)
-        if any(isinstance(mark, Frozen) for mark in field.metadata):
-            rules.append(_frozen_rule(name))
+        rules += [_frozen_rule(name, mark) for mark in field.metadata if isinstance(mark, Frozen)]
     return result | {
         key: value for key, value in (("required", source.get("required")), (_RULES, rules)) if value
     }
@@ -127,10 +126,9 @@ def _is_model(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, BaseModel)
 
 
-def _frozen_rule(name: str) -> Object:
-    new, old = f"self.{name}", f"oldSelf.{name}"
+def _frozen_rule(name: str, mark: Frozen) -> Object:
     return {
-        "rule": f"has({new}) == has({old}) && (!has({new}) || {new} == {old})",
+        "rule": mark.rule or unchanged(name),
         "fieldPath": f".{name}",
         "reason": "FieldValueForbidden",
         "message": "cannot change during a run; undo the edit, or create another Federation",

@@ -12,7 +12,7 @@ from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
 from fedkeel_operator.manifests.pods import container_named, default_resources, pod_template
 from fedkeel_operator.manifests.reader import reader_annotations
-from fedkeel_operator.manifests.secrets import credentials_secret_name
+from fedkeel_operator.manifests.secrets import authority_secret_name, credentials_secret_name
 
 INPUTS_ANNOTATION = f"{GROUP}/inputs"
 """A digest of what the user decides about a Job, and no more, so that an upgrade replaces nothing."""
@@ -23,6 +23,7 @@ MANIFEST_ANNOTATION = f"{GROUP}/manifest"
 """The ConfigMap that is deleted with this Job when the Job is replaced."""
 
 _CREDENTIALS_PATH = "/etc/fedkeel/tls"
+_AUTHORITY_PATH = "/etc/fedkeel/ca"
 _MANIFEST_PATH = "/etc/fedkeel/manifest"
 _STATE_PATH = "/var/lib/fedkeel/state"
 _CODE_PATH = "/opt/fedkeel/code"
@@ -46,6 +47,7 @@ def workloads(
         *(
             _collaborator(federation, authority, defaults, origin, m)
             for m in members(federation.spec).values()
+            if not m.entry.external
         ),
     ]
 
@@ -79,6 +81,7 @@ def _aggregator(federation: Federation, authority: Authority, defaults: Defaults
             *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(defaults.linger_seconds)),
             *("--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)),
             *code_arguments,
+            *(("--authority", _AUTHORITY_PATH) if spec.certificate_seconds else ()),
         ],
         "ports": [
             {"name": "tls", "containerPort": network.GRPC_PORT},
@@ -90,6 +93,8 @@ def _aggregator(federation: Federation, authority: Authority, defaults: Defaults
         **code_mount,
         "fedkeel-manifest": (_MANIFEST_PATH, {"configMap": {"name": manifest_name}}),
     }
+    if spec.certificate_seconds:
+        mounts["fedkeel-ca"] = _AUTHORITY_PATH, {"secret": {"secretName": authority_secret_name(federation)}}
     if not url:
         source = {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}}
         mounts["fedkeel-store"] = claims.STORE_PATH, source

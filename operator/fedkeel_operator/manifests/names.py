@@ -32,10 +32,15 @@ def child_name(federation: Federation, role: str, *unique_to: object) -> str:
     return f"{readable[: MAX_NAME_CHARS - _DIGEST_CHARS - 1].rstrip('-')}-{digest(name, role, *unique_to)}"
 
 
+def plain_name(federation: Federation, role: str) -> str:
+    """People type it, so it has no digest when it can do without."""
+    plain = f"{federation.metadata.name}-{role}"
+    return plain if _SERVICE_NAME.fullmatch(plain) else child_name(federation, role)
+
+
 def aggregator_name(federation: Federation) -> str:
-    """Of the Job, the Service and the NetworkPolicy. People type it, so it is plain when it can be."""
-    plain = f"{federation.metadata.name}-{AGGREGATOR}"
-    return plain if _SERVICE_NAME.fullmatch(plain) else child_name(federation, AGGREGATOR)
+    """Of the Job, the Service and the NetworkPolicy."""
+    return plain_name(federation, AGGREGATOR)
 
 
 def labels(federation_name: str, component: str, site: str | None = None) -> dict[str, str]:

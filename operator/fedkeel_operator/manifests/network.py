@@ -1,11 +1,12 @@
-"""The aggregator's Service, and the policy that closes every other way into a federation's pods."""
+"""The aggregator's Services, and the policy that closes every other way into a federation's pods."""
 
-from fedkeel.spec.schema import Federation
+from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.names import Object
 
 GRPC_PORT = 7443
 METRICS_PORT = 9090
+_KEYS_ANNOTATION = f"{GROUP}/annotations"
 
 
 def aggregator_host(federation: Federation) -> str:
@@ -32,7 +33,32 @@ def service(federation: Federation) -> Object:
     }
 
 
+def external_service_name(federation: Federation) -> str:
+    return names.plain_name(federation, "external")
+
+
+def external_service(federation: Federation) -> Object | None:
+    aggregator = federation.spec.aggregator
+    if not (wanted := aggregator.service):
+        return None
+    port = int(aggregator.external_address.rpartition(":")[2]) if aggregator.external_address else GRPC_PORT
+    meta = names.metadata(federation, external_service_name(federation))
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        # The digest shows when an annotation has been taken away.
+        "metadata": meta
+        | {"annotations": wanted.annotations | {_KEYS_ANNOTATION: names.digest(sorted(wanted.annotations))}},
+        "spec": {
+            "type": wanted.type,
+            "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
+            "ports": [{"name": "tls", "port": port, "targetPort": GRPC_PORT}],
+        },
+    }
+
+
 def network_policy(federation: Federation) -> Object:
+    has_outsiders = any(entry.external for entry in federation.spec.collaborators)
     members = {"matchLabels": {names.FEDERATION_LABEL: federation.metadata.name}}
     operators = {"matchLabels": {names.APP_LABEL: names.APP, names.COMPONENT_LABEL: "operator"}}
     return {
@@ -48,7 +74,7 @@ def network_policy(federation: Federation) -> Object:
                     "ports": [{"port": "tls"}],
                     "from": [{"podSelector": members}, {"namespaceSelector": {}, "podSelector": operators}],
                 },
-                {"ports": [{"port": "metrics"}]},
+                {"ports": [{"port": "metrics"}, *([{"port": "tls"}] if has_outsiders else [])]},
             ],
         },
     }

@@ -17,6 +17,19 @@ def authority_secret(federation: Federation, authority: Authority) -> Object:
     return _secret(metadata(federation, authority_secret_name(federation)), files)
 
 
+def kept_authority_name(results: Object) -> str:
+    return f"fedkeel-ca-{results['metadata']['uid']}"
+
+
+def kept_authority_secret(federation: Federation, authority: Authority, results: Object) -> Object:
+    """A copy that the results' claim owns, so that external sites can go on with a run that is continued."""
+    meta, owner = metadata(federation, kept_authority_name(results), owned=False), results["metadata"]
+    meta["ownerReferences"] = [
+        {"apiVersion": "v1", "kind": results["kind"], "name": owner["name"], "uid": owner["uid"]}
+    ]
+    return _secret(meta, {"tls.crt": authority.certificate, "tls.key": authority.key})
+
+
 def read_authority(secret: Object) -> Authority:
     return Authority(b64decode(secret["data"]["tls.crt"]), b64decode(secret["data"]["tls.key"]))
 

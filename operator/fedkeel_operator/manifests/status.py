@@ -48,6 +48,7 @@ class FederationStatus(Record):
     seconds_per_round: float | None = Field(None, description="The median of the last 15 rounds.")
     metrics: Metrics | None = Field(None, description="The latest metrics, by task.")
     best: Best | None = Field(None, description="The best model so far.")
+    epsilon: float | None = Field(None, description="The privacy spent so far, for spec.privacy.delta.")
     collaborators: Collaborators | None = Field(
         None, description="The sites, as the aggregator last saw them."
     )

@@ -39,6 +39,7 @@ def describe(federation: Object) -> str:
         ("Now", found.get("message", "The operator has not seen it yet; is it watching this namespace?")),
         *((task.capitalize(), _numbers(means)) for task, means in sorted(found.get("metrics", {}).items())),
         ("Best", best and f"{best['metric']} {best['value']:.4g}, in round {best['round']}"),
+        ("Epsilon", f"{found['epsilon']:.4g}" if "epsilon" in found else ""),
         ("Results", storage.get("url") or (storage and f"claim {storage['claimName']}")),
         *(("Problem", line) for line in _problems(found) if line != found["message"]),
         *(("Warning", warning) for warning in found.get("warnings", ())),

@@ -12,3 +12,5 @@ class Round:
     weights: Mapping[str, float]
     """By site, in name order; all above 0."""
     metrics: Mapping[str, Mapping[str, float]]
+    expected_updates: float = 0
+    """Under Central privacy, what the sum is divided by, however many updates came."""

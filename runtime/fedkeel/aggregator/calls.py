@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from datetime import UTC, datetime
 from typing import Any, Self
 
 import grpc
 
 from fedkeel.aggregator.coordinator import Coordinator
 from fedkeel.aggregator.lanes import SECONDS_PER_CHUNK, Pace
+from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.transport import messages
 from fedkeel.transport.messages import ProtocolError
 
@@ -16,17 +18,53 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode
 
 
-async def authorize(context: Context, coordinator: Coordinator) -> tuple[str, str]:
-    """Return the calling site and its instance."""
-    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-    site, instance = metadata.get(messages.SITE_HEADER, ""), metadata.get(messages.INSTANCE_HEADER, "")
-    await require_name(context, site)
-    if site not in coordinator.members:
-        await refuse(context, f"{site!r} is not in spec.collaborators of this federation")
+async def authorize(
+    context: Context, coordinator: Coordinator, *, is_under_way: bool = False
+) -> tuple[str, str]:
+    """Return the calling site and its instance. What is under way may outlast its certificate."""
+    site, instance = claims(context)
+    if coordinator.renews_certificates:
+        identity = await identify(context, coordinator)
+        if identity.purpose is not Purpose.WORK:
+            await context.abort(Code.UNAUTHENTICATED, f"{site} needs a work certificate first")
+        if identity.expires_at < datetime.now(UTC) and not is_under_way:
+            await context.abort(Code.UNAUTHENTICATED, f"the certificate of {site} has expired")
+    else:
+        await require_name(context, site)
+        await _require_member(context, coordinator, site)
     if coordinator.roster.is_outdated(site, instance):
         await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
     coordinator.roster.heard_from(site)
     return site, instance
+
+
+def claims(context: Context) -> tuple[str, str]:
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+    return metadata.get(messages.SITE_HEADER, ""), metadata.get(messages.INSTANCE_HEADER, "")
+
+
+def presented(context: Context) -> Identity:
+    return Identity.of(next(iter(context.auth_context()["x509_pem_cert"])))
+
+
+async def identify(context: Context, coordinator: Coordinator) -> Identity:
+    """The certificate's holder, if that is the site that the call names, and it has not been revoked."""
+    identity, (site, _) = presented(context), claims(context)
+    what = "invite" if identity.purpose is Purpose.INVITE else "certificate"
+    if identity.site != site:
+        await refuse(context, f"the {what} is for {identity.site!r}, not for {site!r:.80}")
+    await _require_member(context, coordinator, site)
+    wanted = coordinator.members[site].entry.generation
+    if identity.generation > wanted > 0:
+        await context.abort(Code.UNAVAILABLE, f"the {what} of {site} is newer than this aggregator's spec")
+    if identity.generation != wanted:
+        await refuse(context, f"the {what} of {site} has been revoked; ask for a new invite")
+    return identity
+
+
+async def _require_member(context: Context, coordinator: Coordinator, site: str) -> None:
+    if site not in coordinator.members:
+        await refuse(context, f"{site!r} is not in spec.collaborators of this federation")
 
 
 async def require_name(context: Context, claimed: str) -> None:
@@ -35,9 +73,9 @@ async def require_name(context: Context, claimed: str) -> None:
         await refuse(context, f"the certificate is for {', '.join(names)!r}, not for {claimed!r:.80}")
 
 
-async def refuse(context: Context, reason: str) -> None:
+async def refuse(context: Context, reason: str, code: Code = Code.PERMISSION_DENIED) -> None:
     log.warning("Refused a call from %s: %s", context.peer(), reason)
-    await context.abort(Code.PERMISSION_DENIED, reason)
+    await context.abort(code, reason)
 
 
 class Transfer:

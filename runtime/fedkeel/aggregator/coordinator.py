@@ -24,6 +24,7 @@ from fedkeel.aggregator.room import Room
 from fedkeel.aggregator.roster import Roster
 from fedkeel.aggregator.summary import summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
+from fedkeel.privacy import entropy
 from fedkeel.rounds.endings import Ending
 from fedkeel.rounds.epilogue import Serve
 from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Fold, RoundMachine
@@ -55,6 +56,7 @@ class Coordinator:
         self.id = uuid.uuid4().hex
         self.federation = federation
         self.members = members(federation.spec)
+        self.renews_certificates = federation.spec.certificate_seconds is not None
         self.keeper = keeper
         self.roster = Roster()
         self.room = Room(self.touch)
@@ -252,7 +254,14 @@ class Coordinator:
             self._announce()
 
     def _new_machine(self, progress: Progress | None, model_id: str) -> RoundMachine:
-        return RoundMachine(self.federation.spec, time.monotonic(), progress, model_id, self.roster.present)
+        return RoundMachine(
+            self.federation.spec,
+            time.monotonic(),
+            progress,
+            model_id,
+            self.roster.present,
+            entropy.poisson_sample,
+        )
 
     def _start_clock(self, least_seconds: float = 0) -> None:
         if (seconds := self.federation.spec.participation.deadline_seconds) and not self.machine.ending:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from fedkeel.aggregator.calls import Code, Context, authorize
+from fedkeel.aggregator.calls import Code, Context, authorize, claims, refuse
 from fedkeel.aggregator.coordinator import Coordinator
 from fedkeel.aggregator.lanes import max_unasked_bytes
 from fedkeel.aggregator.roster import Session
@@ -27,8 +27,13 @@ class Joins:
 
     async def join(self, request: pb.JoinRequest, context: Context) -> None:
         coordinator = self._coordinator
+        if coordinator.renews_certificates and messages.RENEW not in request.features:
+            reason = (
+                f"{claims(context)[0]!r:.80} has a fedkeel that is too old to renew certificates; upgrade it"
+            )
+            await refuse(context, reason, Code.UNIMPLEMENTED)
         site, instance = await authorize(context, coordinator)
-        welcome = await self._welcome(site, request, context)
+        welcome = await welcome_for(coordinator, site, request, context)
         stream = _Stream(site, request, context, coordinator, self._push_turns)
         log.info("%s joined", site, extra={"site": site})
         try:
@@ -50,21 +55,25 @@ class Joins:
             if stream.pushing:
                 stream.pushing.cancel()
 
-    async def _welcome(self, site: str, request: pb.JoinRequest, context: Context) -> messages.Welcome:
-        if request.protocol_version != messages.PROTOCOL_VERSION:
-            await context.abort(
-                Code.UNIMPLEMENTED,
-                f"{site} speaks protocol {request.protocol_version} and the aggregator speaks "
-                f"{messages.PROTOCOL_VERSION}; install the same fedkeel release on both",
-            )
-        spec, member = self._coordinator.federation.spec, self._coordinator.members[site]
-        settings = SiteSettings.of(spec)
-        if lacking := [name for name in settings.needed_features() if name not in request.features]:
-            reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
-            await context.abort(Code.UNIMPLEMENTED, reason)
-        return messages.Welcome(
-            member.index, member.count, spec.seed, member.config, settings, max_unasked_bytes(spec.site_count)
+
+async def welcome_for(
+    coordinator: Coordinator, site: str, request: pb.JoinRequest, context: Context
+) -> messages.Welcome:
+    if request.protocol_version != messages.PROTOCOL_VERSION:
+        await refuse(
+            context,
+            f"{site} speaks protocol {request.protocol_version} and the aggregator speaks "
+            f"{messages.PROTOCOL_VERSION}; install the same fedkeel release on both",
+            Code.UNIMPLEMENTED,
         )
+    spec, member = coordinator.federation.spec, coordinator.members[site]
+    settings = SiteSettings.of(spec)
+    if lacking := [name for name in settings.needed_features() if name not in request.features]:
+        reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
+        await refuse(context, reason, Code.UNIMPLEMENTED)
+    return messages.Welcome(
+        member.index, member.count, spec.seed, member.config, settings, max_unasked_bytes(spec.site_count)
+    )
 
 
 class _Stream:
@@ -80,7 +89,9 @@ class _Stream:
         self._context = context
         self._coordinator = coordinator
         self._push_turns = push_turns
-        self._silence_seconds = messages.SILENCE_SECONDS if messages.BEAT in request.features else None
+        # This call outlasts its certificate, so it is the beats that show the site still to have one.
+        beats = messages.BEAT in request.features or coordinator.renews_certificates
+        self._silence_seconds = messages.SILENCE_SECONDS if beats else None
         # Under a lossy codec, what a site gets depends on the model that it holds.
         is_lossy = coordinator.federation.spec.compression.download.is_lossy
         self._takes_models = messages.PUSH in request.features and not is_lossy
@@ -96,13 +107,15 @@ class _Stream:
         while not (ending := coordinator.machine.ending):
             session.wake.clear()
             if session.replaced:
-                await authorize(context, coordinator)
+                await authorize(context, coordinator, is_under_way=True)
                 # A Join that was held up on a broken connection has come after this copy's next.
                 await context.abort(Code.UNAVAILABLE, f"{self._site} has joined again")
             if not (await self._assign(session) and await session.until(session.wake, self._silence_seconds)):
                 return False
         # The reason may quote another site's exception, which is not this site's business.
-        stop = messages.Stop(f"The run has {'succeeded' if ending.succeeded else 'failed'}")
+        stop = messages.Stop(
+            f"The run has {'succeeded' if ending.succeeded else 'failed'}", not ending.succeeded
+        )
         await context.write(messages.write_directive(stop))
         return True
 

@@ -76,13 +76,20 @@ class ModelKeeper:
 
     @cached_property
     def _server_step(self) -> ServerStep:
-        return ServerStep(self._spec.aggregation, self.db, self._staging, self._code)
+        return ServerStep(
+            self._spec.aggregation, self._spec.central_privacy, self.db, self._staging, self._code
+        )
 
     @property
     def is_quick(self) -> bool:
         """Whether folding, combining and encoding each cost less than handing them to a thread."""
         spec, layout = self._spec, self.layout
-        if layout is None or layout.nbytes > _QUICK_BYTES or spec.compression.download.is_lossy:
+        if (
+            layout is None
+            or layout.nbytes > _QUICK_BYTES
+            or spec.compression.download.is_lossy
+            or spec.privacy
+        ):
             return False
         return units(spec.aggregation, layout) is not layout and len(layout) <= _QUICK_TENSORS
 
@@ -136,7 +143,7 @@ class ModelKeeper:
     def fold(self, round: int, site: str, weight: float) -> None:
         # A float64 sum is as large as two updates, so with no more than that it would save nothing.
         if self._spec.site_count > 2:
-            self._server_step.fold(self._known_layout(), round, site, weight)
+            self._server_step.fold(self._known_layout(), self._buffer, round, site, weight)
 
     def combine(self, round: Round) -> str | None:
         """Make the round's model. If it can only be a copy of the one before, return the reason."""

@@ -11,12 +11,16 @@ from prometheus_client import start_http_server
 
 from fedkeel.aggregator.control import ControlService
 from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.issuer import Issuer
 from fedkeel.aggregator.keeper import ModelKeeper
 from fedkeel.aggregator.service import SiteService
+from fedkeel.pki.authority import Authority, hosts_in
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
-from fedkeel.spec.schema import Federation
+from fedkeel.spec.schema import Federation, FederationSpec
 from fedkeel.storage.commits import Superseded
+from fedkeel.storage.enrolments import Enrolments
+from fedkeel.storage.store import open_store
 from fedkeel.tensors.staging import Staging
 from fedkeel.transport.channels import bind_server
 
@@ -35,6 +39,8 @@ class Settings:
     metrics_listen: tuple[str, int] | None = None
     export: Path | None = None
     code: Path | None = None
+    authority: Authority | None = None
+    """Needed if the spec has certificates renewed."""
     linger_seconds: float = 0
     staging_bytes: int = 128 * 2**20
 
@@ -51,8 +57,9 @@ async def serve(
     federation: Federation, credentials: Credentials, settings: Settings
 ) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
+        issuer = _issuer(federation.spec, credentials, settings)
         # Bind first, so that a second aggregator on the same port stops before it touches the store.
-        server, port = bind_server(settings.listen, credentials)
+        server, port = bind_server(settings.listen, issuer.own_credentials if issuer else credentials)
         staging = Staging(settings.staging_bytes, settings.scratch)
         stack.callback(staging.sweep, everything=True)
         stack.callback(asyncio.create_task(_keep_sweeping(staging)).cancel)
@@ -69,7 +76,7 @@ async def serve(
             stack.callback(exporter.shutdown)
             metrics_port = exporter.server_port
         control = ControlService(coordinator)
-        sites = SiteService(coordinator, staging)
+        sites = SiteService(coordinator, staging, issuer)
         server.add_generic_rpc_handlers([sites.handler(), control.handler()])
         await coordinator.resume()
         await server.start()
@@ -78,6 +85,18 @@ async def serve(
         finished = asyncio.create_task(_run(coordinator, control, settings.linger_seconds))
         stack.callback(finished.cancel)
         yield Server(port, metrics_port, finished)
+
+
+def _issuer(spec: FederationSpec, credentials: Credentials, settings: Settings) -> Issuer | None:
+    if not (seconds := spec.certificate_seconds):
+        return None
+    if not (authority := settings.authority):
+        raise OSError("this spec has certificates renewed, so the aggregator needs --authority")
+    hosts = hosts_in(credentials.certificate)
+    if address := spec.aggregator.external_address:
+        hosts.append(address.rpartition(":")[0])
+    enrolments = Enrolments(open_store(settings.store, settings.scratch), authority.fingerprint)
+    return Issuer(authority, seconds, hosts, enrolments)
 
 
 async def _keep_sweeping(staging: Staging) -> None:

@@ -4,6 +4,7 @@ import grpc
 
 from fedkeel.aggregator.calls import Code, Context, Transfer, authorize
 from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.issuer import Issuer, Renewals
 from fedkeel.aggregator.joins import Joins
 from fedkeel.aggregator.lanes import Lanes
 from fedkeel.aggregator.uploads import Uploads
@@ -13,10 +14,11 @@ from fedkeel.transport import messages
 
 
 class SiteService:
-    def __init__(self, coordinator: Coordinator, staging: Staging) -> None:
+    def __init__(self, coordinator: Coordinator, staging: Staging, issuer: Issuer | None) -> None:
         self._coordinator = coordinator
         self._joins = Joins(coordinator)
         self._uploads = Uploads(coordinator, staging)
+        self._renewals = Renewals(coordinator, issuer)
         self._downloads = Lanes()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -29,6 +31,9 @@ class SiteService:
                 ),
                 "Submit": grpc.stream_stream_rpc_method_handler(
                     self._uploads.submit, None, pb.Receipt.SerializeToString
+                ),
+                "Renew": grpc.unary_unary_rpc_method_handler(
+                    self._renewals.renew, pb.RenewRequest.FromString, pb.Grant.SerializeToString
                 ),
                 "Beat": grpc.unary_unary_rpc_method_handler(
                     self._beat, pb.BeatRequest.FromString, pb.BeatReply.SerializeToString

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence, Set
 
 from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.room import ADVICE
+from fedkeel.rounds import budget
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import Federation, FederationSpec
@@ -37,7 +38,9 @@ def summarize(
             if site in connected and ledger.lacks_room(site, tasks[site])
         )
         lack = lack_of_room or next(stuck, None)
-        reason, message = _describe_wait(machine, federation.spec.rounds, list(tasks), connected, lack)
+        reason, message = _describe_wait(
+            machine, budget.last_round(federation.spec, progress), list(tasks), connected, lack
+        )
         if not progress and not tasks and federation.spec.initial_model:
             message = "Initial model: reading spec.initialModel.url"
         if short := machine.overdue_shortfall:
@@ -52,6 +55,7 @@ def summarize(
             train=progress.line.train if progress else {}, evaluate=scored.evaluate if scored else {}
         ),
         best=progress.best if progress else None,
+        epsilon=budget.spent_epsilon(federation.spec, progress),
         collaborators=Collaborators(
             total=len(sites),
             connected=len(connected),

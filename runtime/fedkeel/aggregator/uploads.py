@@ -71,7 +71,7 @@ class Uploads:
             # The site sends it again as soon as this call ends.
             await asyncio.sleep(room.RETRY_SECONDS)
             await context.abort(Code.RESOURCE_EXHAUSTED, "the aggregator's disk is full")
-        await authorize(context, self._coordinator)
+        await authorize(context, self._coordinator, is_under_way=True)
         verdict = coordinator.accept(site, report, upload)
         # The staging buffer should come free when the update is folded, not when this call ends.
         del upload

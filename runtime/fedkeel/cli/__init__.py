@@ -5,12 +5,13 @@ import click
 from fedkeel.cli.aggregator import aggregator
 from fedkeel.cli.collaborator import collaborator
 from fedkeel.cli.export import export
+from fedkeel.cli.join import join
 from fedkeel.cli.run import run
 from fedkeel.cli.validate import validate
 
 
 @click.group(
-    commands=[run, validate, aggregator, collaborator, export],
+    commands=[run, validate, join, aggregator, collaborator, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fedkeel")

@@ -1,4 +1,5 @@
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -15,6 +16,7 @@ _PATH = click.Path(path_type=Path, resolve_path=True)
 # A flag of its own, because an older image would take a URL for a folder's name.
 @click.option("--store-url", metavar="URL", help="A prefix of an object store, instead.")
 @click.option("--credentials", type=_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key.")
+@click.option("--authority", type=_PATH, help="A folder with the CA's tls.crt and tls.key, for renewals.")
 @click.option("--listen", required=True, metavar="HOST:PORT")
 @click.option(
     "--metrics-listen", type=(str, int), metavar="HOST PORT", help="Where to serve Prometheus metrics."
@@ -29,6 +31,7 @@ def aggregator(
     store: Path | None,
     store_url: str | None,
     credentials: Path,
+    authority: Path | None,
     listen: str,
     metrics_listen: tuple[str, int] | None,
     export: Path | None,
@@ -48,6 +51,7 @@ def aggregator(
     from fedkeel import logs
     from fedkeel.aggregator.server import Settings, serve
     from fedkeel.cli.serving import serve_and_exit
+    from fedkeel.pki.authority import Authority
     from fedkeel.pki.credentials import Credentials
 
     federation = load_or_exit(file, Exit.FATAL)
@@ -63,7 +67,8 @@ def aggregator(
     )
 
     async def activity(keys: list[Credentials]) -> Exit:
-        async with serve(federation, keys[0], settings) as server:
+        issuing = replace(settings, authority=Authority.read(authority) if authority else None)
+        async with serve(federation, keys[0], issuing) as server:
             return await server.finished
 
     serve_and_exit(activity, [credentials], exit_with_stdin)

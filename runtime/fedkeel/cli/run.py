@@ -1,3 +1,4 @@
+import re
 import signal
 import sys
 from pathlib import Path
@@ -5,6 +6,14 @@ from pathlib import Path
 import click
 
 from fedkeel.cli.manifest import load_or_exit
+
+
+def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([-\w.]+):([0-9]{1,5})", text, re.ASCII)) or int(found[2]) > 65535:
+        raise click.BadParameter("write a name or an IPv4 address, and a port, such as 0.0.0.0:7443")
+    return found[1], int(found[2])
 
 
 @click.command()
@@ -28,7 +37,19 @@ from fedkeel.cli.manifest import load_or_exit
     metavar="N",
     help="Host the sites' learners in N processes, where they take turns.  [default: one per site]",
 )
-def run(file: Path, output: Path | None, metrics_port: int | None, workers: int | None) -> None:
+@click.option(
+    "--listen",
+    metavar="HOST:PORT",
+    callback=_host_and_port,
+    help="Where the aggregator listens.  [default: loopback; with external sites, externalAddress's port]",
+)
+def run(
+    file: Path,
+    output: Path | None,
+    metrics_port: int | None,
+    workers: int | None,
+    listen: tuple[str, int] | None,
+) -> None:
     """Run a federation as local processes.
 
     Leaves last.safetensors, best.safetensors and history.jsonl in DIR. The same command resumes an
@@ -44,6 +65,6 @@ def run(file: Path, output: Path | None, metrics_port: int | None, workers: int 
         from fedkeel.cli.local.launcher import launch
 
         folder = output or Path("runs", federation.metadata.name)
-        sys.exit(launch(federation, file.absolute().parent, folder, metrics_port, workers))
+        sys.exit(launch(federation, file.absolute().parent, folder, metrics_port, workers, listen))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

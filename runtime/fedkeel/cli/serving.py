@@ -1,4 +1,4 @@
-"""What the aggregator and collaborator commands share: logs, credentials, memory and signals."""
+"""What the aggregator, collaborator and join commands share: logs, credentials, memory and signals."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ _CHUNK_POOL_BYTES = 192 * 2**20
 
 
 def serve_and_exit(
-    activity: Callable[[list[Credentials]], Awaitable[Exit]],
+    activity: Callable[[list[Credentials]], Awaitable[int]],
     credentials_dirs: Sequence[Path],
     exit_with_stdin: bool,
 ) -> NoReturn:
@@ -54,7 +54,7 @@ def _allow_many_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _until_terminated() -> Exit:
+async def _until_terminated() -> int:
     terminated = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, terminated.set)

@@ -17,3 +17,10 @@ def validate(file: Path) -> None:
     federation = load_or_exit(file)
     name, spec = federation.metadata.name, federation.spec
     click.echo(f"{file}: Federation {name} is valid (sites: {spec.site_count}, rounds: {spec.rounds})")
+    if spec.privacy:
+        from fedkeel.rounds.budget import forecast
+
+        rounds, epsilon = forecast(spec)
+        click.echo(
+            f"It will run {rounds} of them, and spend epsilon {epsilon:.4g} at delta {spec.privacy.delta:g}"
+        )

@@ -13,13 +13,15 @@ from fedkeel.collaborator.checkpoints import Checkpoints
 from fedkeel.collaborator.exchange import Build, Done, Run, SharedBuffer
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.parts import Parts
+from fedkeel.collaborator.releases import Releases, Withheld
 from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.state import DiskFull, SiteState, StateLost
 from fedkeel.rounds.scoring import beats
 from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, task_seed
+from fedkeel.rounds.tasks import WITHHELD, Kind, Order, Outcome, Report, task_seed
+from fedkeel.status.history import GLOBAL_BEST
 from fedkeel.storage.folder import Folder
-from fedkeel.storage.results import LAST
+from fedkeel.storage.results import BEST, LAST
 from fedkeel.storage.tensor_files import write_tensors
 from fedkeel.tensors.dtypes import Model, TensorError
 from fedkeel.tensors.layout import Layout, is_optimizer_state
@@ -45,6 +47,9 @@ class Executor:
         self._layout: Layout | None = None
         self._state = SiteState(build.source.state_dir)
         self._codec = TensorCodec(self._settings.compression.upload)
+        privacy = self._settings.privacy
+        self._releases = Releases(privacy, build.source.state_dir) if privacy else None
+        self._has_trained = False
         self._ready: tuple[Learner, Parts] | None = None
         # Built before the first task starts, where no abort can reach. That task reports a failure.
         self._failure: BaseException | None = None
@@ -80,6 +85,8 @@ class Executor:
         if order.kind is Kind.TRAIN and self._settings.local_tensors:
             # The run goes on, so a whole model from an earlier end must not pass for this one's.
             Folder(self._build.source.state_dir).delete(LAST)
+        if self._releases and order.kind.uploads:
+            self._require_private(self._releases, order)
         match order.kind:
             case Kind.INITIALIZE:
                 return self._initialize(order, received)
@@ -90,10 +97,23 @@ class Executor:
             case Kind.SUBMIT:
                 best = self._state.load("best", order.state_round)["model"]
                 return self._upload(order, best, Layout.of(best))
-            case Kind.SAVE:
-                whole, label = parts.whole_model(received, self._local(order)), ("round", str(order.round))
-                self._state.put(LAST, lambda path: write_tensors(path, whole, label))
+            case Kind.SAVE | Kind.KEEP:
+                # A model that is served after the last round has the id OWNER/ROUND-CHECKSUM.
+                owner, _, content_id = order.model_id.rpartition("/")
+                whole = parts.whole_model(received, self._local(order))
+                label = "round", content_id.partition("-")[0] if owner else str(order.round)
+                self._state.put(
+                    BEST if owner == GLOBAL_BEST else LAST, lambda path: write_tensors(path, whole, label)
+                )
         return Done(Report(order, Outcome.OK))
+
+    def _require_private(self, releases: Releases, order: Order) -> None:
+        if order.kind is Kind.TRAIN:
+            releases.require_allowed(order.round)
+            self._has_trained = True
+        # A learner's initial model may be a view of the weights that it has trained since.
+        elif order.kind is not Kind.INITIALIZE or self._has_trained or releases.rounds():
+            raise Withheld(f"under Local privacy, {order} would send a model with no noise")
 
     def _initialize(self, order: Order, offered: Model) -> Done:
         """With a model from `initialModel`, the learner's own gives only the order, types and shapes."""
@@ -136,6 +156,10 @@ class Executor:
         checkpoints.discard()
         slots = results.optimizer_state(result, mode)
         shared, local = parts.split(to_model(result.model, "Result.model"), slots, received)
+        if self._releases:
+            shared = self._releases.release(order.round, layout, shared, received)
+            # A number of examples would reach the model with no noise on it.
+            report = replace(report, weight=1)
         results.write_model(shared, layout, self._outbox.view(layout.nbytes))
         deltas, residuals = self._encode(report, layout)
         kept = {
@@ -158,7 +182,7 @@ class Executor:
     def _save(self, order: Order, result: Result, kept: dict[str, Model | None]) -> bool:
         """One round number names all parts of the state, so they are saved together or not at all."""
         parts = {part: content for part, content in kept.items() if content is not None}
-        if result.state is None and not parts and not self._settings.cross_site:
+        if result.state is None and not parts and not (self._settings.cross_site or self._releases):
             return False
         for part, content in (("rounds", result.state), *parts.items()):
             self._state.save(part, order.round, content, order.state_round)
@@ -218,6 +242,8 @@ def _guarded(order: Order, work: Callable[[], Done]) -> Done:
         report = Report(order, Outcome.UNSUPPORTED)
     except (BadResult, TensorError, UnsavableState) as error:
         report = Report(order, Outcome.REFUSED, message=str(error))
+    except Withheld as error:
+        report = Report(order, Outcome.REFUSED, message=f"{WITHHELD}: {error}")
     except DiskFull as error:
         report = Report(order, Outcome.ABORTED, message=str(error))
     except (BadEntrypoint, StateLost) as error:

@@ -38,7 +38,7 @@ class Inbox:
             return self._held[1]
         # Deltas are added in place, so a download that breaks off leaves no model at all.
         base, self._held = self._held if codec.is_lossy else None, None
-        if base and (base[0].model_round != order.model_round - 1 or order.kind is Kind.CROSS):
+        if base and (base[0].model_round != order.model_round - 1 or order.kind in (Kind.CROSS, Kind.KEEP)):
             base = None
         layout, had_deltas = await self._download(order, codec, base)
         if had_deltas and self._content_id(order.model_round, layout) != order.model_id:

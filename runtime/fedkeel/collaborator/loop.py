@@ -15,14 +15,16 @@ from fedkeel.collaborator.exchange import Build, LearnerSource, Run
 from fedkeel.collaborator.host import LearnerHost
 from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
+from fedkeel.collaborator.terms import Terms
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit, first_finished
-from fedkeel.rounds.tasks import Order, Outcome, Report, Verdict
+from fedkeel.rounds.tasks import WITHHELD, Order, Outcome, Report, Verdict
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
+from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Assignment, Stop, Welcome
+from fedkeel.transport.renewal import Renewer
 from fedkeel.transport.site_client import SiteClient
 
 T = TypeVar("T")
@@ -30,6 +32,10 @@ T = TypeVar("T")
 _RETRY_SECONDS = 0.2
 _ROOM_RETRY_SECONDS = 2
 _COMPLAIN_EVERY_SECONDS = 30
+
+
+class GaveUp(Exception):
+    """The aggregator has been out of reach for longer than the site waits. The message is the last error."""
 
 
 async def collaborate(address: str, sites: Sequence[tuple[Credentials, LearnerSource]]) -> Exit:
@@ -48,19 +54,29 @@ async def collaborate(address: str, sites: Sequence[tuple[Credentials, LearnerSo
         await host.close()
 
 
-async def _live(address: str, credentials: Credentials, host: LearnerHost, source: LearnerSource) -> Exit:
-    client = SiteClient(address, credentials, source.site)
-    site = _Site(client, host, source)
+async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, terms: Terms) -> Stop:
+    """Work as one site until the run ends. Raises Rejected, Incompatible or GaveUp."""
+    client = SiteClient(renewer.address, renewer.credentials, source.site, renewer.proxy)
+    site = _Site(client, host, source, terms)
     try:
-        await first_finished(site.listen(), site.work())
-    except Rejected as error:
-        site.log.error("The aggregator at %s turned this site away: %s", address, error)
-        return Exit.RETRY
-    except Incompatible as error:
-        site.log.error("Cannot work with the aggregator at %s: %s", address, error)
-        return Exit.FATAL
+        stop = await first_finished(site.listen(), site.work(), renewer.serve(client))
     finally:
         await client.close()
+    if stop is None:
+        raise RuntimeError("only listening can come to an end")
+    return stop
+
+
+async def _live(address: str, credentials: Credentials, host: LearnerHost, source: LearnerSource) -> Exit:
+    log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
+    try:
+        await take_part(Renewer(address, source.site, credentials), host, source, Terms())
+    except Rejected as error:
+        log.error("The aggregator at %s turned this site away: %s", address, error)
+        return Exit.RETRY
+    except Incompatible as error:
+        log.error("Cannot work with the aggregator at %s: %s", address, error)
+        return Exit.FATAL
     return Exit.DONE
 
 
@@ -70,11 +86,13 @@ class _SiteLog(logging.LoggerAdapter[logging.Logger]):
 
 
 class _Site:
-    def __init__(self, client: SiteClient, host: LearnerHost, source: LearnerSource) -> None:
+    def __init__(self, client: SiteClient, host: LearnerHost, source: LearnerSource, terms: Terms) -> None:
         self.log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
         self._client = client
         self._host = host
         self._source = source
+        self._terms = terms
+        self._objection: str | None = None
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
         self._assignment = Assignment()
@@ -82,34 +100,46 @@ class _Site:
         self._answered: set[tuple[str, Order]] = set()
         """With the id of the aggregator that acknowledged each: a restarted one has forgotten."""
 
-    async def listen(self) -> None:
+    async def listen(self) -> Stop:
         """Return when the aggregator says that the run is over."""
-        while True:
-            try:
-                async for directive in self._client.join():
-                    match directive:
-                        case Welcome(index, count, seed, config, settings):
-                            self.log.info("Joined the federation")
-                            self._build = Build(
-                                source=self._source,
-                                index=index,
-                                count=count,
-                                seed=seed,
-                                config=config,
-                                settings=settings,
-                            )
-                        case Assignment():
-                            if directive.model:
-                                self._inbox.offer(directive.orders[-1].model_id, directive.model)
-                            self._assignment = Assignment(directive.orders, directive.aggregator_id)
-                            self._answered = {pair for pair in self._answered if pair[1] in directive.orders}
-                            self._changed.set()
-                        case Stop(message):
-                            self.log.info("%s", message)
-                            self._assignment = Assignment()
-                            return
-            except CallFailed as error:
-                await self._wait_to_retry(error)
+        patience, clock, reason = self._terms.patience_seconds, asyncio.get_running_loop().time, "no answer"
+        try:
+            async with asyncio.timeout(patience) as silence:
+                while True:
+                    try:
+                        async for directive in self._client.join():
+                            silence.reschedule(None)
+                            if isinstance(directive, Stop):
+                                self.log.info("%s", directive.message)
+                                self._assignment = Assignment()
+                                return directive
+                            self._hear(directive)
+                    except CallFailed as error:
+                        if patience and silence.when() is None:
+                            silence.reschedule(clock() + patience)
+                        reason = str(error)
+                        await self._wait_to_retry(error)
+        except TimeoutError:
+            raise GaveUp(reason) from None
+
+    def _hear(self, directive: Welcome | Assignment) -> None:
+        if isinstance(directive, Assignment):
+            if directive.model:
+                self._inbox.offer(directive.orders[-1].model_id, directive.model)
+            self._assignment = Assignment(directive.orders, directive.aggregator_id)
+            self._answered = {pair for pair in self._answered if pair[1] in directive.orders}
+            self._changed.set()
+            return
+        self.log.info("Joined the federation")
+        self._objection, welcome = self._terms.objection(directive), self._terms.adapt(directive)
+        self._build = Build(
+            source=self._source,
+            index=welcome.index,
+            count=welcome.count,
+            seed=welcome.seed,
+            config=welcome.config,
+            settings=welcome.settings,
+        )
 
     async def work(self) -> None:
         while True:
@@ -134,10 +164,11 @@ class _Site:
             if started.is_set():
                 # Only for the record, so it is tried once.
                 with contextlib.suppress(CallFailed):
-                    await self._client.submit(Report(order, Outcome.ABORTED))
+                    await self._client.submit(await self._terms.clear(Report(order, Outcome.ABORTED), None))
             return
         (report, tensors), assignment = outcome, self._assignment
-        receipt = await self._persist(lambda: self._client.submit(report, tensors))
+        cleared = await self._terms.clear(report, tensors)
+        receipt = await self._persist(lambda: self._client.submit(cleared, tensors))
         if report.lacks_room:
             self.log.warning("Waiting to repeat %s: %s", order, report.message)
             await asyncio.sleep(_ROOM_RETRY_SECONDS)
@@ -162,6 +193,8 @@ class _Site:
     async def _perform(
         self, build: Build, order: Order, started: asyncio.Event
     ) -> tuple[Report, Parcel | None] | None:
+        if self._objection:
+            return Report(order, Outcome.REFUSED, message=f"{WITHHELD}: {self._objection}"), None
         if not order.kind.is_known:
             return Report(
                 order, Outcome.UNKNOWN, message="this site's fedkeel is too old for it; upgrade it"
@@ -190,6 +223,7 @@ class _Site:
                 await self._wait_to_retry(error)
 
     async def _wait_to_retry(self, error: CallFailed) -> None:
-        self.log.warning("Waiting for the aggregator: %s", error)
+        if not isinstance(error, Uncertified):
+            self.log.warning("Waiting for the aggregator: %s", error)
         await asyncio.sleep(_RETRY_SECONDS)
         await self._client.wait_until_connected(_COMPLAIN_EVERY_SECONDS)

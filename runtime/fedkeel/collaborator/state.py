@@ -69,9 +69,9 @@ class SiteState:
                     self._folder.delete(name)
             self.put(_name(part, round), write)
 
-    def put(self, name: str, write: Callable[[Path], object]) -> None:
+    def put(self, name: str, write: Callable[[Path], object], *, only_if_absent: bool = False) -> None:
         try:
-            self._folder.put(name, write)
+            (self._folder.put_if_absent if only_if_absent else self._folder.put)(name, write)
         except OSError as error:
             if not is_disk_full(error):
                 raise

@@ -8,17 +8,21 @@ import ipaddress
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.credentials import Credentials, write_private
+from fedkeel.pki.identity import Identity, Purpose
+from fedkeel.pki.keys import load_private, load_public, new_key, public_part
 
+AUTHORITY_NAME = "fedkeel federation CA"
 _LIFETIME = timedelta(days=3650)
 _CLOCK_SKEW = timedelta(hours=1)
+_CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
 
 
 @dataclass(frozen=True)
@@ -30,43 +34,74 @@ class Authority:
 
     @classmethod
     def create(cls, now: datetime) -> Self:
-        key = ec.generate_private_key(ec.SECP256R1())
-        name = "fedkeel federation CA"
-        certificate = (
-            _draft(name, key, now, is_authority=True).issuer_name(_subject(name)).sign(key, hashes.SHA256())
-        )
-        return cls(certificate.public_bytes(serialization.Encoding.PEM), _pem(key))
+        key, name = new_key(), _subject(AUTHORITY_NAME)
+        draft = _draft(name, public_part(key), now, now + _LIFETIME, is_authority=True).issuer_name(name)
+        certificate = draft.sign(load_private(key), hashes.SHA256())
+        return cls(certificate.public_bytes(serialization.Encoding.PEM), key)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls((folder / "tls.crt").read_bytes(), (folder / "tls.key").read_bytes())
+
+    def write(self, folder: Path) -> None:
+        """The certificate comes last, so where it exists the key does too."""
+        write_private(folder / "tls.key", self.key)
+        write_private(folder / "tls.crt", self.certificate)
 
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.certificate).hexdigest()
 
     def issue_client(self, name: str, now: datetime) -> Credentials:
-        return self._issue(name, now, [x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])])
+        return self._issue(name, now, _LIFETIME, [_CLIENT])
 
-    def issue_server(self, hosts: Iterable[str], now: datetime) -> Credentials:
+    def issue_server(
+        self, hosts: Iterable[str], now: datetime, lifetime: timedelta = _LIFETIME
+    ) -> Credentials:
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-        return self._issue("fedkeel:aggregator", now, [usage, x509.SubjectAlternativeName(map(_host, hosts))])
+        return self._issue(
+            "fedkeel:aggregator", now, lifetime, [usage, x509.SubjectAlternativeName(map(_host, hosts))]
+        )
 
-    def _issue(self, name: str, now: datetime, extensions: list[x509.ExtensionType]) -> Credentials:
-        signer = serialization.load_pem_private_key(self.key, password=None)
-        if not isinstance(signer, ec.EllipticCurvePrivateKey):
-            raise ValueError("the federation's CA key is not an elliptic-curve key")
-        key = ec.generate_private_key(ec.SECP256R1())
-        issuer = x509.load_pem_x509_certificate(self.certificate).subject
-        draft = _draft(name, key, now, is_authority=False).issuer_name(issuer)
+    def certify(self, identity: Identity, now: datetime) -> bytes:
+        # An invite passes the handshake for longer, or its holder could not be told that it has expired.
+        until = now + _LIFETIME if identity.purpose is Purpose.INVITE else identity.expires_at
+        return self._sign(identity.subject(), identity.public_key, now, until, [_CLIENT])
+
+    def _issue(
+        self, name: str, now: datetime, lifetime: timedelta, extensions: list[x509.ExtensionType]
+    ) -> Credentials:
+        key = new_key()
+        certificate = self._sign(_subject(name), public_part(key), now, now + lifetime, extensions)
+        return Credentials(self.certificate, certificate, key)
+
+    def _sign(
+        self,
+        subject: x509.Name,
+        key: bytes,
+        now: datetime,
+        until: datetime,
+        extensions: list[x509.ExtensionType],
+    ) -> bytes:
+        signer, issuer = load_private(self.key), x509.load_pem_x509_certificate(self.certificate).subject
+        draft = _draft(subject, key, now, until, is_authority=False).issuer_name(issuer)
         for extension in (
             *extensions,
             x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
         ):
             draft = draft.add_extension(extension, critical=False)
-        certificate = draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
-        return Credentials(self.certificate, certificate, _pem(key))
+        return draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
+def hosts_in(certificate: bytes) -> list[str]:
+    extensions = x509.load_pem_x509_certificate(certificate).extensions
+    return [str(name.value) for name in extensions.get_extension_for_class(x509.SubjectAlternativeName).value]
 
 
 def _draft(
-    name: str, key: ec.EllipticCurvePrivateKey, now: datetime, *, is_authority: bool
+    subject: x509.Name, public_key: bytes, now: datetime, until: datetime, *, is_authority: bool
 ) -> x509.CertificateBuilder:
+    key = load_public(public_key)
     usage = x509.KeyUsage(
         digital_signature=True,
         key_cert_sign=is_authority,
@@ -80,14 +115,14 @@ def _draft(
     )
     return (
         x509.CertificateBuilder()
-        .subject_name(_subject(name))
-        .public_key(key.public_key())
+        .subject_name(subject)
+        .public_key(key)
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _CLOCK_SKEW)
-        .not_valid_after(now + _LIFETIME)
+        .not_valid_after(until)
         .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
         .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )
 
 
@@ -100,9 +135,3 @@ def _host(host: str) -> x509.GeneralName:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
         return x509.DNSName(host)
-
-
-def _pem(key: ec.EllipticCurvePrivateKey) -> bytes:
-    return key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )

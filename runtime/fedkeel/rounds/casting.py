@@ -18,7 +18,8 @@ def cast(spec: FederationSpec, members: Mapping[str, Member], round: int) -> dic
             hand = deck[top : top + share(group.fraction, len(deck))]
             tasks |= {site: set(group.tasks) for site in hand}
             top += len(hand)
-    if (fraction := spec.participation.sample_fraction) < 1:
+    # Under Central privacy the sample has to be secret, so it is drawn apart.
+    if (fraction := spec.participation.sample_fraction) < 1 and not spec.central_privacy:
         deck = _shuffled((site for site in tasks if "Train" in tasks[site]), f"{spec.seed}/{round}/sample")
         for site in deck[share(fraction, len(deck)) :]:
             tasks[site].remove("Train")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fedkeel.rounds import budget
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.tasks import Kind, Report
 from fedkeel.spec.schema import FederationSpec
@@ -20,6 +21,16 @@ def success(spec: FederationSpec, progress: Progress) -> Ending | None:
         return None
     if progress.round >= spec.rounds:
         return Ending(True, "RoundsCompleted", f"Completed {_count(progress.round, 'round')}")
+    if spec.privacy and budget.is_spent(spec, progress):
+        limit = f"spec.privacy.maxEpsilon, {spec.privacy.max_epsilon:g}"
+        if not progress.round:
+            advice = "raise it or noiseMultiplier, in a new run"
+            return Ending(False, "PrivacyBudgetTooSmall", f"Even one round would pass {limit}; {advice}")
+        done = f"Stopped after {_count(progress.round, 'round')}"
+        spent = budget.spent_epsilon(spec, progress)
+        return Ending(
+            True, "PrivacyBudgetSpent", f"{done} (epsilon is {spent:.4g}, and another would pass {limit})"
+        )
     best, patience = progress.best, spec.evaluation.patience
     if best and patience and progress.scores_since_best >= patience:
         why = f"{best.metric} has not improved since round {best.round}"

@@ -23,14 +23,15 @@ carries on as if nothing had happened. Updates are released in the order of site
 order of arrival cannot reach the model.
 """
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 
 from fedkeel.aggregation.round import Round
+from fedkeel.rounds import budget
 from fedkeel.rounds.endings import Ending, failure, success
 from fedkeel.rounds.epilogue import Epilogue, Serve, epilogue, is_over
 from fedkeel.rounds.notes import Notes
-from fedkeel.rounds.orders import Planner
+from fedkeel.rounds.orders import Planner, Sampler
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import weighted_means, with_scores
 from fedkeel.rounds.step import Step
@@ -86,11 +87,13 @@ class RoundMachine:
         progress: Progress | None = None,
         model_id: str = "",
         present: Set[str] = frozenset(),
+        sample: Sampler | None = None,
     ) -> None:
+        self._sample = sample
         self._present = present
         self._spec = spec
         self._members = members(spec)
-        self._first_site = next(iter(self._members))
+        self._first_site = self._for_model_0(self._members)
         self._scorers = sum("Evaluate" in member.entry.tasks for member in self._members.values())
         self._started_at = now
         self._counted: dict[tuple[str, Kind], Order] = {}
@@ -156,7 +159,7 @@ class RoundMachine:
         if self.progress is not None:
             self._step.deadlines_passed += 1
         elif self._step.open and self._present and self._first_site not in self._present:
-            self._first_site = min(self._present)
+            self._first_site = self._for_model_0(self._present)
             self._step = self._open_step()
         return self.advance()
 
@@ -195,6 +198,8 @@ class RoundMachine:
         for site, result in tuned.items():
             sites[site]["locallyTuned"] = result
         before = self.progress and self._with_scores(self.progress)
+        if before:
+            before = before.model_copy(update={"privacy_spent": budget.after_round(self._spec, before)})
         line = HistoryLine(
             round=before.round + 1 if before else 0,
             train=weighted_means(trained.values()),
@@ -202,6 +207,7 @@ class RoundMachine:
             sites=sites,
             bytes_up=self._step.bytes_up,
             seconds=round(now - self._started_at, 6),
+            epsilon=budget.spent_epsilon(self._spec, before),
             note=note,
         )
         # A commit cannot record its own duration, so that counts towards the next round.
@@ -238,7 +244,10 @@ class RoundMachine:
             first = {self._first_site: [Order(Kind.INITIALIZE, 0, model_id=self._model_id)]}
             return Step({} if spec.initial_model and not self._model_id else first, spec)
         self.ending = self.ending or success(spec, self.progress)
-        return Planner(spec, self._members, self.progress, self._model_id).next_step()
+        return Planner(spec, self._members, self.progress, self._model_id).next_step(self._sample)
+
+    def _for_model_0(self, sites: Iterable[str]) -> str:
+        return min(sites, key=lambda site: (bool(self._members[site].entry.external), site))
 
     def _may_stop_early(self) -> bool:
         progress, patience = self.progress, self._spec.evaluation.patience
@@ -249,6 +258,9 @@ class RoundMachine:
     def _failure(self, kind: Kind) -> Ending | None:
         # The few that a group deals out to score may all fail while others would not.
         if kind is Kind.EVALUATE and self._step.asked(kind) < self._scorers:
+            return None
+        # Failing, and so drawing again, would make some samples likelier than is accounted for.
+        if kind is Kind.TRAIN and self._spec.central_privacy and self._spec.participation.sample_fraction < 1:
             return None
         failures = self._step.failures_if_hopeless(kind)
         return (
@@ -268,7 +280,7 @@ class RoundMachine:
         self._cut_off |= {site: number for site in trained if trained[site].outcome is Outcome.LATE}
         weights = {site: report.weight for site, report in sorted(trained.items()) if report.weight > 0}
         metrics = {site: trained[site].metrics for site in weights}
-        return [Combine(Round(number, self.progress.step, weights, metrics))]
+        return [Combine(Round(number, self.progress.step, weights, metrics, self._step.expected_updates))]
 
     def _continue(self, steps: Epilogue, model_id: str = "") -> list[Effect]:
         try:

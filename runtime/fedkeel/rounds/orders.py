@@ -1,15 +1,20 @@
 """The tasks that follow a commit."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from fedkeel.aggregation.schedules import scheduled_rate
+from fedkeel.rounds import budget
 from fedkeel.rounds.casting import cast, reserves
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.step import Step
 from fedkeel.rounds.tasks import Kind, Order, task_seed
 from fedkeel.spec.members import Member
 from fedkeel.spec.schema import FederationSpec
+
+Sampler = Callable[[Collection[str], float], set[str]]
+"""Draws each of these sites with this chance."""
 
 
 @dataclass(frozen=True)
@@ -19,15 +24,27 @@ class Planner:
     progress: Progress
     model_id: str
 
-    def next_step(self) -> Step:
-        newest, trains = self.progress.round, self.progress.round < self.spec.rounds
+    @cached_property
+    def _last_round(self) -> int:
+        return budget.last_round(self.spec, self.progress)
+
+    def next_step(self, sample: Sampler | None) -> Step:
+        newest, trains = self.progress.round, self.progress.round < self._last_round
         orders: dict[str, list[Order]] = {site: [] for site in self.members}
         roles = cast(self.spec, self.members, newest + 1)
+        drawn = {site for site, tasks in roles.items() if "Train" in tasks and trains}
+        expected = len(drawn) * (rate := self.spec.participation.sample_fraction)
+        if is_private := self.spec.central_privacy is not None:
+            if sample is None:
+                raise RuntimeError("Central privacy needs a secret way to sample")
+            drawn = sample(drawn, rate)
         for site, tasks in roles.items():
             if "Evaluate" in tasks and not self.progress.scored and self._is_scored(newest):
                 orders[site].append(self.order(site, Kind.EVALUATE, newest))
-            if "Train" in tasks and trains:
+            if site in drawn:
                 orders[site].append(self._training(site, tasks))
+        if is_private:
+            return Step(orders, self.spec, expected_updates=expected)
         idle = reserves(self.spec, self.members, newest + 1) if trains else []
         return Step(orders, self.spec, {site: self._training(site, roles[site]) for site in idle})
 
@@ -52,4 +69,4 @@ class Planner:
         )
 
     def _is_scored(self, round: int) -> bool:
-        return round % self.spec.evaluation.every_rounds == 0 or round >= self.spec.rounds
+        return round % self.spec.evaluation.every_rounds == 0 or round >= self._last_round

@@ -24,6 +24,8 @@ class Progress(Record):
     """By the site that scored, then by the model's owner. Only a run's last commit has it."""
     state_rounds: dict[str, int] = {}
     """By site, the last round whose saved state counts."""
+    privacy_spent: list[tuple[float, int]] | None = None
+    """Sampling rates, each with the number of rounds that were made known at it."""
 
     @property
     def round(self) -> int:

@@ -17,7 +17,10 @@ class Step:
         orders: Mapping[str, Sequence[Order]],
         spec: FederationSpec,
         reserves: Mapping[str, Order] | None = None,
+        expected_updates: float = 0,
     ) -> None:
+        self.expected_updates = expected_updates
+        """Under Central privacy, the mean size of the sample."""
         self._spec = spec
         self._reserves = dict(reserves or {})
         self.open = {site: list(wanted) for site, wanted in orders.items() if wanted}

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 DISK_FULL = "DiskFull"
+WITHHELD = "SiteRefused"
+"""Starts the message of a site that will not do what it is asked."""
 
 
 class Kind(StrEnum):
@@ -17,6 +19,8 @@ class Kind(StrEnum):
     SAVE = "saveModel"
     SUBMIT = "submitModel"
     CROSS = "crossSite"
+    KEEP = "keepModel"
+    """An external site saves the run's last or best model."""
 
     @classmethod
     def _missing_(cls, value: object) -> "Kind":
@@ -101,6 +105,8 @@ class Order:
                 return f"training in round {self.round}"
             case Kind.SAVE:
                 return "saving its own model"
+            case Kind.KEEP:
+                return "saving the run's models"
             case Kind.SUBMIT:
                 return "submitting its best model"
             case Kind.CROSS:

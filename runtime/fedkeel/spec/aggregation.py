@@ -120,7 +120,10 @@ class Aggregation(Section):
     )
     buffers: Literal["Combine", "Frozen"] = Field(
         "Combine",
-        description="Whether buffers, such as BatchNorm's statistics, are combined or stay as in model 0.",
+        description="Whether buffers, such as BatchNorm's statistics, are combined or stay as in model 0. "
+        "Default: Combine, and under privacy Frozen.",
+        # The API server must not fill this in, because it cannot make a default depend on another field.
+        json_schema_extra={"default": None},
     )
     optimizer: Optimizer = Field(Optimizer(), description="How the model moves towards the combination.")
 

@@ -2,9 +2,9 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -12,6 +12,8 @@ from fedkeel import limits
 from fedkeel.spec.documents import DocumentError, read_documents
 from fedkeel.spec.fields import PATTERN_HINTS, Section
 from fedkeel.spec.schema import API_VERSION, KIND, Federation
+
+S = TypeVar("S", bound=Section)
 
 _PROBLEMS_SHOWN = 50
 
@@ -22,9 +24,13 @@ class ManifestError(Exception):
 
 def load_federation(path: Path) -> Federation:
     """Read the one Federation in a file; documents of other kinds are passed over."""
+    return load(path, lambda documents: parse_federation(_choose(documents)))
+
+
+def load(path: Path, parse: Callable[[list[Any]], S]) -> S:
     try:
         with path.open("rb") as file:
-            return parse_federation(_choose(read_documents(file.read(limits.MAX_MANIFEST_BYTES + 1))))
+            return parse(read_documents(file.read(limits.MAX_MANIFEST_BYTES + 1)))
     except IsADirectoryError:
         raise ManifestError(f"{path}: it is a folder; name the manifest in it") from None
     except OSError as error:
@@ -33,14 +39,18 @@ def load_federation(path: Path) -> Federation:
         raise ManifestError("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
 
 
-def parse_federation(document: Mapping[str, Any]) -> Federation:
+def validated(root: type[S], document: object) -> S:
     try:
-        federation = Federation.model_validate(document)
+        return root.model_validate(document)
     except ValidationError as error:
-        lines = [f"{_path(p['loc']):.300}: {_explain(p)}" for p in error.errors()[:_PROBLEMS_SHOWN]]
+        lines = [f"{_path(p['loc']):.300}: {_explain(p, root)}" for p in error.errors()[:_PROBLEMS_SHOWN]]
         if (more := error.error_count() - len(lines)) > 0:
             lines.append(f"and {more} more")
-        raise ManifestError("\n".join(lines)) from None
+        raise ManifestError("\n".join(line.removeprefix(": ") for line in lines)) from None
+
+
+def parse_federation(document: Mapping[str, Any]) -> Federation:
+    federation = validated(Federation, document)
     # This is the form in which the aggregator reads it, and in which the sites are sent their config.
     if (size := len(federation.to_json().encode())) > limits.MAX_MANIFEST_BYTES:
         raise ManifestError(
@@ -68,14 +78,14 @@ def _path(location: tuple[int | str, ...]) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
+def _explain(problem: Mapping[str, Any], root: type[Section]) -> str:
     got = f"got {json.dumps(problem['input'], default=str):.80}"
     match problem["type"]:
         case "missing":
             return "is required"
         case "extra_forbidden":
             *parents, name = problem["loc"]
-            known = _field_names(parents)
+            known = _field_names(root, parents)
             near = difflib.get_close_matches(name, known, n=1)
             return "unknown field; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}")
         case "value_error":
@@ -90,8 +100,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
             return f"{problem['msg'].replace('Input should be', 'expected')}; {got}"
 
 
-def _field_names(location: list[int | str]) -> list[str]:
-    section: Any = Federation
+def _field_names(root: type[Section], location: list[int | str]) -> list[str]:
+    section: Any = root
     for part in location:
         if isinstance(part, str):
             kind = next(field.annotation for field in section.model_fields.values() if field.alias == part)

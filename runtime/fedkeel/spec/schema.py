@@ -1,7 +1,7 @@
 """The Federation resource. Descriptions here are what `kubectl explain` shows."""
 
 from collections import Counter
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -9,6 +9,7 @@ from fedkeel import limits
 from fedkeel.spec.aggregation import Aggregation, Schedule
 from fedkeel.spec.compression import Compression
 from fedkeel.spec.fields import (
+    ADDRESS_PATTERN,
     LABEL_PATTERN,
     SUBDOMAIN_PATTERN,
     Entrypoint,
@@ -18,8 +19,10 @@ from fedkeel.spec.fields import (
     ObjectName,
     Section,
     cel,
+    unchanged,
 )
 from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, Tasks, check_head_count
+from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
 from fedkeel.spec.storage import InitialModel, StateStorage, Storage
 
 GROUP = "fedkeel.io"
@@ -40,6 +43,8 @@ _NO_RATE = "a schedule needs a learningRate to start from"
 _NO_MATRIX = (
     f"crossSite needs a site that evaluates, and at most {limits.MAX_CROSS_SITES} sites; or remove it"
 )
+_ONLY_EXTERNAL = "credentialGeneration is only for a site with external: true; remove it"
+_DEFAULT_CERTIFICATE_SECONDS = 86_400
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 
 
@@ -98,7 +103,8 @@ class LearnerSpec(Section):
 class Collaborator(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
-            (f"!has(self.replicas) || size(self.name) <= {_MAX_REPLICATED_NAME_CHARS}", _NAME_TOO_LONG)
+            (f"!has(self.replicas) || size(self.name) <= {_MAX_REPLICATED_NAME_CHARS}", _NAME_TOO_LONG),
+            ("!has(self.credentialGeneration) || (has(self.external) && self.external)", _ONLY_EXTERNAL),
         )
     )
 
@@ -113,6 +119,23 @@ class Collaborator(Section):
     tasks: Tasks = Field(["Train", "Evaluate"], description="What the site may be asked to do.")
     config: Annotated[FreeForm, Frozen()] = Field({}, description="Overlaid, key by key, on learner.config.")
     pod_template: FreeForm = Field({}, description="Merged into this site's pod, after learner.podTemplate.")
+    external: bool | None = Field(
+        None, description="Whether the site runs elsewhere, and joins with an invite. Default: false."
+    )
+    credential_generation: int | None = Field(
+        None, ge=1, le=2**31 - 1, description="Raising it revokes the site's invite and keys. Default: 1."
+    )
+
+    @property
+    def generation(self) -> int:
+        """The one that the site's certificates have to name. It is 0 for a site that is not external."""
+        return self.credential_generation or 1 if self.external else 0
+
+    @model_validator(mode="after")
+    def _revoke_only_outside(self) -> Self:
+        if self.credential_generation and not self.external:
+            raise ValueError(_ONLY_EXTERNAL)
+        return self
 
     @model_validator(mode="after")
     def _leave_room_for_the_index(self) -> Self:
@@ -152,6 +175,13 @@ class Evaluation(Section):
     )
 
 
+class Service(Section):
+    type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = Field(
+        "LoadBalancer", description="ClusterIP is for a gateway of your own that passes TLS through."
+    )
+    annotations: dict[str, str] = Field({}, description="For the Service, such as a cloud's settings.")
+
+
 class AggregatorSpec(Section):
     image: Image = Field(
         "",
@@ -160,12 +190,36 @@ class AggregatorSpec(Section):
     pod_template: FreeForm = Field(
         {}, description="Merged into the aggregator's pod. The container is named aggregator."
     )
+    service: Service | None = Field(
+        None, description="A second Service, through which external sites come in. It has no metrics port."
+    )
+    external_address: str | None = Field(
+        None, pattern=ADDRESS_PATTERN, max_length=259, description="The HOST:PORT that external sites dial."
+    )
+    certificate_seconds: int | None = Field(
+        None,
+        ge=4,
+        le=7 * 86_400,
+        description="How long certificates last before they are renewed. Default with external sites: a day.",
+    )
+
+
+def _same_aggregation() -> str:
+    """Earlier CRDs filled in `buffers`, so leaving it out has to equal its default."""
+
+    def buffers(spec: str) -> str:
+        default = f"(has({spec}.privacy) ? 'Frozen' : 'Combine')"
+        return f"(has({spec}.aggregation.buffers) ? {spec}.aggregation.buffers : {default})"
+
+    others = (f"aggregation.{f.alias}" for name, f in Aggregation.model_fields.items() if name != "buffers")
+    return " && ".join([*map(unchanged, others), f"{buffers('self')} == {buffers('oldSelf')}"])
 
 
 class FederationSpec(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
             *HEAD_COUNT_RULES,
+            *PRIVACY_RULES,
             (
                 "!self.evaluation.crossSite || (self.collaborators.exists(c, 'Evaluate' in c.tasks)"
                 f" && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
@@ -207,7 +261,7 @@ class FederationSpec(Section):
     initial_model: Annotated[InitialModel | None, Frozen()] = Field(
         None, description="Where model 0's values come from. Default: the first site's initial_model()."
     )
-    aggregation: Annotated[Aggregation, Frozen()] = Field(
+    aggregation: Annotated[Aggregation, Frozen(rule=_same_aggregation())] = Field(
         Aggregation(), description="How updates become the next model."
     )
     compression: Annotated[Compression, Frozen()] = Field(Compression(), description="How tensors travel.")
@@ -215,6 +269,9 @@ class FederationSpec(Section):
         Participation(), description="Who works in a round, and when it closes."
     )
     evaluation: Evaluation = Field(Evaluation(), description="How models are scored.")
+    privacy: Annotated[Privacy | None, Frozen()] = Field(
+        None, description="Differential privacy at the level of a site."
+    )
     storage: Storage = Field(Storage(), description="Where the results are. They outlive the Federation.")
     aggregator: AggregatorSpec = Field(AggregatorSpec(), description="The aggregator's pod.")
     suspend: bool = Field(
@@ -241,12 +298,40 @@ class FederationSpec(Section):
             or self.evaluation.cross_site
             or learner.local_tensors
             or learner.optimizer_state == "ContinueLocal"
+            or (self.privacy and self.privacy.mode == "Local")
         )
         return learner.state_storage or (StateStorage() if keeps_state else None)
 
     @property
     def site_count(self) -> int:
         return sum(entry.replicas or 1 for entry in self.collaborators)
+
+    @property
+    def certificate_seconds(self) -> int | None:
+        """None if certificates are not renewed, which the images of earlier releases cannot do."""
+        has_outsiders = any(entry.external for entry in self.collaborators)
+        return self.aggregator.certificate_seconds or (
+            _DEFAULT_CERTIFICATE_SECONDS if has_outsiders else None
+        )
+
+    @property
+    def central_privacy(self) -> Privacy | None:
+        return self.privacy if self.privacy and self.privacy.mode == "Central" else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _freeze_buffers_under_privacy(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("privacy") is None:
+            return data
+        aggregation = {} if data.get("aggregation") is None else data["aggregation"]
+        if not isinstance(aggregation, dict) or aggregation.get("buffers") is not None:
+            return data
+        return data | {"aggregation": aggregation | {"buffers": "Frozen"}}
+
+    @model_validator(mode="after")
+    def _keep_epsilon_true(self) -> Self:
+        check_privacy(self)
+        return self
 
     @model_validator(mode="after")
     def _have_sites_enough(self) -> Self:

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 
 from fedkeel.spec.compression import Compression
 from fedkeel.spec.fields import Section
+from fedkeel.spec.privacy import Privacy
 from fedkeel.spec.schema import BestRule, FederationSpec, OptimizerState
 
 
@@ -15,6 +16,8 @@ class SiteSettings(Section):
     locally_tuned: bool = False
     cross_site: bool = False
     best: BestRule | None = None
+    privacy: Privacy | None = None
+    """Only if it is Local."""
 
     @classmethod
     def of(cls, spec: FederationSpec) -> "SiteSettings":
@@ -26,6 +29,7 @@ class SiteSettings(Section):
             locally_tuned=evaluation.locally_tuned,
             cross_site=evaluation.cross_site,
             best=evaluation.best if evaluation.cross_site else None,
+            privacy=None if spec.central_privacy else spec.privacy,
         )
 
     @classmethod

@@ -20,7 +20,7 @@ class Record(BaseModel):
 
 
 ScoredTask = Literal["train", "evaluate", "locallyTuned"]
-RecordedTask = ScoredTask | Literal["saveModel", "submitModel"]
+RecordedTask = ScoredTask | Literal["saveModel", "submitModel", "keepModel"]
 
 GLOBAL_BEST = "global:best"
 GLOBAL_LAST = "global:last"
@@ -49,6 +49,7 @@ class HistoryLine(Record):
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0
+    epsilon: float | None = None
     note: str | None = None
 
     def means(self, task: ScoredTask) -> dict[str, float]:

@@ -46,6 +46,7 @@ class RunStatus(Record):
     """The median of the last few."""
     metrics: Metrics
     best: Best | None = None
+    epsilon: float | None = None
     collaborators: Collaborators
     tracebacks: dict[str, str] = {}
     """By site, for the listed sites that have a problem; and that of a custom rule."""

@@ -17,6 +17,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fedkeel.privacy.accountant import with_rounds
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
@@ -197,6 +198,12 @@ class CommitLog:
             warnings.append(f"the best model is damaged ({error}); it is chosen again from here on")
             head = head.model_copy(
                 update={"best_model": None, "progress": head.progress.model_copy(update={"best": None})}
+            )
+        if spec.privacy and (forgotten := sum(n > number for n in damage)):
+            # The rounds that are done again have been made known already, at a rate that is lost with them.
+            spent = with_rounds(head.progress.privacy_spent or (), 1.0, forgotten)
+            head = head.model_copy(
+                update={"progress": head.progress.model_copy(update={"privacy_spent": spent})}
             )
         self._head = head
         self._fallback = next((r for r in reversed(records) if r.model.round < head.model.round), None)

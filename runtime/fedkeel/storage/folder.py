@@ -38,8 +38,11 @@ class Folder:
     def put(self, name: str, write: Callable[[Path], object]) -> None:
         self._place(name, write, Path.replace)
 
+    def put_if_absent(self, name: str, write: Callable[[Path], object]) -> None:
+        self._place(name, write, _link_if_absent)
+
     def create(self, name: str, content: bytes) -> None:
-        self._place(name, lambda draft: draft.write_bytes(content), _link_if_absent)
+        self.put_if_absent(name, lambda draft: draft.write_bytes(content))
 
     def delete(self, name: str) -> None:
         # Earlier releases made their drafts in folders.

@@ -1,11 +1,13 @@
 """mTLS channels and servers. There is no way to make one without certificates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 
 from fedkeel.pki.credentials import Credentials
+from fedkeel.transport.proxies import Proxy
 
 _COMMON_OPTIONS = [
     # Pings keep a proxy from dropping a connection during a long task, and find a dead peer.
@@ -49,6 +51,10 @@ class CallFailed(Exception):
     """Trying again may work."""
 
 
+class Uncertified(CallFailed):
+    """Trying again may work with a new work certificate."""
+
+
 class Rejected(Exception):
     """The aggregator does not accept this caller, or a newer copy of it has joined."""
 
@@ -60,6 +66,7 @@ class Incompatible(Exception):
 _MEANINGS: dict[grpc.StatusCode, type[Exception]] = {
     grpc.StatusCode.PERMISSION_DENIED: Rejected,
     grpc.StatusCode.ABORTED: Rejected,
+    grpc.StatusCode.UNAUTHENTICATED: Uncertified,
     grpc.StatusCode.UNIMPLEMENTED: Incompatible,
 }
 
@@ -72,17 +79,46 @@ def translated_errors() -> Iterator[None]:
         raise _MEANINGS.get(error.code(), CallFailed)(error.details() or error.code().name) from None
 
 
-def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = None) -> grpc.aio.Channel:
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
-    return grpc.aio.secure_channel(address, tls, _CLIENT_OPTIONS)
+    if proxy is None:
+        return grpc.aio.secure_channel(address, tls, _CLIENT_OPTIONS)
+    # gRPC's own option takes a URL, which it may log, and in which some releases cannot read every password.
+    options = [
+        ("grpc.http_connect_server", address),
+        ("grpc.default_authority", address),
+        ("grpc.ssl_target_name_override", address.rpartition(":")[0]),
+    ]
+    if proxy.authorization:
+        options.append(("grpc.http_connect_headers", f"Proxy-Authorization:{proxy.authorization}"))
+    return grpc.aio.secure_channel(proxy.address, tls, [*_CLIENT_OPTIONS, *options])
 
 
-def bind_server(address: str, credentials: Credentials) -> tuple[grpc.aio.Server, int]:
-    """Return a server that is not started yet, and its port."""
+def bind_server(
+    address: str, credentials: Credentials | Callable[[], Credentials]
+) -> tuple[grpc.aio.Server, int]:
+    """Return a server that is not started yet, and its port. A function is asked at every handshake."""
     server = grpc.aio.server(options=_SERVER_OPTIONS)
-    tls = grpc.ssl_server_credentials(
-        [(credentials.key, credentials.certificate)], credentials.authority, require_client_auth=True
-    )
+    current = credentials if callable(credentials) else lambda: credentials
+    served = current()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(served.key, served.certificate)], served.authority)
+
+    def changed() -> Any:
+        """None keeps the last one, which gRPC's type stubs do not know."""
+        nonlocal served
+        before, served = served, current()
+        return None if served is before else configuration()
+
+    if callable(credentials):
+        tls = grpc.dynamic_ssl_server_credentials(
+            configuration(), changed, require_client_authentication=True
+        )
+    else:
+        tls = grpc.ssl_server_credentials(
+            [(served.key, served.certificate)], served.authority, require_client_auth=True
+        )
     try:
         return server, server.add_secure_port(address, tls)
     except RuntimeError:

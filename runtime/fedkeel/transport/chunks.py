@@ -4,7 +4,7 @@ A chunk's data is framed by hand and put first, which saves protobuf's two copie
 valid Chunk message, and any other encoding of one is read too.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -40,20 +40,25 @@ class Parcel:
     openings: tuple[bytes, ...] = (b"",)
     """The serialized fields of the chunks that come before the data."""
     payloads: tuple[Bytes, ...] = ()
+    names: Collection[str] = ()
 
     @classmethod
     def of(cls, tensors: Sequence[Encoded]) -> Self:
-        payloads = tuple(tensor.payload for tensor in tensors)
+        payloads, names = tuple(t.payload for t in tensors), [t.envelope.info.name for t in tensors]
         if any(sizes := [len(t.payload) * (DELTA in t.envelope.key.tags) for t in tensors]):
-            return cls((pb.Chunk(tensor_count=len(sizes), delta_bytes=sizes).SerializeToString(),), payloads)
-        return cls(_openings([_write_header(tensor.envelope) for tensor in tensors]), payloads)
+            return cls(
+                (pb.Chunk(tensor_count=len(sizes), delta_bytes=sizes).SerializeToString(),), payloads, names
+            )
+        return cls(_openings([_write_header(tensor.envelope) for tensor in tensors]), payloads, names)
 
     @classmethod
     def of_model(cls, layout: Layout, buffer: Bytes, key: TensorKey) -> Self:
         """The same bytes as `of` gives for lossless tensors with keys like this one, at less cost."""
         codec, runs = TensorCodec(), layout.fused.views(buffer)
         encoded = (codec.compress(key._replace(name=i.name), i, runs[i.name]) for i in layout.fused)
-        return cls(_usual_openings(layout, key.tags), tuple(tensor.payload for tensor in encoded))
+        return cls(
+            _usual_openings(layout, key.tags), tuple(tensor.payload for tensor in encoded), layout.offsets
+        )
 
     def fits_one_chunk(self, max_bytes: int | None = None) -> bool:
         nbytes = sum(aligned(len(payload)) for payload in self.payloads)

@@ -51,10 +51,12 @@ class Assignment(_message.Message):
     def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., aggregator_id: _Optional[str] = ...) -> None: ...
 
 class Stop(_message.Message):
-    __slots__ = ("message",)
+    __slots__ = ("message", "failed")
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
     message: str
-    def __init__(self, message: _Optional[str] = ...) -> None: ...
+    failed: bool
+    def __init__(self, message: _Optional[str] = ..., failed: bool = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned")
@@ -172,6 +174,30 @@ class Receipt(_message.Message):
     refusal: str
     stays_open: bool
     def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., aggregator_id: _Optional[str] = ..., refusal: _Optional[str] = ..., stays_open: bool = ...) -> None: ...
+
+class RenewRequest(_message.Message):
+    __slots__ = ("speaks", "work_key", "renewal_key", "check_only")
+    SPEAKS_FIELD_NUMBER: _ClassVar[int]
+    WORK_KEY_FIELD_NUMBER: _ClassVar[int]
+    RENEWAL_KEY_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    speaks: JoinRequest
+    work_key: bytes
+    renewal_key: bytes
+    check_only: bool
+    def __init__(self, speaks: _Optional[_Union[JoinRequest, _Mapping]] = ..., work_key: _Optional[bytes] = ..., renewal_key: _Optional[bytes] = ..., check_only: bool = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("work_certificate", "work_seconds", "renewal_certificate", "welcome")
+    WORK_CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    WORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RENEWAL_CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    work_certificate: bytes
+    work_seconds: int
+    renewal_certificate: bytes
+    welcome: Welcome
+    def __init__(self, work_certificate: _Optional[bytes] = ..., work_seconds: _Optional[int] = ..., renewal_certificate: _Optional[bytes] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
 
 class BeatRequest(_message.Message):
     __slots__ = ()

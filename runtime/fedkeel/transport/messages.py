@@ -12,9 +12,10 @@ from fedkeel.transport.framing import frame, unframe
 PROTOCOL_VERSION = 1
 BEAT = "beat"
 PUSH = "push"
+RENEW = "renew"
 BEAT_SECONDS = 8
 SILENCE_SECONDS = 25
-FEATURES = (str(Kind.CONFIGURE), BEAT, PUSH, *SiteSettings.known_features())
+FEATURES = (str(Kind.CONFIGURE), BEAT, PUSH, RENEW, *SiteSettings.known_features())
 AGGREGATOR_SERVICE = "fedkeel.v1.Aggregator"
 CONTROL_SERVICE = "fedkeel.v1.Control"
 SITE_HEADER = "fedkeel-site"
@@ -53,6 +54,7 @@ class Assignment:
 @dataclass(frozen=True)
 class Stop:
     message: str
+    failed: bool = False
 
 
 Directive = Welcome | Assignment | Stop
@@ -68,19 +70,13 @@ class Receipt:
 
 def write_directive(directive: Directive) -> bytes:
     match directive:
-        case Welcome(index, count, seed, config, settings, unasked):
-            # In this form a config is no longer than its manifest, so it fits in a message.
-            text = json.dumps(config, ensure_ascii=False, separators=(",", ":"))
-            welcome = pb.Welcome(
-                index=index, count=count, seed=seed, config_json=text, max_unasked_bytes=unasked
-            )
-            welcome.settings_json = settings.model_dump_json(by_alias=True, exclude_defaults=True)
-            return pb.Directive(welcome=welcome).SerializeToString()
+        case Welcome():
+            return pb.Directive(welcome=write_welcome(directive)).SerializeToString()
         case Assignment(orders, aggregator_id, model):
             assignment = pb.Assignment(orders=map(_write_order, orders), aggregator_id=aggregator_id)
             return frame([model], pb.Directive(assignment=assignment).SerializeToString())
-        case Stop(message):
-            return pb.Directive(stop=pb.Stop(message=message)).SerializeToString()
+        case Stop(message, failed):
+            return pb.Directive(stop=pb.Stop(message=message, failed=failed)).SerializeToString()
 
 
 def read_directive(content: bytes) -> Directive:
@@ -88,17 +84,40 @@ def read_directive(content: bytes) -> Directive:
     message = pb.Directive.FromString(other_fields)
     match message.WhichOneof("kind"):
         case "welcome":
-            welcome = message.welcome
-            settings = SiteSettings.model_validate_json(welcome.settings_json or "{}")
-            config = json.loads(welcome.config_json)
-            unasked = welcome.max_unasked_bytes if welcome.HasField("max_unasked_bytes") else None
-            return Welcome(welcome.index, welcome.count, welcome.seed, config, settings, unasked)
+            return read_welcome(message.welcome)
         case "assignment":
             orders = tuple(map(_read_order, message.assignment.orders))
             return Assignment(orders, message.assignment.aggregator_id, message.model or model)
         case "stop":
-            return Stop(message.stop.message)
+            return Stop(message.stop.message, message.stop.failed)
     raise ProtocolError("the aggregator sent a directive of an unknown kind")
+
+
+def write_welcome(welcome: Welcome) -> pb.Welcome:
+    return pb.Welcome(
+        index=welcome.index,
+        count=welcome.count,
+        seed=welcome.seed,
+        # In this form a config is no longer than its manifest, so it fits in a message.
+        config_json=json.dumps(welcome.config, ensure_ascii=False, separators=(",", ":")),
+        settings_json=welcome.settings.model_dump_json(by_alias=True, exclude_defaults=True),
+        max_unasked_bytes=welcome.max_unasked_bytes,
+    )
+
+
+def read_welcome(message: pb.Welcome) -> Welcome:
+    return Welcome(
+        message.index,
+        message.count,
+        message.seed,
+        json.loads(message.config_json),
+        SiteSettings.model_validate_json(message.settings_json or "{}"),
+        message.max_unasked_bytes if message.HasField("max_unasked_bytes") else None,
+    )
+
+
+def join_request() -> pb.JoinRequest:
+    return pb.JoinRequest(protocol_version=PROTOCOL_VERSION, features=FEATURES)
 
 
 def write_report(report: Report) -> pb.Report:

@@ -4,63 +4,99 @@ import asyncio
 import contextlib
 import itertools
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
 
 from fedkeel.pki.credentials import Credentials
+from fedkeel.process import first_finished
 from fedkeel.rounds.tasks import Report
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
-from fedkeel.transport.channels import CallFailed, open_channel, translated_errors
+from fedkeel.transport.channels import CallFailed, Uncertified, open_channel, translated_errors
+from fedkeel.transport.proxies import Proxy
 from fedkeel.transport.unpacker import Unpacker
 
-_SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
+SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
+
+
+class _Line:
+    """One connection, and so one certificate."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.channel = channel
+        self.join: Any = channel.unary_stream(f"{SERVICE}/Join", pb.JoinRequest.SerializeToString)
+        self.download: Any = channel.unary_stream(f"{SERVICE}/Download", pb.DownloadRequest.SerializeToString)
+        self.submit: Any = channel.stream_stream(f"{SERVICE}/Submit", None, pb.Receipt.FromString)
+        self.beat: Any = channel.unary_unary(
+            f"{SERVICE}/Beat", pb.BeatRequest.SerializeToString, pb.BeatReply.FromString
+        )
+        self.open_submit: Any = None
+        """A call costs as much as half a megabyte, so one serves report after report."""
+        self.calls = 0
+        self.is_replaced = asyncio.Event()
 
 
 class SiteClient:
-    def __init__(self, address: str, credentials: Credentials, site: str) -> None:
-        self._channel = channel = open_channel(address, credentials)
+    def __init__(self, address: str, credentials: Credentials, site: str, proxy: Proxy | None = None) -> None:
+        self._open: Callable[[Credentials], _Line] = lambda keys: _Line(open_channel(address, keys, proxy))
+        self._lines = [self._open(credentials)]
         self._metadata = ((messages.SITE_HEADER, site), (messages.INSTANCE_HEADER, uuid.uuid4().hex))
-        self._join: Any = channel.unary_stream(f"{_SERVICE}/Join", pb.JoinRequest.SerializeToString)
-        self._download: Any = channel.unary_stream(
-            f"{_SERVICE}/Download", pb.DownloadRequest.SerializeToString
-        )
-        self._submit: Any = channel.stream_stream(f"{_SERVICE}/Submit", None, pb.Receipt.FromString)
-        self._beat: Any = channel.unary_unary(
-            f"{_SERVICE}/Beat", pb.BeatRequest.SerializeToString, pb.BeatReply.FromString
-        )
         self._max_unasked_bytes: int | None = None
-        self._open_submit: Any = None
-        """A call costs as much as half a megabyte, so one serves report after report."""
+        self.is_uncertified = asyncio.Event()
+        """Set when the aggregator asks for a work certificate."""
+
+    async def use(self, credentials: Credentials) -> None:
+        """Make new calls with these. Calls under way go on, so a transfer may outlast its certificate."""
+        self._lines[-1].is_replaced.set()
+        unused = [line for line in self._lines if not line.calls]
+        self._lines = [*(line for line in self._lines if line.calls), self._open(credentials)]
+        self.is_uncertified.clear()
+        for line in unused:
+            await line.channel.close(None)
 
     async def close(self) -> None:
-        await self._channel.close(None)
+        for line in self._lines:
+            await line.channel.close(None)
 
     async def wait_until_connected(self, timeout_seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError), self._line() as line:
             async with asyncio.timeout(timeout_seconds):
-                await self._channel.channel_ready()
+                waits: list[Awaitable[object]] = [line.channel.channel_ready(), line.is_replaced.wait()]
+                await first_finished(*waits)
 
     async def join(self) -> AsyncIterator[messages.Directive]:
-        request = pb.JoinRequest(protocol_version=messages.PROTOCOL_VERSION, features=messages.FEATURES)
         beating = asyncio.create_task(self._keep_beating())
         try:
-            with translated_errors():
-                async for content in self._join(request, metadata=self._metadata):
+            with self._line() as line:
+                async for content in line.join(messages.join_request(), metadata=self._metadata):
                     if isinstance(directive := messages.read_directive(content), messages.Welcome):
                         self._max_unasked_bytes = directive.max_unasked_bytes
                     yield directive
         finally:
             beating.cancel()
 
+    @contextlib.contextmanager
+    def _line(self) -> Iterator[_Line]:
+        line = self._lines[-1]
+        line.calls += 1
+        try:
+            with translated_errors():
+                yield line
+        except Uncertified:
+            if line is self._lines[-1]:
+                self.is_uncertified.set()
+            raise
+        finally:
+            line.calls -= 1
+
     async def _keep_beating(self) -> None:
         """No answer is waited for: it may queue behind a download, and an older aggregator has none."""
         with contextlib.suppress(grpc.aio.UsageError):
             await asyncio.sleep(messages.BEAT_SECONDS)
             while True:
-                call = self._beat(pb.BeatRequest(), metadata=self._metadata)
+                call = self._lines[-1].beat(pb.BeatRequest(), metadata=self._metadata)
                 try:
                     await asyncio.sleep(messages.BEAT_SECONDS)
                 finally:
@@ -68,36 +104,40 @@ class SiteClient:
 
     async def download(self, model_id: str, unpacker: Unpacker, held_model_id: str = "") -> None:
         request = pb.DownloadRequest(model_id=model_id, held_model_id=held_model_id)
-        call = self._download(request, metadata=self._metadata)
-        try:
-            with translated_errors():
+        with self._line() as line:
+            call = line.download(request, metadata=self._metadata)
+            try:
                 async for content in call:
                     unpacker.feed(chunks.parse(content))
-        finally:
-            call.cancel()
+            finally:
+                call.cancel()
 
     async def submit(self, report: Report, tensors: chunks.Parcel | None = None) -> messages.Receipt:
-        contents = (tensors or chunks.Parcel()).chunks(
-            report, keep_open=True, max_first_bytes=self._max_unasked_bytes
-        )
-        call, self._open_submit = self._open_submit, None
-        if call is None or call.done():
-            call = self._submit(metadata=self._metadata)
-        try:
-            with translated_errors():
-                for batch in (itertools.islice(contents, 1), contents):
-                    # If the aggregator has ended the call, reading says why.
-                    with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
-                        for content in batch:
-                            await call.write(content)
-                    receipt = await call.read()
-                    if not isinstance(receipt, pb.Receipt):
-                        break
-                    if receipt.verdict != pb.Receipt.PROCEED:
-                        if receipt.stays_open and self._open_submit is None:
-                            self._open_submit = call
-                        return messages.read_receipt(receipt)
-        finally:
-            if call is not self._open_submit:
-                call.cancel()
-        raise CallFailed("the aggregator ended an upload without a receipt")
+        parcel = tensors or chunks.Parcel()
+        contents = parcel.chunks(report, keep_open=True, max_first_bytes=self._max_unasked_bytes)
+        with self._line() as line:
+            call, line.open_submit = line.open_submit, None
+            if call is None or call.done():
+                call = line.submit(metadata=self._metadata)
+            try:
+                receipt = await _converse(call, contents)
+                if receipt.stays_open and line.open_submit is None:
+                    line.open_submit = call
+                return receipt
+            finally:
+                if call is not line.open_submit:
+                    call.cancel()
+
+
+async def _converse(call: Any, contents: Iterator[bytes]) -> messages.Receipt:
+    for batch in (itertools.islice(contents, 1), contents):
+        # If the aggregator has ended the call, reading says why.
+        with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
+            for content in batch:
+                await call.write(content)
+        receipt = await call.read()
+        if not isinstance(receipt, pb.Receipt):
+            break
+        if receipt.verdict != pb.Receipt.PROCEED:
+            return messages.read_receipt(receipt)
+    raise CallFailed("the aggregator ended an upload without a receipt")

@@ -138,6 +138,7 @@ class Display:
         parts = [f"round {line.round:>{len(str(rounds))}}/{rounds}"]
         tasks: tuple[ScoredTask, ...] = ("train", "locallyTuned", "evaluate")
         parts += [f"{task}: {_numbers(line.means(task))}" for task in tasks if line.means(task)]
+        parts += [f"epsilon {line.epsilon:.3g}"] if line.epsilon else []
         self._say("  ".join([*parts, f"{line.seconds:.2f} s" if line.round else "initial model"]))
         if line.note:
             self.warn(line.note)

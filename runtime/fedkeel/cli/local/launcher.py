@@ -21,12 +21,17 @@ _MANY_PROCESSES = 16
 
 
 def launch(
-    federation: Federation, code: Path, output: Path, metrics_port: int | None, workers: int | None
+    federation: Federation,
+    code: Path,
+    output: Path,
+    metrics_port: int | None,
+    workers: int | None,
+    listen: tuple[str, int] | None,
 ) -> int:
     """Return the command's exit code."""
     display = Display(federation, output)
     try:
-        opened = open_workspace(federation, code, output, metrics_port, workers, display.warn)
+        opened = open_workspace(federation, code, output, metrics_port, workers, listen, display.warn)
         with opened as workspace, display:
             if workers is None and len(workspace.sites) > _MANY_PROCESSES:
                 display.warn("Each site gets two processes. To use less memory, add --workers N.")
@@ -66,7 +71,8 @@ async def _run(workspace: Workspace, display: Display) -> int | None:
             _follow(observer, display), _raise_first_error([aggregator, *sites]), _nudge(display)
         )
         # Connected sites have been told to stop, and are closing their learners.
-        await asyncio.wait(sites, timeout=_CLOSE_GRACE_SECONDS * workspace.sites_per_process)
+        if sites:
+            await asyncio.wait(sites, timeout=_CLOSE_GRACE_SECONDS * workspace.sites_per_process)
         with contextlib.suppress(CallFailed):
             await observer.release()
             await aggregator

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from fedkeel.cli.local import outsiders
 from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME, Credentials
+from fedkeel.pki.invites import DEFAULT_LIFETIME
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.storage.results import BEST, HISTORY, LAST
@@ -55,23 +57,43 @@ def open_workspace(
     output: Path,
     metrics_port: int | None,
     workers: int | None,
+    listen: tuple[str, int] | None,
     warn: Callable[[str], None],
 ) -> Iterator[Workspace]:
-    """Lock the output folder, and issue certificates that last as long as this launch."""
+    """Lock the output folder, and issue the certificates that the processes start with."""
+    spec = federation.spec
+    sites = [site for site, member in members(spec).items() if not member.entry.external]
+    outside_address = spec.aggregator.external_address if len(sites) < spec.site_count else None
+    if len(sites) < spec.site_count and not outside_address:
+        raise LaunchError("external sites need spec.aggregator.externalAddress, the HOST:PORT that they dial")
+    bind_host, port = listen or (outsiders.usual_listen(outside_address) if outside_address else (_HOST, 0))
+    near_host = _HOST if bind_host == outsiders.EVERY_INTERFACE else bind_host
     with ExitStack() as stack:
         _spare_other_results(output)
         lock = _lock(output, stack, warn)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         (private / "federation.json").write_text(federation.to_json(), encoding="utf-8")
-        now, output, sites = datetime.now(UTC), output.absolute(), list(members(federation.spec))
-        authority = Authority.create(now)
-        authority.issue_server([_HOST], now).write(private / "aggregator")
+        now, shown_output, output = datetime.now(UTC), output, output.absolute()
+        authority_dir = output / "ca" if spec.certificate_seconds else None
+        authority = (
+            outsiders.lasting_authority(authority_dir, now) if authority_dir else Authority.create(now)
+        )
+        authority.issue_server([near_host], now).write(private / "aggregator")
         for site in sites:
             authority.issue_client(site, now).write(private / "sites" / site)
-        address = f"{_HOST}:{_claim_port(0)}"
+        address = f"{near_host}:{(port := _claim_port(port, bind_host))}"
+        if outside_address:
+            invites = shown_output / "invites"
+            for site, path in outsiders.write_invites(
+                spec, outside_address, authority, output / _STORE, invites, now
+            ):
+                warn(
+                    f"Send {path} to the site {site}, and to nobody else. "
+                    f"It works once, for {DEFAULT_LIFETIME.days} days."
+                )
         # Sites that each took every core would slow one another down many times over. Sums depend on the
         # number of threads, so it must not follow the number of workers.
-        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // len(sites))), **os.environ}
+        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // (len(sites) or 1))), **os.environ}
         environment[FEDERATION_VARIABLE] = federation.metadata.name
 
         def command(name: str, log: str, *arguments: object) -> Command:
@@ -96,12 +118,22 @@ def open_workspace(
                 "the aggregator",
                 "aggregator.log",
                 *("aggregator", private / "federation.json", "--credentials", private / "aggregator"),
-                *("--listen", address, "--store", output / _STORE, "--export", output, "--scratch", output),
+                *(
+                    "--listen",
+                    f"{bind_host}:{port}",
+                    "--store",
+                    output / _STORE,
+                    "--export",
+                    output,
+                    "--scratch",
+                    output,
+                ),
                 *("--code", code),
+                *(("--authority", authority_dir) if authority_dir else ()),
                 *(("--metrics-listen", _HOST, _claim_port(metrics_port)) if metrics_port else ()),
             ),
             [host(number, sites[number::count]) for number in range(count)],
-            len(sites[::count]),
+            len(sites[:: count or 1]),
         )
 
 
@@ -148,15 +180,15 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _claim_port(port: int) -> int:
+def _claim_port(port: int, host: str = _HOST) -> int:
     """Check that a port is free; 0 finds one."""
     try:
-        with socket.create_server((_HOST, port)) as probe:
+        with socket.create_server((host, port)) as probe:
             return int(probe.getsockname()[1])
     except OSError as error:
-        raise LaunchError(
-            f"cannot listen on port {port} ({os.strerror(error.errno or 0)}); choose another"
-        ) from None
+        where = f"port {port}" if host == _HOST else f"{host}:{port}"
+        reason = (error.strerror or "").partition(" (while")[0]
+        raise LaunchError(f"cannot listen on {where} ({reason}); choose another") from None
 
 
 def _cores() -> int:

@@ -1,0 +1,109 @@
+"""`invite` and `revoke`."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import click
+
+from fedkeel.pki.invites import DEFAULT_LIFETIME, Invite
+from fedkeel.spec.loader import ManifestError, parse_federation
+from fedkeel.spec.schema import Collaborator, Federation
+from fedkeel_operator.manifests import names, network, secrets
+from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, with_kubectl
+
+_HOUR = timedelta(hours=1)
+_LIVE = ("Pending", "Running")
+
+
+@click.command()
+@click.argument("federation")
+@click.argument("site")
+@click.option(
+    "--hours",
+    type=click.FloatRange(0, 30 * 24, min_open=True),
+    default=DEFAULT_LIFETIME / _HOUR,
+    show_default=True,
+    help="How long the invite can be used.",
+)
+@with_kubectl
+def invite(kubectl: Kubectl, federation: str, site: str, hours: float) -> None:
+    """Print an invite for an external site. It works once, for whoever has it.
+
+    \b
+    Example:
+      kubectl fedkeel invite digits zurich > zurich.invite
+    """
+    found, _, entry = _external_site(kubectl, federation, site)
+    if site not in entry.site_names():
+        raise click.ClickException(f"{site} has replicas; invite each of them, from {site}-0 on")
+    if not (address := found.spec.aggregator.external_address):
+        raise click.ClickException(
+            "set spec.aggregator.externalAddress first, to the HOST:PORT that the site will dial; "
+            f"with spec.aggregator.service, see kubectl get service {network.external_service_name(found)}"
+        )
+    if not (secret := kubectl.get("secret", secrets.authority_secret_name(found))):
+        raise click.ClickException(
+            f"Federation {federation} has no CA yet; see kubectl fedkeel status {federation}"
+        )
+    authority = secrets.read_authority(secret)
+    made = Invite.issue(authority, address, site, entry.generation, datetime.now(UTC), hours * _HOUR)
+    click.echo(made.to_text())
+    click.echo(
+        f"Send this to {site}, and to nobody else. It expires at {made.identity.expires_at:%F %T} UTC.",
+        err=True,
+    )
+
+
+@click.command()
+@click.argument("federation")
+@click.argument("site")
+@click.option("--timeout", default="5m", show_default=True, help="How long to wait for it to take effect.")
+@with_kubectl
+def revoke(kubectl: Kubectl, federation: str, site: str, timeout: str) -> None:
+    """Make an external site's invite and certificates worthless, by raising its credentialGeneration.
+
+    \b
+    Example:
+      kubectl fedkeel revoke digits zurich
+    """
+    found, place, entry = _external_site(kubectl, federation, site)
+    if (entry.replicas or 1) > 1 and site != entry.name:
+        raise click.ClickException(
+            f"{site} shares its entry with other sites; to revoke them all, name {entry.name}"
+        )
+    path, labels = f"/spec/collaborators/{place}", names.labels(federation, names.AGGREGATOR)
+    patch = [
+        {"op": "test", "path": "/metadata/generation", "value": found.metadata.generation},
+        {"op": "add", "path": f"{path}/credentialGeneration", "value": entry.generation + 1},
+    ]
+    before = {
+        pod["metadata"]["name"] for pod in kubectl.find("pods", labels) if pod["status"]["phase"] in _LIVE
+    }
+    kubectl.run("patch", f"{FEDERATIONS}/{federation}", "--type=json", f"--patch={json.dumps(patch)}")
+    # An aggregator knows only the spec that it started with, so the old one has to be gone.
+    for pod in before:
+        try:
+            kubectl.run("wait", f"pod/{pod}", "--for=delete", f"--timeout={timeout}")
+        except click.ClickException as error:
+            advice = (
+                "the old aggregator still runs, so the site can still take part; is the operator running?"
+            )
+            raise click.ClickException(f"{advice} ({error.message})") from None
+    click.echo(
+        f"Revoked {site}. Rounds still wait for it, so invite it again or remove it from the spec. "
+        f"If the manifest is kept in git, put credentialGeneration: {entry.generation + 1} there too."
+    )
+
+
+def _external_site(kubectl: Kubectl, name: str, site: str) -> tuple[Federation, int, Collaborator]:
+    try:
+        federation = parse_federation(kubectl.federation(name))
+    except ManifestError as error:
+        raise click.ClickException(str(error)) from None
+    for place, entry in enumerate(federation.spec.collaborators):
+        if entry.external and site in (*entry.site_names(), entry.name):
+            return federation, place, entry
+    raise click.ClickException(
+        f"Federation {name} has no external site {site}; "
+        f"add {{name: {site}, external: true}} to spec.collaborators"
+    )

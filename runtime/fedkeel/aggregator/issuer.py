@@ -1,0 +1,130 @@
+"""Issues the short-lived certificates: the aggregator's own, and through Renew the sites'."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from fedkeel.aggregator.calls import Code, Context, identify, presented, refuse
+from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.joins import welcome_for
+from fedkeel.pki.authority import Authority
+from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.identity import Identity, Purpose
+from fedkeel.pki.keys import load_public
+from fedkeel.storage.enrolments import Enrolments
+from fedkeel.storage.records import StorageError
+from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport import messages
+
+log = logging.getLogger(__name__)
+
+_RENEWAL_LIFETIME = timedelta(days=30)
+"""How long an external site, or the run, may rest before the site needs a new invite."""
+_CALLS_A_MINUTE = {Purpose.INVITE: 10, Purpose.RENEWAL: 120, Purpose.WORK: 10}
+
+
+class Issuer:
+    def __init__(
+        self, authority: Authority, lifetime_seconds: int, hosts: Sequence[str], enrolments: Enrolments
+    ) -> None:
+        self.authority = authority
+        self.lifetime = timedelta(seconds=lifetime_seconds)
+        self.enrolments = enrolments
+        self._hosts = hosts
+        self._own: tuple[datetime, Credentials] | None = None
+
+    def own_credentials(self) -> Credentials:
+        now, own = datetime.now(UTC), self._own
+        if not own or not own[0] <= now < own[0] + self.lifetime / 3:
+            own = self._own = now, self.authority.issue_server(self._hosts, now, self.lifetime)
+        return own[1]
+
+
+class Renewals:
+    def __init__(self, coordinator: Coordinator, issuer: Issuer | None) -> None:
+        self._coordinator = coordinator
+        self._issuer = issuer
+        self._calls: defaultdict[tuple[str, Purpose, int], deque[float]] = defaultdict(deque)
+
+    async def renew(self, request: pb.RenewRequest, context: Context) -> pb.Grant:
+        await self._limit_rate(context)
+        identity, issuer, now = await identify(context, self._coordinator), self._issuer, datetime.now(UTC)
+        if issuer is None:
+            await context.abort(Code.UNIMPLEMENTED, "this federation does not renew certificates")
+        site, is_invite = identity.site, identity.purpose is Purpose.INVITE
+        welcome = await welcome_for(self._coordinator, site, request.speaks, context)
+        if identity.purpose is Purpose.WORK:
+            await refuse(context, f"a work certificate of {site} cannot be used to get another")
+        if identity.expires_at < now:
+            what = "invite" if is_invite else "renewal certificate"
+            await refuse(
+                context,
+                f"the {what} of {site} expired at {identity.expires_at:%F %T} UTC; ask for a new invite",
+            )
+        key = b"" if request.check_only else request.renewal_key if is_invite else request.work_key
+        if not request.check_only:
+            try:
+                load_public(key)
+            except ValueError as error:
+                await refuse(context, f"{site}: {error}", Code.INVALID_ARGUMENT)
+        if is_invite:
+            await self._spend(issuer.enrolments, identity, key, context)
+        if request.check_only:
+            return pb.Grant(welcome=messages.write_welcome(welcome))
+        log.info(
+            "%s %s from %s",
+            site,
+            "enrolled" if is_invite else "renewed its certificate",
+            context.peer(),
+            extra={"site": site},
+        )
+        return _grant(issuer, identity, key, now)
+
+    async def _spend(self, enrolments: Enrolments, invite: Identity, key: bytes, context: Context) -> None:
+        """With no key, only see that it is unspent. The same key again is a site whose answer was lost."""
+        digest = hashlib.sha256(key).hexdigest() if key else None
+        try:
+            holder = await asyncio.to_thread(enrolments.claim, invite.site, invite.generation, digest)
+        except (OSError, StorageError) as error:
+            log.warning("Cannot record the enrolment of %s: %s", invite.site, error)
+            await context.abort(Code.UNAVAILABLE, "the aggregator cannot use its storage just now")
+        if holder not in (None, digest):
+            advice = "if not by you, have the site revoked at once; a new invite also needs that"
+            await refuse(context, f"the invite of {invite.site} has been used already; {advice}")
+
+    async def _limit_rate(self, context: Context) -> None:
+        """By the certificate, so that no holder of one can use up another's share."""
+        identity, now = presented(context), time.monotonic()
+        calls, limit = (
+            self._calls[identity.site, identity.purpose, identity.generation],
+            _CALLS_A_MINUTE[identity.purpose],
+        )
+        while calls and calls[0] < now - 60:
+            calls.popleft()
+        if len(calls) >= limit:
+            await context.abort(
+                Code.RESOURCE_EXHAUSTED, f"{identity.site} has asked {limit} times in a minute; wait"
+            )
+        calls.append(now)
+        if len(calls) == limit:
+            log.warning(
+                "Refusing further requests for certificates from %s for up to a minute", identity.site
+            )
+
+
+def _grant(issuer: Issuer, caller: Identity, key: bytes, now: datetime) -> pb.Grant:
+    grant, renewal = pb.Grant(), replace(caller, purpose=Purpose.RENEWAL, expires_at=now + _RENEWAL_LIFETIME)
+    if caller.purpose is Purpose.INVITE:
+        renewal = replace(renewal, public_key=key)
+    else:
+        work = replace(caller, purpose=Purpose.WORK, expires_at=now + issuer.lifetime, public_key=key)
+        grant.work_certificate = issuer.authority.certify(work, now)
+        grant.work_seconds = int(issuer.lifetime.total_seconds())
+    if caller.generation:
+        grant.renewal_certificate = issuer.authority.certify(renewal, now)
+    return grant

@@ -1,0 +1,70 @@
+import sys
+from pathlib import Path
+
+import click
+
+from fedkeel.cli.manifest import BAD_MANIFEST
+
+_PATH = click.Path(path_type=Path, resolve_path=True)
+
+
+@click.command()
+@click.argument("invite", required=False)
+@click.option(
+    "--site", "site_file", type=_PATH, default="site.yaml", show_default=True, help="The site's own settings."
+)
+@click.option(
+    "--check", is_flag=True, help="Try each step of the way in, and show the federation's settings."
+)
+@click.option("--print-manifest", is_flag=True, help="Print Kubernetes objects that run this site.")
+@click.option("--image", help="For --print-manifest: an image with fedkeel and the learner.")
+@click.option("--state-dir", type=_PATH, help="In place of stateDir in site.yaml.")
+@click.option(
+    "--code", type=_PATH, help="The folder to import from and to work in.  [default: that of site.yaml]"
+)
+def join(
+    invite: str | None,
+    site_file: Path,
+    check: bool,
+    print_manifest: bool,
+    image: str | None,
+    state_dir: Path | None,
+    code: Path | None,
+) -> None:
+    """Take part in someone else's federation, until it ends.
+
+    INVITE is a file that holds the invite, or - for standard input. It is needed only the first time. Exits 0
+    if the run succeeded, 1 if it failed or the site was refused, 2 for bad input, and 75 on giving up.
+
+    \b
+    Example:
+      fedkeel join zurich.invite --site site.yaml
+    """
+    if print_manifest != bool(image) or (print_manifest and (check or not invite)):
+        raise click.UsageError("--print-manifest goes with --image and an INVITE, and not with --check")
+
+    from fedkeel.process import exit_when_terminated
+
+    exit_when_terminated()
+
+    from fedkeel.cli.outside.membership import Keyring, read_invite
+    from fedkeel.cli.outside.objects import manifest
+    from fedkeel.cli.outside.visit import Visit
+    from fedkeel.cli.serving import serve_and_exit
+    from fedkeel.spec.loader import ManifestError
+    from fedkeel.spec.site_file import load_site_file
+    from fedkeel.transport.proxies import Proxy
+
+    try:
+        file, found = load_site_file(site_file), read_invite(invite) if invite else None
+        if found and image:
+            click.echo(manifest(file, found, image), nl=False)
+            return
+        state_dir = state_dir or site_file.parent / Path(file.state_dir).expanduser()
+        membership = Keyring(state_dir).membership(found)
+        proxy = Proxy.for_reaching(membership.address, file.proxy)
+    except (ManifestError, ValueError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(BAD_MANIFEST)
+    visit = Visit(file, code or site_file.parent, state_dir, membership, proxy)
+    serve_and_exit(lambda _: visit.check() if check else visit.work(), [], exit_with_stdin=False)

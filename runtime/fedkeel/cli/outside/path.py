@@ -1,0 +1,129 @@
+"""Walks the way to the aggregator a step at a time, because gRPC does not say at which one it fell."""
+
+import socket
+import ssl
+from collections.abc import Iterator
+
+from cryptography import x509
+from cryptography.x509.oid import NameOID
+
+from fedkeel.pki.authority import AUTHORITY_NAME
+from fedkeel.transport.proxies import Proxy
+
+_TIMEOUT_SECONDS = 10
+_MAX_ANSWER_BYTES = 2**14
+_CERTIFICATE_EXPIRED, _NOT_YET_VALID, _WRONG_HOST, _WRONG_ADDRESS = 10, 9, 62, 64
+
+
+class Blocked(Exception):
+    def __init__(self, step: str, reason: str, *, is_lasting: bool = False) -> None:
+        super().__init__(reason)
+        self.step = step
+        self.is_lasting = is_lasting
+        """Whether waiting cannot help."""
+
+
+def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[str, str]]:
+    """Yield each step that works, with what it found. Raise Blocked at the first that does not."""
+    first_hop = proxy.address if proxy else address
+    host, port = _split(first_hop)
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise Blocked(
+            "DNS", f"{host} cannot be looked up ({error}); check the name{_or_proxy(proxy)}"
+        ) from None
+    yield "DNS", f"{host} is {found[0][4][0]}"
+    with _connect(first_hop, proxy) as connection:
+        yield "TCP", f"{first_hop} answers"
+        if proxy:
+            _tunnel(connection, address, proxy)
+            yield "proxy", f"it connects to {address}"
+        context = ssl.create_default_context(cadata=authority.decode())
+        try:
+            _shake_hands(connection, address, context)
+        except ssl.SSLCertVerificationError as error:
+            raise _mistrusted(address, proxy, error) from None
+    yield "TLS", "the aggregator's certificate is from the invite's CA"
+
+
+def _connect(first_hop: str, proxy: Proxy | None) -> socket.socket:
+    try:
+        return socket.create_connection(_split(first_hop), _TIMEOUT_SECONDS)
+    except OSError as error:
+        advice = (
+            "check the proxy's address"
+            if proxy
+            else "see that the run is on, and that a firewall lets you out"
+        )
+        raise Blocked("TCP", f"{first_hop} does not answer ({error}); {advice}{_or_proxy(proxy)}") from None
+
+
+def _tunnel(connection: socket.socket, address: str, proxy: Proxy) -> None:
+    authorization = f"Proxy-Authorization: {proxy.authorization}\r\n" if proxy.authorization else ""
+    answer = b""
+    try:
+        connection.sendall(f"CONNECT {address} HTTP/1.0\r\nHost: {address}\r\n{authorization}\r\n".encode())
+        while (
+            not answer.endswith(b"\r\n\r\n")
+            and len(answer) < _MAX_ANSWER_BYTES
+            and (byte := connection.recv(1))
+        ):
+            answer += byte
+    except OSError as error:
+        raise Blocked("proxy", f"{proxy.address} does not answer CONNECT ({error})") from None
+    status = answer.partition(b"\r\n")[0].decode(errors="replace").partition(" ")[2]
+    if status.startswith(("401", "407")):
+        raise Blocked("proxy", f"it answers {status!r:.80}; check its user and password", is_lasting=True)
+    if not status.startswith("2"):
+        raise Blocked(
+            "proxy", f"it answers {status!r:.80}; see that it may CONNECT to {address}, and the run is on"
+        )
+
+
+def _shake_hands(connection: socket.socket, address: str, context: ssl.SSLContext) -> bytes:
+    """Return the server's certificate. Under TLS 1.3 that needs none of ours."""
+    context.set_alpn_protocols(["h2"])
+    try:
+        with context.wrap_socket(connection, server_hostname=_split(address)[0]) as secured:
+            return secured.getpeercert(binary_form=True) or b""
+    except ssl.SSLCertVerificationError:
+        raise
+    except OSError as error:
+        raise Blocked(
+            "TLS", f"{address} does not complete a handshake ({error}); is it the aggregator?"
+        ) from None
+
+
+def _mistrusted(address: str, proxy: Proxy | None, error: ssl.SSLCertVerificationError) -> Blocked:
+    if error.verify_code in (_CERTIFICATE_EXPIRED, _NOT_YET_VALID):
+        return Blocked("TLS", f"the aggregator's {error.verify_message}; check this machine's clock")
+    if error.verify_code in (_WRONG_HOST, _WRONG_ADDRESS):
+        return Blocked(
+            "TLS", f"the aggregator has no certificate for {address}; has its externalAddress changed?"
+        )
+    # Nothing is sent over this connection: it is only to see who answers.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    with _connect(proxy.address if proxy else address, proxy) as connection:
+        if proxy:
+            _tunnel(connection, address, proxy)
+        issuer = x509.load_der_x509_certificate(_shake_hands(connection, address, context)).issuer
+    if [name.value for name in issuer.get_attributes_for_oid(NameOID.COMMON_NAME)] == [AUTHORITY_NAME]:
+        reason = (
+            f"{address} is an aggregator, but not under the CA that the invite pins; ask for a new invite"
+        )
+        return Blocked("CA pin", reason, is_lasting=True)
+    reason = (
+        f"the certificate comes from {issuer.rfc4514_string()!r:.200}, not from the CA that the invite pins"
+    )
+    return Blocked("TLS inspection", f"{reason}; have {address} exempted from inspection", is_lasting=True)
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _or_proxy(proxy: Proxy | None) -> str:
+    return "" if proxy else ", or set a proxy in site.yaml"

@@ -1,0 +1,146 @@
+"""An external site's two errands: checking its way in, and taking part."""
+
+import asyncio
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import click
+
+from fedkeel.cli.outside.membership import Keyring, Membership
+from fedkeel.cli.outside.path import Blocked, walk
+from fedkeel.collaborator.exchange import LearnerSource
+from fedkeel.collaborator.host import LearnerHost
+from fedkeel.collaborator.loop import GaveUp, take_part
+from fedkeel.collaborator.terms import OwnTerms, agreed_settings, settings_digest
+from fedkeel.pki.credentials import Credentials
+from fedkeel.process import Exit
+from fedkeel.spec.site_file import SiteFile
+from fedkeel.storage.results import BEST, LAST
+from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
+from fedkeel.transport.proxies import Proxy
+from fedkeel.transport.renewal import Renewer
+
+log = logging.getLogger(__name__)
+
+_FAILED = 1
+_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 15
+
+
+@dataclass(frozen=True)
+class Visit:
+    file: SiteFile
+    code: Path
+    state_dir: Path
+    membership: Membership
+    proxy: Proxy | None
+
+    async def check(self) -> int:
+        """It spends no invite, and writes nothing."""
+        membership, token = self.membership, "certificate" if self.membership.is_enrolled else "token"
+        try:
+            for step, finding in walk(membership.address, self.proxy, membership.credentials.authority):
+                click.echo(f"ok      {step}: {finding}")
+            welcome = await self._renewer(membership.credentials).check()
+        except (Blocked, CallFailed, Rejected, Incompatible) as error:
+            step = (
+                error.step
+                if isinstance(error, Blocked)
+                else "version"
+                if isinstance(error, Incompatible)
+                else token
+            )
+            click.echo(f"FAILED  {step}: {error}")
+            return _FAILED
+        click.echo(f"ok      {token}: good for the site {self.file.name}")
+        click.echo("ok      version: both sides speak the same protocol")
+        objection = OwnTerms(self.file, self.state_dir).objection(welcome)
+        click.echo(
+            f"FAILED  settings: {objection}" if objection else "ok      settings: site.yaml allows them"
+        )
+        click.echo(f"\nThe federation's settings are:\n{json.dumps(agreed_settings(welcome), indent=2)}")
+        click.echo(f"To accept no others, put this in site.yaml:\nsettingsDigest: {settings_digest(welcome)}")
+        return _FAILED if objection else Exit.DONE
+
+    async def work(self) -> int:
+        address, site = self.membership.address, self.file.name
+        source = LearnerSource(
+            site=site,
+            entrypoint=self.file.entrypoint,
+            code=self.code,
+            state_dir=self.state_dir,
+            cache_dir=self.state_dir / "cache",
+        )
+        host = LearnerHost([site])
+        try:
+            renewer = replace(self._renewer(await self._get_in()), keep=self._keep_if_possible)
+            stop = await take_part(renewer, host, source, OwnTerms(self.file, self.state_dir))
+        except Blocked as error:
+            log.error("Cannot reach the aggregator. %s: %s", error.step, error)
+            return _FAILED
+        except (Rejected, Incompatible) as error:
+            log.error("The aggregator at %s turned this site away: %s", address, error)
+            return _FAILED
+        except GaveUp as error:
+            seconds, advice = (
+                self.file.give_up_after_seconds,
+                "The same command goes on; --check may say more",
+            )
+            log.error(
+                "Giving up after %g s without the aggregator at %s (%s). %s", seconds, address, error, advice
+            )
+            return Exit.RETRY
+        finally:
+            await host.close()
+        for path in (self.state_dir / name for name in (LAST, BEST)):
+            if not stop.failed and path.exists():
+                log.info("Saved %s", path)
+        return _FAILED if stop.failed else Exit.DONE
+
+    async def _get_in(self) -> Credentials:
+        """Return a renewal certificate that the aggregator has just accepted."""
+        membership, keyring, pause, reason = (
+            self.membership,
+            Keyring(self.state_dir),
+            _RETRY_SECONDS,
+            "no answer",
+        )
+        renewer = self._renewer(membership.credentials)
+        try:
+            async with asyncio.timeout(self.file.give_up_after_seconds):
+                while True:
+                    try:
+                        if membership.is_enrolled:
+                            await renewer.check()
+                        else:
+                            credentials = await renewer.enrol(keyring.key_for(membership.identity))
+                            membership = replace(membership, credentials=credentials)
+                        keyring.keep(membership)
+                        return membership.credentials
+                    except CallFailed as error:
+                        reason = await asyncio.to_thread(self._explain, error)
+                    log.warning("Waiting for the aggregator. %s", reason)
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        except TimeoutError:
+            raise GaveUp(reason) from None
+
+    def _explain(self, failure: CallFailed) -> str:
+        """Raise Blocked if waiting cannot help."""
+        try:
+            list(walk(self.membership.address, self.proxy, self.membership.credentials.authority))
+        except Blocked as error:
+            if error.is_lasting:
+                raise
+            return f"{error.step}: {error}"
+        return str(failure)
+
+    def _renewer(self, credentials: Credentials) -> Renewer:
+        return Renewer(self.membership.address, self.file.name, credentials, self.proxy)
+
+    def _keep_if_possible(self, credentials: Credentials) -> None:
+        try:
+            Keyring(self.state_dir).keep(replace(self.membership, credentials=credentials))
+        except OSError as error:
+            log.warning("Cannot save the new renewal certificate, so the one before stays: %s", error)

@@ -1,0 +1,126 @@
+"""What a site agrees to, and what it lets out. Everything that it reports passes through here."""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fedkeel.rounds.tasks import DISK_FULL, WITHHELD, Outcome, Report
+from fedkeel.spec.site_file import SiteFile
+from fedkeel.transport.chunks import Parcel
+from fedkeel.transport.messages import Welcome
+
+SENT_LOG = "sent.jsonl"
+_TYPE_NAME = re.compile(r"[A-Z]\w*(?=:|$)")
+
+
+class Terms:
+    """Those of a site that the federation's owner runs: there are none."""
+
+    patience_seconds: float | None = None
+
+    def objection(self, welcome: Welcome) -> str | None:
+        return None
+
+    def adapt(self, welcome: Welcome) -> Welcome:
+        return welcome
+
+    async def clear(self, report: Report, tensors: Parcel | None) -> Report:
+        """The report as it may leave."""
+        return report
+
+
+class OwnTerms(Terms):
+    def __init__(self, file: SiteFile, state_dir: Path) -> None:
+        self.patience_seconds = file.give_up_after_seconds
+        self._file = file
+        self._log = state_dir / SENT_LOG
+
+    def objection(self, welcome: Welcome) -> str | None:
+        pinned, found = self._file.settings_digest, settings_digest(welcome)
+        if pinned and pinned != found:
+            return f"the federation's settings have the digest {found}, and this site has agreed to {pinned}"
+        if self._file.privacy and not welcome.settings.privacy:
+            return "this site requires spec.privacy with mode Local"
+        return None
+
+    def adapt(self, welcome: Welcome) -> Welcome:
+        settings = welcome.settings
+        if self._file.privacy and settings.privacy:
+            privacy = settings.privacy.model_copy(update=dict(self._file.privacy))
+            settings = settings.model_copy(update={"privacy": privacy})
+        return replace(welcome, config=welcome.config | self._file.config, settings=settings)
+
+    async def clear(self, report: Report, tensors: Parcel | None) -> Report:
+        """It is on record before it is sent, so the log may hold more than arrived, but never less."""
+        report = self._trimmed(report)
+        await asyncio.to_thread(self._record, report, tensors)
+        return report
+
+    def _trimmed(self, report: Report) -> Report:
+        allowed = self._file.metrics
+        return replace(
+            report,
+            metrics={
+                name: value for name, value in report.metrics.items() if allowed is None or name in allowed
+            },
+            message=_without_details(report),
+            traceback="",
+            tuned=report.tuned and self._trimmed(report.tuned),
+        )
+
+    def _record(self, report: Report, tensors: Parcel | None) -> None:
+        line = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "task": report.order.kind}
+        entry = {**line, "round": report.order.round, "attempt": report.order.attempt, **_content(report)}
+        if tensors:
+            digest = hashlib.sha256()
+            for payload in tensors.payloads:
+                digest.update(payload.data)
+            nbytes = sum(map(len, tensors.payloads))
+            entry |= {"tensors": list(tensors.names), "bytes": nbytes, "sha256": digest.hexdigest()}
+        with self._log.open("a+b") as file:
+            # A crash may have left part of a line.
+            is_torn = (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" * is_torn + json.dumps(entry).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def agreed_settings(welcome: Welcome) -> dict[str, Any]:
+    """What a site is told apart from its tasks. Without defaults, so that an upgrade keeps the digest."""
+    settings = welcome.settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    return {
+        "index": welcome.index,
+        "count": welcome.count,
+        "seed": welcome.seed,
+        "config": welcome.config,
+        **settings,
+    }
+
+
+def settings_digest(welcome: Welcome) -> str:
+    return (
+        f"sha256:{hashlib.sha256(json.dumps(agreed_settings(welcome), sort_keys=True).encode()).hexdigest()}"
+    )
+
+
+def _without_details(report: Report) -> str:
+    if report.lacks_room:
+        return DISK_FULL
+    if report.outcome is Outcome.REFUSED and report.message.startswith(f"{WITHHELD}: "):
+        return report.message
+    if not report.outcome.failed:
+        return ""
+    kind = _TYPE_NAME.match(report.message) if report.outcome is Outcome.EXCEPTION else None
+    return f"{kind[0] if kind else 'an error'} (the details stay on the site)"
+
+
+def _content(report: Report) -> dict[str, Any]:
+    found = {"outcome": report.outcome, "weight": report.weight, "metrics": dict(report.metrics)}
+    extras = {"message": report.message, "locallyTuned": report.tuned and _content(report.tuned)}
+    return found | {name: value for name, value in extras.items() if value}

@@ -1,0 +1,1 @@
+"""Differential privacy at the level of a site: clipping, noise, sampling and the accountant."""

@@ -1,0 +1,37 @@
+"""site.yaml: what an external site runs, and on what terms. The site's own people write it."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from fedkeel import limits
+from fedkeel.spec.fields import DIGEST_PATTERN, LABEL_PATTERN, Entrypoint, FreeForm, Section
+from fedkeel.spec.loader import ManifestError, load, validated
+
+
+class RequiredPrivacy(Section):
+    max_epsilon: float = Field(gt=0, allow_inf_nan=False)
+    delta: float = Field(1e-5, gt=0, lt=1)
+
+
+class SiteFile(Section):
+    name: str = Field(pattern=LABEL_PATTERN, max_length=63)
+    entrypoint: Entrypoint
+    config: FreeForm = {}
+    state_dir: str = Field("state", min_length=1)
+    settings_digest: Annotated[str, Field(pattern=DIGEST_PATTERN)] | None = None
+    metrics: list[str] | None = Field(None, max_length=limits.MAX_METRICS)
+    """None lets all of them leave."""
+    privacy: RequiredPrivacy | None = None
+    proxy: str | None = Field(None, repr=False)
+    give_up_after_seconds: float = Field(86_400, gt=0, le=limits.MAX_DEADLINE_SECONDS)
+
+
+def load_site_file(path: Path) -> SiteFile:
+    def parse(documents: list[Any]) -> SiteFile:
+        if len(found := [document for document in documents if document is not None]) != 1:
+            raise ManifestError("it has to hold one mapping, with at least name and entrypoint")
+        return validated(SiteFile, found[0])
+
+    return load(path, parse)

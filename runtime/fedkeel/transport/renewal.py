@@ -1,0 +1,82 @@
+"""A site's side of Renew. Each work certificate has a new key, which is never written down."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.keys import new_key, public_part
+from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport import messages
+from fedkeel.transport.channels import CallFailed, Incompatible, open_channel, translated_errors
+from fedkeel.transport.proxies import Proxy
+from fedkeel.transport.site_client import SERVICE, SiteClient
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 30
+_RETRY_SECONDS = 1
+_RENEW_AFTER = 1 / 3
+"""Of a certificate's life. The rest is how long the aggregator may be away with no call failing for it."""
+
+
+@dataclass
+class Renewer:
+    address: str
+    site: str
+    credentials: Credentials
+    """With a renewal certificate."""
+    proxy: Proxy | None = None
+    keep: Callable[[Credentials], None] | None = None
+    """Stores an external site's new renewal certificate."""
+
+    async def check(self) -> messages.Welcome:
+        return messages.read_welcome((await self._call(pb.RenewRequest(check_only=True))).welcome)
+
+    async def enrol(self, key: bytes) -> Credentials:
+        """Spend the invite that `credentials` are, on a renewal certificate for this key."""
+        grant = await self._call(pb.RenewRequest(renewal_key=public_part(key)))
+        return Credentials(self.credentials.authority, grant.renewal_certificate, key)
+
+    async def serve(self, client: SiteClient) -> None:
+        """Keep the client certified, once it has been asked to be. Raises Rejected if that is refused."""
+        seconds = 0.0 if self.keep else None
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await client.is_uncertified.wait()
+            try:
+                seconds = await self._renew(client)
+            except CallFailed:
+                # The site's other calls fail too, and they say why.
+                await asyncio.sleep(_RETRY_SECONDS)
+                seconds = 0
+            except Incompatible:
+                if self.keep:
+                    raise
+                # The spec has stopped asking for renewal.
+                await client.use(self.credentials)
+                seconds = None
+
+    async def _renew(self, client: SiteClient) -> float:
+        grant = await self._call(pb.RenewRequest(work_key=public_part(key := new_key())))
+        await client.use(Credentials(self.credentials.authority, grant.work_certificate, key))
+        log.info("%s: Got a certificate for %d s", self.site, grant.work_seconds, extra={"site": self.site})
+        if self.keep and grant.renewal_certificate:
+            self.credentials = replace(self.credentials, certificate=grant.renewal_certificate)
+            self.keep(self.credentials)
+        return grant.work_seconds * _RENEW_AFTER
+
+    async def _call(self, request: pb.RenewRequest) -> pb.Grant:
+        request.speaks.CopyFrom(messages.join_request())
+        async with open_channel(self.address, self.credentials, self.proxy) as channel:
+            renew: Any = channel.unary_unary(
+                f"{SERVICE}/Renew", pb.RenewRequest.SerializeToString, pb.Grant.FromString
+            )
+            with translated_errors():
+                metadata = ((messages.SITE_HEADER, self.site),)
+                grant: pb.Grant = await renew(request, metadata=metadata, timeout=_TIMEOUT_SECONDS)
+        return grant

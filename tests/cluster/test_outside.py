@@ -1,0 +1,145 @@
+"""External sites. As root, the site has a network namespace that reaches only its proxy, tinyproxy."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
+import pytest
+from safetensors.numpy import load_file
+
+from tests.builders import STATEFUL, assert_identical, wait_until
+from tests.cluster.kube import TIMEOUT, call, restricted_namespace
+from tests.local.conftest import Project
+from tests.outside.hospital import Hospital
+
+ZURICH = {"name": "zurich", "external": True}
+GATE, SITE = "10.201.0.1", "10.201.0.2"
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+def start(stack, *command):
+    process = stack.enter_context(subprocess.Popen(command))
+    stack.callback(process.kill)
+    return process
+
+
+def wall_in(stack):
+    """Return the words that run a command behind the wall, and the one address that it can reach."""
+    if os.geteuid():
+        return (), "127.0.0.1"
+    holder = start(stack, "unshare", "--net", "sleep", "infinity")
+    wait_until(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"))  # noqa: PTH115
+    inside = ("nsenter", f"--target={holder.pid}", "--net")
+    call("ip", "link", "add", "fedkeel-gate", "type", "veth", "peer", "name", "site", "netns", holder.pid)
+    for prefix, device, address in (((), "fedkeel-gate", GATE), (inside, "site", SITE)):
+        call(*prefix, "ip", "address", "add", f"{address}/30", "dev", device)
+        call(*prefix, "ip", "link", "set", device, "up")
+    return inside, GATE
+
+
+def start_proxy(stack, folder, host):
+    with socket.create_server((host, 0)) as probe:
+        port = probe.getsockname()[1]
+    settings = (
+        f'Listen {host}\nPort {port}\nTimeout 600\nBasicAuth zurich sesame\nLogFile "{folder}/proxy.log"\n'
+    )
+    (folder / "proxy.conf").write_text(settings)
+    start(stack, "tinyproxy", "-d", "-c", folder / "proxy.conf")
+
+    def listens():
+        with suppress(OSError), socket.create_connection((host, port)):
+            return True
+        return False
+
+    wait_until(listens)
+    return f"http://zurich:sesame@{host}:{port}"
+
+
+def exists(namespace, kind, name):
+    return namespace.kubectl("get", kind, name, check=False).returncode == 0
+
+
+def test_a_site_behind_a_proxy_passes_renewals_and_ends_in_the_tensors_of_a_local_run(
+    namespace, tmp_path, stack
+):
+    options = STATEFUL | {"rounds": 8}
+    aggregator = {"service": {"type": "NodePort"}, "certificateSeconds": 6}
+    namespace.federate(config={"seconds": 1.5}, sites=["a", "b", ZURICH], aggregator=aggregator, **options)
+    local = Project(tmp_path / "local").write(sites=["a", "b", "zurich"], **options)
+    local.run()
+    wait_until(lambda: exists(namespace, "service", "test-external"))
+    assert (
+        "set spec.aggregator.externalAddress"
+        in namespace.kubectl("fedkeel", "invite", "test", "zurich", check=False).stderr
+    )
+    (port,) = namespace.get("service", "test-external")["spec"]["ports"]
+    node = next(
+        a["address"] for a in namespace.get("nodes")[0]["status"]["addresses"] if a["type"] == "InternalIP"
+    )
+    patch = f'{{"spec": {{"aggregator": {{"externalAddress": "{node}:{port["nodePort"]}"}}}}}}'
+    namespace.kubectl("patch", "federation/test", "--type=merge", f"--patch={patch}")
+
+    prefix, gate = wall_in(stack)
+    hospital = Hospital(tmp_path / "zurich", stack, prefix).write(entrypoint="learners:Stateful")
+    (invite := hospital.folder / "invite").write_text(
+        namespace.kubectl("fedkeel", "invite", "test", "zurich").stdout
+    )
+    if prefix:
+        assert "FAILED  TCP" in hospital.join(invite, "--check", expect=1)
+    hospital.write(entrypoint="learners:Stateful", proxy=start_proxy(stack, tmp_path, gate))
+    shown = hospital.join(invite)
+
+    namespace.wait_for("Complete")
+    namespace.kubectl("fedkeel", "fetch", "test", f"--output={tmp_path / 'fetched'}")
+    assert_identical(load_file(tmp_path / "fetched/last.safetensors"), local.model())
+    for name in ("last", "best"):
+        assert_identical(hospital.model(name), local.model(name))
+    log = namespace.kubectl("logs", "job/test-aggregator").stdout
+    for site in ("a", "b", "zurich"):
+        assert log.count(f"{site} renewed its certificate") >= 4
+    assert f"CONNECT {node}:{port['nodePort']}" in (tmp_path / "proxy.log").read_text()
+    public = log + shown + namespace.kubectl("get", "federations,events", "--output=yaml").stdout
+    assert (invite.read_text().strip()[-40:] in public, "sesame" in public) == (False, False)
+
+
+def test_a_site_runs_from_its_printed_manifest_outlives_the_federation_and_is_revoked(
+    namespace, tmp_path, stack
+):
+    """The small image has no learner of ours, so the site's refusal is what shows that it has joined."""
+    aggregator = {
+        "service": {"type": "ClusterIP"},
+        "externalAddress": f"test-external.{namespace.name}.svc:443",
+    }
+    options = {"sites": [{"name": "absent", "external": True}, ZURICH], "aggregator": aggregator}
+    namespace.federate(**options)
+    invite = wait_until(lambda: namespace.kubectl("fedkeel", "invite", "test", "zurich", check=False).stdout)
+    hospital = Hospital(tmp_path / "zurich", stack).write(privacy={"maxEpsilon": 1})
+    image = namespace.get("federation", "test")["spec"]["learner"]["image"]
+    command = [sys.executable, "-m", "fedkeel", "join", "-", f"--site={hospital.folder}/site.yaml"]
+    far = stack.enter_context(restricted_namespace())
+    far.apply(call(*command, "--print-manifest", f"--image={image}", given=invite).stdout)
+
+    def shows_the_refusal():
+        found = namespace.status().get("collaborators", {}).get("sites", [])
+        return any(
+            "SiteRefused: this site requires spec.privacy" in site.get("problem", "") for site in found
+        )
+
+    wait_until(shows_the_refusal)
+    claim = namespace.status()["storage"]["claimName"]
+    kept = f"fedkeel-ca-{namespace.get('pvc', claim)['metadata']['uid']}"
+    wait_until(lambda: exists(namespace, "secret", kept))
+    namespace.kubectl("delete", "federation/test", "--cascade=foreground", TIMEOUT)
+    namespace.federate(**options, storage={"existingClaim": claim})
+    wait_until(shows_the_refusal)
+
+    assert "Revoked zurich" in namespace.kubectl("fedkeel", "revoke", "test", "zurich").stdout
+    far.kubectl("wait", "job/fedkeel-zurich", "--for=condition=Failed", TIMEOUT)
+    assert "the certificate of zurich has been revoked" in far.kubectl("logs", "job/fedkeel-zurich").stdout
