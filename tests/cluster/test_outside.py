@@ -25,7 +25,7 @@ def stack():
 
 
 def start(stack, *command):
-    process = stack.enter_context(subprocess.Popen(command))
+    process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
     stack.callback(process.kill)
     return process
 
@@ -34,9 +34,10 @@ def wall_in(stack):
     """Return the words that run a command behind the wall, and the one address that it can reach."""
     if os.geteuid():
         return (), "127.0.0.1"
-    holder = start(stack, "unshare", "--net", "sleep", "infinity")
-    wait_until(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"))  # noqa: PTH115
-    inside = ("nsenter", f"--target={holder.pid}", "--net")
+    holder = start(stack, "unshare", "--net", "sh", "-c", "echo && exec sleep infinity")
+    holder.stdout.readline()
+    # The test cluster's /proc shows its own processes, not ours.
+    inside = ("unshare", "--mount-proc", "nsenter", f"--target={holder.pid}", "--net")
     call("ip", "link", "add", "fedkeel-gate", "type", "veth", "peer", "name", "site", "netns", holder.pid)
     for prefix, device, address in (((), "fedkeel-gate", GATE), (inside, "site", SITE)):
         call(*prefix, "ip", "address", "add", f"{address}/30", "dev", device)
@@ -73,7 +74,7 @@ def test_a_site_behind_a_proxy_passes_renewals_and_ends_in_the_tensors_of_a_loca
     aggregator = {"service": {"type": "NodePort"}, "certificateSeconds": 6}
     namespace.federate(config={"seconds": 1.5}, sites=["a", "b", ZURICH], aggregator=aggregator, **options)
     local = Project(tmp_path / "local").write(sites=["a", "b", "zurich"], **options)
-    local.run()
+    subprocess.run(local.command, cwd=local.folder, check=True)
     wait_until(lambda: exists(namespace, "service", "test-external"))
     assert (
         "set spec.aggregator.externalAddress"

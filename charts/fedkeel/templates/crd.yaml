@@ -792,6 +792,9 @@ spec:
                 - mode
                 - clipNorm
                 - noiseMultiplier
+                x-kubernetes-validations:
+                - message: clipNorm and noiseMultiplier have to be above 0
+                  rule: self.clipNorm > 0.0 && self.noiseMultiplier > 0.0
               storage:
                 description: Where the results are. They outlive the Federation.
                 type: object

@@ -2,15 +2,25 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from fedkeel.spec.fields import Section
+from fedkeel.spec.fields import Section, cel
 
 if TYPE_CHECKING:
     from fedkeel.spec.schema import FederationSpec
 
 
 class Privacy(Section):
+    # The API server rounds a minimum down before it compares a whole number with it.
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (
+                "self.clipNorm > 0.0 && self.noiseMultiplier > 0.0",
+                "clipNorm and noiseMultiplier have to be above 0",
+            )
+        )
+    )
+
     mode: Literal["Central", "Local"] = Field(
         description="Whether the aggregator adds noise to the sum, or each site to its own update."
     )
