@@ -144,3 +144,8 @@ def test_a_site_runs_from_its_printed_manifest_outlives_the_federation_and_is_re
     assert "Revoked zurich" in namespace.kubectl("fedkeel", "revoke", "test", "zurich").stdout
     far.kubectl("wait", "job/fedkeel-zurich", "--for=condition=Failed", TIMEOUT)
     assert "the certificate of zurich has been revoked" in far.kubectl("logs", "job/fedkeel-zurich").stdout
+    lowering = '--patch=[{"op": "remove", "path": "/spec/collaborators/1/credentialGeneration"}]'
+    assert (
+        "cannot go down"
+        in namespace.kubectl("patch", "fed/test", "--type=json", lowering, check=False).stderr
+    )

@@ -7,6 +7,7 @@ import pytest
 
 from fedkeel.collaborator.exchange import Done, LearnerSource
 from fedkeel.collaborator.loop import _Site
+from fedkeel.collaborator.terms import Terms
 from fedkeel.process import first_finished
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.site_settings import SiteSettings
@@ -51,7 +52,10 @@ async def test_after_a_late_receipt_a_site_does_what_it_is_asked_next(moment, wa
 
     source = LearnerSource(site="a", entrypoint="", code=None, state_dir=None, cache_dir=None)
     site = _Site(
-        SimpleNamespace(join=join, submit=submit), SimpleNamespace(run=run, inboxes={"a": None}), source
+        SimpleNamespace(join=join, submit=submit),
+        SimpleNamespace(run=run, inboxes={"a": None}),
+        source,
+        Terms(),
     )
     await first_finished(site.listen(), site.work())
     assert submitted == [FIRST, wanted]

@@ -46,7 +46,7 @@ def test_a_run_outlasts_renewals_and_restarts_of_both_sides_and_ends_as_if_all_w
         assert_identical(project.model(name), inside.model(name))
         assert_identical(hospital.model(name), inside.model(name))
     assert project.model("last")["steps"] != project.model("best")["steps"]
-    assert not invite.exists()
+    assert "Send" not in shown
     log = (project.output / "logs/aggregator.log").read_text()
     assert log.count("zurich enrolled") == 1 < log.count("a renewed its certificate")
     assert token.strip()[-40:] not in shown + log + hospital.log()
@@ -129,6 +129,16 @@ def test_a_site_gives_up_after_its_silence_and_a_revoked_one_needs_a_new_invite(
     hospital.join(invite)
     project.finish(launcher)
     assert project.history()[-1]["round"] == 2
+
+
+def test_a_broken_learner_costs_no_model_and_one_that_cannot_be_saved_is_named(project, new_hospital):
+    launcher, invite = host(project)
+    hospital = new_hospital(entrypoint="learners:Typo")
+    (hospital.state / "best.safetensors").mkdir(parents=True)
+    shown = hospital.join(invite, expect=1)
+    project.finish(launcher)
+    assert "when best.safetensors was handed out" in shown
+    assert_identical(hospital.model(), project.model())
 
 
 def test_external_sites_need_an_address(project):

@@ -4,8 +4,10 @@ import asyncio
 import base64
 import ssl
 import textwrap
+import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +20,7 @@ from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.pki.invites import BadInvite, Invite
 from fedkeel.pki.keys import new_key
 from fedkeel.rounds.tasks import Kind, Verdict
-from fedkeel.transport import messages
+from fedkeel.transport import messages, renewal
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.renewal import Renewer
 from tests.faults.rig import free_port
@@ -161,10 +163,35 @@ async def test_a_site_that_cannot_renew_is_told_to_upgrade(stage, invite, monkey
 async def test_an_external_sites_keys_are_worth_nothing_once_a_pod_has_its_name(stage):
     await stage.start(sites=["zurich"])
     invite = Invite.issue(stage.authority, stage.address, "zurich", 1, NOW, DAY)
-    renewal = stage.authority.certify(replace(invite.identity, purpose=Purpose.RENEWAL), NOW)
-    for keys in (invite.token, replace(invite.token, certificate=renewal)):
+    for purpose in Purpose:
+        certificate = stage.authority.certify(replace(invite.identity, purpose=purpose), NOW)
+        keys = replace(invite.token, certificate=certificate)
         with pytest.raises(Rejected, match="the certificate is for 'fedkeel:"):
             await anext(stage.site("zurich", keys).directives)
+
+
+@pytest.mark.parametrize(
+    "between", [[SITES[1] | {"credentialGeneration": 2}], ["a"]], ids=["raised", "removed"]
+)
+async def test_an_old_manifest_does_not_undo_a_revocation(stage, between):
+    for sites in (SITES[1:2], between, SITES[1:2]):
+        await stage.stack.aclose()
+        await stage.start(sites=sites)
+    invite = Invite.issue(stage.authority, stage.address, "zurich", 1, NOW, DAY)
+    with pytest.raises(Rejected, match="has been revoked"):
+        await Renewer(stage.address, "zurich", invite.token).check()
+    assert "set credentialGeneration to 2 or more" in (await stage.status_when(lambda _: True)).warnings[0]
+
+
+async def test_a_site_whose_machine_has_slept_renews_when_it_wakes(stage, invite, monkeypatch):
+    site, granted = stage.site("a"), asyncio.Queue()
+    monkeypatch.setattr(site.client, "use", granted.put)
+    monkeypatch.setattr(renewal, "_LOOK_AT_THE_CLOCK_SECONDS", 0.01)
+    serving = asyncio.create_task(Renewer(stage.address, "a", stage.keys("a"), keep=print).serve(site.client))
+    stage.stack.callback(serving.cancel)
+    first = await granted.get()
+    monkeypatch.setattr(renewal, "time", SimpleNamespace(time=lambda: time.time() + DAY.total_seconds()))
+    assert (await granted.get()).key != first.key
 
 
 def test_an_invite_survives_mail_and_windows_and_a_cut_one_is_named(tmp_path):
@@ -181,6 +208,8 @@ def test_an_invite_survives_mail_and_windows_and_a_cut_one_is_named(tmp_path):
     ("fields", "message"),
     [
         ({"metric": []}, "metric: unknown field; did you mean metrics?"),
+        ({"metrics": None}, "metrics: it is blank"),
+        ({"proxy": {"url": "http://me:sesame@host"}}, "proxy: expected text"),
         ({"proxy": "socks5://me:sesame@host"}, "write the proxy as http://"),
     ],
 )

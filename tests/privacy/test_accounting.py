@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedkeel.privacy.accountant import epsilon
@@ -53,4 +54,15 @@ def test_each_round_is_charged_at_its_own_rate_and_a_damaged_one_stays_charged(p
     max((project.output / "store/models").iterdir()).write_bytes(b"damaged")
     project.run()
     assert project.history()[-1]["round"] == 3
-    assert project.history()[-1]["epsilon"] >= spent((0.5, 2), (0.25, 2))
+    assert project.history()[-1]["epsilon"] == pytest.approx(spent((0.5, 2), (1, 1), (0.25, 1)))
+
+
+def test_under_local_the_round_that_patience_drops_is_charged(project):
+    project.write(privacy=SETTINGS | {"mode": "Local"}, evaluation={"patience": 1}, rounds=50).run()
+    last = project.history()[-1]
+    assert last["epsilon"] == spent((1, last["round"] + 1))
+
+
+async def test_under_local_status_counts_the_round_in_progress(stage):
+    await stage.start({"w": np.zeros(1)}, privacy=SETTINGS | {"mode": "Local"})
+    assert (await stage.status_when(lambda status: status.phase == "Running")).epsilon == spent((1, 1))

@@ -60,7 +60,7 @@ def test_each_site_is_drawn_by_itself_at_the_rate():
     assert sizes.var() == pytest.approx(20 * 0.3 * 0.7, abs=0.6)
 
 
-def test_neither_noise_nor_sample_follows_the_seed(new_project):
+def test_the_sample_does_not_follow_the_seed(new_project):
     options = {"sites": [{"name": "s", "replicas": 8}], "participation": {"sampleFraction": 0.5}, "rounds": 6}
     runs = [new_project().write(privacy=LOUD, **options) for _ in range(2)]
     for run in runs:
@@ -70,4 +70,11 @@ def test_neither_noise_nor_sample_follows_the_seed(new_project):
         for run in runs
     ]
     assert samples[0] != samples[1]
+
+
+@pytest.mark.parametrize("mode", ["Central", "Local"])
+def test_the_noise_does_not_follow_the_seed(new_project, mode):
+    runs = [new_project().write(privacy=LOUD | {"mode": mode}, sites="a", rounds=1) for _ in range(2)]
+    for run in runs:
+        run.run()
     assert (runs[0].model()["w"] != runs[1].model()["w"]).all()

@@ -77,6 +77,11 @@ def test_a_round_whose_draw_is_gone_is_not_drawn_again(ask):
     assert "does not go back to 1" in ask(1)[0].message
 
 
+@pytest.mark.parametrize("round", [0, 100_000_000])
+def test_a_round_whose_file_would_escape_the_count_is_refused(ask, round):
+    assert "no run has a round" in ask(round)[0].message
+
+
 def test_the_site_keeps_its_own_count_even_if_the_noise_is_changed(ask):
     capped = LOUD | {"noiseMultiplier": 1, "maxEpsilon": 4.8}
     assert ask(1, privacy=capped)[0].outcome is Outcome.OK

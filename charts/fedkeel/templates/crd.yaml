@@ -299,6 +299,9 @@ spec:
                     rule: '!has(self.replicas) || size(self.name) <= 58'
                   - message: 'credentialGeneration is only for a site with external: true; remove it'
                     rule: '!has(self.credentialGeneration) || (has(self.external) && self.external)'
+                  - message: credentialGeneration cannot go down, which would undo a revocation; keep it
+                    rule: '!has(oldSelf.credentialGeneration) || !has(self.external) || !self.external || (has(self.credentialGeneration)
+                      ? self.credentialGeneration : 1) >= oldSelf.credentialGeneration'
                   - rule: has(self.config) == has(oldSelf.config) && (!has(self.config) || self.config == oldSelf.config)
                     fieldPath: .config
                     reason: FieldValueForbidden

@@ -8,8 +8,8 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel
 
-from fedkeel.spec.fields import Frozen, unchanged
-from fedkeel.spec.schema import GROUP, KIND, MAX_NAME_CHARS, PLURAL, VERSION, Federation, FederationSpec
+from fedkeel.spec.fields import MAX_NAME_CHARS, Frozen, unchanged
+from fedkeel.spec.schema import GROUP, KIND, PLURAL, VERSION, Federation, FederationSpec
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.reference import reference_page
 from fedkeel_operator.manifests.status import FederationStatus

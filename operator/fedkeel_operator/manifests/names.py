@@ -5,7 +5,8 @@ import json
 import re
 from typing import Any
 
-from fedkeel.spec.schema import API_VERSION, GROUP, KIND, MAX_NAME_CHARS, Federation
+from fedkeel.spec.fields import MAX_NAME_CHARS
+from fedkeel.spec.schema import API_VERSION, GROUP, KIND, Federation
 
 Object = dict[str, Any]
 

@@ -26,7 +26,7 @@ def reference_page(schema: Object) -> str:
 
 def _rows(parent: Object, prefix: str) -> Iterator[tuple[str, ...]]:
     rules = parent.get("x-kubernetes-validations", ())
-    frozen = {rule["fieldPath"][1:] for rule in rules if "oldSelf" in rule["rule"]}
+    frozen = {rule["fieldPath"][1:] for rule in rules if "fieldPath" in rule}
     for name, node in parent.get("properties", {}).items():
         notes = ["required"] * (name in parent.get("required", ())) + ["frozen"] * (name in frozen)
         if "default" in node and "properties" not in node:

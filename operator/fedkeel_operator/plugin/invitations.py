@@ -1,18 +1,21 @@
 """`invite` and `revoke`."""
 
 import json
+import time
 from datetime import UTC, datetime, timedelta
 
 import click
 
 from fedkeel.pki.invites import DEFAULT_LIFETIME, Invite
 from fedkeel.spec.loader import ManifestError, parse_federation
-from fedkeel.spec.schema import Collaborator, Federation
+from fedkeel.spec.parties import Collaborator
+from fedkeel.spec.schema import Federation
 from fedkeel_operator.manifests import names, network, secrets
+from fedkeel_operator.manifests.jobs import GENERATION_ANNOTATION
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, with_kubectl
 
 _HOUR = timedelta(hours=1)
-_LIVE = ("Pending", "Running")
+_POLL_SECONDS = 1
 
 
 @click.command()
@@ -57,9 +60,11 @@ def invite(kubectl: Kubectl, federation: str, site: str, hours: float) -> None:
 @click.command()
 @click.argument("federation")
 @click.argument("site")
-@click.option("--timeout", default="5m", show_default=True, help="How long to wait for it to take effect.")
+@click.option(
+    "--timeout-seconds", "timeout", default=300, show_default=True, help="How long to wait for the effect."
+)
 @with_kubectl
-def revoke(kubectl: Kubectl, federation: str, site: str, timeout: str) -> None:
+def revoke(kubectl: Kubectl, federation: str, site: str, timeout: int) -> None:
     """Make an external site's invite and certificates worthless, by raising its credentialGeneration.
 
     \b
@@ -76,23 +81,23 @@ def revoke(kubectl: Kubectl, federation: str, site: str, timeout: str) -> None:
         {"op": "test", "path": "/metadata/generation", "value": found.metadata.generation},
         {"op": "add", "path": f"{path}/credentialGeneration", "value": entry.generation + 1},
     ]
-    before = {
-        pod["metadata"]["name"] for pod in kubectl.find("pods", labels) if pod["status"]["phase"] in _LIVE
-    }
     kubectl.run("patch", f"{FEDERATIONS}/{federation}", "--type=json", f"--patch={json.dumps(patch)}")
-    # An aggregator knows only the spec that it started with, so the old one has to be gone.
-    for pod in before:
-        try:
-            kubectl.run("wait", f"pod/{pod}", "--for=delete", f"--timeout={timeout}")
-        except click.ClickException as error:
-            advice = (
-                "the old aggregator still runs, so the site can still take part; is the operator running?"
+    give_up_at = time.monotonic() + timeout
+    while any(_is_older(job, found.metadata.generation + 1) for job in kubectl.find("jobs", labels)):
+        if time.monotonic() > give_up_at:
+            raise click.ClickException(
+                "the old aggregator is still there, so the site can still take part; is the operator running?"
             )
-            raise click.ClickException(f"{advice} ({error.message})") from None
+        time.sleep(_POLL_SECONDS)
     click.echo(
         f"Revoked {site}. Rounds still wait for it, so invite it again or remove it from the spec. "
         f"If the manifest is kept in git, put credentialGeneration: {entry.generation + 1} there too."
     )
+
+
+def _is_older(job: names.Object, generation: int) -> bool:
+    """An aggregator knows only the spec that its Job was made for. A Job is deleted only after its pods."""
+    return int(job["metadata"]["annotations"][GENERATION_ANNOTATION]) < generation
 
 
 def _external_site(kubectl: Kubectl, name: str, site: str) -> tuple[Federation, int, Collaborator]:

@@ -28,7 +28,7 @@ async def authorize(
         if identity.purpose is not Purpose.WORK:
             await context.abort(Code.UNAUTHENTICATED, f"{site} needs a work certificate first")
         if identity.expires_at < datetime.now(UTC) and not is_under_way:
-            await context.abort(Code.UNAUTHENTICATED, f"the certificate of {site} has expired")
+            await refuse(context, f"the certificate of {site} has expired", Code.UNAUTHENTICATED)
     else:
         await require_name(context, site)
         await _require_member(context, coordinator, site)
@@ -56,8 +56,8 @@ async def identify(context: Context, coordinator: Coordinator) -> Identity:
     await _require_member(context, coordinator, site)
     wanted = coordinator.members[site].entry.generation
     if identity.generation > wanted > 0:
-        await context.abort(Code.UNAVAILABLE, f"the {what} of {site} is newer than this aggregator's spec")
-    if identity.generation != wanted:
+        await refuse(context, f"the {what} of {site} is newer than this aggregator's spec", Code.UNAVAILABLE)
+    if identity.generation != wanted or 0 < wanted < coordinator.floors.get(site, 0):
         await refuse(context, f"the {what} of {site} has been revoked; ask for a new invite")
     return identity
 

@@ -22,9 +22,10 @@ from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.aggregator.room import Room
 from fedkeel.aggregator.roster import Roster
-from fedkeel.aggregator.summary import summarize
+from fedkeel.aggregator.summary import lowered_generations, summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
 from fedkeel.privacy import entropy
+from fedkeel.rounds import budget
 from fedkeel.rounds.endings import Ending
 from fedkeel.rounds.epilogue import Serve
 from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Fold, RoundMachine
@@ -60,8 +61,11 @@ class Coordinator:
         self.keeper = keeper
         self.roster = Roster()
         self.room = Room(self.touch)
-        self.metrics = RunMetrics(federation, self.roster.connected)
+        self._accounted_spec = federation.spec
         self.machine = self._new_machine(None, "")
+        self.metrics = RunMetrics(federation, self.roster.connected, self._epsilon)
+        self.floors: dict[str, int] = {}
+        """By external site, the lowest generation that has not been revoked."""
         self.download: Download | None = None
         self.changed = asyncio.Event()
         """Set, and replaced by a new event, whenever the status may have changed."""
@@ -81,6 +85,7 @@ class Coordinator:
     async def resume(self) -> None:
         """Go on from the last commit, if there is one. A store that cannot be used fails the run."""
         try:
+            self.floors = await self._call(self.keeper.raise_floors)
             if run := await self._call(self.keeper.load):
                 await self._go_on_from(run)
             await self._call(self.keeper.export)
@@ -108,7 +113,7 @@ class Coordinator:
             message = (
                 f"The stored run cannot go on with this manifest: {changes}. Undo that, or start a new run"
             )
-            self.machine.ending = Ending(False, "FrozenFieldChanged", message)
+            self.machine.ending, self._accounted_spec = Ending(False, "FrozenFieldChanged", message), run.spec
         self._announce()
 
     async def work(self) -> None:
@@ -201,11 +206,12 @@ class Coordinator:
             list(self.members),
             self.roster.connected(),
             self._ledger,
-            self._warnings,
+            [*self._warnings, *lowered_generations(self.members, self.floors)],
             self.room.lack,
         )
         return status.model_copy(
             update={
+                "epsilon": self._epsilon(),
                 "resumed_round": self._resumed_round,
                 "seconds_per_round": statistics.median(self._round_seconds) if self._round_seconds else None,
                 "tracebacks": status.tracebacks | self._rule_traceback,
@@ -215,6 +221,10 @@ class Coordinator:
     def touch(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+
+    def _epsilon(self) -> float | None:
+        machine = self.machine
+        return budget.shown_epsilon(self._accounted_spec, machine.progress, is_training=machine.is_training)
 
     def _note(self, site: str, report: Report) -> Verdict:
         """Take a report that settles none of the machine's tasks."""

@@ -19,10 +19,12 @@ from fedkeel.aggregator.downloads import Deltas, Download, narrow_to_codec
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.tasks import Kind, Order
+from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST
 from fedkeel.storage.commits import CommitLog, StoredRun
+from fedkeel.storage.enrolments import raise_floors
 from fedkeel.storage.folder import Folder, is_disk_full
 from fedkeel.storage.records import CommitRecord, content_id, model_crc32
 from fedkeel.storage.results import ResultFolder
@@ -108,6 +110,10 @@ class ModelKeeper:
         if self._export and isinstance(self._log.folder, Folder):
             self._results = ResultFolder(self._log.folder, self._export, run)
         return run
+
+    def raise_floors(self) -> dict[str, int]:
+        generations = {site: member.entry.generation for site, member in members(self._spec).items()}
+        return raise_floors(self._log.folder, generations)
 
     def export(self) -> None:
         """Bring the result files up to the newest commit."""

@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fedkeel.rounds.budget import spent_epsilon
 from fedkeel.rounds.tasks import Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
@@ -23,9 +22,12 @@ _OUTCOMES = (Outcome.OK, *(outcome for outcome in Outcome if outcome.failed), Ve
 class RunMetrics(Collector):
     """Gauges are read from one commit, so a scrape never mixes two rounds."""
 
-    def __init__(self, federation: Federation, connected: Callable[[], Set[str]]) -> None:
+    def __init__(
+        self, federation: Federation, connected: Callable[[], Set[str]], epsilon: Callable[[], float | None]
+    ) -> None:
         self._name = name = federation.metadata.name
-        self._spec = federation.spec
+        self._epsilon = epsilon
+        self._rounds = federation.spec.rounds
         self._sites = list(members(federation.spec))
         self._connected = connected
         self._record: CommitRecord | None = None
@@ -98,14 +100,14 @@ class RunMetrics(Collector):
         yield self._gauge(
             "rounds_completed", "Rounds committed.", [], [([], record.progress.round if record else 0)]
         )
-        yield self._gauge("rounds_target", "The spec's rounds.", [], [([], self._spec.rounds)])
+        yield self._gauge("rounds_target", "The spec's rounds.", [], [([], self._rounds)])
         yield self._gauge(
             "last_commit_timestamp_seconds",
             "When the last commit was made.",
             [],
             [([], record.time)] if record else [],
         )
-        spent = spent_epsilon(self._spec, record.progress if record else None)
+        spent = self._epsilon()
         yield self._gauge("privacy_epsilon", "The privacy spent.", [], [] if spent is None else [([], spent)])
         yield self._gauge(
             "model_metric",

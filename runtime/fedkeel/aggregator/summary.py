@@ -1,12 +1,13 @@
 """Says how a run stands: whom it waits for, and why."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.room import ADVICE
 from fedkeel.rounds import budget
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.rounds.progress import Progress
+from fedkeel.spec.members import Member
 from fedkeel.spec.schema import Federation, FederationSpec
 from fedkeel.status.live import MAX_LISTED_SITES, Collaborators, Metrics, Phase, RunStatus, SiteStatus
 
@@ -55,7 +56,6 @@ def summarize(
             train=progress.line.train if progress else {}, evaluate=scored.evaluate if scored else {}
         ),
         best=progress.best if progress else None,
-        epsilon=budget.spent_epsilon(federation.spec, progress),
         collaborators=Collaborators(
             total=len(sites),
             connected=len(connected),
@@ -74,6 +74,15 @@ def summarize(
         tracebacks={s: problems[s].traceback for s in listed if s in problems and problems[s].traceback},
         warnings=[*warnings, *_doubts(federation.spec), *_missing_metric(federation, progress)],
     )
+
+
+def lowered_generations(members: Mapping[str, Member], floors: Mapping[str, int]) -> Iterator[str]:
+    if sites := [
+        s for s, floor in floors.items() if s in members and 0 < members[s].entry.generation < floor
+    ]:
+        least = max(floors[site] for site in sites)
+        advice = f"set credentialGeneration to {least} or more"
+        yield f"{_some(sites)} cannot join: a revocation is never undone, so {advice}"
 
 
 def _describe_wait(

@@ -18,7 +18,7 @@ def build_learner(build: Build) -> Learner:
         config=build.config,
         cache_dir=source.cache_dir,
     )
-    entry = resolve(source.entrypoint, source.code, "spec.learner.entrypoint")
+    entry = resolve(source.entrypoint, source.code, "spec.learner.entrypoint, or site.yaml")
     built = _from_flower(entry, site) or entry(site)
     learner = built if isinstance(built, Learner) else _from_flower(built, site)
     if learner is None:

@@ -80,7 +80,8 @@ class Executor:
         return self._ready
 
     def _run(self, order: Order, layout: Layout | None, signals: Signals) -> Done:
-        _, parts = self._built()
+        # A learner that cannot be built must not cost an external site the run's models.
+        parts = None if order.kind is Kind.KEEP and not self._settings.local_tensors else self._built()[1]
         received = _model_in(self._inbox, layout) if layout else {}
         if order.kind is Kind.TRAIN and self._settings.local_tensors:
             # The run goes on, so a whole model from an earlier end must not pass for this one's.
@@ -100,7 +101,8 @@ class Executor:
             case Kind.SAVE | Kind.KEEP:
                 # A model that is served after the last round has the id OWNER/ROUND-CHECKSUM.
                 owner, _, content_id = order.model_id.rpartition("/")
-                whole = parts.whole_model(received, self._local(order))
+                shared = {name: tensor for name, tensor in received.items() if not is_optimizer_state(name)}
+                whole = parts.whole_model(received, self._local(order)) if parts else shared
                 label = "round", content_id.partition("-")[0] if owner else str(order.round)
                 self._state.put(
                     BEST if owner == GLOBAL_BEST else LAST, lambda path: write_tensors(path, whole, label)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fedkeel import limits
 from fedkeel.collaborator.state import SiteState
 from fedkeel.privacy import accountant
 from fedkeel.privacy.clipping import add_change, clipping_factor, is_trained
@@ -45,6 +46,9 @@ class Releases:
         return [int(found[1]) for found in map(_FILE.fullmatch, self._folder.names(_PART)) if found]
 
     def require_allowed(self, round: int) -> None:
+        # Beyond this range the files' names would not sort by round.
+        if not 1 <= round <= limits.MAX_ROUNDS:
+            raise Withheld(f"no run has a round {round}")
         if round in (rounds := self.rounds()):
             return
         if rounds and round < rounds[-1]:

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 import os
 import re
 from dataclasses import replace
@@ -10,12 +11,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedkeel.rounds.tasks import DISK_FULL, WITHHELD, Outcome, Report
+from fedkeel.rounds.tasks import DISK_FULL, WITHHELD, Kind, Outcome, Report
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Welcome
 
+log = logging.getLogger(__name__)
+
 SENT_LOG = "sent.jsonl"
+_RETRY_SECONDS = 5
 _TYPE_NAME = re.compile(r"[A-Z]\w*(?=:|$)")
 
 
@@ -38,6 +42,8 @@ class Terms:
 class OwnTerms(Terms):
     def __init__(self, file: SiteFile, state_dir: Path) -> None:
         self.patience_seconds = file.give_up_after_seconds
+        self.saved_models: set[str] = set()
+        """The owners of those that this process has saved."""
         self._file = file
         self._log = state_dir / SENT_LOG
 
@@ -59,8 +65,16 @@ class OwnTerms(Terms):
     async def clear(self, report: Report, tensors: Parcel | None) -> Report:
         """It is on record before it is sent, so the log may hold more than arrived, but never less."""
         report = self._trimmed(report)
-        await asyncio.to_thread(self._record, report, tensors)
-        return report
+        if report.order.kind is Kind.KEEP and report.outcome is Outcome.OK:
+            self.saved_models.add(report.order.model_id.partition("/")[0])
+        while True:
+            try:
+                await asyncio.to_thread(self._record, report, tensors)
+            except OSError as error:
+                log.warning("Nothing is sent while %s cannot be written: %s", self._log, error.strerror)
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
+                return report
 
     def _trimmed(self, report: Report) -> Report:
         allowed = self._file.metrics

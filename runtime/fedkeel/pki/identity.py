@@ -34,7 +34,9 @@ class Identity:
 
     def subject(self) -> x509.Name:
         # Without renewal only the common name is read, so no other kind may have the site's there.
-        name = self.site if self.purpose is Purpose.WORK else f"fedkeel:{self.purpose}"
+        name = (
+            self.site if self.purpose is Purpose.WORK and not self.generation else f"fedkeel:{self.purpose}"
+        )
         parts = {
             NameOID.COMMON_NAME: name,
             NameOID.ORGANIZATIONAL_UNIT_NAME: self.purpose.value,

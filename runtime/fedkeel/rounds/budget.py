@@ -16,6 +16,24 @@ def spent_epsilon(spec: FederationSpec, progress: Progress | None) -> float | No
     return accountant.epsilon(spec.privacy, spent or ()) if spec.privacy else None
 
 
+def shown_epsilon(spec: FederationSpec, progress: Progress | None, *, is_training: bool) -> float | None:
+    """Under Local a round costs from when it is handed out, and not only once it is committed."""
+    if spec.privacy and progress and is_training and not spec.central_privacy:
+        return accountant.epsilon(spec.privacy, after_round(spec, progress) or ())
+    return spent_epsilon(spec, progress)
+
+
+def closed(spec: FederationSpec, final: Progress, *, has_dropped_round: bool) -> Progress:
+    """A run's last line has all that was spent, on rounds that made no model too."""
+    if spec.privacy is None:
+        return final
+    if has_dropped_round and not spec.central_privacy:
+        final = final.model_copy(update={"privacy_spent": after_round(spec, final)})
+    return final.model_copy(
+        update={"line": final.line.model_copy(update={"epsilon": spent_epsilon(spec, final)})}
+    )
+
+
 def is_spent(spec: FederationSpec, progress: Progress) -> bool:
     return bool(spec.privacy and not accountant.can_afford(spec.privacy, after_round(spec, progress) or ()))
 

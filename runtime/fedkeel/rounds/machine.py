@@ -112,6 +112,11 @@ class RoundMachine:
         return self._step
 
     @property
+    def is_training(self) -> bool:
+        """Whether sites have been asked to train in a round that is not committed."""
+        return self._step.asked(Kind.TRAIN) > 0 and not (self.ending and self.ending.succeeded)
+
+    @property
     def is_in_epilogue(self) -> bool:
         return self._epilogue is not None
 
@@ -274,6 +279,8 @@ class RoundMachine:
         if self.progress is None:
             return [Adopt(self._first_site)]
         if final := self._final_progress():
+            # Under Local, updates that patience makes useless have left their sites all the same.
+            final = budget.closed(self._spec, final, has_dropped_round=self._step.asked(Kind.TRAIN) > 0)
             self._epilogue = epilogue(Planner(self._spec, self._members, final, self._model_id))
             return self._continue(self._epilogue)
         trained, number = self._step.reports[Kind.TRAIN], self.progress.round + 1

@@ -74,6 +74,7 @@ def unchanged(path: str) -> str:
     return f"has({new}) == has({old}) && (!has({new}) || {new} == {old})"
 
 
+MAX_NAME_CHARS = 63
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 LABEL_PATTERN = rf"^{LABEL}$"
 SUBDOMAIN_PATTERN = rf"^{LABEL}(\.{LABEL})*$"

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedkeel.spec.schema import Collaborator, FederationSpec
+from fedkeel.spec.parties import Collaborator
+from fedkeel.spec.schema import FederationSpec
 
 
 @dataclass(frozen=True)

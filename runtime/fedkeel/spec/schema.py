@@ -9,8 +9,8 @@ from fedkeel import limits
 from fedkeel.spec.aggregation import Aggregation, Schedule
 from fedkeel.spec.compression import Compression
 from fedkeel.spec.fields import (
-    ADDRESS_PATTERN,
     LABEL_PATTERN,
+    MAX_NAME_CHARS,
     SUBDOMAIN_PATTERN,
     Entrypoint,
     FreeForm,
@@ -21,7 +21,8 @@ from fedkeel.spec.fields import (
     cel,
     unchanged,
 )
-from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, Tasks, check_head_count
+from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_head_count
+from fedkeel.spec.parties import AggregatorSpec, Collaborator
 from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
 from fedkeel.spec.storage import InitialModel, StateStorage, Storage
 
@@ -30,20 +31,16 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "Federation"
 PLURAL = "federations"
-MAX_NAME_CHARS = 63
 
 Goal = Literal["Maximize", "Minimize"]
 OptimizerState = Literal["Reset", "ContinueLocal", "ContinueGlobal"]
 _Pattern = Annotated[str, Field(min_length=1, max_length=limits.MAX_TENSOR_NAME_BYTES)]
 
-_MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
-_NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
 _TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
 _NO_RATE = "a schedule needs a learningRate to start from"
 _NO_MATRIX = (
     f"crossSite needs a site that evaluates, and at most {limits.MAX_CROSS_SITES} sites; or remove it"
 )
-_ONLY_EXTERNAL = "credentialGeneration is only for a site with external: true; remove it"
 _DEFAULT_CERTIFICATE_SECONDS = 86_400
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 
@@ -100,53 +97,6 @@ class LearnerSpec(Section):
         return self
 
 
-class Collaborator(Section):
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (f"!has(self.replicas) || size(self.name) <= {_MAX_REPLICATED_NAME_CHARS}", _NAME_TOO_LONG),
-            ("!has(self.credentialGeneration) || (has(self.external) && self.external)", _ONLY_EXTERNAL),
-        )
-    )
-
-    name: str = Field(
-        pattern=LABEL_PATTERN,
-        max_length=MAX_NAME_CHARS,
-        description="The site's name, and its certificate's.",
-    )
-    replicas: int | None = Field(
-        None, ge=1, le=limits.MAX_SITES, description="Makes this many sites, named NAME-0, NAME-1, ..."
-    )
-    tasks: Tasks = Field(["Train", "Evaluate"], description="What the site may be asked to do.")
-    config: Annotated[FreeForm, Frozen()] = Field({}, description="Overlaid, key by key, on learner.config.")
-    pod_template: FreeForm = Field({}, description="Merged into this site's pod, after learner.podTemplate.")
-    external: bool | None = Field(
-        None, description="Whether the site runs elsewhere, and joins with an invite. Default: false."
-    )
-    credential_generation: int | None = Field(
-        None, ge=1, le=2**31 - 1, description="Raising it revokes the site's invite and keys. Default: 1."
-    )
-
-    @property
-    def generation(self) -> int:
-        """The one that the site's certificates have to name. It is 0 for a site that is not external."""
-        return self.credential_generation or 1 if self.external else 0
-
-    @model_validator(mode="after")
-    def _revoke_only_outside(self) -> Self:
-        if self.credential_generation and not self.external:
-            raise ValueError(_ONLY_EXTERNAL)
-        return self
-
-    @model_validator(mode="after")
-    def _leave_room_for_the_index(self) -> Self:
-        if self.replicas and len(self.name) > _MAX_REPLICATED_NAME_CHARS:
-            raise ValueError(_NAME_TOO_LONG)
-        return self
-
-    def site_names(self) -> list[str]:
-        return [f"{self.name}-{i}" for i in range(self.replicas)] if self.replicas else [self.name]
-
-
 class BestRule(Section):
     metric: str = Field(
         min_length=1, max_length=limits.MAX_METRIC_NAME_CHARS, description="A metric that evaluate returns."
@@ -172,35 +122,6 @@ class Evaluation(Section):
     )
     cross_site: Annotated[bool, Frozen()] = Field(
         False, description="Whether at the end each site scores every site's best model, and the global ones."
-    )
-
-
-class Service(Section):
-    type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = Field(
-        "LoadBalancer", description="ClusterIP is for a gateway of your own that passes TLS through."
-    )
-    annotations: dict[str, str] = Field({}, description="For the Service, such as a cloud's settings.")
-
-
-class AggregatorSpec(Section):
-    image: Image = Field(
-        "",
-        description="The aggregator's image. Default: the operator's own; with a Custom rule, the learner's.",
-    )
-    pod_template: FreeForm = Field(
-        {}, description="Merged into the aggregator's pod. The container is named aggregator."
-    )
-    service: Service | None = Field(
-        None, description="A second Service, through which external sites come in. It has no metrics port."
-    )
-    external_address: str | None = Field(
-        None, pattern=ADDRESS_PATTERN, max_length=259, description="The HOST:PORT that external sites dial."
-    )
-    certificate_seconds: int | None = Field(
-        None,
-        ge=4,
-        le=7 * 86_400,
-        description="How long certificates last before they are renewed. Default with external sites: a day.",
     )
 
 

@@ -32,6 +32,16 @@ def load_site_file(path: Path) -> SiteFile:
     def parse(documents: list[Any]) -> SiteFile:
         if len(found := [document for document in documents if document is not None]) != 1:
             raise ManifestError("it has to hold one mapping, with at least name and entrypoint")
+        fields = found[0] if isinstance(found[0], dict) else {}
+        # Elsewhere a blank is the default, but for these that would lift a restriction in silence.
+        for name in ("metrics", "privacy", "settingsDigest"):
+            if fields.get(name, "") is None:
+                raise ManifestError(
+                    f"{name}: it is blank; fill it in, or remove the line to have no such rule"
+                )
+        # The usual message would quote it, password and all.
+        if not isinstance(fields.get("proxy"), str | None):
+            raise ManifestError("proxy: expected text, such as http://USER:PASSWORD@HOST:PORT")
         return validated(SiteFile, found[0])
 
     return load(path, parse)

@@ -78,7 +78,12 @@ class CommitLog:
                 damage[number] = f"{names[number]} is damaged ({error})"
         for number in sorted(records, reverse=True):
             try:
-                return self._restore([r for n, r in records.items() if n <= number], number, damage)
+                # Two commits of one round share its model. An unreadable one counts as a round of its own.
+                later = {records[n].model.name if n in records else str(n) for n in damage if n > number}
+                forgotten = len(later - {records[number].model.name})
+                return self._restore(
+                    [r for n, r in records.items() if n <= number], number, damage, forgotten
+                )
             except _DAMAGE as error:
                 damage[number] = f"the data of {names[number]} is damaged ({error})"
         raise StorageError(
@@ -162,7 +167,10 @@ class CommitLog:
         except StorageError as error:
             raise StorageError(f"{self.folder.root}/{name}: {error}") from None
 
-    def _restore(self, records: list[CommitRecord], number: int, damage: dict[int, str]) -> StoredRun:
+    def _restore(
+        self, records: list[CommitRecord], number: int, damage: dict[int, str], forgotten: int
+    ) -> StoredRun:
+        """`forgotten` is how many rounds the later commits may have made known."""
         head = records[-1]
         setup = Setup.model_validate(self._read(head.setup))
         try:
@@ -199,7 +207,7 @@ class CommitLog:
             head = head.model_copy(
                 update={"best_model": None, "progress": head.progress.model_copy(update={"best": None})}
             )
-        if spec.privacy and (forgotten := sum(n > number for n in damage)):
+        if spec.privacy and forgotten:
             # The rounds that are done again have been made known already, at a rate that is lost with them.
             spent = with_rounds(head.progress.privacy_spent or (), 1.0, forgotten)
             head = head.model_copy(

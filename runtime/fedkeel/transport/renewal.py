@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 30
 _RETRY_SECONDS = 1
+_LOOK_AT_THE_CLOCK_SECONDS = 10
 _RENEW_AFTER = 1 / 3
 """Of a certificate's life. The rest is how long the aggregator may be away with no call failing for it."""
 
@@ -43,23 +46,27 @@ class Renewer:
 
     async def serve(self, client: SiteClient) -> None:
         """Keep the client certified, once it has been asked to be. Raises Rejected if that is refused."""
-        seconds = 0.0 if self.keep else None
+        # By the wall clock, because the monotonic one stands still while a machine sleeps.
+        due_at = 0.0 if self.keep else math.inf
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await client.is_uncertified.wait()
+            while (seconds := due_at - time.time()) > 0 and not client.is_uncertified.is_set():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(
+                        None if seconds == math.inf else min(seconds, _LOOK_AT_THE_CLOCK_SECONDS)
+                    ):
+                        await client.is_uncertified.wait()
             try:
-                seconds = await self._renew(client)
+                due_at = time.time() + await self._renew(client)
             except CallFailed:
                 # The site's other calls fail too, and they say why.
                 await asyncio.sleep(_RETRY_SECONDS)
-                seconds = 0
+                due_at = 0
             except Incompatible:
                 if self.keep:
                     raise
                 # The spec has stopped asking for renewal.
                 await client.use(self.credentials)
-                seconds = None
+                due_at = math.inf
 
     async def _renew(self, client: SiteClient) -> float:
         grant = await self._call(pb.RenewRequest(work_key=public_part(key := new_key())))

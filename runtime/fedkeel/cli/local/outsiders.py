@@ -34,13 +34,11 @@ def usual_listen(external_address: str) -> tuple[str, int]:
 def write_invites(
     spec: FederationSpec, address: str, authority: Authority, store: Path, folder: Path, now: datetime
 ) -> Iterator[tuple[str, Path]]:
-    """Yield the sites that have yet to enrol, each with its new invite."""
+    """Yield the sites that have yet to enrol. The others' invites can only tell them of a new address."""
     enrolments = Enrolments(Folder(store), authority.fingerprint)
     for site, member in members(spec).items():
-        path, generation = folder / f"{site}.invite", member.entry.generation
-        if generation and enrolments.claim(site, generation, None) is None:
+        if generation := member.entry.generation:
             invite = Invite.issue(authority, address, site, generation, now, DEFAULT_LIFETIME)
-            write_private(path, f"{invite.to_text()}\n".encode())
-            yield site, path
-        else:
-            path.unlink(missing_ok=True)
+            write_private(path := folder / f"{site}.invite", f"{invite.to_text()}\n".encode())
+            if enrolments.claim(site, generation, None) is None:
+                yield site, path

@@ -56,7 +56,7 @@ class Keyring:
         elif kept and kept.credentials.authority != invite.token.authority:
             raise BadInvite(
                 f"the invite is from another CA than the keys in {self._folder}; "
-                "for another federation, use another stateDir"
+                "if it is the same run, delete that folder alone, and if not, use another stateDir"
             )
         elif kept is None or kept.identity.generation < invite.identity.generation:
             return Membership(invite.address, invite.token)

@@ -17,6 +17,7 @@ from fedkeel.collaborator.terms import OwnTerms, agreed_settings, settings_diges
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit
 from fedkeel.spec.site_file import SiteFile
+from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST
 from fedkeel.storage.results import BEST, LAST
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
 from fedkeel.transport.proxies import Proxy
@@ -72,10 +73,12 @@ class Visit:
             state_dir=self.state_dir,
             cache_dir=self.state_dir / "cache",
         )
-        host = LearnerHost([site])
+        host, terms = LearnerHost([site]), OwnTerms(self.file, self.state_dir)
+        if (self.state_dir / LAST).exists():
+            log.info("This site has seen the run end before. There is work only if it has been continued")
         try:
             renewer = replace(self._renewer(await self._get_in()), keep=self._keep_if_possible)
-            stop = await take_part(renewer, host, source, OwnTerms(self.file, self.state_dir))
+            stop = await take_part(renewer, host, source, terms)
         except Blocked as error:
             log.error("Cannot reach the aggregator. %s: %s", error.step, error)
             return _FAILED
@@ -93,10 +96,16 @@ class Visit:
             return Exit.RETRY
         finally:
             await host.close()
-        for path in (self.state_dir / name for name in (LAST, BEST)):
-            if not stop.failed and path.exists():
-                log.info("Saved %s", path)
-        return _FAILED if stop.failed else Exit.DONE
+        if stop.failed:
+            return _FAILED
+        for owner, name in ((GLOBAL_LAST, LAST), (GLOBAL_BEST, BEST)):
+            if owner in terms.saved_models:
+                log.info("Saved %s", self.state_dir / name)
+            else:
+                log.error(
+                    "This site was away, refused or failed when %s was handed out; ask for a copy", name
+                )
+        return Exit.DONE if terms.saved_models >= {GLOBAL_LAST, GLOBAL_BEST} else _FAILED
 
     async def _get_in(self) -> Credentials:
         """Return a renewal certificate that the aggregator has just accepted."""
