@@ -5,7 +5,6 @@ It runs outside the cluster and scrapes through `kubectl proxy`, so it needs no 
 
 import json
 import re
-import socket
 import subprocess
 import tempfile
 import urllib.parse
@@ -17,6 +16,7 @@ import yaml
 
 from tests.builders import wait_until
 from tests.cluster.kube import RELEASE, SYSTEM, call
+from tests.faults.rig import free_port
 
 _POD = "__meta_kubernetes_pod_"
 
@@ -53,8 +53,7 @@ def running_prometheus(namespace, by_pod_monitors=False):
         )
         config = (_pod_monitors_config if by_pod_monitors else _config)(proxy, namespace)
         (folder / "config.json").write_text(json.dumps(config))
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        address = f"127.0.0.1:{free_port()}"
         flags = [f"--config.file={folder}/config.json", f"--storage.tsdb.path={folder}", "--log.level=error"]
         start("prometheus", *flags, f"--web.listen-address={address}")
         prometheus = Prometheus(address)

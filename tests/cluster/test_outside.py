@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 from tests.builders import STATEFUL, assert_identical, wait_until
 from tests.cluster.kube import TIMEOUT, call, restricted_namespace
+from tests.faults.rig import free_port
 from tests.local.conftest import Project
 from tests.outside.hospital import Hospital
 
@@ -46,8 +47,7 @@ def wall_in(stack):
 
 
 def start_proxy(stack, folder, host):
-    with socket.create_server((host, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     settings = (
         f'Listen {host}\nPort {port}\nTimeout 600\nBasicAuth zurich sesame\nLogFile "{folder}/proxy.log"\n'
     )

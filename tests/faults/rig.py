@@ -5,13 +5,14 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 from safetensors.numpy import load_file
 
+from fedkeel.cli.local.ports import reserve_port
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.transport.channels import CallFailed
@@ -20,10 +21,11 @@ from tests.builders import ROOT, STATEFUL, assert_identical, manifest
 from tests.faults.proxy import Proxy
 from tests.simulation.schedules import undisturbed
 
+_RESERVED = ExitStack()
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    return reserve_port("0.0.0.0", 0, _RESERVED)
 
 
 async def until(condition):

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.builders import ROOT, wait_until
+from tests.faults.rig import free_port
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +21,7 @@ def clients(project, monkeypatch):
 
 
 def run_flower(folder):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
+    address = "127.0.0.1", free_port()
 
     def is_listening():
         with socket.socket() as probe:

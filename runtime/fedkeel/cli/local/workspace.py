@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import socket
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fedkeel.cli.local import outsiders
+from fedkeel.cli.local.ports import reserve_port
 from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME, Credentials
@@ -81,7 +81,7 @@ def open_workspace(
         authority.issue_server([near_host], now).write(private / "aggregator")
         for site in sites:
             authority.issue_client(site, now).write(private / "sites" / site)
-        address = f"{near_host}:{(port := _claim_port(port, bind_host))}"
+        address = f"{near_host}:{(port := _claim_port(bind_host, port, stack))}"
         if outside_address:
             invites = shown_output / "invites"
             for site, path in outsiders.write_invites(
@@ -130,7 +130,11 @@ def open_workspace(
                 ),
                 *("--code", code),
                 *(("--authority", authority_dir) if authority_dir else ()),
-                *(("--metrics-listen", _HOST, _claim_port(metrics_port)) if metrics_port else ()),
+                *(
+                    ("--metrics-listen", _HOST, _claim_port(_HOST, metrics_port, stack))
+                    if metrics_port
+                    else ()
+                ),
             ),
             [host(number, sites[number::count]) for number in range(count)],
             len(sites[:: count or 1]),
@@ -180,15 +184,12 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _claim_port(port: int, host: str = _HOST) -> int:
-    """Check that a port is free; 0 finds one."""
+def _claim_port(host: str, port: int, stack: ExitStack) -> int:
     try:
-        with socket.create_server((host, port)) as probe:
-            return int(probe.getsockname()[1])
+        return reserve_port(host, port, stack)
     except OSError as error:
         where = f"port {port}" if host == _HOST else f"{host}:{port}"
-        reason = (error.strerror or "").partition(" (while")[0]
-        raise LaunchError(f"cannot listen on {where} ({reason}); choose another") from None
+        raise LaunchError(f"cannot listen on {where} ({error.strerror}); choose another") from None
 
 
 def _cores() -> int:
