@@ -2,7 +2,7 @@
 
 import asyncio
 import urllib.request
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from datetime import UTC, datetime
 
 import pytest
@@ -72,7 +72,9 @@ class Stage:
             authority=self.authority,
         )
         keys = self.authority.issue_server(["127.0.0.1"], NOW)
-        self.server = await self.stack.enter_async_context(serve(federation(**options), keys, settings))
+        self.server = await self.stack.enter_async_context(
+            serve(federation(**options), lambda: keys, settings)
+        )
         self.address = f"127.0.0.1:{self.server.port}"
         if model:
             self.a = self.site("a")
@@ -87,14 +89,13 @@ class Stage:
         return PlayedSite(name, client)
 
     def observer(self, name=OBSERVER_NAME):
-        observer = Observer(self.address, self.keys(name))
-        self.stack.push_async_callback(observer.close)
-        return observer
+        return Observer(self.address, lambda: self.keys(name))
 
     async def status_when(self, condition):
-        async for status in self.observer().watch():
-            if condition(status):
-                return status
+        async with aclosing(self.observer().watch()) as statuses:
+            async for status in statuses:
+                if condition(status):
+                    return status
         raise AssertionError("the status stream ended")
 
     async def model_after(self, round):

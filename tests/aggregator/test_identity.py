@@ -1,7 +1,7 @@
 """Nobody unnamed takes part."""
 
 from dataclasses import replace
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import grpc
 import numpy as np
@@ -13,6 +13,7 @@ from fedkeel.rounds.tasks import Kind, Order, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, bind_server
+from tests.faults.rig import until
 from tests.stage import NOW
 
 MODEL = {"w": np.zeros(2)}
@@ -82,6 +83,16 @@ async def test_a_site_that_the_spec_does_not_name_is_refused(stage, call):
         await call(stage.site("c"))
 
 
+async def test_a_certificate_that_expires_is_refused_over_an_open_connection_too(stage):
+    await stage.start()
+    expiry = (now := datetime.now(UTC)) + timedelta(seconds=5)
+    site = stage.site("a", stage.authority.issue_client("a", now, expiry - now))
+    await site.order(Kind.INITIALIZE, 0)
+    await until(lambda: datetime.now(UTC) > expiry)
+    with pytest.raises(CallFailed, match="the certificate of a has expired; see that the operator runs"):
+        await site.send(FIRST_ORDER, MODEL)
+
+
 async def test_a_site_cannot_watch_or_release_the_run(stage):
     await stage.start()
     with pytest.raises(Rejected):
@@ -93,7 +104,7 @@ async def test_a_site_cannot_watch_or_release_the_run(stage):
 
 
 async def test_a_site_cannot_pose_as_the_aggregator(stage):
-    impostor, port = bind_server("127.0.0.1:0", stage.keys("127.0.0.1"))
+    impostor, port = bind_server("127.0.0.1:0", lambda: stage.keys("127.0.0.1"))
     await impostor.start()
     stage.stack.push_async_callback(impostor.stop, 0)
     stage.address = f"127.0.0.1:{port}"

@@ -7,6 +7,7 @@ import sys
 from contextlib import ExitStack, suppress
 
 import pytest
+import yaml
 from safetensors.numpy import load_file
 
 from tests.builders import STATEFUL, assert_identical, wait_until
@@ -110,22 +111,42 @@ def test_a_site_behind_a_proxy_passes_renewals_and_ends_in_the_tensors_of_a_loca
     assert (invite.read_text().strip()[-40:] in public, "sesame" in public) == (False, False)
 
 
+def reachable(namespace):
+    return {"service": {"type": "ClusterIP"}, "externalAddress": f"test-external.{namespace.name}.svc:443"}
+
+
+def printed_manifest(namespace, hospital):
+    invite = wait_until(lambda: namespace.kubectl("fedkeel", "invite", "test", "zurich", check=False).stdout)
+    image = namespace.get("federation", "test")["spec"]["learner"]["image"]
+    command = [sys.executable, "-m", "fedkeel", "join", "-", f"--site={hospital.folder}/site.yaml"]
+    return call(*command, "--print-manifest", f"--image={image}", given=invite).stdout
+
+
+def test_a_site_trains_from_its_printed_manifest(namespace, tmp_path, stack):
+    namespace.federate(sites=[ZURICH], aggregator=reachable(namespace), config={"step": 3})
+    hospital = Hospital(tmp_path / "zurich", stack).write(entrypoint="learners:Counter")
+    *others, job = yaml.safe_load_all(printed_manifest(namespace, hospital))
+    # A ConfigMap stands in for the working folder of the site's own image.
+    pod = job["spec"]["template"]["spec"]
+    pod["volumes"].append({"name": "code", "configMap": {"name": "code"}})
+    pod["containers"][0]["volumeMounts"].append({"name": "code", "mountPath": "/code"})
+    pod["containers"][0]["workingDir"] = "/code"
+    namespace.apply(yaml.safe_dump_all([*others, job]))
+    namespace.kubectl("wait", "job/fedkeel-zurich", "--for=condition=Complete", TIMEOUT)
+    namespace.wait_for("Complete")
+    assert namespace.status()["metrics"]["evaluate"] == {"loss": 6}
+
+
 def test_a_site_runs_from_its_printed_manifest_outlives_the_federation_and_is_revoked(
     namespace, tmp_path, stack
 ):
     """The small image has no learner of ours, so the site's refusal is what shows that it has joined."""
-    aggregator = {
-        "service": {"type": "ClusterIP"},
-        "externalAddress": f"test-external.{namespace.name}.svc:443",
-    }
-    options = {"sites": [{"name": "absent", "external": True}, ZURICH], "aggregator": aggregator}
+    options = {"sites": [{"name": "absent", "external": True}, ZURICH], "aggregator": reachable(namespace)}
     namespace.federate(**options)
-    invite = wait_until(lambda: namespace.kubectl("fedkeel", "invite", "test", "zurich", check=False).stdout)
-    hospital = Hospital(tmp_path / "zurich", stack).write(privacy={"maxEpsilon": 1})
-    image = namespace.get("federation", "test")["spec"]["learner"]["image"]
-    command = [sys.executable, "-m", "fedkeel", "join", "-", f"--site={hospital.folder}/site.yaml"]
     far = stack.enter_context(restricted_namespace())
-    far.apply(call(*command, "--print-manifest", f"--image={image}", given=invite).stdout)
+    far.apply(
+        printed_manifest(namespace, Hospital(tmp_path / "zurich", stack).write(privacy={"maxEpsilon": 1}))
+    )
 
     def shows_the_refusal():
         found = namespace.status().get("collaborators", {}).get("sites", [])

@@ -114,7 +114,7 @@ def test_kubectl_explains_a_field():
     [
         ("get secrets", True),
         ("list secrets", False),
-        ("patch secrets", False),
+        ("update secrets", False),
         ("delete secrets", False),
         ("patch federations.fedkeel.io", False),
         ("create pods", False),

@@ -22,7 +22,8 @@ def join(stage, tmp_path):
         source = LearnerSource(
             site=site, entrypoint=entrypoint, code=tmp_path, state_dir=tmp_path, cache_dir=tmp_path
         )
-        life = asyncio.create_task(collaborate(stage.address, [(stage.keys(site), source)]))
+        keys = stage.keys(site)
+        life = asyncio.create_task(collaborate(stage.address, [(lambda: keys, source)]))
         stage.stack.push_async_callback(asyncio.wait, [life])
         stage.stack.callback(life.cancel)
         return life

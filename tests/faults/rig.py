@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from safetensors.numpy import load_file
 
 from fedkeel.cli.local.ports import reserve_port
-from fedkeel.pki.authority import Authority
+from fedkeel.pki.authority import LIFETIME, Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
@@ -40,6 +40,7 @@ class Rig:
         """By the name of a process's log, the folder of another fedkeel for it to run."""
         self._authority, self._now = Authority.create(datetime.now(UTC)), datetime.now(UTC)
         self._authority.issue_server(["127.0.0.1"], self._now).write(folder / "keys/aggregator")
+        self._authority.write(folder / "ca")
 
     def write(self, config=None, learner=None, **options):
         self._options = STATEFUL | {"rounds": 3, **options}
@@ -50,6 +51,13 @@ class Rig:
 
     def keys(self, name):
         return self._authority.issue_client(name, self._now)
+
+    def reissue(self, lifetime=LIFETIME):
+        now = datetime.now(UTC)
+        self._authority.issue_server(["127.0.0.1"], now, lifetime).write(self.folder / "keys/aggregator")
+        for site in "ab":
+            self._authority.issue_client(site, now, lifetime).write(self.folder / "keys" / site)
+        return now + lifetime
 
     def aggregator(self, port=None, log="aggregator", store=None):
         arguments = [
@@ -64,6 +72,7 @@ class Rig:
             "aggregator",
             *arguments,
             *(("--store-url", store) if store else ("--store", "store", "--export", ".")),
+            *(("--authority", "ca") if "aggregator" in self._options else ()),
             "--scratch",
             ".",
         )
@@ -91,16 +100,14 @@ class Rig:
         (self.folder / "go").touch()
 
     async def status_when(self, condition, port=None):
-        observer = Observer(f"127.0.0.1:{port or self.port}", self.keys(OBSERVER_NAME))
-        try:
-            while True:
-                with contextlib.suppress(CallFailed):
-                    async for status in observer.watch():
+        observer = Observer(f"127.0.0.1:{port or self.port}", lambda: self.keys(OBSERVER_NAME))
+        while True:
+            with contextlib.suppress(CallFailed):
+                async with contextlib.aclosing(observer.watch()) as statuses:
+                    async for status in statuses:
                         if condition(status):
                             return status
                         assert status.phase != "Failed", status.message
-        finally:
-            await observer.close()
 
     def history(self):
         return [json.loads(line) for line in (self.folder / "history.jsonl").read_text().splitlines()]
@@ -110,6 +117,7 @@ class Rig:
         await self.status_when(lambda status: status.phase == "Succeeded", port)
         config = {name: value for name, value in self._config.items() if name != "holdAt"}
         options = self._options | {"learner": self._learner | {"config": config | {"verbose": False}}}
+        options.pop("aggregator", None)
         expected = await asyncio.to_thread(undisturbed, json.dumps(options))
         (self.folder / "expected").write_bytes(expected.files["last.safetensors"])
         assert_identical(load_file(self.folder / "last.safetensors"), load_file(self.folder / "expected"))

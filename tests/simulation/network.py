@@ -6,14 +6,22 @@ Calls overtake one another, each side learns of a break in its own time, and a w
 
 import asyncio
 import contextvars
+import functools
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import grpc
 
+from fedkeel.pki.authority import Authority
 from fedkeel.transport import federation_pb2 as pb
 from tests.simulation.clock import Life
 
 Code = grpc.StatusCode
+
+
+@functools.cache
+def _certificate(name):
+    return Authority.create(now := datetime.now(UTC)).issue_client(name, now).certificate
 
 
 class _Abort(Exception):
@@ -169,7 +177,8 @@ class _Context:
         return self._call._metadata
 
     def auth_context(self):
-        return {"x509_common_name": [self._call.certificate.encode()]}
+        name = self._call.certificate
+        return {"x509_common_name": [name.encode()], "x509_pem_cert": [_certificate(name)]}
 
     def peer(self):
         return self._call.certificate
@@ -190,7 +199,7 @@ class _Channel:
         self._network, self._certificate, self._calls = network, certificate, []
 
     def unary_stream(self, method, serialize, read_reply=None):
-        def start(request, metadata=(), wait_for_ready=False):
+        def start(request, metadata=()):
             call = self.stream_stream(method, None, read_reply)(metadata)
             call.send(serialize(request))
             return call

@@ -126,7 +126,7 @@ class World:
             self._fail(task.exception())
 
     async def _observe(self):
-        link = observer.Observer("", OBSERVER_NAME)
+        link = observer.Observer("", lambda: OBSERVER_NAME)
         while True:
             with suppress(CallFailed):
                 async for status in link.watch():
@@ -161,14 +161,14 @@ class World:
             listen="",
             staging_bytes=self._staging_bytes,
         )
-        async with server.serve(self._federation, AGGREGATOR, settings) as running:
+        async with server.serve(self._federation, lambda: AGGREGATOR, settings) as running:
             await running.finished
 
     async def _collaborate(self, site):
         entrypoint = f"tests.{self._federation.spec.learner.entrypoint}"
         state, cache = self.folder / site / "state", self.folder / site / "cache"
         source = LearnerSource(site=site, entrypoint=entrypoint, code=None, state_dir=state, cache_dir=cache)
-        await site_loop.collaborate("", [(site, source)])
+        await site_loop.collaborate("", [(lambda: site, source)])
 
     async def _make_trouble(self):
         """Between system calls too: kill a process, stop it gently, or freeze a site and start its twin."""

@@ -910,8 +910,7 @@ spec:
                     maximum: 604800
                     minimum: 4
                     type: integer
-                    description: 'How long certificates last before they are renewed. Default with external sites:
-                      a day.'
+                    description: 'Has the aggregator issue certificates of this life. With external sites: a day.'
                 default:
                   podTemplate: {}
               suspend:

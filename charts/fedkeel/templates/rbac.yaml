@@ -25,10 +25,10 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, patch, delete]
-  # It cannot list or change Secrets.
+  # It patches a pod's Secret to replace the certificate in it. It cannot list or delete Secrets.
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, create]
+    verbs: [get, create, patch]
   # It deletes no claim. Some clusters ask for that right before an owner is changed, as reclaimPolicy does.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from fedkeel.pki.authority import Authority
+from fedkeel.pki.authority import Authority, is_due
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.manifests import claims, names, network, secrets
@@ -95,7 +95,9 @@ class Children:
             keys = authority.issue_client(site, self.now) if site else authority.issue_server(hosts, self.now)
             return secrets.credentials_secret(federation, authority, site, keys)
 
-        await self._ensure("Secret", secrets.credentials_secret_name(federation, authority, site), issue)
+        name = secrets.credentials_secret_name(federation, authority, site)
+        if is_due(secrets.read_certificate(await self._ensure("Secret", name, issue)), self.now):
+            await self.api.patch("Secret", federation.metadata.namespace, name, {"data": issue()["data"]})
         for wanted in workload.mounted:
             kind, meta = wanted["kind"], wanted["metadata"]
             found = await self._ensure(kind, meta["name"], wanted.copy)

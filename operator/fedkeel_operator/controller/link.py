@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from datetime import UTC, datetime
 
-from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.authority import Authority
+from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.status.live import RunStatus
 from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
@@ -16,9 +18,9 @@ _RETRY_SECONDS = 1
 
 
 class Link:
-    def __init__(self, address: str, credentials: Credentials, on_change: Callable[[], None]) -> None:
-        self.authority = credentials.authority
-        self._observer = Observer(address, credentials)
+    def __init__(self, address: str, authority: Authority, on_change: Callable[[], None]) -> None:
+        self.authority = authority
+        self._observer = Observer(address, lambda: authority.issue_client(OBSERVER_NAME, datetime.now(UTC)))
         self._on_change = on_change
         self._latest: RunStatus | None = None
         self._task = asyncio.create_task(self._follow(address))
@@ -34,7 +36,6 @@ class Link:
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        await self._observer.close()
 
     async def _follow(self, address: str) -> None:
         while True:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from fedkeel.pki.authority import Authority
-from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.loader import ManifestError, parse_federation
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel.status.live import FINAL_PHASES, RunStatus
@@ -175,10 +174,9 @@ class Reconciler:
         return None
 
     async def _connect(self, children: Children, authority: Authority) -> Link:
-        if self._link is None or self._link.authority != authority.certificate:
+        if self._link is None or self._link.authority != authority:
             await self.close()
-            credentials = authority.issue_client(OBSERVER_NAME, children.now)
-            self._link = Link(network.aggregator_address(children.federation), credentials, self._wake)
+            self._link = Link(network.aggregator_address(children.federation), authority, self._wake)
         return self._link
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fedkeel import logs
-from fedkeel.pki.authority import Authority
+from fedkeel.pki.authority import LIFETIME, REISSUE_AFTER, Authority
 from fedkeel.process import Exit
 from fedkeel.spec.members import Member, members
 from fedkeel.spec.schema import GROUP, Federation, LearnerSpec
@@ -27,6 +27,13 @@ _AUTHORITY_PATH = "/etc/fedkeel/ca"
 _MANIFEST_PATH = "/etc/fedkeel/manifest"
 _STATE_PATH = "/var/lib/fedkeel/state"
 _CODE_PATH = "/opt/fedkeel/code"
+_RESTART_IF_OLD = {
+    "exec": {"command": ["fedkeel", "join", "--help"]},
+    "initialDelaySeconds": int((LIFETIME - 2 * REISSUE_AFTER).total_seconds()),
+    "periodSeconds": 3600,
+    "timeoutSeconds": 300,
+}
+"""A release without `join` reads its certificate only once, so its pod is replaced before that expires."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,9 @@ def _template(
     logging = {"name": role, "env": [{"name": key, "value": value} for key, value in variables.items()]}
     layers = [defaults.overlay, {"spec": {"containers": [logging]}}, *overlays]
     sized = container | {"resources": default_resources(role, defaults.resources_of(role), overlays)}
-    return pod_template(sized, mounts, names.labels(name, role, site), layers)
+    template = pod_template(sized, mounts, names.labels(name, role, site), layers)
+    container_named(role, template).setdefault("livenessProbe", _RESTART_IF_OLD)
+    return template
 
 
 def _code(learner: LearnerSpec) -> tuple[list[str], dict[str, tuple[str, Object]]]:

@@ -1,4 +1,4 @@
-"""Secrets for the CA and for each pod's credentials. They are immutable: a new CA means new names."""
+"""Secrets for the CA and for each pod's credentials. A new CA means new names."""
 
 from base64 import b64decode, b64encode
 
@@ -14,7 +14,7 @@ def authority_secret_name(federation: Federation) -> str:
 
 def authority_secret(federation: Federation, authority: Authority) -> Object:
     files = {"tls.crt": authority.certificate, "tls.key": authority.key}
-    return _secret(metadata(federation, authority_secret_name(federation)), files)
+    return _secret(metadata(federation, authority_secret_name(federation)), files) | {"immutable": True}
 
 
 def kept_authority_name(results: Object) -> str:
@@ -27,15 +27,20 @@ def kept_authority_secret(federation: Federation, authority: Authority, results:
     meta["ownerReferences"] = [
         {"apiVersion": "v1", "kind": results["kind"], "name": owner["name"], "uid": owner["uid"]}
     ]
-    return _secret(meta, {"tls.crt": authority.certificate, "tls.key": authority.key})
+    return _secret(meta, {"tls.crt": authority.certificate, "tls.key": authority.key}) | {"immutable": True}
 
 
 def read_authority(secret: Object) -> Authority:
-    return Authority(b64decode(secret["data"]["tls.crt"]), b64decode(secret["data"]["tls.key"]))
+    return Authority(read_certificate(secret), b64decode(secret["data"]["tls.key"]))
 
 
 def credentials_secret_name(federation: Federation, authority: Authority, site: str | None) -> str:
-    return child_name(federation, f"{site or AGGREGATOR}-tls", site, authority.fingerprint)
+    # Jobs of an earlier operator mount immutable Secrets, whose names lack the last part.
+    return child_name(federation, f"{site or AGGREGATOR}-tls", site, authority.fingerprint, "reissued")
+
+
+def read_certificate(secret: Object) -> bytes:
+    return b64decode(secret["data"]["tls.crt"])
 
 
 def credentials_secret(
@@ -52,6 +57,5 @@ def _secret(meta: Object, files: dict[str, bytes]) -> Object:
         "kind": "Secret",
         "metadata": meta,
         "type": "kubernetes.io/tls",
-        "immutable": True,
         "data": {name: b64encode(content).decode() for name, content in files.items()},
     }

@@ -23,14 +23,14 @@ async def authorize(
 ) -> tuple[str, str]:
     """Return the calling site and its instance. What is under way may outlast its certificate."""
     site, instance = claims(context)
-    if coordinator.renews_certificates:
+    if coordinator.issues_certificates:
         identity = await identify(context, coordinator)
         if identity.purpose is not Purpose.WORK:
             await context.abort(Code.UNAUTHENTICATED, f"{site} needs a work certificate first")
         if identity.expires_at < datetime.now(UTC) and not is_under_way:
             await refuse(context, f"the certificate of {site} has expired", Code.UNAUTHENTICATED)
     else:
-        await require_name(context, site)
+        await require_name(context, site, is_under_way=is_under_way)
         await _require_member(context, coordinator, site)
     if coordinator.roster.is_outdated(site, instance):
         await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
@@ -67,10 +67,15 @@ async def _require_member(context: Context, coordinator: Coordinator, site: str)
         await refuse(context, f"{site!r} is not in spec.collaborators of this federation")
 
 
-async def require_name(context: Context, claimed: str) -> None:
-    names = [name.decode() for name in context.auth_context().get("x509_common_name", ())]
+async def require_name(context: Context, claimed: str, *, is_under_way: bool = False) -> None:
+    """For a certificate of the operator's or the launcher's."""
+    peer = context.auth_context()
+    names = [name.decode() for name in peer.get("x509_common_name", ())]
     if names != [claimed]:
         await refuse(context, f"the certificate is for {', '.join(names)!r}, not for {claimed!r:.80}")
+    if Identity.of(next(iter(peer["x509_pem_cert"]))).expires_at < datetime.now(UTC) and not is_under_way:
+        reason = f"the certificate of {claimed} has expired; see that the operator runs, which replaces it"
+        await refuse(context, reason, Code.UNAVAILABLE)
 
 
 async def refuse(context: Context, reason: str, code: Code = Code.PERMISSION_DENIED) -> None:

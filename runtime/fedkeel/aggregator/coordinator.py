@@ -57,7 +57,7 @@ class Coordinator:
         self.id = uuid.uuid4().hex
         self.federation = federation
         self.members = members(federation.spec)
-        self.renews_certificates = federation.spec.certificate_seconds is not None
+        self.issues_certificates = federation.spec.certificate_seconds is not None
         self.keeper = keeper
         self.roster = Roster()
         self.room = Room(self.touch)

@@ -55,7 +55,7 @@ class Renewals:
         await self._limit_rate(context)
         identity, issuer, now = await identify(context, self._coordinator), self._issuer, datetime.now(UTC)
         if issuer is None:
-            await context.abort(Code.UNIMPLEMENTED, "this federation does not renew certificates")
+            await context.abort(Code.UNIMPLEMENTED, "this aggregator issues no certificates")
         site, is_invite = identity.site, identity.purpose is Purpose.INVITE
         welcome = await welcome_for(self._coordinator, site, request.speaks, context)
         if identity.purpose is Purpose.WORK:

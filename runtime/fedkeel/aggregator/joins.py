@@ -27,7 +27,7 @@ class Joins:
 
     async def join(self, request: pb.JoinRequest, context: Context) -> None:
         coordinator = self._coordinator
-        if coordinator.renews_certificates and messages.RENEW not in request.features:
+        if coordinator.issues_certificates and messages.RENEW not in request.features:
             reason = (
                 f"{claims(context)[0]!r:.80} has a fedkeel that is too old to renew certificates; upgrade it"
             )
@@ -90,7 +90,7 @@ class _Stream:
         self._coordinator = coordinator
         self._push_turns = push_turns
         # This call outlasts its certificate, so it is the beats that show the site still to have one.
-        beats = messages.BEAT in request.features or coordinator.renews_certificates
+        beats = messages.BEAT in request.features or coordinator.issues_certificates
         self._silence_seconds = messages.SILENCE_SECONDS if beats else None
         # Under a lossy codec, what a site gets depends on the model that it holds.
         is_lossy = coordinator.federation.spec.compression.download.is_lossy

@@ -15,7 +15,7 @@ from fedkeel.aggregator.issuer import Issuer
 from fedkeel.aggregator.keeper import ModelKeeper
 from fedkeel.aggregator.service import SiteService
 from fedkeel.pki.authority import Authority, hosts_in
-from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.credentials import Credentials, CredentialsSource
 from fedkeel.process import Exit, first_finished
 from fedkeel.spec.schema import Federation, FederationSpec
 from fedkeel.storage.commits import Superseded
@@ -40,7 +40,7 @@ class Settings:
     export: Path | None = None
     code: Path | None = None
     authority: Authority | None = None
-    """Needed if the spec has certificates renewed."""
+    """Needed if the spec has the aggregator issue certificates."""
     linger_seconds: float = 0
     staging_bytes: int = 128 * 2**20
 
@@ -54,10 +54,10 @@ class Server:
 
 @asynccontextmanager
 async def serve(
-    federation: Federation, credentials: Credentials, settings: Settings
+    federation: Federation, credentials: CredentialsSource, settings: Settings
 ) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
-        issuer = _issuer(federation.spec, credentials, settings)
+        issuer = _issuer(federation.spec, credentials(), settings)
         # Bind first, so that a second aggregator on the same port stops before it touches the store.
         server, port = bind_server(settings.listen, issuer.own_credentials if issuer else credentials)
         staging = Staging(settings.staging_bytes, settings.scratch)
@@ -91,7 +91,7 @@ def _issuer(spec: FederationSpec, credentials: Credentials, settings: Settings) 
     if not (seconds := spec.certificate_seconds):
         return None
     if not (authority := settings.authority):
-        raise OSError("this spec has certificates renewed, so the aggregator needs --authority")
+        raise OSError("this spec has the aggregator issue certificates, so it needs --authority")
     hosts = hosts_in(credentials.certificate)
     if address := spec.aggregator.external_address:
         hosts.append(address.rpartition(":")[0])

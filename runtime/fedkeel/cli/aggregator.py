@@ -52,7 +52,7 @@ def aggregator(
     from fedkeel.aggregator.server import Settings, serve
     from fedkeel.cli.serving import serve_and_exit
     from fedkeel.pki.authority import Authority
-    from fedkeel.pki.credentials import Credentials
+    from fedkeel.pki.credentials import CredentialsFolder
 
     federation = load_or_exit(file, Exit.FATAL)
     logs.context["federation"] = federation.metadata.name
@@ -66,7 +66,7 @@ def aggregator(
         linger_seconds=linger_seconds,
     )
 
-    async def activity(keys: list[Credentials]) -> Exit:
+    async def activity(keys: list[CredentialsFolder]) -> Exit:
         issuing = replace(settings, authority=Authority.read(authority) if authority else None)
         async with serve(federation, keys[0], issuing) as server:
             return await server.finished

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fedkeel import allocator, logs
-from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.credentials import CredentialsFolder
 from fedkeel.process import Exit, first_finished
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _CHUNK_POOL_BYTES = 192 * 2**20
 
 
 def serve_and_exit(
-    activity: Callable[[list[Credentials]], Awaitable[int]],
+    activity: Callable[[list[CredentialsFolder]], Awaitable[int]],
     credentials_dirs: Sequence[Path],
     exit_with_stdin: bool,
 ) -> NoReturn:
@@ -32,7 +32,7 @@ def serve_and_exit(
     allocator.keep_freed(_CHUNK_POOL_BYTES)
     _allow_many_files()
     try:
-        credentials = [Credentials.read(folder) for folder in credentials_dirs]
+        credentials = [CredentialsFolder(folder) for folder in credentials_dirs]
     except OSError as error:
         log.error("Cannot read the credentials: %s", error)
         sys.exit(Exit.FATAL)

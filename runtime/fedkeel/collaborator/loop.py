@@ -16,7 +16,7 @@ from fedkeel.collaborator.host import LearnerHost
 from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.terms import Terms
-from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
 from fedkeel.rounds.tasks import WITHHELD, Order, Outcome, Report, Verdict
 from fedkeel.tensors.key import trained_key
@@ -38,7 +38,7 @@ class GaveUp(Exception):
     """The aggregator has been out of reach for longer than the site waits. The message is the last error."""
 
 
-async def collaborate(address: str, sites: Sequence[tuple[Credentials, LearnerSource]]) -> Exit:
+async def collaborate(address: str, sites: Sequence[tuple[CredentialsSource, LearnerSource]]) -> Exit:
     """Work as these sites, whose learners share one process, until all are done or one cannot go on."""
     host = LearnerHost(source.site for _, source in sites)
     lives = [asyncio.create_task(_live(address, credentials, host, source)) for credentials, source in sites]
@@ -67,10 +67,14 @@ async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, 
     return stop
 
 
-async def _live(address: str, credentials: Credentials, host: LearnerHost, source: LearnerSource) -> Exit:
+async def _live(
+    address: str, credentials: CredentialsSource, host: LearnerHost, source: LearnerSource
+) -> Exit:
     log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
     try:
-        await take_part(Renewer(address, source.site, credentials), host, source, Terms())
+        await take_part(
+            Renewer(address, source.site, credentials(), reread=credentials), host, source, Terms()
+        )
     except Rejected as error:
         log.error("The aggregator at %s turned this site away: %s", address, error)
         return Exit.RETRY

@@ -20,7 +20,11 @@ from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.pki.keys import load_private, load_public, new_key, public_part
 
 AUTHORITY_NAME = "fedkeel federation CA"
-_LIFETIME = timedelta(days=3650)
+LIFETIME = timedelta(days=7)
+"""Of a certificate that the operator or the launcher issues."""
+REISSUE_AFTER = timedelta(days=1)
+"""The rest of its life is how long training can go on without them."""
+_AUTHORITY_LIFETIME = timedelta(days=3650)
 _CLOCK_SKEW = timedelta(hours=1)
 _CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
 
@@ -35,7 +39,9 @@ class Authority:
     @classmethod
     def create(cls, now: datetime) -> Self:
         key, name = new_key(), _subject(AUTHORITY_NAME)
-        draft = _draft(name, public_part(key), now, now + _LIFETIME, is_authority=True).issuer_name(name)
+        draft = _draft(name, public_part(key), now, now + _AUTHORITY_LIFETIME, is_authority=True).issuer_name(
+            name
+        )
         certificate = draft.sign(load_private(key), hashes.SHA256())
         return cls(certificate.public_bytes(serialization.Encoding.PEM), key)
 
@@ -52,11 +58,11 @@ class Authority:
     def fingerprint(self) -> str:
         return hashlib.sha256(self.certificate).hexdigest()
 
-    def issue_client(self, name: str, now: datetime) -> Credentials:
-        return self._issue(name, now, _LIFETIME, [_CLIENT])
+    def issue_client(self, name: str, now: datetime, lifetime: timedelta = LIFETIME) -> Credentials:
+        return self._issue(name, now, lifetime, [_CLIENT])
 
     def issue_server(
-        self, hosts: Iterable[str], now: datetime, lifetime: timedelta = _LIFETIME
+        self, hosts: Iterable[str], now: datetime, lifetime: timedelta = LIFETIME
     ) -> Credentials:
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
         return self._issue(
@@ -65,7 +71,7 @@ class Authority:
 
     def certify(self, identity: Identity, now: datetime) -> bytes:
         # An invite passes the handshake for longer, or its holder could not be told that it has expired.
-        until = now + _LIFETIME if identity.purpose is Purpose.INVITE else identity.expires_at
+        until = now + _AUTHORITY_LIFETIME if identity.purpose is Purpose.INVITE else identity.expires_at
         return self._sign(identity.subject(), identity.public_key, now, until, [_CLIENT])
 
     def _issue(
@@ -91,6 +97,16 @@ class Authority:
         ):
             draft = draft.add_extension(extension, critical=False)
         return draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
+def is_due(certificate: bytes, now: datetime) -> bool:
+    """Whether one that was issued for LIFETIME is to be issued anew."""
+    try:
+        return (
+            x509.load_pem_x509_certificate(certificate).not_valid_after_utc - now < LIFETIME - REISSUE_AFTER
+        )
+    except ValueError:
+        return True
 
 
 def hosts_in(certificate: bytes) -> list[str]:

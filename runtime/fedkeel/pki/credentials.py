@@ -1,10 +1,16 @@
 """One party's key and certificates, under the file names of a Kubernetes TLS Secret."""
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+
+from cryptography import x509
+
+from fedkeel.pki.keys import public_der, public_part
 
 OBSERVER_NAME = "fedkeel:observer"
 """The certificate name of the operator and the launcher. No site can have it: site names hold no colon."""
@@ -32,6 +38,31 @@ class Credentials:
                 os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
             ) as file:
                 file.write(content)
+
+
+CredentialsSource = Callable[[], Credentials]
+"""Gives the current ones: the same object, for as long as they have not changed."""
+
+
+class CredentialsFolder:
+    """A source whose files the kubelet or the launcher replaces from time to time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._current = Credentials.read(folder)
+
+    def __call__(self) -> Credentials:
+        # Files that are caught in the middle of a change do not fit together, and are read again next time.
+        with contextlib.suppress(OSError, ValueError):
+            found = Credentials.read(self._folder)
+            if found != self._current and found.authority == self._current.authority and _is_a_pair(found):
+                self._current = found
+        return self._current
+
+
+def _is_a_pair(credentials: Credentials) -> bool:
+    certified = x509.load_pem_x509_certificate(credentials.certificate).public_key()
+    return public_der(certified) == public_part(credentials.key)
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -1,7 +1,7 @@
 """What a site's certificate says of its holder.
 
-A work certificate is short-lived, and the only kind that a federation with renewal takes for tasks. A renewal
-certificate is good only for getting those: an external site's own, or the one that a pod is started with.
+Where the aggregator issues certificates, it takes only its own work certificates for tasks. A renewal
+certificate is then good only for getting those: an external site's own, or the one in a pod's Secret.
 An invite is good only for getting a site's first renewal certificate.
 """
 
@@ -33,7 +33,7 @@ class Identity:
     public_key: bytes
 
     def subject(self) -> x509.Name:
-        # Without renewal only the common name is read, so no other kind may have the site's there.
+        # An aggregator that issues none goes by the common name, so no other kind may have the site's there.
         name = (
             self.site if self.purpose is Purpose.WORK and not self.generation else f"fedkeel:{self.purpose}"
         )

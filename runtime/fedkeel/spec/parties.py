@@ -100,5 +100,5 @@ class AggregatorSpec(Section):
         None,
         ge=4,
         le=7 * 86_400,
-        description="How long certificates last before they are renewed. Default with external sites: a day.",
+        description="Has the aggregator issue certificates of this life. With external sites: a day.",
     )

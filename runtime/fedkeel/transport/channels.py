@@ -1,12 +1,12 @@
 """mTLS channels and servers. There is no way to make one without certificates."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
-from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.credentials import Credentials, CredentialsSource
 from fedkeel.transport.proxies import Proxy
 
 _COMMON_OPTIONS = [
@@ -94,13 +94,9 @@ def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = N
     return grpc.aio.secure_channel(proxy.address, tls, [*_CLIENT_OPTIONS, *options])
 
 
-def bind_server(
-    address: str, credentials: Credentials | Callable[[], Credentials]
-) -> tuple[grpc.aio.Server, int]:
-    """Return a server that is not started yet, and its port. A function is asked at every handshake."""
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
-    current = credentials if callable(credentials) else lambda: credentials
-    served = current()
+def bind_server(address: str, credentials: CredentialsSource) -> tuple[grpc.aio.Server, int]:
+    """Return a server that is not started yet, and its port. The source is asked at every handshake."""
+    server, served = grpc.aio.server(options=_SERVER_OPTIONS), credentials()
 
     def configuration() -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([(served.key, served.certificate)], served.authority)
@@ -108,17 +104,10 @@ def bind_server(
     def changed() -> Any:
         """None keeps the last one, which gRPC's type stubs do not know."""
         nonlocal served
-        before, served = served, current()
+        before, served = served, credentials()
         return None if served is before else configuration()
 
-    if callable(credentials):
-        tls = grpc.dynamic_ssl_server_credentials(
-            configuration(), changed, require_client_authentication=True
-        )
-    else:
-        tls = grpc.ssl_server_credentials(
-            [(served.key, served.certificate)], served.authority, require_client_auth=True
-        )
+    tls = grpc.dynamic_ssl_server_credentials(configuration(), changed, require_client_authentication=True)
     try:
         return server, server.add_secure_port(address, tls)
     except RuntimeError:

@@ -1,36 +1,56 @@
 """The calls with which the operator and the launcher follow a run."""
 
+import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
-from fedkeel.pki.credentials import Credentials
+import grpc
+
+from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.status.live import RunStatus
 from fedkeel.transport import federation_pb2 as pb
-from fedkeel.transport.channels import open_channel, translated_errors
+from fedkeel.transport.channels import CallFailed, open_channel, translated_errors
 from fedkeel.transport.messages import CONTROL_SERVICE
 
 _RELEASE_TIMEOUT_SECONDS = 10
+_CONNECT_TIMEOUT_SECONDS = 3600
+"""No attempt goes on for so long that its certificate expires."""
 
 
 class Observer:
-    def __init__(self, address: str, credentials: Credentials) -> None:
-        self._channel = channel = open_channel(address, credentials)
-        self._watch: Any = channel.unary_stream(
-            f"/{CONTROL_SERVICE}/Watch", pb.WatchRequest.SerializeToString, pb.Status.FromString
-        )
-        self._release: Any = channel.unary_unary(
-            f"/{CONTROL_SERVICE}/Release", pb.ReleaseRequest.SerializeToString, pb.ReleaseReply.FromString
-        )
+    """Each call has its own connection, and asks for credentials."""
 
-    async def close(self) -> None:
-        await self._channel.close(None)
+    def __init__(self, address: str, credentials: CredentialsSource) -> None:
+        self._address = address
+        self._credentials = credentials
 
     async def watch(self) -> AsyncIterator[RunStatus]:
         """Wait for the aggregator, then yield its status at every change until the connection breaks."""
-        with translated_errors():
-            async for status in self._watch(pb.WatchRequest(), wait_for_ready=True):
+        async with self._channel() as channel:
+            try:
+                async with asyncio.timeout(_CONNECT_TIMEOUT_SECONDS):
+                    await channel.channel_ready()
+            except TimeoutError:
+                raise CallFailed("no answer") from None
+            watch: Any = channel.unary_stream(
+                f"/{CONTROL_SERVICE}/Watch", pb.WatchRequest.SerializeToString, pb.Status.FromString
+            )
+            async for status in watch(pb.WatchRequest()):
                 yield RunStatus.model_validate_json(status.json)
 
     async def release(self) -> None:
-        with translated_errors():
-            await self._release(pb.ReleaseRequest(), timeout=_RELEASE_TIMEOUT_SECONDS)
+        async with self._channel() as channel:
+            release: Any = channel.unary_unary(
+                f"/{CONTROL_SERVICE}/Release", pb.ReleaseRequest.SerializeToString, pb.ReleaseReply.FromString
+            )
+            await release(pb.ReleaseRequest(), timeout=_RELEASE_TIMEOUT_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def _channel(self) -> AsyncIterator[grpc.aio.Channel]:
+        channel = open_channel(self._address, self._credentials())
+        try:
+            with translated_errors():
+                yield channel
+        finally:
+            await channel.close(None)

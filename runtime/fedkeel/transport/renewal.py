@@ -1,4 +1,4 @@
-"""A site's side of Renew. Each work certificate has a new key, which is never written down."""
+"""Keeps a site's certificates current. Each work certificate has a new key, which is never written down."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedkeel.pki.credentials import Credentials
+from fedkeel.pki.credentials import Credentials, CredentialsSource
 from fedkeel.pki.keys import new_key, public_part
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 30
 _RETRY_SECONDS = 1
-_LOOK_AT_THE_CLOCK_SECONDS = 10
+_LOOK_SECONDS = 10
+"""How often it looks at the clock and at its files."""
 _RENEW_AFTER = 1 / 3
 """Of a certificate's life. The rest is how long the aggregator may be away with no call failing for it."""
 
@@ -35,6 +36,8 @@ class Renewer:
     proxy: Proxy | None = None
     keep: Callable[[Credentials], None] | None = None
     """Stores an external site's new renewal certificate."""
+    reread: CredentialsSource | None = None
+    """For a site whose credentials the operator or the launcher replaces."""
 
     async def check(self) -> messages.Welcome:
         return messages.read_welcome((await self._call(pb.RenewRequest(check_only=True))).welcome)
@@ -49,12 +52,16 @@ class Renewer:
         # By the wall clock, because the monotonic one stands still while a machine sleeps.
         due_at = 0.0 if self.keep else math.inf
         while True:
-            while (seconds := due_at - time.time()) > 0 and not client.is_uncertified.is_set():
+            if self.reread and (found := self.reread()) is not self.credentials:
+                self.credentials = found
+                log.info("%s: Read a new certificate", self.site, extra={"site": self.site})
+                if due_at == math.inf:
+                    await client.use(found)
+            if (seconds := due_at - time.time()) > 0 and not client.is_uncertified.is_set():
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(
-                        None if seconds == math.inf else min(seconds, _LOOK_AT_THE_CLOCK_SECONDS)
-                    ):
+                    async with asyncio.timeout(min(seconds, _LOOK_SECONDS)):
                         await client.is_uncertified.wait()
+                continue
             try:
                 due_at = time.time() + await self._renew(client)
             except CallFailed:
@@ -64,7 +71,7 @@ class Renewer:
             except Incompatible:
                 if self.keep:
                     raise
-                # The spec has stopped asking for renewal.
+                # The aggregator has stopped issuing certificates.
                 await client.use(self.credentials)
                 due_at = math.inf
 

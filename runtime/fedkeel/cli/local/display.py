@@ -92,12 +92,12 @@ class Display:
                 if "train" in tasks and tasks["train"].outcome != Outcome.OK:
                     self._missed.setdefault(name, {})[line.round] = tasks["train"].message
         if status.reason == "WaitingForStorage":
-            self._warn_once(status.message)
+            self.warn_once(status.message)
         for site in status.collaborators.sites:
             if site.problem:
-                self._warn_once(f"{site.name} failed at {site.problem}")
+                self.warn_once(f"{site.name} failed at {site.problem}")
         for text in (*status.tracebacks.values(), *status.warnings):
-            self._warn_once(text.rstrip())
+            self.warn_once(text.rstrip())
 
     def break_silence(self) -> None:
         if self._live.disable and self.status and time.monotonic() - self._printed_at >= _QUIET_SECONDS:
@@ -145,7 +145,7 @@ class Display:
         for site, results in line.sites.items():
             for task, result in results.items():
                 if result.message:
-                    self._warn_once(f"{site}, {task}: {result.message}")
+                    self.warn_once(f"{site}, {task}: {result.message}")
 
     def _new_history(self) -> list[HistoryLine]:
         try:
@@ -159,7 +159,7 @@ class Display:
             self._history_bytes_read = 0
             return []
 
-    def _warn_once(self, text: str) -> None:
+    def warn_once(self, text: str) -> None:
         if text not in self._seen:
             self._seen.add(text)
             self.warn(text)

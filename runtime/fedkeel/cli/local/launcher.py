@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+from datetime import UTC, datetime
 from pathlib import Path
 
 from fedkeel.cli.local.display import Display
@@ -15,7 +16,7 @@ from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
 
 _RETRY_SECONDS = 0.2
-_SILENCE_CHECK_SECONDS = 5
+_LOOK_SECONDS = 5
 _CLOSE_GRACE_SECONDS = 5
 _MANY_PROCESSES = 16
 
@@ -63,12 +64,14 @@ async def _until_signalled() -> int | None:
 
 
 async def _run(workspace: Workspace, display: Display) -> int | None:
-    observer = Observer(workspace.address, workspace.observer)
+    observer = Observer(workspace.address, workspace.certificates.observer)
     aggregator = asyncio.create_task(supervise(workspace.aggregator, display))
     sites = [asyncio.create_task(supervise(command, display)) for command in workspace.sites]
     try:
         await first_finished(
-            _follow(observer, display), _raise_first_error([aggregator, *sites]), _nudge(display)
+            _follow(observer, display),
+            _raise_first_error([aggregator, *sites]),
+            _look_after(workspace, display),
         )
         # Connected sites have been told to stop, and are closing their learners.
         if sites:
@@ -80,7 +83,6 @@ async def _run(workspace: Workspace, display: Display) -> int | None:
         for task in (aggregator, *sites):
             task.cancel()
         await asyncio.gather(aggregator, *sites, return_exceptions=True)
-        await observer.close()
     return None
 
 
@@ -101,7 +103,11 @@ async def _raise_first_error(tasks: list[asyncio.Task[None]]) -> None:
         task.result()
 
 
-async def _nudge(display: Display) -> None:
+async def _look_after(workspace: Workspace, display: Display) -> None:
     while True:
-        await asyncio.sleep(_SILENCE_CHECK_SECONDS)
+        await asyncio.sleep(_LOOK_SECONDS)
         display.break_silence()
+        try:
+            workspace.certificates.issue_if_due(datetime.now(UTC))
+        except OSError as error:
+            display.warn_once(f"Cannot replace the processes' certificates, and will try again: {error}")

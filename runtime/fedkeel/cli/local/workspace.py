@@ -13,10 +13,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fedkeel.cli.local import outsiders
+from fedkeel.cli.local.certificates import Certificates
 from fedkeel.cli.local.ports import reserve_port
 from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.pki.authority import Authority
-from fedkeel.pki.credentials import OBSERVER_NAME, Credentials
 from fedkeel.pki.invites import DEFAULT_LIFETIME
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
@@ -44,7 +44,7 @@ class Command:
 @dataclass(frozen=True)
 class Workspace:
     address: str
-    observer: Credentials
+    certificates: Certificates
     aggregator: Command
     sites: list[Command]
     sites_per_process: int
@@ -78,9 +78,8 @@ def open_workspace(
         authority = (
             outsiders.lasting_authority(authority_dir, now) if authority_dir else Authority.create(now)
         )
-        authority.issue_server([near_host], now).write(private / "aggregator")
-        for site in sites:
-            authority.issue_client(site, now).write(private / "sites" / site)
+        certificates = Certificates(authority, private, near_host, sites)
+        certificates.issue_if_due(now)
         address = f"{near_host}:{(port := _claim_port(bind_host, port, stack))}"
         if outside_address:
             invites = shown_output / "invites"
@@ -105,7 +104,7 @@ def open_workspace(
             arguments: list[object] = ["collaborator", "--aggregator", address, "--code", code]
             arguments += ["--entrypoint", federation.spec.learner.entrypoint]
             for site in hosted:
-                arguments += ["--site", site, "--credentials", private / "sites" / site]
+                arguments += ["--site", site, "--credentials", certificates.site_folder(site)]
                 arguments += ["--state-dir", output / "sites" / site / "state"]
                 arguments += ["--cache-dir", output / "sites" / site / "cache"]
             return command(name, f"{name.replace(' ', '-')}.log", *arguments)
@@ -113,11 +112,11 @@ def open_workspace(
         count = min(workers or len(sites), len(sites))
         yield Workspace(
             address,
-            authority.issue_client(OBSERVER_NAME, now),
+            certificates,
             command(
                 "the aggregator",
                 "aggregator.log",
-                *("aggregator", private / "federation.json", "--credentials", private / "aggregator"),
+                *("aggregator", private / "federation.json", "--credentials", certificates.aggregator_folder),
                 *(
                     "--listen",
                     f"{bind_host}:{port}",
