@@ -66,7 +66,7 @@ fuzz: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install --quiet --editable '.[operator,buckets,flower,lora,dev]'
+	$(BIN)/pip install --quiet --editable '.[operator,buckets,flower,lora,report,tensorboard,dev]'
 	touch $@
 
 # Generated code refuses a protobuf older than its generator's, so this is the oldest that we support.

@@ -10,7 +10,7 @@ def test_a_certificate_is_replaced_in_its_secret_and_read_by_the_running_pod(nam
     namespace.federate(
         sites=["a", {"name": "absent", "podTemplate": {"spec": {"nodeSelector": {"no": "node"}}}}]
     )
-    wait_until(lambda: "Joined" in namespace.kubectl("logs", "job/test-a-collaborator", check=False).stdout)
+    wait_until(lambda: "Joined" in namespace.kubectl("fedkeel", "logs", "test", "a", check=False).stdout)
     (pod,) = namespace.get("pods", "--selector=fedkeel.io/site=a")
     (own,) = namespace.get("secrets", "--selector=fedkeel.io/site=a")
     (authority,) = (

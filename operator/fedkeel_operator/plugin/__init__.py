@@ -1,6 +1,9 @@
 """`kubectl fedkeel`: one module per verb. It calls kubectl, so it has exactly the user's access."""
 
+import sys
+
 import click
+from click.shell_completion import ShellComplete
 
 from fedkeel_operator.plugin.fetch import fetch
 from fedkeel_operator.plugin.invitations import invite, revoke
@@ -15,8 +18,23 @@ from fedkeel_operator.plugin.suspension import resume, suspend
 )
 @click.version_option(package_name="fedkeel")
 def _commands() -> None:
-    """Work with Federations on a cluster."""
+    """Work with Federations on a cluster.
+
+    \b
+    Example:
+      kubectl fedkeel status digits
+    """
 
 
 def main() -> None:
     _commands(prog_name="kubectl fedkeel")
+
+
+def complete() -> None:
+    """What kubectl runs to complete a plugin's words. The last line, 4, tells it to offer no files."""
+    *words, partial = sys.argv[1:] or [""]
+    offers = ShellComplete(_commands, {}, "kubectl fedkeel", "").get_completions(words, partial)
+    for offer in offers:
+        if offer.type == "plain":
+            click.echo(f"{offer.value}\t{offer.help or ''}")
+    click.echo(":0" if any(offer.type != "plain" for offer in offers) else ":4")

@@ -9,19 +9,19 @@ from typing import IO
 
 import click
 
-from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
+from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST, RESULT_FILES, SPEC
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.reader import READER, reader_pod
-from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, with_kubectl
+from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
 
 _START_TIMEOUT_SECONDS = 300
 _HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 
 
 @click.command()
-@click.argument("federation")
+@federation_argument
 @click.option(
     "--output", "-o", type=click.Path(path_type=Path), metavar="DIR", help="[default: ./FEDERATION]"
 )
@@ -124,7 +124,7 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         try:
             with tarfile.open(fileobj=archive) as tar:
-                for name in (LAST, BEST, HISTORY, *({CROSS_SITE} & set(tar.getnames()))):
+                for name in (LAST, BEST, HISTORY, *({CROSS_SITE, SPEC} & set(tar.getnames()))):
                     if (source := tar.extractfile(name)) is None:
                         raise KeyError(name)
                     with Path(drafts, name).open("wb") as target:
@@ -133,5 +133,9 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
             raise click.ClickException(
                 "the transfer was cut short and nothing was changed; try again"
             ) from None
-        for draft in Path(drafts).iterdir():
-            draft.replace(folder / draft.name)
+        for name in RESULT_FILES:
+            if (draft := Path(drafts, name)).exists():
+                draft.replace(folder / name)
+            else:
+                # It would be taken for this run's.
+                (folder / name).unlink(missing_ok=True)

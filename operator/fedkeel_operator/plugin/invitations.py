@@ -12,14 +12,14 @@ from fedkeel.spec.parties import Collaborator
 from fedkeel.spec.schema import Federation
 from fedkeel_operator.manifests import names, network, secrets
 from fedkeel_operator.manifests.jobs import GENERATION_ANNOTATION
-from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, with_kubectl
+from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
 
 _HOUR = timedelta(hours=1)
 _POLL_SECONDS = 1
 
 
 @click.command()
-@click.argument("federation")
+@federation_argument
 @click.argument("site")
 @click.option(
     "--hours",
@@ -58,7 +58,7 @@ def invite(kubectl: Kubectl, federation: str, site: str, hours: float) -> None:
 
 
 @click.command()
-@click.argument("federation")
+@federation_argument
 @click.argument("site")
 @click.option(
     "--timeout-seconds", "timeout", default=300, show_default=True, help="How long to wait for the effect."

@@ -64,6 +64,18 @@ def selector(labels: dict[str, str]) -> str:
     return f"--selector={','.join(f'{name}={value}' for name, value in labels.items())}"
 
 
+def _federation_names(context: click.Context, _: click.Parameter, partial: str) -> list[str]:
+    kubectl = Kubectl(*map(context.params.get, ("kubeconfig", "context", "namespace")))
+    try:
+        found = kubectl.run("get", FEDERATIONS, "--request-timeout=2s", "--output=name").decode().split()
+    except click.ClickException:
+        return []
+    return [name for line in found if (name := line.rpartition("/")[2]).startswith(partial)]
+
+
+federation_argument = click.argument("federation", shell_complete=_federation_names)
+
+
 def with_kubectl(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command kubectl's flags, and a Kubectl as its first argument."""
 

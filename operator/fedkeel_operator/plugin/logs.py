@@ -1,11 +1,11 @@
 import click
 
 from fedkeel_operator.manifests import names
-from fedkeel_operator.plugin.kubectl import Kubectl, selector, with_kubectl
+from fedkeel_operator.plugin.kubectl import Kubectl, federation_argument, selector, with_kubectl
 
 
 @click.command()
-@click.argument("federation")
+@federation_argument
 @click.argument("site", required=False)
 @click.option("--aggregator", is_flag=True, help="Only the aggregator's.")
 @click.option("--follow", "-f", is_flag=True, help="Stream the logs of the pods that run now.")

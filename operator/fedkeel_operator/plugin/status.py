@@ -3,13 +3,13 @@ from datetime import timedelta
 import click
 
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, with_kubectl
+from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
 
 _BAR_CHARS = 20
 
 
 @click.command()
-@click.argument("federation")
+@federation_argument
 @click.option(
     "--output", "-o", metavar="FORMAT", help="As for kubectl get: json, yaml, jsonpath=... and so on."
 )

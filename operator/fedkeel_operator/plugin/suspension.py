@@ -4,7 +4,7 @@ import json
 
 import click
 
-from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, with_kubectl
+from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
 
 _TIMEOUT = click.option(
     "--timeout", default="5m", show_default=True, help="How long to wait for the pods to end."
@@ -12,7 +12,7 @@ _TIMEOUT = click.option(
 
 
 @click.command()
-@click.argument("federation")
+@federation_argument
 @_TIMEOUT
 @with_kubectl
 def suspend(kubectl: Kubectl, federation: str, timeout: str) -> None:
@@ -29,7 +29,7 @@ def suspend(kubectl: Kubectl, federation: str, timeout: str) -> None:
 
 
 @click.command()
-@click.argument("federation")
+@federation_argument
 @_TIMEOUT
 @with_kubectl
 def resume(kubectl: Kubectl, federation: str, timeout: str) -> None:

@@ -4,16 +4,27 @@ import click
 
 from fedkeel.cli.aggregator import aggregator
 from fedkeel.cli.collaborator import collaborator
+from fedkeel.cli.completion import completion
 from fedkeel.cli.export import export
+from fedkeel.cli.init import init
 from fedkeel.cli.join import join
+from fedkeel.cli.report import report
 from fedkeel.cli.run import run
+from fedkeel.cli.schema import schema
 from fedkeel.cli.validate import validate
 
 
 @click.group(
-    commands=[run, validate, join, aggregator, collaborator, export],
+    commands=[init, run, report, validate, join, schema, completion, aggregator, collaborator, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fedkeel")
 def main() -> None:
-    """Federated learning from one manifest."""
+    """Federated learning from one manifest.
+
+    \b
+    Example:
+      fedkeel init mine
+      fedkeel run mine/federation.yaml
+      fedkeel report runs
+    """

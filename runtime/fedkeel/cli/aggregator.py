@@ -54,7 +54,7 @@ def aggregator(
     from fedkeel.pki.authority import Authority
     from fedkeel.pki.credentials import CredentialsFolder
 
-    federation = load_or_exit(file, Exit.FATAL)
+    federation = load_or_exit(file, exit_code=Exit.FATAL)
     logs.context["federation"] = federation.metadata.name
     settings = Settings(
         store=location,

@@ -1,9 +1,8 @@
-import sys
 from pathlib import Path
 
 import click
 
-from fedkeel.cli.manifest import BAD_MANIFEST
+from fedkeel.cli.manifest import refuse
 
 _PATH = click.Path(path_type=Path, resolve_path=True)
 
@@ -64,7 +63,6 @@ def join(
         membership = Keyring(state_dir).membership(found)
         proxy = Proxy.for_reaching(membership.address, file.proxy)
     except (ManifestError, ValueError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(BAD_MANIFEST)
+        refuse(error)
     visit = Visit(file, code or site_file.parent, state_dir, membership, proxy)
     serve_and_exit(lambda _: visit.check() if check else visit.work(), [], exit_with_stdin=False)

@@ -1,22 +1,50 @@
 """Loads the manifest that a command was given."""
 
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 if TYPE_CHECKING:
+    from fedkeel.spec.overrides import Override
     from fedkeel.spec.schema import Federation
 
-BAD_MANIFEST = 2
+BAD_INPUT = 2
 
 
-def load_or_exit(file: Path, exit_code: int = BAD_MANIFEST) -> "Federation":
+def _parse(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> "list[Override]":
+    from fedkeel.spec.overrides import BadOverride, Override
+
+    try:
+        return [Override.parse(text) for text in texts]
+    except BadOverride as error:
+        raise click.BadParameter(str(error)) from None
+
+
+set_option = click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="PATH=VALUE",
+    callback=_parse,
+    help="Change a field under spec, as in learner.learningRate=0.1. May be repeated.",
+)
+
+
+def load_or_exit(
+    file: Path, overrides: "Sequence[Override]" = (), exit_code: int = BAD_INPUT
+) -> "Federation":
     from fedkeel.spec.loader import ManifestError, load_federation
 
     try:
-        return load_federation(file)
+        return load_federation(file, overrides, lambda text: click.echo(f"Warning: {text}", err=True))
     except ManifestError as error:
         click.echo(error, err=True)
         sys.exit(exit_code)
+
+
+def refuse(reason: object) -> NoReturn:
+    click.echo(f"Error: {reason}", err=True)
+    sys.exit(BAD_INPUT)

@@ -2,10 +2,15 @@ import re
 import signal
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.manifest import load_or_exit
+from fedkeel.cli.extras import require_packages
+from fedkeel.cli.manifest import load_or_exit, set_option
+
+if TYPE_CHECKING:
+    from fedkeel.spec.overrides import Override
 
 
 def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
@@ -23,8 +28,11 @@ def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> t
     "-o",
     type=click.Path(path_type=Path),
     metavar="DIR",
-    help="Where the run and its results are kept.  [default: runs/NAME]",
+    help="Where the run and its results are kept.  [default: runs/NAME, and what --set changes]",
 )
+@set_option
+@click.option("--fresh", is_flag=True, help="Delete the run that is in DIR, and start again.")
+@click.option("--tensorboard", is_flag=True, help="Write TensorBoard events to DIR/tensorboard.")
 @click.option(
     "--metrics-port",
     type=click.IntRange(1, 65535),
@@ -46,6 +54,9 @@ def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> t
 def run(
     file: Path,
     output: Path | None,
+    overrides: "list[Override]",
+    fresh: bool,
+    tensorboard: bool,
     metrics_port: int | None,
     workers: int | None,
     listen: tuple[str, int] | None,
@@ -56,15 +67,29 @@ def run(
     interrupted run. Exits 0 if the run succeeded, 1 if it failed, and 2 if the manifest is bad.
 
     \b
-    Example:
-      fedkeel run examples/digits/federation.yaml --output runs/digits
+    Examples:
+      fedkeel run federation.yaml
+      fedkeel run federation.yaml --set learner.learningRate=0.01 --fresh
     """
     try:
-        federation = load_or_exit(file)
+        federation = load_or_exit(file, overrides)
+        if tensorboard:
+            require_packages("--tensorboard", "tensorboard", "tensorboard")
 
+        from fedkeel.cli.local.commands import Plan
         from fedkeel.cli.local.launcher import launch
+        from fedkeel.spec.overrides import folder_name
 
-        folder = output or Path("runs", federation.metadata.name)
-        sys.exit(launch(federation, file.absolute().parent, folder, metrics_port, workers, listen))
+        plan = Plan(
+            federation=federation,
+            code=file.absolute().parent,
+            output=output or Path("runs", folder_name(federation.metadata.name, overrides)),
+            fresh=fresh,
+            tensorboard=tensorboard,
+            metrics_port=metrics_port,
+            workers=workers,
+            listen=listen,
+        )
+        sys.exit(launch(plan))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

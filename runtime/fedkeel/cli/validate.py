@@ -1,20 +1,25 @@
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.manifest import load_or_exit
+from fedkeel.cli.manifest import load_or_exit, set_option
+
+if TYPE_CHECKING:
+    from fedkeel.spec.overrides import Override
 
 
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
-def validate(file: Path) -> None:
+@set_option
+def validate(file: Path, overrides: "list[Override]") -> None:
     """Check a manifest without running it. Exits 0 if it is valid, else 2.
 
     \b
     Example:
       fedkeel validate federation.yaml
     """
-    federation = load_or_exit(file)
+    federation = load_or_exit(file, overrides)
     name, spec = federation.metadata.name, federation.spec
     click.echo(f"{file}: Federation {name} is valid (sites: {spec.site_count}, rounds: {spec.rounds})")
     if spec.privacy:

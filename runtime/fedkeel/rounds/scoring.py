@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.schema import BestRule, Evaluation, Goal
-from fedkeel.status.history import Best, SiteResult
+from fedkeel.status.history import Best, HistoryLine, SiteResult
 
 _DEFAULT_METRICS = ("accuracy", "loss")
 _LOWER_IS_BETTER = re.compile(
@@ -52,6 +52,14 @@ def with_scores(
         "scores_since_best": progress.scores_since_best + was_tried,
     }
     return _choose_best(progress.model_copy(update=changes), spec.best)
+
+
+def best_in(history: Iterable[HistoryLine], rule: BestRule | None) -> Best | None:
+    """The model that a run with this history has chosen."""
+    progress = Progress(line=HistoryLine(round=0))
+    for line in history:
+        progress = _choose_best(progress.model_copy(update={"line": line}), rule)
+    return progress.best
 
 
 def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:

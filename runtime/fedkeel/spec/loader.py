@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from fedkeel import limits
 from fedkeel.spec.documents import DocumentError, read_documents
 from fedkeel.spec.fields import PATTERN_HINTS, Section
+from fedkeel.spec.overrides import BadOverride, Override
 from fedkeel.spec.schema import API_VERSION, KIND, Federation
 
 S = TypeVar("S", bound=Section)
@@ -22,9 +23,20 @@ class ManifestError(Exception):
     """The manifest is refused. The message has a line per problem."""
 
 
-def load_federation(path: Path) -> Federation:
+def load_federation(
+    path: Path, overrides: Sequence[Override] = (), warn: Callable[[str], None] = lambda _: None
+) -> Federation:
     """Read the one Federation in a file; documents of other kinds are passed over."""
-    return load(path, lambda documents: parse_federation(_choose(documents)))
+
+    def parse(documents: list[Any]) -> Federation:
+        document = _choose(documents)
+        for override in overrides:
+            # No schema would catch a slip in a free-form key, and a whole sweep would then change nothing.
+            if not override.apply(document) and "config" in override.keys[:-1]:
+                warn(f"{path} has no {override.path}; see that the learner reads it")
+        return parse_federation(document)
+
+    return load(path, parse)
 
 
 def load(path: Path, parse: Callable[[list[Any]], S]) -> S:
@@ -35,7 +47,7 @@ def load(path: Path, parse: Callable[[list[Any]], S]) -> S:
         raise ManifestError(f"{path}: it is a folder; name the manifest in it") from None
     except OSError as error:
         raise ManifestError(f"{path}: cannot be read: {error.strerror}") from None
-    except (DocumentError, ManifestError) as error:
+    except (BadOverride, DocumentError, ManifestError) as error:
         raise ManifestError("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
 
 

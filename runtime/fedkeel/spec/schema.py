@@ -229,7 +229,7 @@ class FederationSpec(Section):
 
     @property
     def certificate_seconds(self) -> int | None:
-        """None if certificates are not renewed, which the images of earlier releases cannot do."""
+        """None if the aggregator issues no certificates, and so need not hold the CA's key."""
         has_outsiders = any(entry.external for entry in self.collaborators)
         return self.aggregator.certificate_seconds or (
             _DEFAULT_CERTIFICATE_SECONDS if has_outsiders else None

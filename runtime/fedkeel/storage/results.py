@@ -8,18 +8,36 @@ import tarfile
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from fedkeel.status.history import HistoryLine
 from fedkeel.storage.commits import StoredRun
 from fedkeel.storage.folder import Folder, try_link
-from fedkeel.storage.records import CommitRecord
+from fedkeel.storage.records import CommitRecord, Setup, unseal
 from fedkeel.storage.store import Store
 
 LAST = "last.safetensors"
 BEST = "best.safetensors"
 HISTORY = "history.jsonl"
 CROSS_SITE = "cross-site.json"
+SPEC = "run-spec.json"
+RESULT_FILES = (LAST, BEST, HISTORY, CROSS_SITE, SPEC)
+STORE = "store"
+"""The folder beside them that holds a local run's commits."""
+
+
+def newest_spec(store: Store) -> dict[str, Any] | None:
+    """Without reading a model."""
+    names = [name for name in store.names("commits") if name.endswith(".json")]
+    return _spec(store, CommitRecord.model_validate(unseal(store.read(names[-1])))) if names else None
+
+
+def _spec(store: Store, record: CommitRecord) -> dict[str, Any]:
+    return Setup.model_validate(unseal(store.read(record.setup))).spec
+
+
+def _json_bytes(value: object) -> bytes:
+    return json.dumps(value, indent=1).encode() + b"\n"
 
 
 def _model_names(record: CommitRecord) -> dict[str, str]:
@@ -33,7 +51,7 @@ def _history_bytes(lines: Iterable[HistoryLine]) -> bytes:
 
 def _matrix_bytes(record: CommitRecord) -> bytes | None:
     matrix = record.progress.cross_site and json.loads(record.progress.to_json())["crossSite"]
-    return json.dumps(matrix, indent=1).encode() + b"\n" if matrix else None
+    return _json_bytes(matrix) if matrix else None
 
 
 class ResultFolder:
@@ -47,6 +65,7 @@ class ResultFolder:
         self._unwritten = list(run.history) if run else []
         self._newest_line = self._unwritten[-1].round if self._unwritten else -1
         self._history_bytes: int | None = None
+        self._setup = ""
 
     def update(self, record: CommitRecord | None) -> None:
         """After an OSError the call may be repeated."""
@@ -55,6 +74,9 @@ class ResultFolder:
             self._draft.unlink(missing_ok=True)
         if record:
             self._place_models(record)
+            if record.setup != self._setup:
+                self._write(SPEC, _json_bytes(_spec(self._store, record)))
+                self._setup = record.setup
             if (line := record.progress.last_scored) and line.round > self._newest_line:
                 self._unwritten.append(line)
                 self._newest_line = line.round
@@ -110,6 +132,7 @@ def write_archive(store: Store, run: StoredRun, output: BinaryIO) -> None:
             for name, stored in _model_names(run.record).items()
         }
         files[HISTORY] = io.BytesIO(_history_bytes(run.history))
+        files[SPEC] = io.BytesIO(_json_bytes(_spec(store, run.record)))
         if matrix := _matrix_bytes(run.record):
             files[CROSS_SITE] = io.BytesIO(matrix)
         archive = stack.enter_context(tarfile.open(fileobj=output, mode="w|"))

@@ -1,7 +1,7 @@
 """Shows a run: a line per scored model, and on a terminal a live line below them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -59,6 +59,7 @@ class Display:
         self._next_round = 0
         self._missed: dict[str, dict[int, str | None]] = {}
         self.status: RunStatus | None = None
+        self.on_history: Callable[[list[HistoryLine]], None] = lambda _: None
 
     def __enter__(self) -> Self:
         spec = self._federation.spec
@@ -80,11 +81,12 @@ class Display:
             self._next_round = status.resumed_round
             self._say(
                 f"Resuming from model {status.resumed_round} in {self._output}. "
-                "To start again, delete that folder or choose another --output."
+                "To start again, add --fresh or choose another --output."
             )
         self.status = status
         self._live.update(self._task, completed=status.round, description=status.message)
-        for line in self._new_history():
+        self.on_history(lines := self._new_history())
+        for line in lines:
             if line.round >= self._next_round:
                 self._next_round = line.round + 1
                 self._show_round(line)

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import signal
 from datetime import UTC, datetime
-from pathlib import Path
 
+from fedkeel.cli.local.commands import Plan
 from fedkeel.cli.local.display import Display
 from fedkeel.cli.local.supervisor import supervise
 from fedkeel.cli.local.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
-from fedkeel.spec.schema import Federation
+from fedkeel.reports.tensorboard import Events
 from fedkeel.status.live import FINAL_PHASES
 from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
@@ -21,20 +21,15 @@ _CLOSE_GRACE_SECONDS = 5
 _MANY_PROCESSES = 16
 
 
-def launch(
-    federation: Federation,
-    code: Path,
-    output: Path,
-    metrics_port: int | None,
-    workers: int | None,
-    listen: tuple[str, int] | None,
-) -> int:
+def launch(plan: Plan) -> int:
     """Return the command's exit code."""
-    display = Display(federation, output)
+    federation = plan.federation
+    display = Display(federation, plan.output)
     try:
-        opened = open_workspace(federation, code, output, metrics_port, workers, listen, display.warn)
-        with opened as workspace, display:
-            if workers is None and len(workspace.sites) > _MANY_PROCESSES:
+        with open_workspace(plan, display.warn) as workspace, display, contextlib.ExitStack() as stack:
+            if plan.tensorboard:
+                display.on_history = stack.enter_context(Events(plan.output)).add
+            if plan.workers is None and len(workspace.sites) > _MANY_PROCESSES:
                 display.warn("Each site gets two processes. To use less memory, add --workers N.")
             if workspace.sites_per_process > 1 and federation.spec.participation.may_close_early:
                 display.warn("Sites in one worker take turns, so the same ones may be late in every round.")

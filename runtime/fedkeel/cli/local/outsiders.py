@@ -12,6 +12,7 @@ from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.storage.enrolments import Enrolments
 from fedkeel.storage.folder import Folder
+from fedkeel.storage.results import STORE
 
 EVERY_INTERFACE = "0.0.0.0"
 
@@ -32,13 +33,13 @@ def usual_listen(external_address: str) -> tuple[str, int]:
 
 
 def write_invites(
-    spec: FederationSpec, address: str, authority: Authority, store: Path, folder: Path, now: datetime
+    spec: FederationSpec, address: str, authority: Authority, output: Path, now: datetime
 ) -> Iterator[tuple[str, Path]]:
     """Yield the sites that have yet to enrol. The others' invites can only tell them of a new address."""
-    enrolments = Enrolments(Folder(store), authority.fingerprint)
+    enrolments = Enrolments(Folder(output / STORE), authority.fingerprint)
     for site, member in members(spec).items():
         if generation := member.entry.generation:
             invite = Invite.issue(authority, address, site, generation, now, DEFAULT_LIFETIME)
-            write_private(path := folder / f"{site}.invite", f"{invite.to_text()}\n".encode())
+            write_private(path := output / "invites" / f"{site}.invite", f"{invite.to_text()}\n".encode())
             if enrolments.claim(site, generation, None) is None:
                 yield site, path

@@ -6,8 +6,9 @@ import os
 import signal
 from collections import Counter
 
+from fedkeel.cli.local.commands import Command
 from fedkeel.cli.local.display import Display
-from fedkeel.cli.local.workspace import Command, LaunchError
+from fedkeel.cli.local.workspace import LaunchError
 from fedkeel.process import Exit, describe_exit
 from fedkeel.status.live import FINAL_PHASES
 

@@ -1,9 +1,8 @@
-"""The folders, certificates and command lines of a local run."""
+"""Makes ready what a local run needs: its folder, ports, certificates and invites."""
 
 import errno
 import fcntl
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,31 +13,19 @@ from pathlib import Path
 
 from fedkeel.cli.local import outsiders
 from fedkeel.cli.local.certificates import Certificates
+from fedkeel.cli.local.commands import LOOPBACK, Command, Commands, Plan
+from fedkeel.cli.local.fresh import discard_run
 from fedkeel.cli.local.ports import reserve_port
-from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.invites import DEFAULT_LIFETIME
 from fedkeel.spec.members import members
-from fedkeel.spec.schema import Federation
-from fedkeel.storage.results import BEST, HISTORY, LAST
+from fedkeel.storage.results import BEST, HISTORY, LAST, STORE
 
-_HOST = "127.0.0.1"
-_STORE = "store"
 _ORPHAN_SECONDS = 30
 
 
 class LaunchError(Exception):
     """The run cannot start or go on. The message says why."""
-
-
-@dataclass(frozen=True)
-class Command:
-    name: str
-    arguments: list[str]
-    environment: dict[str, str]
-    log: Path
-    lock: int
-    """A descriptor that the process inherits, so that the folder stays locked until the last has ended."""
 
 
 @dataclass(frozen=True)
@@ -51,99 +38,49 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(
-    federation: Federation,
-    code: Path,
-    output: Path,
-    metrics_port: int | None,
-    workers: int | None,
-    listen: tuple[str, int] | None,
-    warn: Callable[[str], None],
-) -> Iterator[Workspace]:
+def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspace]:
     """Lock the output folder, and issue the certificates that the processes start with."""
-    spec = federation.spec
+    spec, output, now = plan.federation.spec, plan.output.absolute(), datetime.now(UTC)
     sites = [site for site, member in members(spec).items() if not member.entry.external]
     outside_address = spec.aggregator.external_address if len(sites) < spec.site_count else None
     if len(sites) < spec.site_count and not outside_address:
         raise LaunchError("external sites need spec.aggregator.externalAddress, the HOST:PORT that they dial")
-    bind_host, port = listen or (outsiders.usual_listen(outside_address) if outside_address else (_HOST, 0))
-    near_host = _HOST if bind_host == outsiders.EVERY_INTERFACE else bind_host
+    host, port = plan.listen or (
+        outsiders.usual_listen(outside_address) if outside_address else (LOOPBACK, 0)
+    )
+    near_host = LOOPBACK if host == outsiders.EVERY_INTERFACE else host
     with ExitStack() as stack:
-        _spare_other_results(output)
-        lock = _lock(output, stack, warn)
+        _spare_other_results(plan.output)
+        lock = _lock(plan.output, stack, warn)
+        port = _claim_port(host, port, stack)
+        if plan.metrics_port:
+            _claim_port(LOOPBACK, plan.metrics_port, stack)
+        if plan.fresh:
+            discard_run(output)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
-        (private / "federation.json").write_text(federation.to_json(), encoding="utf-8")
-        now, shown_output, output = datetime.now(UTC), output, output.absolute()
+        (manifest := private / "federation.json").write_text(plan.federation.to_json(), encoding="utf-8")
         authority_dir = output / "ca" if spec.certificate_seconds else None
         authority = (
             outsiders.lasting_authority(authority_dir, now) if authority_dir else Authority.create(now)
         )
         certificates = Certificates(authority, private, near_host, sites)
         certificates.issue_if_due(now)
-        address = f"{near_host}:{(port := _claim_port(bind_host, port, stack))}"
         if outside_address:
-            invites = shown_output / "invites"
-            for site, path in outsiders.write_invites(
-                spec, outside_address, authority, output / _STORE, invites, now
-            ):
+            for site, path in outsiders.write_invites(spec, outside_address, authority, plan.output, now):
                 warn(
                     f"Send {path} to the site {site}, and to nobody else. "
                     f"It works once, for {DEFAULT_LIFETIME.days} days."
                 )
-        # Sites that each took every core would slow one another down many times over. Sums depend on the
-        # number of threads, so it must not follow the number of workers.
-        environment = {"OMP_NUM_THREADS": str(max(1, _cores() // (len(sites) or 1))), **os.environ}
-        environment[FEDERATION_VARIABLE] = federation.metadata.name
-
-        def command(name: str, log: str, *arguments: object) -> Command:
-            words = [sys.executable, "-P", "-m", "fedkeel", *map(str, arguments), "--exit-with-stdin"]
-            return Command(name, words, environment, output / "logs" / log, lock)
-
-        def host(number: int, hosted: list[str]) -> Command:
-            name = f"site {hosted[0]}" if count == len(sites) else f"worker {number}"
-            arguments: list[object] = ["collaborator", "--aggregator", address, "--code", code]
-            arguments += ["--entrypoint", federation.spec.learner.entrypoint]
-            for site in hosted:
-                arguments += ["--site", site, "--credentials", certificates.site_folder(site)]
-                arguments += ["--state-dir", output / "sites" / site / "state"]
-                arguments += ["--cache-dir", output / "sites" / site / "cache"]
-            return command(name, f"{name.replace(' ', '-')}.log", *arguments)
-
-        count = min(workers or len(sites), len(sites))
-        yield Workspace(
-            address,
-            certificates,
-            command(
-                "the aggregator",
-                "aggregator.log",
-                *("aggregator", private / "federation.json", "--credentials", certificates.aggregator_folder),
-                *(
-                    "--listen",
-                    f"{bind_host}:{port}",
-                    "--store",
-                    output / _STORE,
-                    "--export",
-                    output,
-                    "--scratch",
-                    output,
-                ),
-                *("--code", code),
-                *(("--authority", authority_dir) if authority_dir else ()),
-                *(
-                    ("--metrics-listen", _HOST, _claim_port(_HOST, metrics_port, stack))
-                    if metrics_port
-                    else ()
-                ),
-            ),
-            [host(number, sites[number::count]) for number in range(count)],
-            len(sites[:: count or 1]),
-        )
+        commands, address = Commands(plan, certificates, sites, lock), f"{near_host}:{port}"
+        workers = commands.workers(address)
+        aggregator = commands.aggregator(manifest, f"{host}:{port}", authority_dir)
+        yield Workspace(address, certificates, aggregator, workers, len(sites[:: len(workers) or 1]))
 
 
 def _spare_other_results(output: Path) -> None:
     # Unlike Path.exists, this is simply false for a folder that cannot be read.
     exists = os.path.exists
-    if not exists(output / _STORE) and (found := [n for n in (LAST, BEST, HISTORY) if exists(output / n)]):
+    if not exists(output / STORE) and (found := [n for n in (LAST, BEST, HISTORY) if exists(output / n)]):
         raise LaunchError(
             f"{output} holds no run, and its {found[0]} would be overwritten; choose another --output"
         )
@@ -152,7 +89,7 @@ def _spare_other_results(output: Path) -> None:
 def _lock(output: Path, stack: ExitStack, warn: Callable[[str], None]) -> int:
     """One lock keeps out other launchers. The other is for the processes, which outlive a killed one."""
     try:
-        for name in ("logs", _STORE):
+        for name in ("logs", STORE):
             (output / name).mkdir(parents=True, exist_ok=True)
         launcher, processes = (
             stack.enter_context((output / name).open("a")).fileno() for name in (".lock", ".processes.lock")
@@ -187,9 +124,5 @@ def _claim_port(host: str, port: int, stack: ExitStack) -> int:
     try:
         return reserve_port(host, port, stack)
     except OSError as error:
-        where = f"port {port}" if host == _HOST else f"{host}:{port}"
+        where = f"port {port}" if host == LOOPBACK else f"{host}:{port}"
         raise LaunchError(f"cannot listen on {where} ({error.strerror}); choose another") from None
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,42 @@
+import shlex
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from fedkeel.cli.manifest import refuse
+from fedkeel.cli.starter import PACKAGES, project_files
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path, file_okay=False))
+@click.option(
+    "--learner",
+    type=click.Choice(list(PACKAGES), case_sensitive=False),
+    default="numpy",
+    show_default=True,
+    help="What the learner is written with.",
+)
+def init(folder: Path, learner: str) -> None:
+    """Write a project that runs at once, here or on a cluster.
+
+    It has a learner, a manifest, a kustomization, requirements and a Dockerfile. No file is overwritten.
+
+    \b
+    Example:
+      fedkeel init mine --learner torch
+    """
+    files = project_files(folder.resolve().name, learner)
+    try:
+        taken = [name for name in files if (folder / name).exists() or (folder / name).is_symlink()]
+        if clashes := [name for name in taken if not name.startswith(".")]:
+            refuse(f"{folder} has {', '.join(clashes)} already; choose another DIR")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (written := [name for name in files if name not in taken]):
+            (folder / name).write_text(files[name], encoding="utf-8")
+    except OSError as error:
+        refuse(f"cannot write to {folder} ({error.strerror}); choose another DIR")
+    steps = [f"cd {shlex.quote(str(folder))}"] if folder.resolve() != Path.cwd() else []
+    steps += [] if find_spec(PACKAGES[learner]) else ["pip install -r requirements.txt"]
+    click.echo(f"Wrote to {folder}: {', '.join(written)}\n\nTo train:")
+    click.echo("\n".join(f"  {step}" for step in (*steps, "fedkeel run federation.yaml")))

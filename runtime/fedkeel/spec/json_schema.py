@@ -1,0 +1,28 @@
+"""The manifest's JSON Schema, for editors. It lacks the rules that relate fields, which `validate` has."""
+
+import json
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from fedkeel.spec.schema import Federation
+
+FILE_NAME = "federation.schema.json"
+
+
+class _ForEditors(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def nullable_schema(self, schema: Any) -> dict[str, Any]:
+        """With a union, an editor would offer null for every optional field, and give vaguer errors."""
+        return self.generate_inner(schema["schema"])
+
+
+def schema_text() -> str:
+    schema = Federation.model_json_schema(schema_generator=_ForEditors)
+    for section in schema["$defs"].values():
+        for node in (section, *section["properties"].values()):
+            for key in [k for k, v in node.items() if k.startswith("x-kubernetes") or v is None]:
+                del node[key]
+    return json.dumps({"$schema": _ForEditors.schema_dialect, **schema}, indent=1) + "\n"

@@ -1,0 +1,102 @@
+"""`--set PATH=VALUE`: edits a manifest's document before it is checked."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from fedkeel.spec.documents import DocumentError, read_documents
+
+_KEY = r"(?:\\\.|[^.\[\]])+"
+_PATH = re.compile(rf"{_KEY}(?:\.{_KEY}|\[{_KEY}\])*")
+_MAX_FOLDER_CHARS = 150
+
+
+class BadOverride(ValueError):
+    """The message quotes the override."""
+
+
+@dataclass(frozen=True)
+class Override:
+    keys: tuple[str, ...]
+    """From the document's root."""
+    value: Any
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        path, equals, value = text.partition("=")
+        if not (equals and _PATH.fullmatch(path := path.strip()) and value.strip()):
+            raise BadOverride(
+                f"{text!r:.80} is not PATH=VALUE, such as learner.learningRate=0.1; null removes a field"
+            )
+        keys = tuple(key.replace("\\.", ".") for key in re.findall(_KEY, path))
+        try:
+            # As a mapping's value, so that it is read as it would be in the file.
+            documents = read_documents(f"value: {value}".encode(errors="surrogateescape"))
+        except DocumentError as error:
+            raise BadOverride(f"{text!r:.80}: {error}; text can be put in '\"quotes\"'") from None
+        if len(documents) > 1 or list(documents[0]) != ["value"] or value.lstrip().startswith("#"):
+            raise BadOverride(f"{text!r:.80} has not one value; text can be put in '\"quotes\"'")
+        return cls(keys if keys[0] in ("spec", "metadata") else ("spec", *keys), documents[0]["value"])
+
+    @property
+    def path(self) -> str:
+        return ".".join(self.keys).removeprefix("spec.")
+
+    def apply(self, document: dict[str, Any]) -> bool:
+        """Return whether the field was there before."""
+        node: Any = document
+        for depth, key in enumerate(self.keys):
+            place = self._place(node, depth, key)
+            is_there = isinstance(node, list) or node.get(place) is not None
+            if depth < len(self.keys) - 1:
+                if not is_there and self.value is None:
+                    return False
+                node[place] = node[place] if is_there else {}
+                node = node[place]
+        if self.value is not None:
+            node[place] = json.loads(json.dumps(self.value))
+        elif is_there:
+            del node[place]
+        return is_there
+
+    def _place(self, node: Any, depth: int, key: str) -> Any:
+        parent = ".".join(self.keys[:depth])
+        if isinstance(node, dict):
+            return key
+        if not isinstance(node, list):
+            raise BadOverride(f"--set {self.path}: {parent} is {json.dumps(node):.40}, which has no fields")
+        names = [entry.get("name") if isinstance(entry, dict) else None for entry in node]
+        if key in names:
+            return names.index(key)
+        if key in map(str, range(len(node))):
+            return int(key)
+        named = "".join(f"{name}, " for name in names[:10] if name)
+        advice = f"give {named}{'or ' * bool(named)}a number below {len(node)}, or set the whole list"
+        raise BadOverride(f"--set {self.path}: {parent} has no entry {key!r}; {advice}")
+
+
+def folder_name(name: str, overrides: Sequence[Override]) -> str:
+    """One of its own for each experiment. More rounds only continue a run, so they share its folder."""
+    values = {
+        o.path.removeprefix("learner."): o.value
+        for o in overrides
+        if o.path not in ("rounds", "metadata.name")
+    }
+    exact = ",".join([name, *(f"{path}={shown(values[path])}" for path in sorted(values))])
+    plain = re.sub(r"[^-\w.,=+]+", "_", exact.replace('"', "").replace(": ", "="), flags=re.ASCII)[
+        :_MAX_FOLDER_CHARS
+    ]
+    return (
+        exact
+        if plain == exact
+        else f"{plain}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:8]}"
+    )
+
+
+def shown(value: Any) -> str:
+    """As JSON, without the quotes where text cannot be taken for anything else."""
+    is_word = isinstance(value, str) and value[:1].isalpha() and value not in ("true", "false", "null")
+    return value if is_word else json.dumps(value, sort_keys=True, ensure_ascii=False)
