@@ -11,8 +11,8 @@ export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 .NOTPARALLEL:
 
 demo: .venv/.demo
-	rm -rf runs/demo
-	$(BIN)/fedkeel run examples/digits/federation.yaml --output runs/demo
+	$(BIN)/fedkeel run examples/digits/federation.yaml --output runs/demo --fresh
+	$(BIN)/fedkeel report runs/demo --output runs/demo/report.html
 
 test: lint
 	tools/run-tests
@@ -42,6 +42,7 @@ generate: .venv/.dev build/protoc/.done
 	$(BIN)/python -m fedkeel_operator.manifests.crd .
 	cd runtime && ../build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. \
 		fedkeel/transport/federation.proto
+	$(BIN)/python -m tests.surface
 
 bench: .venv/.dev build/flower/.done
 	$(BIN)/python benchmarks/compare.py --flower-python build/flower/bin/python
@@ -62,11 +63,11 @@ fuzz: .venv/.dev
 .venv/.demo: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -e $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch,examples]'
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch,examples,report]'
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install --quiet --editable '.[operator,buckets,flower,lora,report,tensorboard,dev]'
+	$(BIN)/pip install --quiet --editable '.[operator,buckets,flower,lora,tensorboard,dev]'
 	touch $@
 
 # Generated code refuses a protobuf older than its generator's, so this is the oldest that we support.

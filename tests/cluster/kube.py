@@ -28,6 +28,14 @@ class Namespace:
         # The flag comes last because kubectl takes none before a plugin's name.
         return call("kubectl", *arguments, f"--namespace={self.name}", **options)
 
+    def kubeconfig(self, folder):
+        """The path of one in which this is the current namespace."""
+        (path := folder / "kubeconfig").write_text(
+            call("kubectl", "config", "view", "--flatten", "--minify").stdout
+        )
+        self.kubectl("config", "set-context", "--current", f"--kubeconfig={path}")
+        return str(path)
+
     def get(self, *arguments):
         found = json.loads(self.kubectl("get", *arguments, "--output=json").stdout)
         return found.get("items", found)

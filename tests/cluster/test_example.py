@@ -1,11 +1,13 @@
 import json
+import shutil
 
 import pytest
 from safetensors.numpy import load_file
 
-from tests.builders import assert_identical
+from tests.builders import ROOT, assert_identical
 from tests.cluster.demo import run_example
 from tests.digits import EXAMPLE, load_network
+from tests.manual.pages import run, script
 
 
 @pytest.mark.timeout(600)
@@ -41,3 +43,9 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     log = system.kubectl("logs", "deployment/fedkeel-test-operator", f"--since-time={created}").stdout
     ours = [line for line in log.splitlines() if namespace.name in line or "fedkeel-test-" not in line]
     assert not [line for line in ours if " ERROR " in line or " WARNING " in line]
+
+    shutil.copytree(ROOT / "examples/digits", tmp_path / "examples/digits")
+    commands = "\n".join(
+        script(page, on_cluster=True) for page in ("README.md", "docs/kubernetes.md", "docs/operations.md")
+    )
+    assert "round 20 of 20" in run(commands, tmp_path, KUBECONFIG=namespace.kubeconfig(tmp_path))

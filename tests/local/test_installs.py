@@ -47,4 +47,7 @@ def test_the_base_install_runs_a_federation_without_torch_or_kopf(project, tmp_p
     project.command[:3] = [scripts / "fedkeel"]
     project.write().run()
     assert project.model()["steps"] == 2
+    project.command[1:] = ["init", "new"]
+    project.run()
+    assert "is valid" in call(scripts / "fedkeel", "validate", project.folder / "new/federation.yaml")
     assert "fetch" in call(scripts / "kubectl-fedkeel", "--help")

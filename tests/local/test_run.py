@@ -1,11 +1,9 @@
 import os
 import pty
-import re
 import socket
 import urllib.request
 from contextlib import suppress
 
-import pytest
 from click.testing import CliRunner
 
 from fedkeel.cli import main
@@ -115,11 +113,3 @@ def test_validate_exits_0_or_2(tmp_path):
     bad = CliRunner().invoke(main, ["validate", str(tmp_path / "absent.yaml")])
     assert (good.exit_code, bad.exit_code) == (0, 2)
     assert "absent.yaml: cannot be read" in bad.output
-
-
-def test_the_readmes_project_runs(project):
-    files = re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    for name, content in files:
-        (project.folder / name).write_text(content)
-    project.run()
-    assert project.model()["mean"] == pytest.approx([4], abs=0.2)

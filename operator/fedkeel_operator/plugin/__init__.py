@@ -17,7 +17,7 @@ from fedkeel_operator.plugin.suspension import resume, suspend
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fedkeel")
-def _commands() -> None:
+def commands() -> None:
     """Work with Federations on a cluster.
 
     \b
@@ -27,13 +27,13 @@ def _commands() -> None:
 
 
 def main() -> None:
-    _commands(prog_name="kubectl fedkeel")
+    commands(prog_name="kubectl fedkeel")
 
 
 def complete() -> None:
     """What kubectl runs to complete a plugin's words. The last line, 4, tells it to offer no files."""
     *words, partial = sys.argv[1:] or [""]
-    offers = ShellComplete(_commands, {}, "kubectl fedkeel", "").get_completions(words, partial)
+    offers = ShellComplete(commands, {}, "kubectl fedkeel", "").get_completions(words, partial)
     for offer in offers:
         if offer.type == "plain":
             click.echo(f"{offer.value}\t{offer.help or ''}")

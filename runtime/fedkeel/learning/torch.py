@@ -44,6 +44,8 @@ class TorchLearner(Learner):
         resume: False makes a stopped site start its round again, for training that keeps state of its own.
     """
 
+    module: torch.nn.Module
+
     def __init__(
         self,
         module: torch.nn.Module,

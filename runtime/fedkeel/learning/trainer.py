@@ -59,6 +59,11 @@ class Trainer:
         checkpoint: Its values replace these, and the trainer begins stopped.
     """
 
+    model: dict[str, Any]
+    state: dict[str, Any]
+    epoch: int
+    batch: int
+
     def __init__(
         self,
         step: Callable[..., Any],
@@ -82,8 +87,8 @@ class Trainer:
         self._epochs = 1 if epochs is None and steps is None else epochs
         self._steps_per_epoch, self._steps, self._batch_size = steps_per_epoch, steps, batch_size
         self._client_config = dict(client_config or {})
-        self.model: dict[str, Any] = copy.deepcopy(dict(model or {}))
-        self.state: dict[str, Any] = copy.deepcopy(dict(state or {}))
+        self.model = copy.deepcopy(dict(model or {}))
+        self.state = copy.deepcopy(dict(state or {}))
         self.epoch = self.batch = self._step = 0
         self._phase: Literal["new", "running", "stopped", "ended"] = "new"
         self._handlers: dict[str, list[Callable[[Event], object]]] = {n: [] for n in get_args(_EventName)}

@@ -1,0 +1,24 @@
+def test_fresh_starts_again_and_spares_the_users_own_files(project):
+    own = [project.output / name for name in ("notes.txt", "logs/mine.log", "sites/a/data.csv", "store/mine")]
+    for path in own:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    project.write(sites="a", evaluation={"crossSite": True}, rounds=3).run(0, "--fresh")
+    changes = ("--set=evaluation=null", "--set=learner.config.step=5", "--set=rounds=1")
+    assert "--fresh" in project.run(2, *changes)
+    project.run(2, "--fresh", "--set=rounds=0")
+    assert project.model()["steps"] == 3
+
+    assert "Resuming" not in project.run(0, "--fresh", *changes)
+    assert (project.model()["w"][0], len(project.history())) == (5, 2)
+    assert not [*project.output.glob("cross-site.json"), *project.output.glob("sites/a/state/best")]
+    assert [path.read_text() for path in own] == ["mine"] * len(own)
+
+
+def test_fresh_leaves_a_run_that_is_under_way_alone(project):
+    running = project.write(sites="a", config={"holdAt": 2}).start()
+    project.wait_until_held("a")
+    assert "another fedkeel run is using" in project.start("--fresh").communicate()[0]
+    project.let_go()
+    project.finish(running)
+    assert len(project.history()) == 3

@@ -1,0 +1,83 @@
+import csv
+import io
+import shutil
+import sys
+
+import pytest
+
+from tests.builders import ROOT
+from tests.reports.conftest import FORMULA, MARKUP, history, report
+
+
+def rows(*folders):
+    return list(csv.DictReader(io.StringIO(report(*folders, "--csv").stdout)))
+
+
+def values(found, **wanted):
+    return [float(row["value"]) for row in found if row.items() >= wanted.items()]
+
+
+@pytest.fixture
+def copy(runs, tmp_path):
+    return shutil.copytree(runs / "<i>plain", tmp_path / "<i>plain")
+
+
+def test_the_csv_has_every_figure_and_no_formula(runs):
+    found, plain = rows(runs), {"run": "<i>plain"}
+    assert values(found, **plain, task="evaluate", site="", metric="loss") == [6, 4, 2, 4]
+    assert values(found, **plain, task="evaluate", site="007", metric="loss") == [7, 5, 3, 5]
+    assert values(found, task="crossSite", site="b", model="global:best", metric="loss") == [1]
+    assert values(found, run="'=private", metric="epsilon") == [
+        line["epsilon"] for line in history(runs / "=private")
+    ]
+    assert [(row["round"], row["site"]) for row in found if row["outcome"] == "exception"] == [
+        ("2", "007")
+    ] * 2
+    assert {(row["learner.config.note"], row["privacy.clipNorm"]) for row in found} == {
+        (MARKUP, ""),
+        (f"'{FORMULA}", "9"),
+    }
+    assert {MARKUP, f"'{FORMULA}"} <= {row["metric"] for row in found}
+    assert not [cell for row in found for cell in row.values() if cell.startswith("=")]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.rstrip().encode(),
+        lambda text: (text.replace("\n", "\n\n") + '{"round": 4, "tra').encode(),
+    ],
+    ids=["windows", "powershell", "no last newline", "being written"],
+)
+def test_a_history_as_people_save_it_gives_the_same_figures(runs, copy, save):
+    (copy / "history.jsonl").write_bytes(save((copy / "history.jsonl").read_text()))
+    assert rows(copy) == rows(runs / "<i>plain")
+
+
+def test_an_earlier_releases_run_has_its_settings_read_from_its_store(copy, tmp_path):
+    earlier = shutil.copytree(ROOT / "tests/storage/format-1-run/plain-headers", tmp_path / "earlier")
+    shutil.copy(copy / "history.jsonl", earlier)
+    assert rows(earlier, copy)[0]["aggregation.optimizer.name"] == "Yogi"
+    shutil.rmtree(earlier / "store")
+    assert "its settings are not compared" in report(earlier, copy, "--csv").stderr
+
+
+def test_bad_input_is_refused_by_name_and_writes_nothing(copy, tmp_path):
+    def refusal(*words):
+        return report(*words, "--output", tmp_path / "page.html", expect=2).stderr
+
+    assert "absent does not exist" in refusal(copy, tmp_path / "absent")
+    assert "--csv takes no name" in refusal(copy, "--csv", tmp_path / "figures.csv")
+    assert "no history.jsonl is in" in refusal(copy / "logs")
+    assert "cannot write" in report(copy, "--csv", "--output", tmp_path / "no/such.csv", expect=2).stderr
+    (copy / "history.jsonl").write_text('{"round": 0}\n{"round": "x"}\n')
+    assert "history.jsonl, line 2: not as fedkeel writes it (round: " in refusal(copy)
+    assert not (tmp_path / "page.html").exists()
+
+
+def test_without_the_extra_the_page_says_what_to_install_and_csv_works(runs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "plotly", None)
+    assert "run: pip install plotly" in report(runs, expect=2).stderr
+    assert rows(runs)

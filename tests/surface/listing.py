@@ -1,0 +1,190 @@
+"""The public surface, as lines.
+
+Most lines are offers, which a later release has to keep. A line `OWNER ! RULE` is a demand on users, and
+an owner that has been released may gain none.
+"""
+
+import functools
+import importlib
+import inspect
+import json
+import tomllib
+from pathlib import Path
+
+import click
+import yaml
+from google.protobuf import descriptor_pb2
+from prometheus_client import REGISTRY
+
+from fedkeel.aggregator.metrics import RunMetrics
+from fedkeel.cli import main
+from fedkeel.process import Exit
+from fedkeel.reports.figures import Figure
+from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.spec.site_file import SiteFile
+from fedkeel.status.history import HistoryLine
+from fedkeel.storage.records import CommitRecord
+from fedkeel.storage.results import RESULT_FILES
+from fedkeel.transport import federation_pb2
+from fedkeel_operator import plugin
+from fedkeel_operator.controller import metrics as operator_metrics
+from tests.builders import ROOT, federation
+
+PINNED = Path(__file__).with_name("released.txt")
+DEMAND = " ! "
+MODULES = ("fedkeel", "fedkeel.learning.torch", "fedkeel.learning.trainer", "fedkeel.learning.partition")
+_BOUNDS = (
+    "minimum",
+    "maximum",
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "minLength",
+    "maxLength",
+    "maxItems",
+    "pattern",
+)
+
+
+def surface():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    crd = yaml.safe_load(next((ROOT / "crds").glob("*.yaml")).read_text())["spec"]
+    return {
+        *python_names(),
+        *commands(main, "command fedkeel"),
+        *commands(plugin.commands, "command kubectl fedkeel"),
+        *(
+            line
+            for v in crd["versions"]
+            for line in fields(v["schema"]["openAPIV3Schema"], f"crd {v['name']}")
+        ),
+        *fields(SiteFile.model_json_schema(), "file site.yaml"),
+        *fields(HistoryLine.model_json_schema(), "file history.jsonl"),
+        *fields(json.loads((ROOT / "charts/fedkeel/values.schema.json").read_text()), "chart values"),
+        *(f"file {name}" for name in RESULT_FILES),
+        *(f"csv column {place} is {name}" for place, name in enumerate(Figure._fields, 1)),
+        *(f"exit {code.name} is {code.value}" for code in Exit),
+        *(f"extra {name}" for name in project["optional-dependencies"] if name != "dev"),
+        *(f"script {name}" for name in project["scripts"]),
+        *metrics(),
+        *protocol(),
+    }
+
+
+def breaks(released, current):
+    lost = {f"no longer: {line}" for line in released - current if DEMAND not in line}
+    demands = {
+        line for line in current - released if DEMAND in line and line.partition(DEMAND)[0] in released
+    }
+    return sorted(lost | {f"newly demanded: {line}" for line in demands})
+
+
+def python_names():
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            found, owner = getattr(module, name), f"python {module.__name__}.{name}"
+            yield from signature(found, owner)
+            if inspect.isclass(found):
+                yield from (
+                    f"{owner}{DEMAND}define {method}" for method in getattr(found, "__abstractmethods__", ())
+                )
+                for member in {*dir(found), *inspect.get_annotations(found)}:
+                    if not member.startswith("_"):
+                        yield from signature(getattr(found, member, None), f"{owner}.{member}")
+
+
+def signature(function, owner):
+    yield owner
+    parameters = inspect.signature(function).parameters.values() if callable(function) else ()
+    for place, parameter in enumerate(
+        p for p in parameters if p.name != "self" and not p.name.startswith("_")
+    ):
+        yield f"{owner}({parameter.name})"
+        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            yield f"{owner}({parameter.name}) is argument {place}"
+        if parameter.default is parameter.empty:
+            yield f"{owner}{DEMAND}give {parameter.name}"
+        elif isinstance(parameter.default, str | int | float | None):
+            yield f"{owner}({parameter.name}) defaults to {parameter.default!r}"
+
+
+def commands(command, owner):
+    yield owner
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{owner} {name}")
+    arguments = [parameter for parameter in command.params if isinstance(parameter, click.Argument)]
+    for parameter in command.params:
+        words = [f"argument {arguments.index(parameter)}"] if parameter in arguments else parameter.opts
+        takes = "nothing" if getattr(parameter, "is_flag", False) else parameter.nargs
+        for word in words:
+            yield f"{owner} {word} takes {takes}"
+            yield from [f"{owner} {word} repeats"] * parameter.multiple
+            yield from (
+                f"{owner} {word} may be {choice}" for choice in getattr(parameter.type, "choices", ())
+            )
+        if isinstance(parameter.default, str | int | float) and takes != "nothing":
+            yield f"{owner} {words[0]} defaults to {parameter.default}"
+        if parameter.required:
+            yield f"{owner}{DEMAND}give {words[0]}"
+
+
+def fields(node, owner, root=None):
+    root = root or node
+    yield owner
+    node = node | next(iter(node.get("anyOf", ())), {})
+    if "$ref" in node:
+        node = functools.reduce(dict.get, node["$ref"].split("/")[1:], root) | node
+    kinds = node.get("type", [])
+    yield from (f"{owner} may be of type {kind}" for kind in ([kinds] if isinstance(kinds, str) else kinds))
+    yield from (f"{owner} may be {value}" for value in node.get("enum", ()))
+    if node.get("default") is not None and "properties" not in node:
+        yield f"{owner} defaults to {json.dumps(node['default'])}"
+    yield from (f"{owner}{DEMAND}{bound} {node[bound]}" for bound in _BOUNDS if bound in node)
+    yield from (f"{owner}{DEMAND}give {name}" for name in node.get("required", ()))
+    rules = node.get("x-kubernetes-validations", ())
+    yield from (f"{owner}{rule['fieldPath']}{DEMAND}frozen" for rule in rules if "fieldPath" in rule)
+    for name, inner in node.get("properties", {}).items():
+        yield from fields(inner, f"{owner}.{name}", root)
+    for key in ("items", "additionalProperties"):
+        if isinstance(node.get(key), dict):
+            yield from fields(node[key], f"{owner}[]", root)
+
+
+def metrics():
+    """From a scrape with something in every family."""
+    scored = {"outcome": "ok", "metrics": {"loss": 1}}
+    line = HistoryLine(round=1, train={"loss": 1}, sites={"a": {"train": scored}})
+    run = RunMetrics(federation(), set, lambda: 1.0)
+    run.show(CommitRecord.model_construct(time=1, progress=Progress(line=line)))
+    run.count_task(Report(Order(Kind.TRAIN, 1), Outcome.OK))
+    operator_metrics.REQUESTS.labels("GET", 200)
+    degraded = {"conditions": [{"type": "Degraded", "status": "True", "reason": "Crashed"}]}
+    operator_metrics.show([{"metadata": {"namespace": "n", "name": "f"}, "status": degraded}])
+    for family in (*run.registry.collect(), *REGISTRY.collect()):
+        for sample in family.samples:
+            if sample.name.startswith("fedkeel_") and not sample.name.endswith("_created"):
+                yield f"metric {sample.name} is a {family.type}"
+                yield from (f"metric {sample.name} has the label {label}" for label in sample.labels)
+
+
+def protocol():
+    """From the generated code, which another test holds to the .proto."""
+    file = descriptor_pb2.FileDescriptorProto.FromString(federation_pb2.DESCRIPTOR.serialized_pb)
+    for service in file.service:
+        for method in service.method:
+            sent, got = "stream " * method.client_streaming, "stream " * method.server_streaming
+            name = f"{file.package}.{service.name}/{method.name}"
+            yield f"proto {name}({sent}{method.input_type}) {got}{method.output_type}"
+    for message in file.message_type:
+        yield from message_lines(message, f"proto {message.name}")
+    yield from (f"proto {enum.name}.{v.name} = {v.number}" for enum in file.enum_type for v in enum.value)
+
+
+def message_lines(message, owner):
+    for field in message.field:
+        kind = field.type_name or field.Type.Name(field.type)
+        presence = "oneof " * field.HasField("oneof_index")
+        yield f"{owner}.{field.name} = {field.number}, {presence}{field.Label.Name(field.label)} {kind}"
+    yield from (f"{owner}.{v.name} = {v.number}" for enum in message.enum_type for v in enum.value)
+    for inner in message.nested_type:
+        yield from message_lines(inner, f"{owner}.{inner.name}")
