@@ -77,9 +77,8 @@ class Children:
         if not (only_unwanted and federation.spec.aggregator.service):
             doomed.append(network.external_service_name(federation))
         for name in doomed:
-            if (found := await self.api.get("Service", namespace, name)) and names.is_owned(
-                found, federation
-            ):
+            found = await self.api.get("Service", namespace, name)
+            if found and names.is_owned(found, federation):
                 await self.api.delete("Service", namespace, name)
 
     async def existing_secrets(self, candidates: Iterable[str]) -> tuple[str, ...]:
@@ -105,9 +104,8 @@ class Children:
             marks = {"annotations": meta.get("annotations", {}), "labels": meta["labels"]}
             # It must not go with the Federation that had it before, either.
             owners = found["metadata"].get("ownerReferences", [])
-            if (
-                kept := [o for o in owners if o["kind"] != KIND or o["uid"] == federation.metadata.uid]
-            ) != owners:
+            kept = [o for o in owners if o["kind"] != KIND or o["uid"] == federation.metadata.uid]
+            if kept != owners:
                 marks["ownerReferences"] = kept
             if marks["annotations"] and not _contains(found["metadata"], marks):
                 await self.api.patch(kind, meta["namespace"], meta["name"], {"metadata": marks})
@@ -133,10 +131,8 @@ class Children:
     async def delete_job(self, job: Object, keep_manifest: str | None = None) -> None:
         meta = job["metadata"]
         if "deletionTimestamp" not in meta:
-            if (manifest := meta.get("annotations", {}).get(MANIFEST_ANNOTATION)) not in (
-                None,
-                keep_manifest,
-            ):
+            manifest = meta.get("annotations", {}).get(MANIFEST_ANNOTATION)
+            if manifest not in (None, keep_manifest):
                 await self.api.delete("ConfigMap", meta["namespace"], manifest)
             await self.api.delete("Job", meta["namespace"], meta["name"])
 

@@ -3,7 +3,7 @@
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel.status.live import FINAL_PHASES
 from fedkeel_operator.controller.api import Api
-from fedkeel_operator.controller.reporting import CLAIM_IN_USE, RESULTS_LOST, Finding
+from fedkeel_operator.controller.reporting import CLAIM_IN_USE, CLAIM_UNBOUND, RESULTS_LOST, Finding
 from fedkeel_operator.manifests import claims, names
 
 _CLAIM = "PersistentVolumeClaim"
@@ -11,11 +11,8 @@ _CLAIM = "PersistentVolumeClaim"
 
 async def find_origin(api: Api, federation: Federation, round: int) -> str | Finding:
     """NAME/UID of the Federation that began this run, or why the run cannot go on."""
-    storage, namespace, us = (
-        federation.spec.storage,
-        federation.metadata.namespace,
-        claims.identity(federation),
-    )
+    storage, namespace = federation.spec.storage, federation.metadata.namespace
+    us = claims.identity(federation)
     if storage.url:
         return us
     name = claims.results_claim_name(federation)
@@ -26,7 +23,7 @@ async def find_origin(api: Api, federation: Federation, round: int) -> str | Fin
         if not storage.existing_claim:
             return us
         return Finding(
-            "ClaimUnbound", f"The claim {name} of spec.storage.existingClaim does not exist; create it"
+            CLAIM_UNBOUND, f"The claim {name} of spec.storage.existingClaim does not exist; create it"
         )
     notes = claim["metadata"].get("annotations", {})
     if (user := notes.get(claims.USER_ANNOTATION, us)) != us:
@@ -51,9 +48,8 @@ async def apply_reclaim_policy(api: Api, federation: Federation) -> None:
         is_first_results = name == claims.results_claim_name(federation) and not storage.existing_claim
         if not (is_owned or notes.get(claims.ORIGIN_ANNOTATION, us if is_first_results else "") == us):
             continue
-        if (
-            wanted := storage.reclaim_policy == "Delete"
-        ) != is_owned or claims.ORIGIN_ANNOTATION not in notes:
+        wanted = storage.reclaim_policy == "Delete"
+        if wanted != is_owned or claims.ORIGIN_ANNOTATION not in notes:
             owners = [o for o in claim["metadata"].get("ownerReferences", ()) if o["uid"] != meta.uid]
             owners += names.metadata(federation, "")["ownerReferences"] if wanted else []
             change = {"ownerReferences": owners, "annotations": {claims.ORIGIN_ANNOTATION: us}}

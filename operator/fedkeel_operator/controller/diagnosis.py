@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from fedkeel.process import Exit
-from fedkeel.rounds.screening import printable
+from fedkeel.text import printable
 from fedkeel_operator.controller.api import Api
-from fedkeel_operator.controller.reporting import MAX_FINDINGS, Finding, who
+from fedkeel_operator.controller.reporting import CLAIM_UNBOUND, MAX_FINDINGS, Finding, who
 from fedkeel_operator.manifests.names import FEDERATION_LABEL, SITE_LABEL, Object
 
 PULL_FAILED = "ImagePullFailed"
@@ -80,7 +80,7 @@ class Diagnosis:
             for name, claim in await self._claims(pod):
                 if claim is None or claim["status"].get("phase") != "Bound":
                     why = await self._warning(claim, "ProvisioningFailed") if claim else "it does not exist"
-                    return "ClaimUnbound", f"waits for the claim {name}", why or verdict or "it is not bound"
+                    return CLAIM_UNBOUND, f"waits for the claim {name}", why or verdict or "it is not bound"
         return ("Unschedulable", "cannot be scheduled", verdict) if verdict else None
 
     def _why_ended(self, pod: Object, *, is_replaced: bool) -> tuple[str, str, str] | None:

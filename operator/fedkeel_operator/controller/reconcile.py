@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.loader import ManifestError, parse_federation
 from fedkeel.spec.schema import KIND, Federation
-from fedkeel.status.live import FINAL_PHASES, RunStatus
+from fedkeel.status.live import FINAL_PHASES, WAITING_FOR_STORAGE, RunStatus
 from fedkeel_operator.controller import custody, reporting
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.controller.children import Children, NameTaken, has_ended
@@ -57,10 +57,8 @@ class Reconciler:
             # A new Federation of the same name must not be given the old one's outcome.
             await self.close()
             self._uid, self._mender, self._reclaimed_for = body["metadata"]["uid"], Mender(), 0
-        generation, before = (
-            body["metadata"]["generation"],
-            FederationStatus.model_validate(body.get("status", {})),
-        )
+        generation = body["metadata"]["generation"]
+        before = FederationStatus.model_validate(body.get("status", {}))
         try:
             federation = parse_federation(body)
         except ManifestError as error:
@@ -92,9 +90,8 @@ class Reconciler:
             after = reporting.observed_again(before, generation)
         else:
             after, findings = await self._advance(before, generation, children, jobs)
-        await publish(
-            self._api, body, before, after := after.model_copy(update={"applied": applied}), findings
-        )
+        after = after.model_copy(update={"applied": applied})
+        await publish(self._api, body, before, after, findings)
         return await self._wind_down(children, jobs, after) if after.phase in FINAL_PHASES else RESYNC
 
     async def _advance(
@@ -129,7 +126,7 @@ class Reconciler:
         url = claims.results_url(federation)
         storage = StorageStatus(url=url, claim_name=None if url else claims.results_claim_name(federation))
         findings = [*filter(None, [trouble]), *diagnosed.values()]
-        if seen and seen.reason == "WaitingForStorage":
+        if seen and seen.reason == WAITING_FOR_STORAGE:
             findings.append(Finding(seen.reason, seen.message))
         return after.model_copy(update={"images": images, "storage": storage}), findings
 

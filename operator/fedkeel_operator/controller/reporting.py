@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from fedkeel.limits import MAX_MESSAGE_CHARS
-from fedkeel.status.live import FINAL_PHASES, RunStatus
+from fedkeel.status.live import FINAL_PHASES, TRAINING, WAITING_FOR_SITES, WAITING_FOR_STORAGE, RunStatus
 from fedkeel_operator.manifests.status import Condition, FederationPhase, FederationStatus
 
 INVALID_SPEC = "InvalidSpec"
@@ -13,6 +13,7 @@ CHILD_REFUSED = "ChildRefused"
 JOB_FAILED = "JobFailed"
 RESULTS_LOST = "ResultsLost"
 CLAIM_IN_USE = "ClaimInUse"
+CLAIM_UNBOUND = "ClaimUnbound"
 TASK_FAILED = "TaskFailed"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
 MAX_FINDINGS = 5
@@ -58,13 +59,13 @@ def next_status(
     What is `diagnosed` of the pods explains a wait, and only degrades a run that goes on without them.
     """
     phase = seen.phase if seen else before.phase if before.phase == "Running" else "Pending"
-    is_waiting = seen is None or seen.reason == "WaitingForSites"
+    is_waiting = seen is None or seen.reason == WAITING_FOR_SITES
     cause = trouble or (diagnosed[0] if diagnosed and is_waiting else None)
     if seen and (phase in FINAL_PHASES or not cause):
         cause = Finding(seen.reason, seen.message)
     cause = cause or Finding(WAITING_FOR_AGGREGATOR, "Waiting for the aggregator's pod to answer")
     findings = [] if phase in FINAL_PHASES else [*filter(None, [trouble]), *diagnosed]
-    if seen and seen.reason == "WaitingForStorage":
+    if seen and seen.reason == WAITING_FOR_STORAGE:
         findings.append(Finding(seen.reason, seen.message))
     if seen and phase != "Succeeded":
         problems = (site for site in seen.collaborators.sites if site.problem)
@@ -149,7 +150,7 @@ def _with_conditions(
     cause = Finding(cause.reason, cause.message[:MAX_MESSAGE_CHARS])
     lines = "\n".join(map(_line, findings[:MAX_FINDINGS]))
     holds = {
-        "Ready": cause.reason == "Training",
+        "Ready": cause.reason == TRAINING,
         "Complete": phase == "Succeeded",
         "Failed": phase == "Failed",
         "Degraded": bool(findings),

@@ -1,13 +1,12 @@
-"""What all of our pods share, and how a user's `podTemplate` is merged into one."""
+"""How a user's `podTemplate` is merged into our pods."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedkeel.spec.pods import Mounts, restricted_pod
 from fedkeel_operator.manifests.names import Object
 
-_USER_ID = 65532
-_HOME = "/home/fedkeel"
 _DELETE = {"$patch": "delete"}
 """Removes a key. A null cannot: `kubectl apply` drops nulls on the way, and `kubectl create` does not."""
 _MERGE_KEYS = {
@@ -19,46 +18,11 @@ _MERGE_KEYS = {
 
 def pod_template(
     container: Object,
-    mounts: Mapping[str, tuple[str, Object]],
+    mounts: Mounts,
     labels: Mapping[str, str],
     overlays: Sequence[Object],
 ) -> Object:
-    """A template that passes the `restricted` Pod Security level. `mounts` is name -> (path, source)."""
-    mounts = {
-        "fedkeel-tmp": ("/tmp", {"emptyDir": {}}),
-        "fedkeel-home": (_HOME, {"emptyDir": {}}),
-        # The runtime's default of 64 MiB is too small for a DataLoader's workers.
-        "fedkeel-shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
-        **mounts,
-    }
-    defaults = {
-        # torch looks up the user's name, and in a user's image this UID may have none.
-        "env": [{"name": "HOME", "value": _HOME}, {"name": "USER", "value": "fedkeel"}],
-        "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in mounts.items()],
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
-    }
-    template: Object = {
-        "spec": {
-            "restartPolicy": "Never",
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": _USER_ID,
-                "runAsGroup": _USER_ID,
-                "fsGroup": _USER_ID,
-                "fsGroupChangePolicy": "OnRootMismatch",
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
-            "containers": [defaults | container],
-            "volumes": [{"name": name, **source} for name, (_, source) in mounts.items()],
-        }
-    }
+    template = restricted_pod(container, mounts)
     # Our labels come last, because the Service and the NetworkPolicy select by them.
     for overlay in (*overlays, {"metadata": {"labels": dict(labels)}}):
         template = _merge(template, overlay)

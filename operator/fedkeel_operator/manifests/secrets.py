@@ -13,8 +13,9 @@ def authority_secret_name(federation: Federation) -> str:
 
 
 def authority_secret(federation: Federation, authority: Authority) -> Object:
-    files = {"tls.crt": authority.certificate, "tls.key": authority.key}
-    return _secret(metadata(federation, authority_secret_name(federation)), files) | {"immutable": True}
+    return _secret(metadata(federation, authority_secret_name(federation)), authority.files()) | {
+        "immutable": True
+    }
 
 
 def kept_authority_name(results: Object) -> str:
@@ -27,7 +28,7 @@ def kept_authority_secret(federation: Federation, authority: Authority, results:
     meta["ownerReferences"] = [
         {"apiVersion": "v1", "kind": results["kind"], "name": owner["name"], "uid": owner["uid"]}
     ]
-    return _secret(meta, {"tls.crt": authority.certificate, "tls.key": authority.key}) | {"immutable": True}
+    return _secret(meta, authority.files()) | {"immutable": True}
 
 
 def read_authority(secret: Object) -> Authority:

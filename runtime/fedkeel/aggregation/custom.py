@@ -1,15 +1,13 @@
 """Calls a user's own rule."""
 
 import copy
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from fedkeel.api import Update
-from fedkeel.tensors.dtypes import Array, Model, TensorError
+from fedkeel.tensors.dtypes import Model, TensorError
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.returned import require_fit, to_model
-from fedkeel.tensors.stored import StoredTensor
 from fedkeel.tensors.trees import UnsavableState, as_restored
 from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_traceback
 
@@ -18,22 +16,6 @@ class RuleFailed(Exception):
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)
         self.traceback = traceback
-
-
-class OnDemand(Mapping[str, Array]):
-    """Each lookup is a new copy, so the rule may keep or change it although staging buffers are reused."""
-
-    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
-        self._tensors = tensors
-
-    def __getitem__(self, name: str) -> Array:
-        return self._tensors[name].array().copy()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
 
 
 class CustomRule:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel.aggregation import geometric_median, krum
-from fedkeel.aggregation.custom import CustomRule, OnDemand
+from fedkeel.aggregation.custom import CustomRule
 from fedkeel.aggregation.optimizers import Slots, is_plain, optimize
 from fedkeel.aggregation.private_mean import PrivateMean
 from fedkeel.aggregation.round import Round
@@ -26,6 +26,7 @@ from fedkeel.tensors.dtypes import Array, Bytes, Model, is_finite, is_float, is_
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout, TensorInfo, is_optimizer_state
 from fedkeel.tensors.staging import Staging
+from fedkeel.tensors.stored import OnDemand
 
 
 class Unusable(Exception):

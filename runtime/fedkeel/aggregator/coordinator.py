@@ -30,12 +30,11 @@ from fedkeel.rounds.endings import Ending
 from fedkeel.rounds.epilogue import Serve
 from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Fold, RoundMachine
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.screening import printable
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
-from fedkeel.status.live import RunStatus
+from fedkeel.status.live import FROZEN_FIELD_CHANGED, RunStatus
 from fedkeel.storage.bucket import Unreachable
 from fedkeel.storage.commits import StoredRun
 from fedkeel.storage.folder import is_disk_full
@@ -44,6 +43,7 @@ from fedkeel.storage.sources import SourceError
 from fedkeel.tensors.key import AGGREGATOR
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import Region
+from fedkeel.text import printable
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -113,7 +113,7 @@ class Coordinator:
             message = (
                 f"The stored run cannot go on with this manifest: {changes}. Undo that, or start a new run"
             )
-            self.machine.ending, self._accounted_spec = Ending(False, "FrozenFieldChanged", message), run.spec
+            self.machine.ending, self._accounted_spec = Ending(False, FROZEN_FIELD_CHANGED, message), run.spec
         self._announce()
 
     async def work(self) -> None:

@@ -100,10 +100,8 @@ class Renewals:
     async def _limit_rate(self, context: Context) -> None:
         """By the certificate, so that no holder of one can use up another's share."""
         identity, now = presented(context), time.monotonic()
-        calls, limit = (
-            self._calls[identity.site, identity.purpose, identity.generation],
-            _CALLS_A_MINUTE[identity.purpose],
-        )
+        calls = self._calls[identity.site, identity.purpose, identity.generation]
+        limit = _CALLS_A_MINUTE[identity.purpose]
         while calls and calls[0] < now - 60:
             calls.popleft()
         if len(calls) >= limit:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedkeel.aggregation.custom import OnDemand
 from fedkeel.aggregation.round import Round
 from fedkeel.aggregation.server import ServerStep, Unusable, units
 from fedkeel.aggregator.downloads import Deltas, Download, narrow_to_codec
@@ -35,7 +34,7 @@ from fedkeel.tensors.dtypes import Array, Bytes, Model, is_sound
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout, is_optimizer_state
 from fedkeel.tensors.staging import Staging
-from fedkeel.tensors.stored import MemoryRegion, Region, StoredTensor, stored_tensors
+from fedkeel.tensors.stored import MemoryRegion, OnDemand, Region, StoredTensor, stored_tensors
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

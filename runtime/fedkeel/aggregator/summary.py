@@ -9,7 +9,17 @@ from fedkeel.rounds.machine import RoundMachine
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.members import Member
 from fedkeel.spec.schema import Federation, FederationSpec
-from fedkeel.status.live import MAX_LISTED_SITES, Collaborators, Metrics, Phase, RunStatus, SiteStatus
+from fedkeel.status.live import (
+    MAX_LISTED_SITES,
+    TRAINING,
+    WAITING_FOR_SITES,
+    WAITING_FOR_STORAGE,
+    Collaborators,
+    Metrics,
+    Phase,
+    RunStatus,
+    SiteStatus,
+)
 
 _NAMES_IN_A_MESSAGE = 3
 
@@ -95,10 +105,10 @@ def _describe_wait(
     else:
         step = f"Round {progress.round + 1} of {rounds}" if progress.round < rounds else "Closing evaluation"
     if lack:
-        return "WaitingForStorage", f"{step}: waiting for {lack}"
+        return WAITING_FOR_STORAGE, f"{step}: waiting for {lack}"
     if absent := [site for site in busy if site not in connected]:
-        return "WaitingForSites", f"{step}: waiting for {_some(absent)} to connect"
-    return "Training", f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"
+        return WAITING_FOR_SITES, f"{step}: waiting for {_some(absent)} to connect"
+    return TRAINING, f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"
 
 
 def _doubts(spec: FederationSpec) -> Iterator[str]:

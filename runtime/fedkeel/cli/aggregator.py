@@ -4,26 +4,29 @@ from pathlib import Path
 
 import click
 
-from fedkeel.cli.manifest import load_or_exit
-
-# Absolute, because a custom rule changes the working folder.
-_PATH = click.Path(path_type=Path, resolve_path=True)
+from fedkeel.cli.inputs import ABSOLUTE_PATH, load_or_exit
 
 
 @click.command(hidden=True)
-@click.argument("file", type=_PATH)
-@click.option("--store", type=_PATH, help="The folder of the run's commits.")
+@click.argument("file", type=ABSOLUTE_PATH)
+@click.option("--store", type=ABSOLUTE_PATH, help="The folder of the run's commits.")
 # A flag of its own, because an older image would take a URL for a folder's name.
 @click.option("--store-url", metavar="URL", help="A prefix of an object store, instead.")
-@click.option("--credentials", type=_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key.")
-@click.option("--authority", type=_PATH, help="A folder with the CA's tls.crt and tls.key, for renewals.")
+@click.option(
+    "--credentials", type=ABSOLUTE_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key."
+)
+@click.option(
+    "--authority", type=ABSOLUTE_PATH, help="A folder with the CA's tls.crt and tls.key, for renewals."
+)
 @click.option("--listen", required=True, metavar="HOST:PORT")
 @click.option(
     "--metrics-listen", type=(str, int), metavar="HOST PORT", help="Where to serve Prometheus metrics."
 )
-@click.option("--export", type=_PATH, help="A folder in which to keep the result files current.")
-@click.option("--scratch", type=_PATH, default=tempfile.gettempdir, help="A folder for updates that wait.")
-@click.option("--code", type=_PATH, help="A folder from which to import a custom rule.")
+@click.option("--export", type=ABSOLUTE_PATH, help="A folder in which to keep the result files current.")
+@click.option(
+    "--scratch", type=ABSOLUTE_PATH, default=tempfile.gettempdir, help="A folder for updates that wait."
+)
+@click.option("--code", type=ABSOLUTE_PATH, help="A folder from which to import a custom rule.")
 @click.option("--linger-seconds", type=float, default=0, help="How long to serve on once released.")
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def aggregator(

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-_PATH = click.Path(path_type=Path, resolve_path=True)
+from fedkeel.cli.inputs import ABSOLUTE_PATH
 
 
 @click.command(hidden=True)
@@ -10,15 +10,15 @@ _PATH = click.Path(path_type=Path, resolve_path=True)
 @click.option("--aggregator", required=True, metavar="HOST:PORT")
 @click.option(
     "--credentials",
-    type=_PATH,
+    type=ABSOLUTE_PATH,
     required=True,
     multiple=True,
     help="A folder with ca.crt, tls.crt and tls.key.",
 )
 @click.option("--entrypoint", required=True, metavar="MODULE:CALLABLE")
-@click.option("--code", type=_PATH, help="A folder to import from and to work in.")
-@click.option("--state-dir", type=_PATH, required=True, multiple=True)
-@click.option("--cache-dir", type=_PATH, required=True, multiple=True)
+@click.option("--code", type=ABSOLUTE_PATH, help="A folder to import from and to work in.")
+@click.option("--state-dir", type=ABSOLUTE_PATH, required=True, multiple=True)
+@click.option("--cache-dir", type=ABSOLUTE_PATH, required=True, multiple=True)
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def collaborator(
     site: tuple[str, ...],

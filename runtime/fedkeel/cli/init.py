@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fedkeel.cli.manifest import refuse
+from fedkeel.cli.inputs import refuse
 from fedkeel.cli.starter import PACKAGES, project_files
 
 

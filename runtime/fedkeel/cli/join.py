@@ -2,24 +2,29 @@ from pathlib import Path
 
 import click
 
-from fedkeel.cli.manifest import refuse
-
-_PATH = click.Path(path_type=Path, resolve_path=True)
+from fedkeel.cli.inputs import ABSOLUTE_PATH, refuse
 
 
 @click.command()
 @click.argument("invite", required=False)
 @click.option(
-    "--site", "site_file", type=_PATH, default="site.yaml", show_default=True, help="The site's own settings."
+    "--site",
+    "site_file",
+    type=ABSOLUTE_PATH,
+    default="site.yaml",
+    show_default=True,
+    help="The site's own settings.",
 )
 @click.option(
     "--check", is_flag=True, help="Try each step of the way in, and show the federation's settings."
 )
 @click.option("--print-manifest", is_flag=True, help="Print Kubernetes objects that run this site.")
 @click.option("--image", help="For --print-manifest: an image with fedkeel and the learner.")
-@click.option("--state-dir", type=_PATH, help="In place of stateDir in site.yaml.")
+@click.option("--state-dir", type=ABSOLUTE_PATH, help="In place of stateDir in site.yaml.")
 @click.option(
-    "--code", type=_PATH, help="The folder to import from and to work in.  [default: that of site.yaml]"
+    "--code",
+    type=ABSOLUTE_PATH,
+    help="The folder to import from and to work in.  [default: that of site.yaml]",
 )
 def join(
     invite: str | None,

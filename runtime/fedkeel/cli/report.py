@@ -3,8 +3,7 @@ from pathlib import Path
 
 import click
 
-from fedkeel.cli.extras import require_packages
-from fedkeel.cli.manifest import refuse
+from fedkeel.cli.inputs import refuse, require_packages
 
 
 @click.command()

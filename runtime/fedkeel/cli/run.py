@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.extras import require_packages
-from fedkeel.cli.manifest import load_or_exit, set_option
+from fedkeel.cli.inputs import load_or_exit, require_packages, set_option
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override

@@ -18,6 +18,7 @@ from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.rounds.tasks import Order, Report
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.dtypes import Bytes
+from fedkeel.tensors.layout import Rows
 
 ABORT_GRACE_SECONDS = 3
 """How long a learner has to return from an aborted task, or to close."""
@@ -25,8 +26,6 @@ ABORT_GRACE_SECONDS = 3
 BUILT = b"built\n"
 RESUMABLE = b"resumable\n"
 """Comes before Done, from a task that can save its place."""
-
-Rows = list[tuple[str, str, tuple[int, ...], bool]]
 
 
 @dataclass(frozen=True, kw_only=True)

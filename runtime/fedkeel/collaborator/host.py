@@ -18,13 +18,13 @@ from fedkeel.collaborator.exchange import (
     Build,
     Done,
     Request,
-    Rows,
     Run,
     SharedBuffer,
     Start,
 )
 from fedkeel.process import describe_exit
 from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.tensors.layout import Rows
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel import limits
-from fedkeel.collaborator.state import SiteState
+from fedkeel.collaborator.state import SiteState, file_name
 from fedkeel.privacy import accountant
 from fedkeel.privacy.clipping import add_change, clipping_factor, is_trained
 from fedkeel.privacy.entropy import add_noise
@@ -68,8 +68,9 @@ class Releases:
             }
             # If another copy of this site was quicker, its draw stands.
             with contextlib.suppress(FileExistsError):
-                name = f"{_PART}/{round:08d}.safetensors"
-                self._state.put(name, lambda path: write_state(path, drawn), only_if_absent=True)
+                self._state.put(
+                    file_name(_PART, round), lambda path: write_state(path, drawn), only_if_absent=True
+                )
             self._prune()
         self._folder.settle(_PART)
         changes = self._state.load(_PART, round)["changes"]
@@ -106,7 +107,7 @@ class Releases:
         return changes
 
     def _prune(self) -> None:
-        kept = {f"{_PART}/{round:08d}.safetensors" for round in self.rounds()[-_KEPT:]}
+        kept = {file_name(_PART, round) for round in self.rounds()[-_KEPT:]}
         for name in self._folder.names(_PART):
             if name not in kept and name < max(kept):
                 self._folder.delete(name)

@@ -35,7 +35,7 @@ class SiteState:
         if round == 0:
             return {}
         try:
-            return read_state(self._folder.path(_name(part, round)))
+            return read_state(self._folder.path(file_name(part, round)))
         except (OSError, ValueError):
             raise StateLost(
                 f"StateLost: the state that this site saved in round {round} is missing or damaged in "
@@ -51,7 +51,7 @@ class SiteState:
             # Later rounds belong to a newer copy of this site, if this one has been frozen meanwhile.
             if number < round and number not in (committed_round, spare):
                 self._folder.delete(name)
-        old = self._folder.path(_name(part, committed_round))
+        old = self._folder.path(file_name(part, committed_round))
 
         def write(path: Path) -> None:
             if state is not None or not committed_round:
@@ -60,14 +60,14 @@ class SiteState:
                 shutil.copyfile(old, path)
 
         try:
-            self.put(_name(part, round), write)
+            self.put(file_name(part, round), write)
         except DiskFull:
             # A round that is redone needs room for one more copy. Its earlier file has to stay, because the
             # upload that went with it may yet be counted, so drafts and the spare go instead.
             for number, name in files:
                 if number == spare or (number <= round and name.endswith(DRAFT)):
                     self._folder.delete(name)
-            self.put(_name(part, round), write)
+            self.put(file_name(part, round), write)
 
     def put(self, name: str, write: Callable[[Path], object], *, only_if_absent: bool = False) -> None:
         try:
@@ -78,5 +78,5 @@ class SiteState:
             raise DiskFull(f"{DISK_FULL}: {self._folder.root} has no room for the site's state") from None
 
 
-def _name(part: str, round: int) -> str:
+def file_name(part: str, round: int) -> str:
     return f"{part}/{round:08d}.safetensors"

@@ -49,10 +49,13 @@ class Authority:
     def read(cls, folder: Path) -> Self:
         return cls((folder / "tls.crt").read_bytes(), (folder / "tls.key").read_bytes())
 
+    def files(self) -> dict[str, bytes]:
+        """The certificate comes last, so where it has been written the key has too."""
+        return {"tls.key": self.key, "tls.crt": self.certificate}
+
     def write(self, folder: Path) -> None:
-        """The certificate comes last, so where it exists the key does too."""
-        write_private(folder / "tls.key", self.key)
-        write_private(folder / "tls.crt", self.certificate)
+        for name, content in self.files().items():
+            write_private(folder / name, content)
 
     @property
     def fingerprint(self) -> str:

@@ -1,7 +1,6 @@
 """Reads result folders, and finds the settings that set runs apart."""
 
 import contextlib
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from fedkeel.status.history import Best, HistoryLine, SiteResult
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import StorageError
 from fedkeel.storage.results import CROSS_SITE, HISTORY, SPEC, STORE, newest_spec
+from fedkeel.text import decoded
 
 Matrix = dict[str, dict[str, SiteResult]]
 
@@ -119,10 +119,9 @@ def _parsed(path: Path, kind: TypeAdapter[Any]) -> Any:
 
 def _text(path: Path) -> str:
     try:
-        content = path.read_bytes()
+        return decoded(path.read_bytes(), errors="replace")
     except OSError as error:
         raise BadRun(f"{path} cannot be read: {error.strerror}") from None
-    return content.decode(json.detect_encoding(content), errors="replace")
 
 
 def _problem(error: ValidationError) -> str:

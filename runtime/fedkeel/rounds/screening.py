@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fedkeel import limits
 from fedkeel.rounds.tasks import Outcome, Report
+from fedkeel.text import printable
 
 
 def screen(report: Report) -> Report:
@@ -45,7 +46,3 @@ def _find_problem(report: Report) -> str | None:
         if not (0 < len(name) <= limits.MAX_METRIC_NAME_CHARS and name.isprintable()):
             return f"rename metric {name!r:.60}: use 1 to {limits.MAX_METRIC_NAME_CHARS} printable characters"
     return None
-
-
-def printable(text: str) -> str:
-    return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)

@@ -5,7 +5,6 @@ kubectl reads YAML 1.1 with Go's library and then converts to JSON. That differs
 integer 1, and keys become text.
 """
 
-import codecs
 import json
 import math
 import re
@@ -15,6 +14,7 @@ import yaml
 
 from fedkeel import limits
 from fedkeel.spec.extent import TooLarge, require_within_limits
+from fedkeel.text import decoded
 
 
 class DocumentError(ValueError):
@@ -99,9 +99,8 @@ def _hint(error: yaml.MarkedYAMLError, text: str) -> str:
 
 
 def _decode(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return decoded(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DocumentError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from fedkeel import limits
-from fedkeel.spec.fields import LABEL_PATTERN, Section, cel
+from fedkeel.spec.fields import LABEL_PATTERN, MAX_NAME_CHARS, Section, cel
 
 TaskName = Literal["Train", "Evaluate"]
 
@@ -40,7 +40,7 @@ def share_rounded_up(fraction: float, count: int) -> int:
 
 
 class Group(Section):
-    name: str = Field(pattern=LABEL_PATTERN, max_length=63, description="Tells the groups apart.")
+    name: str = Field(pattern=LABEL_PATTERN, max_length=MAX_NAME_CHARS, description="Tells the groups apart.")
     fraction: float = Field(gt=0, le=1, description="Its share of the sites: rounded down, but at least one.")
     tasks: Tasks = Field(description="What its sites do in that round.")
 

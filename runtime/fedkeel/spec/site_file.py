@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from fedkeel import limits
-from fedkeel.spec.fields import DIGEST_PATTERN, LABEL_PATTERN, Entrypoint, FreeForm, Section
+from fedkeel.spec.fields import DIGEST_PATTERN, LABEL_PATTERN, MAX_NAME_CHARS, Entrypoint, FreeForm, Section
 from fedkeel.spec.loader import ManifestError, load, validated
 
 
@@ -16,7 +16,7 @@ class RequiredPrivacy(Section):
 
 
 class SiteFile(Section):
-    name: str = Field(pattern=LABEL_PATTERN, max_length=63)
+    name: str = Field(pattern=LABEL_PATTERN, max_length=MAX_NAME_CHARS)
     entrypoint: Entrypoint
     config: FreeForm = {}
     state_dir: str = Field("state", min_length=1)

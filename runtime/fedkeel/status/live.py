@@ -10,6 +10,12 @@ Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
 FINAL_PHASES = ("Succeeded", "Failed")
 MAX_LISTED_SITES = 20
 
+# The reasons that the operator or the launcher acts on.
+TRAINING = "Training"
+WAITING_FOR_SITES = "WaitingForSites"
+WAITING_FOR_STORAGE = "WaitingForStorage"
+FROZEN_FIELD_CHANGED = "FrozenFieldChanged"
+
 
 class Metrics(Record):
     train: dict[str, float] = Field({}, description="Weighted means from the last completed round.")

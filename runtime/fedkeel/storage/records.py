@@ -12,7 +12,7 @@ from typing import Any
 from fedkeel.rounds.progress import Progress
 from fedkeel.status.history import Record
 from fedkeel.tensors.dtypes import Array, as_bytes
-from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.layout import Layout, Rows
 
 FORMAT = 1
 
@@ -35,7 +35,7 @@ class Setup(Record):
     """What stays the same from commit to commit, stored once."""
 
     spec: dict[str, Any]
-    tensors: list[tuple[str, str, tuple[int, ...], bool]]
+    tensors: Rows
 
 
 class CommitRecord(Record):

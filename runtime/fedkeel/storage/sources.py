@@ -15,7 +15,7 @@ from fedkeel.storage.bucket import Bucket
 from fedkeel.storage.folder import is_disk_full
 from fedkeel.storage.records import StorageError
 from fedkeel.storage.tensor_files import read_tensors
-from fedkeel.tensors.dtypes import Model, TensorError, is_float, is_sound
+from fedkeel.tensors.dtypes import Model, TensorError, can_stand_for, is_sound
 from fedkeel.tensors.layout import Layout
 
 _SILENCE_SECONDS = 60
@@ -40,7 +40,7 @@ def read_model(url: str, folder: Path, scratch: Path, stopping: threading.Event)
 
 
 def fitted(model: Model, layout: Layout) -> Model:
-    """The model in a learner's order and types. Any float may stand for any other."""
+    """The model in a learner's order and types."""
     fix = "use a file that was saved from this learner's model"
     if unknown := model.keys() - layout.offsets.keys():
         raise SourceError(f"it has tensor {min(unknown)!r:.80}, which the learner's model lacks; {fix}")
@@ -48,8 +48,7 @@ def fitted(model: Model, layout: Layout) -> Model:
     for info in layout:
         if (tensor := model.get(info.name)) is None:
             raise SourceError(f"it lacks the learner's tensor {info.name!r}; {fix}")
-        is_castable = tensor.dtype == info.dtype or (is_float(tensor.dtype) and is_float(info.dtype))
-        if tensor.shape != info.shape or not is_castable:
+        if tensor.shape != info.shape or not can_stand_for(tensor.dtype, info.dtype):
             raise SourceError(
                 f"its tensor {info.name!r} is {tensor.dtype.name}{list(tensor.shape)}, "
                 f"but the learner's is {info.dtype_name}{list(info.shape)}; {fix}"

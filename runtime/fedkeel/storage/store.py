@@ -9,6 +9,9 @@ from fedkeel.spec.storage import BUCKET_SCHEMES
 from fedkeel.storage.bucket import Bucket
 from fedkeel.storage.folder import Folder
 
+KINDS = ("commits", "models", "setups", "enrolments")
+"""All that a run keeps. Without the first, a store is new."""
+
 
 class Store(Protocol):
     """Names have the form `kind/file`. A missing one raises FileNotFoundError."""

@@ -37,6 +37,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or dtype.name == BFLOAT16
 
 
+def can_stand_for(given: DType, wanted: DType) -> bool:
+    """Any float may stand for any other, since numpy widens them readily. No other type may differ."""
+    return given.name == wanted.name or (is_float(given) and is_float(wanted))
+
+
 def is_finite(values: Array) -> bool:
     if not is_float(values.dtype):
         return True

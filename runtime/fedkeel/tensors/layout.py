@@ -14,6 +14,8 @@ from fedkeel.tensors.dtypes import DTYPE_NAMES, Array, Bytes, DType, Model, Tens
 ALIGNMENT = 8
 """The widest element. Tensors start at multiples of it, in buffers and on the wire."""
 
+Rows = list[tuple[str, str, tuple[int, ...], bool]]
+"""A layout as JSON can hold it: the fields of each TensorInfo."""
 
 OPTIMIZER = "fedkeel:optimizer"
 """Starts the names under which the sites' shared optimizer state travels with the model, as buffers."""
@@ -89,7 +91,7 @@ class Layout:
     def from_rows(cls, rows: Iterable[Any]) -> Self:
         return cls(TensorInfo(name, dtype, tuple(shape), buffer) for name, dtype, shape, buffer in rows)
 
-    def rows(self) -> list[tuple[str, str, tuple[int, ...], bool]]:
+    def rows(self) -> Rows:
         return self._rows
 
     def __iter__(self) -> Iterator[TensorInfo]:
@@ -160,7 +162,7 @@ class Layout:
         return {run[0].name: run for run in runs}
 
     @cached_property
-    def _rows(self) -> list[tuple[str, str, tuple[int, ...], bool]]:
+    def _rows(self) -> Rows:
         return [(info.name, info.dtype_name, info.shape, info.buffer) for info in self]
 
     @cached_property

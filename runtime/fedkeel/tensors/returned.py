@@ -4,12 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedkeel.tensors.dtypes import Array, Model, TensorError, is_float
+from fedkeel.tensors.dtypes import Array, Model, TensorError, can_stand_for
 from fedkeel.tensors.layout import Layout
 
 
 def require_fit(model: Model, layout: Layout) -> None:
-    """Any float may stand for any other, since numpy widens them readily. No other type may differ."""
     if layout.is_exactly(model):
         return
     layout.require_names(model)
@@ -19,7 +18,7 @@ def require_fit(model: Model, layout: Layout) -> None:
             raise TensorError(
                 f"tensor {name!r} has shape {tensor.shape}, but the model's has {info.shape}; reshape it"
             )
-        if tensor.dtype.name != info.dtype_name and not (is_float(tensor.dtype) and is_float(info.dtype)):
+        if not can_stand_for(tensor.dtype, info.dtype):
             raise TensorError(
                 f"tensor {name!r} is {tensor.dtype.name}; convert it to the model's {info.dtype_name}"
             )

@@ -1,7 +1,7 @@
 """Tensors that are read a block at a time, whether they lie in memory or in a scratch file."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Protocol, Self
 
@@ -75,6 +75,22 @@ class StoredTensor:
         for place, block in self.blocks():
             whole[place] = block
         return whole.reshape(self.info.shape)
+
+
+class OnDemand(Mapping[str, Array]):
+    """Each lookup is a new copy, so the caller may keep or change it although staging buffers are reused."""
+
+    def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return self._tensors[name].array().copy()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 def stored_tensors(layout: Layout, region: Region) -> list[StoredTensor]:

@@ -21,7 +21,7 @@ from rich.table import Column
 from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.schema import Federation
 from fedkeel.status.history import Best, HistoryLine, ScoredTask
-from fedkeel.status.live import RunStatus
+from fedkeel.status.live import WAITING_FOR_STORAGE, RunStatus
 from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
 
 _METRICS_PER_LINE = 4
@@ -93,7 +93,7 @@ class Display:
             for name, tasks in line.sites.items():
                 if "train" in tasks and tasks["train"].outcome != Outcome.OK:
                     self._missed.setdefault(name, {})[line.round] = tasks["train"].message
-        if status.reason == "WaitingForStorage":
+        if status.reason == WAITING_FOR_STORAGE:
             self.warn_once(status.message)
         for site in status.collaborators.sites:
             if site.problem:

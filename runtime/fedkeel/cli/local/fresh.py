@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fedkeel.reports.tensorboard import EVENT_FILES, FOLDER
 from fedkeel.storage.results import RESULT_FILES, STORE
+from fedkeel.storage.store import KINDS
 
 _PATTERNS = (
     *RESULT_FILES,
@@ -18,7 +19,7 @@ _DISCARDED = ".discarded"
 def discard_run(output: Path) -> None:
     """The commits go in one step, and last. So a removal that is cut short leaves no half of a history."""
     store = output / STORE
-    kinds = [store / kind for kind in ("commits", "models", "setups", "enrolments")]
+    kinds = [store / kind for kind in KINDS]
     shutil.rmtree(store / _DISCARDED, ignore_errors=True)
     if not any(kind.exists() for kind in kinds):
         return

@@ -11,7 +11,7 @@ from fedkeel.cli.local.supervisor import supervise
 from fedkeel.cli.local.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
 from fedkeel.reports.tensorboard import Events
-from fedkeel.status.live import FINAL_PHASES
+from fedkeel.status.live import FINAL_PHASES, FROZEN_FIELD_CHANGED
 from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
 
@@ -46,7 +46,7 @@ def launch(plan: Plan) -> int:
     display.summarize(display.status)
     if display.status.phase == "Succeeded":
         return 0
-    return 2 if display.status.reason == "FrozenFieldChanged" else 1
+    return 2 if display.status.reason == FROZEN_FIELD_CHANGED else 1
 
 
 async def _until_signalled() -> int | None:

@@ -11,6 +11,7 @@ from fedkeel.pki.credentials import Credentials, write_private
 from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.pki.invites import BadInvite, Invite
 from fedkeel.pki.keys import new_key
+from fedkeel.text import decoded
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,7 @@ def read_invite(argument: str) -> Invite:
     except OSError as error:
         # The argument is not quoted, because it may be an invite that has lost its start.
         raise BadInvite(f"INVITE is no invite, and cannot be read as a file: {error.strerror}") from None
-    is_wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return Invite.from_text(content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace"))
+    return Invite.from_text(decoded(content, errors="replace"))
 
 
 class Keyring:

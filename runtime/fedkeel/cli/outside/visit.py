@@ -45,13 +45,8 @@ class Visit:
                 click.echo(f"ok      {step}: {finding}")
             welcome = await self._renewer(membership.credentials).check()
         except (Blocked, CallFailed, Rejected, Incompatible) as error:
-            step = (
-                error.step
-                if isinstance(error, Blocked)
-                else "version"
-                if isinstance(error, Incompatible)
-                else token
-            )
+            last_step = "version" if isinstance(error, Incompatible) else token
+            step = error.step if isinstance(error, Blocked) else last_step
             click.echo(f"FAILED  {step}: {error}")
             return _FAILED
         click.echo(f"ok      {token}: good for the site {self.file.name}")
@@ -86,10 +81,8 @@ class Visit:
             log.error("The aggregator at %s turned this site away: %s", address, error)
             return _FAILED
         except GaveUp as error:
-            seconds, advice = (
-                self.file.give_up_after_seconds,
-                "The same command goes on; --check may say more",
-            )
+            seconds = self.file.give_up_after_seconds
+            advice = "The same command goes on; --check may say more"
             log.error(
                 "Giving up after %g s without the aggregator at %s (%s). %s", seconds, address, error, advice
             )
@@ -109,12 +102,8 @@ class Visit:
 
     async def _get_in(self) -> Credentials:
         """Return a renewal certificate that the aggregator has just accepted."""
-        membership, keyring, pause, reason = (
-            self.membership,
-            Keyring(self.state_dir),
-            _RETRY_SECONDS,
-            "no answer",
-        )
+        membership, keyring = self.membership, Keyring(self.state_dir)
+        pause, reason = _RETRY_SECONDS, "no answer"
         renewer = self._renewer(membership.credentials)
         try:
             async with asyncio.timeout(self.file.give_up_after_seconds):

@@ -1,7 +1,8 @@
-"""Loads the manifest that a command was given."""
+"""What the commands share in taking their input, and in refusing it."""
 
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from fedkeel.spec.schema import Federation
 
 BAD_INPUT = 2
+ABSOLUTE_PATH = click.Path(path_type=Path, resolve_path=True)
+"""For a command whose processes change their working folder."""
 
 
 def _parse(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> "list[Override]":
@@ -48,3 +51,8 @@ def load_or_exit(
 def refuse(reason: object) -> NoReturn:
     click.echo(f"Error: {reason}", err=True)
     sys.exit(BAD_INPUT)
+
+
+def require_packages(purpose: str, extra: str, *packages: str) -> None:
+    if missing := [name for name in packages if not find_spec(name)]:
+        refuse(f"{purpose} needs fedkeel's {extra} extra; run: pip install {' '.join(missing)}")

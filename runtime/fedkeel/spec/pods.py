@@ -1,0 +1,50 @@
+"""The pod that every process of ours runs in, whether the operator makes it or `join` prints it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Object = dict[str, Any]
+Mounts = Mapping[str, tuple[str, Object]]
+"""By the volume's name, its path and its source."""
+
+_USER_ID = 65532
+_HOME = "/home/fedkeel"
+
+
+def restricted_pod(container: Object, mounts: Mounts) -> Object:
+    """A template that passes the `restricted` Pod Security level."""
+    mounts = {
+        "fedkeel-tmp": ("/tmp", {"emptyDir": {}}),
+        "fedkeel-home": (_HOME, {"emptyDir": {}}),
+        # The runtime's default of 64 MiB is too small for a DataLoader's workers.
+        "fedkeel-shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}}),
+        **mounts,
+    }
+    defaults = {
+        # torch looks up the user's name, and in a user's image this UID may have none.
+        "env": [{"name": "HOME", "value": _HOME}, {"name": "USER", "value": "fedkeel"}],
+        "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in mounts.items()],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    return {
+        "spec": {
+            "restartPolicy": "Never",
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": _USER_ID,
+                "runAsGroup": _USER_ID,
+                "fsGroup": _USER_ID,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [defaults | container],
+            "volumes": [{"name": name, **source} for name, (_, source) in mounts.items()],
+        }
+    }
