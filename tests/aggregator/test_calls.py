@@ -14,7 +14,7 @@ from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.storage.results import ResultFolder
 from fedkeel.transport import chunks, messages
-from fedkeel.transport.channels import Rejected
+from fedkeel.transport.channels import CallFailed, Rejected
 from fedkeel.transport.chunks import CHUNK_BYTES
 from fedkeel.transport.messages import Assignment
 from tests.builders import federation
@@ -48,6 +48,16 @@ async def test_a_small_lossless_model_comes_once_with_the_assignment(
     first = await next_assignment(b)
     await b.client.submit(Report(first.orders[-1], Outcome.EXCEPTION))
     assert (bool(first.model), bool((await next_assignment(b)).model)) == (is_pushed, False)
+
+
+async def test_a_site_that_takes_pushed_models_has_to_beat(stage, monkeypatch):
+    """Its Join would otherwise bring it models after its certificate has expired."""
+    await stage.start()
+    monkeypatch.setattr(messages, "FEATURES", [messages.PUSH])
+    monkeypatch.setattr(messages, "SILENCE_SECONDS", 0.1)
+    with pytest.raises(CallFailed, match="nothing was heard from a"):
+        async for _ in stage.site("a").directives:
+            pass
 
 
 async def test_a_call_that_stays_open_is_checked_again_for_each_report(stage):

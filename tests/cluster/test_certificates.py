@@ -4,28 +4,69 @@ from datetime import UTC, datetime, timedelta
 from fedkeel.pki.identity import Identity
 from fedkeel_operator.manifests import secrets
 from tests.builders import wait_until
+from tests.cluster.kube import call
+
+ABSENT = {"name": "absent", "podTemplate": {"spec": {"nodeSelector": {"no": "node"}}}}
+OF_A = "--selector=fedkeel.io/site=a"
+DATED = """
+from fedkeel.transport import messages
+messages.FEATURES = [name for name in messages.FEATURES if name != messages.RENEW]
+from fedkeel.cli import main
+main()
+"""
+"""Joins as a release from before `fedkeel join` does, which tests/faults/test_earlier_release.py shows."""
 
 
-def test_a_certificate_is_replaced_in_its_secret_and_read_by_the_running_pod(namespace):
-    namespace.federate(
-        sites=["a", {"name": "absent", "podTemplate": {"spec": {"nodeSelector": {"no": "node"}}}}]
-    )
+def days_left(namespace, site="a"):
+    (secret,) = namespace.get("secrets", f"--selector=fedkeel.io/site={site}")
+    left = Identity.of(secrets.read_certificate(secret)).expires_at - datetime.now(UTC)
+    return round(left / timedelta(days=1))
+
+
+def wait_until_joined(namespace):
     wait_until(lambda: "Joined" in namespace.kubectl("fedkeel", "logs", "test", "a", check=False).stdout)
-    (pod,) = namespace.get("pods", "--selector=fedkeel.io/site=a")
-    (own,) = namespace.get("secrets", "--selector=fedkeel.io/site=a")
+
+
+def test_a_certificate_is_replaced_under_the_running_pod_even_while_the_spec_is_bad(namespace):
+    namespace.federate(sites=["a", ABSENT])
+    wait_until_joined(namespace)
+    assert days_left(namespace) == 7
+    namespace.federate(sites=["a", ABSENT, {"name": "s", "replicas": 1}, "s-0"])
+    wait_until(lambda: "InvalidSpec" in json.dumps(namespace.status()))
+
+    (pod,), (own,) = namespace.get("pods", OF_A), namespace.get("secrets", OF_A)
     (authority,) = (
         secrets.read_authority(s) for s in namespace.get("secrets") if "-ca-" in s["metadata"]["name"]
     )
-
-    def days_left():
-        certificate = secrets.read_certificate(namespace.get("secret", own["metadata"]["name"]))
-        return round((Identity.of(certificate).expires_at - datetime.now(UTC)) / timedelta(days=1))
-
-    assert days_left() == 7
     aged = authority.issue_client("a", datetime.now(UTC) - timedelta(days=2))
     own["stringData"] = {name: content.decode() for name, content in aged.files().items()}
     namespace.kubectl("replace", "--filename=-", given=json.dumps(own))
-    wait_until(lambda: days_left() == 7)
+    wait_until(lambda: days_left(namespace) == 7)
     # Any change to a pod has its kubelet look at its Secrets now, rather than within a minute or two.
     namespace.kubectl("annotate", name := f"pod/{pod['metadata']['name']}", "look=now")
     wait_until(lambda: "Read a new certificate" in namespace.kubectl("logs", name).stdout)
+
+
+def test_an_image_that_reads_its_certificate_once_gets_a_lasting_one_until_it_is_changed(namespace):
+    container = {"name": "collaborator", "command": ["python", "-c", DATED, "collaborator"]}
+    namespace.federate(sites=[{"name": "a", "podTemplate": {"spec": {"containers": [container]}}}, ABSENT])
+    wait_until(lambda: namespace.get("secrets", OF_A) and days_left(namespace) == 3650)
+    (secret,) = namespace.get("secrets", OF_A)
+    first = secret["metadata"]["annotations"]["fedkeel.io/too-late-for"]
+    wait_until(lambda: [job for job in namespace.get("jobs", OF_A) if job["metadata"]["uid"] != first])
+    wait_until_joined(namespace)
+    (pod,) = namespace.get("pods", OF_A)
+    words = (
+        f"--namespace={namespace.name}",
+        pod["metadata"]["name"],
+        "--",
+        "cat",
+        "/etc/fedkeel/tls/tls.crt",
+    )
+    mounted = call("kubectl", "exec", *words)
+    assert mounted.stdout.encode() == secrets.read_certificate(secret)
+    assert days_left(namespace, "absent") == 7
+
+    newer = {"name": "collaborator", "image": "localhost/newer:1", "imagePullPolicy": "Never"}
+    namespace.federate(sites=[{"name": "a", "podTemplate": {"spec": {"containers": [newer]}}}, ABSENT])
+    wait_until(lambda: days_left(namespace) == 7)

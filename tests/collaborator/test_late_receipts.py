@@ -56,6 +56,7 @@ async def test_after_a_late_receipt_a_site_does_what_it_is_asked_next(moment, wa
         SimpleNamespace(run=run, inboxes={"a": None}),
         source,
         Terms(),
+        renewer=None,
     )
     await first_finished(site.listen(), site.work())
     assert submitted == [FIRST, wanted]

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from fedkeel.cli.local.certificates import Certificates
-from fedkeel.pki.authority import Authority
+from fedkeel.pki.authority import Authority, is_due
 from fedkeel.pki.credentials import CredentialsFolder
 from fedkeel.pki.identity import Identity
 from tests.faults.rig import until
@@ -27,6 +27,23 @@ async def test_a_run_outlasts_the_certificates_that_its_processes_began_with(rig
     await rig.assert_ends_as_if_undisturbed()
     for site in "ab":
         assert ("Read a new certificate" in rig.log(site), "Aborted" in rig.log(site)) == (True, False)
+
+
+@pytest.mark.parametrize("options", [{}, {"aggregator": {"certificateSeconds": 4}}])
+async def test_a_site_says_once_that_its_certificate_has_expired_and_goes_on_with_the_next(rig, options):
+    rig.write(**options).reissue(timedelta(seconds=-1))
+    for site in "ab":
+        rig.site(site)
+    await until(lambda: all("Its certificate has expired; see that the operator" in rig.log(s) for s in "ab"))
+    rig.reissue()
+    rig.aggregator()
+    await rig.assert_ends_as_if_undisturbed()
+    assert rig.log("a").count("has expired") == 1
+
+
+def test_a_certificate_from_a_clock_that_was_ahead_is_issued_anew():
+    certificate = Authority.create(NOW).issue_client("a", NOW + timedelta(days=3)).certificate
+    assert [is_due(certificate, NOW + timedelta(days=days)) for days in (0, 3)] == [True, False]
 
 
 def test_the_launcher_issues_a_week_at_a_time_with_a_new_key_each_day(tmp_path):

@@ -1,14 +1,10 @@
 """An earlier release's sites and aggregator, taken from git, work with this one's."""
 
 import subprocess
-import sys
-from datetime import timedelta
 
 import pytest
 
-from fedkeel.pki.authority import LIFETIME, REISSUE_AFTER
 from tests.builders import ROOT
-from tests.operator.test_manifests import build
 
 RELEASE = "aec27e5"
 """The last one without pushed models, lasting answers and calls that stay open."""
@@ -23,17 +19,12 @@ def release(tmp_path):
     return tmp_path / "runtime"
 
 
-def test_only_a_release_that_reads_its_certificate_once_fails_the_pods_probe(release):
-    for workload in build().values():
-        probe = workload.job["spec"]["template"]["spec"]["containers"][0]["livenessProbe"]
-        assert (
-            timedelta(seconds=probe["initialDelaySeconds"] + 4 * probe["periodSeconds"])
-            < LIFETIME - REISSUE_AFTER
-        )
-    command = [sys.executable, "-m", *probe["exec"]["command"]]
-    assert [
-        subprocess.run(command, cwd=folder, capture_output=True).returncode for folder in (release, ROOT)
-    ] == [2, 0]
+async def test_the_aggregator_names_the_sites_that_read_their_certificate_once(rig, release):
+    rig.sources["a"] = release
+    rig.write({"holdAt": 1}, aggregation={}, compression={}).aggregator()
+    for site in "ab":
+        rig.site(site)
+    assert (await rig.status_when(lambda status: status.collaborators.connected == 2)).dated_sites == ["a"]
 
 
 @pytest.mark.parametrize(("earlier", "size"), [("aggregator", 9), ("a", 9), ("aggregator", 400_000)])
@@ -46,4 +37,6 @@ async def test_a_mixed_federation_ends_like_any_other(rig, release, earlier, siz
     for site in "ab":
         rig.site(site)
     await rig.assert_ends_as_if_undisturbed()
+    status = await rig.status_when(lambda _: True)
+    assert (status.dated_sites is None) == (earlier == "aggregator")
     assert rig.log(earlier).startswith("earlier")

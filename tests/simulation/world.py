@@ -5,7 +5,7 @@ import logging
 import re
 import uuid
 from contextlib import ExitStack, suppress
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 from fedkeel.aggregator import server
 from fedkeel.aggregator.metrics import RunMetrics
@@ -72,6 +72,7 @@ class World:
                 patch.object(site_client, "open_channel", network.open_channel),
                 patch.object(observer, "open_channel", network.open_channel),
                 patch.object(site_loop, "LearnerHost", _Host),
+                patch.object(site_loop.Renewer, "wait_while_expired", AsyncMock()),
                 patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
                 patch.object(uuid, "uuid4", lambda: uuid.UUID(int=random.getrandbits(128))),
                 patch.object(RunMetrics, "show", self._spy(RunMetrics.show, lambda r: r.progress.round)),

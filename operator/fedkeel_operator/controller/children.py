@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from fedkeel.pki.authority import Authority, is_due
+from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.manifests import claims, names, network, secrets
@@ -35,10 +35,15 @@ class Children:
         found = await self.api.find("Job", meta.namespace, f"{names.FEDERATION_LABEL}={meta.name}")
         return {job["metadata"]["name"]: job for job in found if names.is_owned(job, self.federation)}
 
+    async def authority(self) -> Authority | None:
+        name = secrets.authority_secret_name(self.federation)
+        found = await self.api.get("Secret", self.federation.metadata.namespace, name)
+        return secrets.read_authority(found) if found else None
+
     async def ensure_authority(self) -> Authority:
         federation, namespace = self.federation, self.federation.metadata.namespace
-        if own := await self.api.get("Secret", namespace, secrets.authority_secret_name(federation)):
-            return secrets.read_authority(own)
+        if own := await self.authority():
+            return own
         results = await self._results() if federation.spec.storage.existing_claim else None
         # A copy of this Federation's own CA is not taken: deleting the Secret is how to replace that.
         is_continued = results and claims.last_user(results) != claims.identity(federation)
@@ -86,17 +91,8 @@ class Children:
         namespace = self.federation.metadata.namespace
         return tuple([name for name in candidates if await self.api.get("Secret", namespace, name)])
 
-    async def ensure_mounted(self, workload: Workload, authority: Authority) -> None:
-        federation, site = self.federation, workload.site
-
-        def issue() -> Object:
-            hosts = [network.aggregator_host(federation)]
-            keys = authority.issue_client(site, self.now) if site else authority.issue_server(hosts, self.now)
-            return secrets.credentials_secret(federation, authority, site, keys)
-
-        name = secrets.credentials_secret_name(federation, authority, site)
-        if is_due(secrets.read_certificate(await self._ensure("Secret", name, issue)), self.now):
-            await self.api.patch("Secret", federation.metadata.namespace, name, {"data": issue()["data"]})
+    async def ensure_mounted(self, workload: Workload) -> None:
+        federation = self.federation
         for wanted in workload.mounted:
             kind, meta = wanted["kind"], wanted["metadata"]
             found = await self._ensure(kind, meta["name"], wanted.copy)

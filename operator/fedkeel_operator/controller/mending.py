@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from fedkeel.pki.authority import Authority
 from fedkeel_operator.controller import custody, reporting
 from fedkeel_operator.controller.api import Refused
+from fedkeel_operator.controller.certificates import ensure_certificate
 from fedkeel_operator.controller.children import Children, NameTaken, has_condition, waits_after_eviction
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests.defaults import Defaults
@@ -64,8 +65,10 @@ class Mender:
         for workload in workloads(federation, checked.authority, defaults, checked.origin):
             job = unwanted.pop(workload.job["metadata"]["name"], None)
             try:
+                if job is None:
+                    await ensure_certificate(children, checked.authority, workload.job)
                 if job is None or checked.at == children.now:
-                    await children.ensure_mounted(workload, checked.authority)
+                    await children.ensure_mounted(workload)
                 is_stuck = bool(job and job["metadata"]["uid"] in cannot_pull)
                 troubles.append(await self._mend_job(children, workload, job, is_training, is_stuck))
             except (Refused, NameTaken) as error:

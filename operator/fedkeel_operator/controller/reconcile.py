@@ -6,11 +6,13 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from fedkeel.pki.authority import Authority
+from fedkeel.spec.fields import MAX_NAME_CHARS
 from fedkeel.spec.loader import ManifestError, parse_federation
-from fedkeel.spec.schema import KIND, Federation
+from fedkeel.spec.schema import KIND, Federation, Metadata
 from fedkeel.status.live import FINAL_PHASES, WAITING_FOR_STORAGE, RunStatus
 from fedkeel_operator.controller import custody, reporting
 from fedkeel_operator.controller.api import Api, Refused
+from fedkeel_operator.controller.certificates import Certificates
 from fedkeel_operator.controller.children import Children, NameTaken, has_ended
 from fedkeel_operator.controller.diagnosis import PULL_FAILED, Diagnosis
 from fedkeel_operator.controller.link import Link
@@ -40,6 +42,7 @@ class Reconciler:
         self._wake = wake
         self._link: Link | None = None
         self._uid, self._mender, self._reclaimed_for = "", Mender(), 0
+        self._certificates = Certificates()
         self._diagnosed: dict[str, Finding] = {}
         self._diagnosed_at: datetime | None = None
 
@@ -65,7 +68,7 @@ class Reconciler:
             trouble = Finding(reporting.INVALID_SPEC, str(error))
             after = reporting.next_status(before, generation, None, trouble, now)
             await publish(self._api, body, before, after, [trouble])
-            return None
+            return await self._keep_pods_going(body, now)
         applied = _applied(federation, before)
         is_unchanged = (
             applied == before.applied if before.applied else before.observed_generation == generation
@@ -94,6 +97,18 @@ class Reconciler:
         await publish(self._api, body, before, after, findings)
         return await self._wind_down(children, jobs, after) if after.phase in FINAL_PHASES else RESYNC
 
+    async def _keep_pods_going(self, body: Object, now: datetime) -> timedelta | None:
+        """Those of the last valid spec go on training."""
+        meta = Metadata.model_construct(
+            name=self._name, namespace=self._namespace, uid=body["metadata"]["uid"]
+        )
+        without_spec = Federation.model_construct(metadata=meta)  # type: ignore[call-arg]
+        children = Children(self._api, without_spec, now)
+        # A name that is too long for a label has never had pods.
+        jobs = await children.jobs() if len(self._name) <= MAX_NAME_CHARS else {}
+        await self._certificates.tend(children, jobs, None)
+        return None if all(map(has_ended, jobs.values())) else RESYNC
+
     async def _advance(
         self, before: FederationStatus, generation: int, children: Children, jobs: dict[str, Object]
     ) -> tuple[FederationStatus, list[Finding]]:
@@ -118,6 +133,10 @@ class Reconciler:
             )
         except (Refused, NameTaken) as error:
             trouble = Finding(reporting.CHILD_REFUSED, str(error))
+        try:
+            await self._certificates.tend(children, jobs, seen)
+        except Refused as error:
+            trouble = trouble or Finding(reporting.CHILD_REFUSED, f"Cannot replace a certificate: {error}")
         if not authority and self._mender.authority:
             self._wake()
         after = reporting.next_status(

@@ -1,9 +1,10 @@
 """The aggregator's and the collaborators' Jobs, each with the objects that it mounts."""
 
+import contextlib
 from dataclasses import dataclass
 
 from fedkeel import logs
-from fedkeel.pki.authority import LIFETIME, REISSUE_AFTER, Authority
+from fedkeel.pki.authority import Authority
 from fedkeel.process import Exit
 from fedkeel.spec.members import Member, members
 from fedkeel.spec.schema import GROUP, Federation, LearnerSpec
@@ -27,13 +28,6 @@ _AUTHORITY_PATH = "/etc/fedkeel/ca"
 _MANIFEST_PATH = "/etc/fedkeel/manifest"
 _STATE_PATH = "/var/lib/fedkeel/state"
 _CODE_PATH = "/opt/fedkeel/code"
-_RESTART_IF_OLD = {
-    "exec": {"command": ["fedkeel", "join", "--help"]},
-    "initialDelaySeconds": int((LIFETIME - 2 * REISSUE_AFTER).total_seconds()),
-    "periodSeconds": 3600,
-    "timeoutSeconds": 300,
-}
-"""A release without `join` reads its certificate only once, so its pod is replaced before that expires."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +51,14 @@ def workloads(
             if not m.entry.external
         ),
     ]
+
+
+def mounts_secret(job: Object, name: str) -> bool:
+    # A user's template may be malformed, which is for the API server to say.
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        volumes = job["spec"]["template"]["spec"]["volumes"]
+        return any(volume.get("secret", {}).get("secretName") == name for volume in volumes)
+    return False
 
 
 def _aggregator(federation: Federation, authority: Authority, defaults: Defaults, origin: str) -> Workload:
@@ -161,9 +163,7 @@ def _template(
     logging = {"name": role, "env": [{"name": key, "value": value} for key, value in variables.items()]}
     layers = [defaults.overlay, {"spec": {"containers": [logging]}}, *overlays]
     sized = container | {"resources": default_resources(role, defaults.resources_of(role), overlays)}
-    template = pod_template(sized, mounts, names.labels(name, role, site), layers)
-    container_named(role, template).setdefault("livenessProbe", _RESTART_IF_OLD)
-    return template
+    return pod_template(sized, mounts, names.labels(name, role, site), layers)
 
 
 def _code(learner: LearnerSpec) -> tuple[list[str], dict[str, tuple[str, Object]]]:

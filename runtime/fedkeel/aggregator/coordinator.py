@@ -44,6 +44,7 @@ from fedkeel.tensors.key import AGGREGATOR
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import Region
 from fedkeel.text import printable
+from fedkeel.transport.messages import RENEW
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -70,6 +71,7 @@ class Coordinator:
         self.changed = asyncio.Event()
         """Set, and replaced by a new event, whenever the status may have changed."""
         self._ledger = Ledger()
+        self._dated: set[str] = set()
         self._unconfigured: set[str] = set()
         self._not_scoring: set[str] = set()
         self._step_id = self.machine.step_id
@@ -146,6 +148,10 @@ class Coordinator:
         if is_new_process:
             self._ledger.restarted(site)
         self._not_scoring.discard(site)
+        if RENEW in features:
+            self._dated.discard(site)
+        else:
+            self._dated.add(site)
         if Kind.CONFIGURE in features:
             self._unconfigured.add(site)
         else:
@@ -211,6 +217,7 @@ class Coordinator:
         )
         return status.model_copy(
             update={
+                "dated_sites": sorted(self._dated & self.roster.present),
                 "epsilon": self._epsilon(),
                 "resumed_round": self._resumed_round,
                 "seconds_per_round": statistics.median(self._round_seconds) if self._round_seconds else None,

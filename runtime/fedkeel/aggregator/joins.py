@@ -90,7 +90,7 @@ class _Stream:
         self._coordinator = coordinator
         self._push_turns = push_turns
         # This call outlasts its certificate, so it is the beats that show the site still to have one.
-        beats = messages.BEAT in request.features or coordinator.issues_certificates
+        beats = coordinator.issues_certificates or {messages.BEAT, messages.PUSH} & set(request.features)
         self._silence_seconds = messages.SILENCE_SECONDS if beats else None
         # Under a lossy codec, what a site gets depends on the model that it holds.
         is_lossy = coordinator.federation.spec.compression.download.is_lossy

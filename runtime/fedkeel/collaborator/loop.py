@@ -57,7 +57,7 @@ async def collaborate(address: str, sites: Sequence[tuple[CredentialsSource, Lea
 async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, terms: Terms) -> Stop:
     """Work as one site until the run ends. Raises Rejected, Incompatible or GaveUp."""
     client = SiteClient(renewer.address, renewer.credentials, source.site, renewer.proxy)
-    site = _Site(client, host, source, terms)
+    site = _Site(client, host, source, terms, renewer)
     try:
         stop = await first_finished(site.listen(), site.work(), renewer.serve(client))
     finally:
@@ -90,12 +90,15 @@ class _SiteLog(logging.LoggerAdapter[logging.Logger]):
 
 
 class _Site:
-    def __init__(self, client: SiteClient, host: LearnerHost, source: LearnerSource, terms: Terms) -> None:
+    def __init__(
+        self, client: SiteClient, host: LearnerHost, source: LearnerSource, terms: Terms, renewer: Renewer
+    ) -> None:
         self.log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
         self._client = client
         self._host = host
         self._source = source
         self._terms = terms
+        self._renewer = renewer
         self._objection: str | None = None
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
@@ -229,5 +232,6 @@ class _Site:
     async def _wait_to_retry(self, error: CallFailed) -> None:
         if not isinstance(error, Uncertified):
             self.log.warning("Waiting for the aggregator: %s", error)
+        await self._renewer.wait_while_expired()
         await asyncio.sleep(_RETRY_SECONDS)
         await self._client.wait_until_connected(_COMPLAIN_EVERY_SECONDS)

@@ -24,7 +24,7 @@ LIFETIME = timedelta(days=7)
 """Of a certificate that the operator or the launcher issues."""
 REISSUE_AFTER = timedelta(days=1)
 """The rest of its life is how long training can go on without them."""
-_AUTHORITY_LIFETIME = timedelta(days=3650)
+AUTHORITY_LIFETIME = timedelta(days=3650)
 _CLOCK_SKEW = timedelta(hours=1)
 _CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
 
@@ -39,7 +39,7 @@ class Authority:
     @classmethod
     def create(cls, now: datetime) -> Self:
         key, name = new_key(), _subject(AUTHORITY_NAME)
-        draft = _draft(name, public_part(key), now, now + _AUTHORITY_LIFETIME, is_authority=True).issuer_name(
+        draft = _draft(name, public_part(key), now, now + AUTHORITY_LIFETIME, is_authority=True).issuer_name(
             name
         )
         certificate = draft.sign(load_private(key), hashes.SHA256())
@@ -74,7 +74,7 @@ class Authority:
 
     def certify(self, identity: Identity, now: datetime) -> bytes:
         # An invite passes the handshake for longer, or its holder could not be told that it has expired.
-        until = now + _AUTHORITY_LIFETIME if identity.purpose is Purpose.INVITE else identity.expires_at
+        until = now + AUTHORITY_LIFETIME if identity.purpose is Purpose.INVITE else identity.expires_at
         return self._sign(identity.subject(), identity.public_key, now, until, [_CLIENT])
 
     def _issue(
@@ -105,11 +105,11 @@ class Authority:
 def is_due(certificate: bytes, now: datetime) -> bool:
     """Whether one that was issued for LIFETIME is to be issued anew."""
     try:
-        return (
-            x509.load_pem_x509_certificate(certificate).not_valid_after_utc - now < LIFETIME - REISSUE_AFTER
-        )
+        found = x509.load_pem_x509_certificate(certificate)
     except ValueError:
         return True
+    # One that is not valid yet was issued by a clock that has since been put back.
+    return not found.not_valid_before_utc <= now <= found.not_valid_after_utc - (LIFETIME - REISSUE_AFTER)
 
 
 def hosts_in(certificate: bytes) -> list[str]:

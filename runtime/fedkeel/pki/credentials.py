@@ -32,12 +32,13 @@ class Credentials:
         return cls(*((folder / name).read_bytes() for name in ("ca.crt", "tls.crt", "tls.key")))
 
     def write(self, folder: Path) -> None:
+        """Each file is replaced whole. They are issued anew after a crash, so they need not be durable."""
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files().items():
-            with os.fdopen(
-                os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
-            ) as file:
+            draft = folder / f".{name}.draft"
+            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(content)
+            draft.replace(folder / name)
 
 
 CredentialsSource = Callable[[], Credentials]

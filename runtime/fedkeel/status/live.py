@@ -57,3 +57,5 @@ class RunStatus(Record):
     tracebacks: dict[str, str] = {}
     """By site, for the listed sites that have a problem; and that of a custom rule."""
     warnings: list[str] = []
+    dated_sites: list[str] | None = None
+    """The connected sites that read their certificate only once. None from an aggregator that does so too."""

@@ -6,10 +6,12 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any
 
 from fedkeel.pki.credentials import Credentials, CredentialsSource
+from fedkeel.pki.identity import Identity
 from fedkeel.pki.keys import new_key, public_part
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 30
 _RETRY_SECONDS = 1
+_EXPIRED_SECONDS = 30
 _LOOK_SECONDS = 10
 """How often it looks at the clock and at its files."""
 _RENEW_AFTER = 1 / 3
@@ -38,6 +41,7 @@ class Renewer:
     """Stores an external site's new renewal certificate."""
     reread: CredentialsSource | None = None
     """For a site whose credentials the operator or the launcher replaces."""
+    _mourned: Credentials | None = field(default=None, init=False)
 
     async def check(self) -> messages.Welcome:
         return messages.read_welcome((await self._call(pb.RenewRequest(check_only=True))).welcome)
@@ -66,6 +70,7 @@ class Renewer:
                 due_at = time.time() + await self._renew(client)
             except CallFailed:
                 # The site's other calls fail too, and they say why.
+                await self.wait_while_expired()
                 await asyncio.sleep(_RETRY_SECONDS)
                 due_at = 0
             except Incompatible:
@@ -74,6 +79,18 @@ class Renewer:
                 # The aggregator has stopped issuing certificates.
                 await client.use(self.credentials)
                 due_at = math.inf
+
+    async def wait_while_expired(self) -> None:
+        """For the operator's or the launcher's certificate. The wait ends anyway, since our clock may err."""
+        if not self.reread or Identity.of(self.credentials.certificate).expires_at > datetime.now(UTC):
+            return
+        if self._mourned is not (expired := self.credentials):
+            self._mourned, advice = expired, "see that the operator runs, which replaces it"
+            log.error("%s: Its certificate has expired; %s", self.site, advice, extra={"site": self.site})
+        for _ in range(_EXPIRED_SECONDS // _RETRY_SECONDS):
+            await asyncio.sleep(_RETRY_SECONDS)
+            if self.reread() is not expired:
+                return
 
     async def _renew(self, client: SiteClient) -> float:
         grant = await self._call(pb.RenewRequest(work_key=public_part(key := new_key())))
