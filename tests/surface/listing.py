@@ -9,6 +9,7 @@ import importlib
 import inspect
 import json
 import tomllib
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -29,21 +30,18 @@ from fedkeel.storage.results import RESULT_FILES
 from fedkeel.transport import federation_pb2
 from fedkeel_operator import plugin
 from fedkeel_operator.controller import metrics as operator_metrics
+from fedkeel_operator.controller import reporting
+from fedkeel_operator.manifests.status import FederationStatus
 from tests.builders import ROOT, federation
+from tests.operator.test_manifests import build
 
 PINNED = Path(__file__).with_name("released.txt")
 DEMAND = " ! "
 MODULES = ("fedkeel", "fedkeel.learning.torch", "fedkeel.learning.trainer", "fedkeel.learning.partition")
-_BOUNDS = (
-    "minimum",
-    "maximum",
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "minLength",
-    "maxLength",
-    "maxItems",
-    "pattern",
-)
+LISTED = "be one of those listed"
+_FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
+_CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
+_BOUNDS = (*_FLOORS, *_CEILINGS, "pattern", "format", "multipleOf", "uniqueItems", "const")
 
 
 def surface():
@@ -66,17 +64,57 @@ def surface():
         *(f"exit {code.name} is {code.value}" for code in Exit),
         *(f"extra {name}" for name in project["optional-dependencies"] if name != "dev"),
         *(f"script {name}" for name in project["scripts"]),
+        *kubernetes_names(crd),
         *metrics(),
         *protocol(),
     }
 
 
 def breaks(released, current):
-    lost = {f"no longer: {line}" for line in released - current if DEMAND not in line}
-    demands = {
-        line for line in current - released if DEMAND in line and line.partition(DEMAND)[0] in released
+    lost = {
+        line for line in released - current if DEMAND not in line and not _is_free(line, released, current)
     }
-    return sorted(lost | {f"newly demanded: {line}" for line in demands})
+    demands = {
+        line
+        for line in current - released
+        if DEMAND in line and line.partition(DEMAND)[0] in released and not _is_looser(line, released)
+    }
+    return sorted({f"no longer: {line}" for line in lost} | {f"newly demanded: {line}" for line in demands})
+
+
+def _is_free(offer, released, current):
+    """Whether it is one of a list that has given way to any value."""
+    owner, is_choice, _ = offer.partition(" may be ")
+    demand = f"{owner}{DEMAND}{LISTED}"
+    return is_choice and " of type " not in offer and owner in current and demand in released - current
+
+
+def _is_looser(demand, released):
+    start, _, value = demand.rpartition(" ")
+    if (bound := start.partition(DEMAND)[2]) not in (*_FLOORS, *_CEILINGS):
+        return False
+    sign = 1 if bound in _CEILINGS else -1
+    earlier = [line.rpartition(" ")[2] for line in released if line.startswith(f"{start} ")]
+    return any(sign * json.loads(value.lower()) >= sign * json.loads(was.lower()) for was in earlier)
+
+
+def kubernetes_names(crd):
+    """What people's selectors, podTemplates and scripts name."""
+    yield from (f"crd name {name}" for name in (crd["names"]["plural"], *crd["names"].get("shortNames", ())))
+    for site, workload in build(sites="a").items():
+        owner, template = (
+            f"pod {'of a site' if site else 'of the aggregator'}",
+            workload.job["spec"]["template"],
+        )
+        yield from (
+            f"{owner} has the label {key}={value}" for key, value in template["metadata"]["labels"].items()
+        )
+        for container in template["spec"]["containers"]:
+            yield f"{owner} has the container {container['name']}"
+            yield from (f"{owner} has the port {port['name']}" for port in container.get("ports", ()))
+            yield from (f"{owner} has the variable {variable['name']}" for variable in container["env"])
+    status = reporting.next_status(FederationStatus(), 1, None, None, datetime.now(UTC))
+    yield from (f"condition {condition.type}" for condition in status.conditions)
 
 
 def python_names():
@@ -119,9 +157,10 @@ def commands(command, owner):
         for word in words:
             yield f"{owner} {word} takes {takes}"
             yield from [f"{owner} {word} repeats"] * parameter.multiple
-            yield from (
-                f"{owner} {word} may be {choice}" for choice in getattr(parameter.type, "choices", ())
-            )
+            kind = parameter.type
+            limits = {"enum": getattr(kind, "choices", None)}
+            limits |= {"minimum": getattr(kind, "min", None), "maximum": getattr(kind, "max", None)}
+            yield from fields({k: v for k, v in limits.items() if v is not None}, f"{owner} {word}")
         if isinstance(parameter.default, str | int | float) and takes != "nothing":
             yield f"{owner} {words[0]} defaults to {parameter.default}"
         if parameter.required:
@@ -131,12 +170,19 @@ def commands(command, owner):
 def fields(node, owner, root=None):
     root = root or node
     yield owner
-    node = node | next(iter(node.get("anyOf", ())), {})
+    for branch in node.get("anyOf", ()):
+        yield from fields(branch, owner, root)
     if "$ref" in node:
         node = functools.reduce(dict.get, node["$ref"].split("/")[1:], root) | node
     kinds = node.get("type", [])
     yield from (f"{owner} may be of type {kind}" for kind in ([kinds] if isinstance(kinds, str) else kinds))
     yield from (f"{owner} may be {value}" for value in node.get("enum", ()))
+    if "enum" in node:
+        yield f"{owner}{DEMAND}{LISTED}"
+    if node.get("x-kubernetes-preserve-unknown-fields"):
+        yield f"{owner} keeps any field"
+    if node.get("additionalProperties") is False:
+        yield f"{owner}{DEMAND}have no other field"
     if node.get("default") is not None and "properties" not in node:
         yield f"{owner} defaults to {json.dumps(node['default'])}"
     yield from (f"{owner}{DEMAND}{bound} {node[bound]}" for bound in _BOUNDS if bound in node)

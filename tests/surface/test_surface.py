@@ -1,6 +1,7 @@
+import click
 import pytest
 
-from tests.surface.listing import PINNED, breaks, fields, signature, surface
+from tests.surface.listing import PINNED, breaks, commands, fields, signature, surface
 
 RELEASED = set(PINNED.read_text().splitlines())
 
@@ -41,3 +42,28 @@ def test_a_changed_function_is_judged(later, is_break):
 def test_a_changed_schema_is_judged(later, is_break):
     earlier = {"properties": {"a": {"enum": [1]}}}
     assert bool(breaks(set(fields(earlier, "s")), set(fields(later, "s")))) == is_break
+
+
+@pytest.mark.parametrize(
+    ("loose", "strict"),
+    [
+        ({"type": "string"}, {"type": "string", "enum": ["a"]}),
+        ({"maximum": 10}, {"maximum": 9}),
+        ({"minimum": 0}, {"minimum": 0.5}),
+        ({}, {"minItems": 1}),
+        ({"x-kubernetes-preserve-unknown-fields": True}, {}),
+        ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, {"anyOf": [{"type": "integer"}]}),
+    ],
+)
+def test_a_field_may_be_loosened_but_not_tightened(loose, strict):
+    loose, strict = set(fields(loose, "s")), set(fields(strict, "s"))
+    assert (bool(breaks(loose, strict)), breaks(strict, loose)) == (True, [])
+
+
+@pytest.mark.parametrize("narrower", [click.IntRange(1, 9), click.IntRange(2), click.Choice(["1"])])
+def test_a_flag_may_not_be_narrowed(narrower):
+    before, after = (
+        set(commands(click.Command("c", params=[click.Option(["--n"], type=kind)]), "c"))
+        for kind in (click.IntRange(1), narrower)
+    )
+    assert breaks(before, after)
