@@ -1,5 +1,17 @@
+import pytest
+
+OWN = (
+    "notes.txt",
+    "logs/site-b.log",
+    "sites/a/data.csv",
+    "sites/b/cache/data.csv",
+    "store/mine",
+    "ca/tls.key",
+)
+
+
 def test_fresh_starts_again_and_spares_the_users_own_files(project):
-    own = [project.output / name for name in ("notes.txt", "logs/mine.log", "sites/a/data.csv", "store/mine")]
+    own = [project.output / name for name in OWN]
     for path in own:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
@@ -22,3 +34,12 @@ def test_fresh_leaves_a_run_that_is_under_way_alone(project):
     project.let_go()
     project.finish(running)
     assert len(project.history()) == 3
+
+
+@pytest.mark.parametrize("name", ["models/resnet.pt", "commits/list.txt"])
+def test_fresh_deletes_nothing_from_a_folder_that_only_looks_like_a_runs(project, name):
+    for path in (own := [project.output / "store" / name, project.output / "best.safetensors"]):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    assert f"{name} is not of a run" in project.write(sites="a").run(1, "--fresh")
+    assert [path.read_text() for path in own] == ["mine"] * 2

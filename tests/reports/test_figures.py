@@ -1,5 +1,6 @@
 import csv
 import io
+import os
 import shutil
 import sys
 
@@ -81,3 +82,19 @@ def test_without_the_extra_the_page_says_what_to_install_and_csv_works(runs, mon
     monkeypatch.setitem(sys.modules, "plotly", None)
     assert "run: pip install plotly" in report(runs, expect=2).stderr
     assert rows(runs)
+
+
+def test_a_line_break_in_a_name_starts_no_row(runs, copy):
+    count = len(rows(copy))
+    (path := copy / "history.jsonl").write_text(path.read_text().replace('"loss"', r'"a\r=1+1"'))
+    report(copy, "--csv", "--output", copy / "f.csv")
+    with (copy / "f.csv").open(newline="") as file:
+        found = list(csv.DictReader(file))
+    assert (len(found), "a\r=1+1" in {row["metric"] for row in found}) == (count, True)
+
+
+def test_a_folders_name_need_not_be_utf_8(copy):
+    folder = copy.rename(copy.with_name(os.fsdecode(b"caf\xe9")))
+    assert rows(folder)[0]["run"] == "caf\ufffd"
+    report(folder, "--tensorboard")
+    assert [path.stat().st_size > 0 for path in (folder / "tensorboard").iterdir()] == [True]

@@ -48,7 +48,8 @@ def test_a_value_is_read_as_in_the_file(load, text, value):
         ("seed=", "is not PATH=VALUE"),
         ("a..b=1", "is not PATH=VALUE"),
         ("learner.config.size=[1", "not valid YAML"),
-        ("learner.config.size=#f00", "has not one value"),
+        ("learner.config.size=#f00", "drops what follows a #"),
+        ("learner.config.size=run #3", "drops what follows a #"),
         ("learner.config.size=1\nother: 2", "has not one value"),
         ("rounds.x=1", "spec.rounds is 2, which has no fields"),
         ("collaborators.c.replicas=1", "has no entry 'c'; give a, b, or a number below 2"),
@@ -61,9 +62,18 @@ def test_a_bad_override_is_refused_with_the_cause(load, text, message):
         load(text)
 
 
-def test_a_config_key_that_the_file_lacks_gives_a_warning(load):
-    load("learner.config.size=2", "seed=1", "learner.config.szie=2", warn=(warnings := []).append)
-    assert ["has no learner.config.szie" in warning for warning in warnings] == [True]
+@pytest.mark.parametrize(
+    ("text", "lacking"),
+    [
+        ("learner.config.szie=2", "learner.config.szie"),
+        ("learner.config={size: 1, size:2}", "learner.config.size:2"),
+        ("learner.learningrate=null", "learner.learningrate"),
+        ("privacy.mode=null", "privacy.mode"),
+    ],
+)
+def test_a_slip_that_no_schema_would_catch_gives_a_warning(load, text, lacking):
+    load("learner.config.size='#2'", "seed=1", "seed=null", text, warn=(warnings := []).append)
+    assert [f"has no {lacking}," in warning for warning in warnings] == [True]
 
 
 def test_each_experiment_has_one_folder_of_its_own():
@@ -72,6 +82,8 @@ def test_each_experiment_has_one_folder_of_its_own():
 
     assert name("rounds=9") == "f"
     assert name("seed=1", "learner.learningRate=1e-1") == name("spec.learner.learningRate=0.10", "seed=1")
+    for pair in (("privacy=null", "privacy.mode=Local"), ("collaborators[0]=null", "collaborators[1]=null")):
+        assert name(*pair) != name(*reversed(pair))
     values = [
         "1",
         '"1"',

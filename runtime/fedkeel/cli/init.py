@@ -36,6 +36,9 @@ def init(folder: Path, learner: str) -> None:
             (folder / name).write_text(files[name], encoding="utf-8")
     except OSError as error:
         refuse(f"cannot write to {folder} ({error.strerror}); choose another DIR")
+    for name in taken:
+        patterns = ", ".join(files[name].split())
+        click.echo(f"Warning: {folder / name} is yours, and was kept; see that it has {patterns}", err=True)
     steps = [f"cd {shlex.quote(str(folder))}"] if folder.resolve() != Path.cwd() else []
     steps += [] if find_spec(PACKAGES[learner]) else ["pip install -r requirements.txt"]
     click.echo(f"Wrote to {folder}: {', '.join(written)}\n\nTo train:")

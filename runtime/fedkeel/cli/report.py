@@ -1,9 +1,13 @@
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from fedkeel.cli.inputs import refuse, require_packages
+
+if TYPE_CHECKING:
+    from fedkeel.reports.runs import Run
 
 
 @click.command()
@@ -37,15 +41,13 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
 
     from fedkeel.reports.figures import write_csv
     from fedkeel.reports.runs import BadRun, load_runs
-    from fedkeel.reports.tensorboard import Events
+    from fedkeel.reports.tensorboard import NoPlace
 
     try:
         runs = load_runs(folders, lambda text: click.echo(f"Warning: {text}", err=True))
         if tensorboard:
             for run in runs:
-                with Events(run.folder) as events:
-                    events.add(run.history)
-                click.echo(events.folder)
+                _write_events(run)
         elif as_csv and not output:
             write_csv(runs, sys.stdout)
         elif as_csv and output:
@@ -55,10 +57,21 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
             from fedkeel.reports.page import render
 
             (output := output or Path("report.html")).write_text(render(runs), "utf-8", errors="replace")
-            click.echo(output)
-    except BadRun as error:
+            click.echo(click.format_filename(output))
+    except (BadRun, NoPlace) as error:
         refuse(error)
     except BrokenPipeError:
         raise
     except OSError as error:
         refuse(f"cannot write {error.filename or output} ({error.strerror}); choose another place")
+
+
+def _write_events(run: "Run") -> None:
+    from fedkeel.cli.local.workspace import is_under_way
+    from fedkeel.reports.tensorboard import FOLDER, Events, has_events
+
+    # A run that is under way may be adding to its file.
+    if not (has_events(run.folder) and is_under_way(run.folder)):
+        with Events(run.folder) as events:
+            events.add(run.history)
+    click.echo(click.format_filename(run.folder / FOLDER))

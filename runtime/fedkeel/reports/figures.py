@@ -38,7 +38,7 @@ def figures_of(line: HistoryLine) -> Iterator[Figure]:
 
 
 def write_csv(runs: Sequence[Run], file: TextIO) -> None:
-    paths, writer = differing_settings(runs), csv.writer(file, lineterminator="\n")
+    paths, writer = differing_settings(runs), csv.writer(file)
     writer.writerow(map(_as_text, ["run", *Figure._fields, *paths]))
     for run in runs:
         settings = [_setting((run.settings or {}).get(path)) for path in paths]

@@ -47,7 +47,10 @@ def load_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Run]
             "name the output of fedkeel run or of kubectl fedkeel fetch"
         )
     parent = os.path.commonpath([folder.resolve().parent for folder in found])
-    return [_load(os.path.relpath(folder.resolve(), parent), folder, warn) for folder in found]
+    names = [
+        os.fsencode(os.path.relpath(folder.resolve(), parent)).decode(errors="replace") for folder in found
+    ]
+    return [_load(name, folder, warn) for name, folder in zip(names, found, strict=True)]
 
 
 def differing_settings(runs: Sequence[Run]) -> list[str]:

@@ -31,9 +31,11 @@ def load_federation(
     def parse(documents: list[Any]) -> Federation:
         document = _choose(documents)
         for override in overrides:
-            # No schema would catch a slip in a free-form key, and a whole sweep would then change nothing.
-            if not override.apply(document) and "config" in override.keys[:-1]:
-                warn(f"{path} has no {override.path}; see that the learner reads it")
+            for lacking in override.apply(document):
+                advice = (
+                    "so nothing is removed" if override.value is None else "so see that the learner reads it"
+                )
+                warn(f"{path} has no {lacking}, {advice}")
         return parse_federation(document)
 
     return load(path, parse)

@@ -1,6 +1,7 @@
 """`--set PATH=VALUE`: edits a manifest's document before it is checked."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -37,30 +38,41 @@ class Override:
             documents = read_documents(f"value: {value}".encode(errors="surrogateescape"))
         except DocumentError as error:
             raise BadOverride(f"{text!r:.80}: {error}; text can be put in '\"quotes\"'") from None
-        if len(documents) > 1 or list(documents[0]) != ["value"] or value.lstrip().startswith("#"):
+        if len(documents) > 1 or list(documents[0]) != ["value"]:
             raise BadOverride(f"{text!r:.80} has not one value; text can be put in '\"quotes\"'")
+        if value.count("#") > json.dumps(documents[0]).count("#"):
+            raise BadOverride(f"{text!r:.80}: YAML drops what follows a #; put the text in '\"quotes\"'")
         return cls(keys if keys[0] in ("spec", "metadata") else ("spec", *keys), documents[0]["value"])
 
     @property
     def path(self) -> str:
         return ".".join(self.keys).removeprefix("spec.")
 
-    def apply(self, document: dict[str, Any]) -> bool:
-        """Return whether the field was there before."""
+    def apply(self, document: dict[str, Any]) -> list[str]:
+        """Return the paths that the document lacked, where no schema would catch a slip."""
         node: Any = document
         for depth, key in enumerate(self.keys):
             place = self._place(node, depth, key)
             is_there = isinstance(node, list) or node.get(place) is not None
             if depth < len(self.keys) - 1:
                 if not is_there and self.value is None:
-                    return False
+                    return [self.path]
                 node[place] = node[place] if is_there else {}
                 node = node[place]
+        before = node[place] if is_there else None
         if self.value is not None:
             node[place] = json.loads(json.dumps(self.value))
         elif is_there:
             del node[place]
-        return is_there
+        return self._lacking(before)
+
+    def _lacking(self, before: Any) -> list[str]:
+        if before is None and (self.value is None or "config" in self.keys[:-1]):
+            return [self.path]
+        if "config" in self.keys and isinstance(self.value, dict):
+            known = before if isinstance(before, dict) else {}
+            return [f"{self.path}.{key}" for key in self.value if key not in known]
+        return []
 
     def _place(self, node: Any, depth: int, key: str) -> Any:
         parent = ".".join(self.keys[:depth])
@@ -80,12 +92,10 @@ class Override:
 
 def folder_name(name: str, overrides: Sequence[Override]) -> str:
     """One of its own for each experiment. More rounds only continue a run, so they share its folder."""
-    values = {
-        o.path.removeprefix("learner."): o.value
-        for o in overrides
-        if o.path not in ("rounds", "metadata.name")
-    }
-    exact = ",".join([name, *(f"{path}={shown(values[path])}" for path in sorted(values))])
+    named = [o for o in overrides if o.path not in ("rounds", "metadata.name")]
+    if not _depend_on_order(named):
+        named = sorted({o.keys: o for o in named}.values(), key=_label)
+    exact = ",".join([name, *(f"{_label(o)}={shown(o.value)}" for o in named)])
     plain = re.sub(r"[^-\w.,=+]+", "_", exact.replace('"', "").replace(": ", "="), flags=re.ASCII)[
         :_MAX_FOLDER_CHARS
     ]
@@ -93,6 +103,18 @@ def folder_name(name: str, overrides: Sequence[Override]) -> str:
         exact
         if plain == exact
         else f"{plain}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:8]}"
+    )
+
+
+def _label(override: Override) -> str:
+    return override.path.removeprefix("learner.")
+
+
+def _depend_on_order(overrides: Sequence[Override]) -> bool:
+    """One lies within another, or counts the entries of a list that another may change."""
+    return any(
+        inner.keys[: len(outer.keys)] == outer.keys != inner.keys or any(map(str.isdigit, inner.keys))
+        for outer, inner in itertools.permutations(overrides, 2)
     )
 
 

@@ -1,5 +1,6 @@
 """Where commits are kept: a folder, or a prefix of an object store."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,7 +10,13 @@ from fedkeel.spec.storage import BUCKET_SCHEMES
 from fedkeel.storage.bucket import Bucket
 from fedkeel.storage.folder import Folder
 
-KINDS = ("commits", "models", "setups", "enrolments")
+_STARTS = {
+    "commits": r"\d{8,}\.json",
+    "models": r"\d{8,}-[0-9a-f]{12}\b",
+    "setups": r"[0-9a-f]{24}\.json",
+    "enrolments": r"[-a-z0-9]+\.\d+\.",
+}
+KINDS = tuple(_STARTS)
 """All that a run keeps. Without the first, a store is new."""
 
 
@@ -38,6 +45,12 @@ class Store(Protocol):
 
     def settle(self, kind: str) -> None:
         """Make the names of a kind durable, since whoever made them may have died before doing so."""
+
+
+def is_of_a_run(name: str) -> bool:
+    """Drafts count too."""
+    kind, _, file = name.partition("/")
+    return bool(re.match(_STARTS[kind], file))
 
 
 def open_store(location: Path | str, scratch: Path) -> Store:

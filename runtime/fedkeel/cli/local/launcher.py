@@ -10,7 +10,7 @@ from fedkeel.cli.local.display import Display
 from fedkeel.cli.local.supervisor import supervise
 from fedkeel.cli.local.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
-from fedkeel.reports.tensorboard import Events
+from fedkeel.reports.tensorboard import Events, NoPlace
 from fedkeel.status.live import FINAL_PHASES, FROZEN_FIELD_CHANGED
 from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
@@ -34,7 +34,7 @@ def launch(plan: Plan) -> int:
             if workspace.sites_per_process > 1 and federation.spec.participation.may_close_early:
                 display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
             number = asyncio.run(first_finished(_until_signalled(), _run(workspace, display)))
-    except LaunchError as error:
+    except (LaunchError, NoPlace) as error:
         display.fail(f"Error: {error}")
         return 1
     except OSError as error:

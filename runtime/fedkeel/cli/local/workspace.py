@@ -6,7 +6,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +14,7 @@ from pathlib import Path
 from fedkeel.cli.local import outsiders
 from fedkeel.cli.local.certificates import Certificates
 from fedkeel.cli.local.commands import LOOPBACK, Command, Commands, Plan
-from fedkeel.cli.local.fresh import discard_run
+from fedkeel.cli.local.fresh import NotOurs, discard_run
 from fedkeel.cli.local.ports import reserve_port
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.invites import DEFAULT_LIFETIME
@@ -22,6 +22,7 @@ from fedkeel.spec.members import members
 from fedkeel.storage.results import BEST, HISTORY, LAST, STORE
 
 _ORPHAN_SECONDS = 30
+_PROCESSES_LOCK = ".processes.lock"
 
 
 class LaunchError(Exception):
@@ -56,7 +57,7 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         if plan.metrics_port:
             _claim_port(LOOPBACK, plan.metrics_port, stack)
         if plan.fresh:
-            discard_run(output)
+            _discard(plan)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         (manifest := private / "federation.json").write_text(plan.federation.to_json(), encoding="utf-8")
         authority_dir = output / "ca" if spec.certificate_seconds else None
@@ -77,6 +78,21 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         yield Workspace(address, certificates, aggregator, workers, len(sites[:: len(workers) or 1]))
 
 
+def is_under_way(output: Path) -> bool:
+    with suppress(OSError), (output / _PROCESSES_LOCK).open("r+") as file:
+        return not _try_lock(file.fileno())
+    return False
+
+
+def _discard(plan: Plan) -> None:
+    try:
+        discard_run(plan.output, plan.federation.spec)
+    except NotOurs as error:
+        raise LaunchError(
+            f"{error} is not of a run, so nothing was deleted; choose another --output"
+        ) from None
+
+
 def _spare_other_results(output: Path) -> None:
     # Unlike Path.exists, this is simply false for a folder that cannot be read.
     exists = os.path.exists
@@ -92,7 +108,7 @@ def _lock(output: Path, stack: ExitStack, warn: Callable[[str], None]) -> int:
         for name in ("logs", STORE):
             (output / name).mkdir(parents=True, exist_ok=True)
         launcher, processes = (
-            stack.enter_context((output / name).open("a")).fileno() for name in (".lock", ".processes.lock")
+            stack.enter_context((output / name).open("a")).fileno() for name in (".lock", _PROCESSES_LOCK)
         )
     except OSError as error:
         raise LaunchError(f"cannot write to {output} ({error.strerror}); choose another --output") from None
@@ -105,7 +121,7 @@ def _lock(output: Path, stack: ExitStack, warn: Callable[[str], None]) -> int:
         if time.monotonic() > give_up_at:
             raise LaunchError(
                 f"processes of an earlier run still use {output}; "
-                f"end them (fuser {output / '.processes.lock'} lists them), or choose another --output"
+                f"end them (fuser {output / _PROCESSES_LOCK} lists them), or choose another --output"
             )
         time.sleep(0.05)
     return processes
