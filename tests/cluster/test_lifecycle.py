@@ -54,7 +54,7 @@ def test_raising_rounds_continues_with_site_state_and_results_outlive_the_federa
     namespace.federate("learners:Noisy", rounds=1, **options)
     namespace.wait_for("Complete", name)
     namespace.federate("learners:Noisy", rounds=3, **options)
-    namespace.wait_for("Complete", name)
+    namespace.kubectl("fedkeel", "fetch", name, "--wait", "--output", tmp_path)
     assert namespace.status(name)["round"] == 3
     assert len(namespace.get("configmaps", "--selector=fedkeel.io/federation")) == 1
     namespace.kubectl("delete", "federation", name, "--cascade=foreground", TIMEOUT)
@@ -63,8 +63,13 @@ def test_raising_rounds_continues_with_site_state_and_results_outlive_the_federa
     assert (model["steps"], rounds) == (3, [0, 1, 2, 3])
 
 
-def test_a_learner_that_raises_fails_the_federation_and_every_pod_ends(namespace):
+def test_a_learner_that_raises_fails_the_federation_and_every_pod_ends(namespace, tmp_path):
     namespace.federate("learners:Faulty", {"fault": "raise"})
+    (tmp_path / "store").mkdir()
+    done = namespace.kubectl("fedkeel", "fetch", "test", "--wait", "--output", tmp_path, check=False)
+    assert (done.returncode, "holds a local run" in done.stderr) == (1, True)
+    assert f"Failed: {(tmp_path / 'run-failure.txt').read_text()}" in done.stderr
+    assert fetch(namespace, tmp_path)[0]["steps"] == 0
     namespace.wait_for("Failed")
     assert "a and 1 more failed 3 attempts: KeyError: 'no column" in namespace.status()["message"]
     assert len(namespace.ended_pods()) == 3

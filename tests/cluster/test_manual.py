@@ -25,7 +25,7 @@ def test_a_new_project_gives_the_same_model_on_the_cluster(namespace, tmp_path, 
 
     assert_identical(*(load_file(project / f"runs/{name}/last.safetensors") for name in ("cluster", "mine")))
     figures = csv.DictReader(run("fedkeel report runs --csv", project).splitlines())
-    assert figures.fieldnames[9:] == ["learner.image", "learner.code.configMap"] * has_image
+    assert figures.fieldnames[9:] == []
     offers = run(
         "kubectl __complete fedkeel s; kubectl __complete fedkeel fetch m", project, KUBECONFIG=kubeconfig
     )

@@ -63,6 +63,18 @@ def test_raising_rounds_continues_and_a_frozen_change_is_refused(project):
     assert project.model()["steps"] == 3
 
 
+def test_a_failure_is_noted_until_the_run_is_tried_again(project):
+    note, code = project.output / "run-failure.txt", project.folder / "mine.py"
+    code.write_text("from learners import Counter\nclass Mine(Counter):\n    train = None\n")
+    output = project.write("mine:Mine", sites="a").run(1)
+    assert f"Failed: {note.read_text()}" in output
+    project.run(2, "--set=seed=5")
+    assert "not callable" in note.read_text()
+    code.write_text("from learners import Counter as Mine\n")
+    project.run()
+    assert not note.exists()
+
+
 def test_a_terminal_gets_a_live_line_and_its_cursor_back(project):
     controller, terminal = pty.openpty()
     process = project.write(config={"holdAt": 2}).start(stdout=terminal, stderr=terminal)

@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import os
 import shutil
 import sys
@@ -98,3 +99,17 @@ def test_a_folders_name_need_not_be_utf_8(copy):
     assert rows(folder)[0]["run"] == "caf\ufffd"
     report(folder, "--tensorboard")
     assert [path.stat().st_size > 0 for path in (folder / "tensorboard").iterdir()] == [True]
+
+
+def test_an_image_sets_runs_apart_only_from_another_image(copy):
+    spec, folders = json.loads((copy / "run-spec.json").read_text()), [copy]
+    for image, columns in (("mine-1", []), ("mine-2", ["learner.image"])):
+        folders.append(shutil.copytree(copy, copy.with_name(image)))
+        spec["learner"]["image"] = image
+        (folders[-1] / "run-spec.json").write_text(json.dumps(spec))
+        assert list(rows(*folders)[0])[9:] == columns
+
+
+def test_a_file_named_csv_gets_csv(copy):
+    report(copy, "--output", copy / "f.CSV")
+    assert (copy / "f.CSV").read_text().startswith("run,round,task,")

@@ -142,3 +142,12 @@ def test_runs_that_are_empty_long_or_wide_are_drawn(show, tmp_path):
     rounds = charts(body)["evaluate: m0"]["data"][2]["x"]
     assert (len(rounds) <= 1000, rounds[-1]) == (True, 2499)
     assert all(text in body.text for text in ("none yet", "8 more metrics", "20 more sites"))
+
+
+def test_a_failed_run_says_so_and_how_far_it_came(show, runs, tmp_path):
+    failed = shutil.copytree(runs / "<i>plain", tmp_path / "failed")
+    (failed / "history.jsonl").write_text("".join(json.dumps(line) + "\n" for line in history(failed)[:2]))
+    (failed / "run-failure.txt").write_text(MARKUP)
+    text = show(failed, runs / "<i>plain").text
+    assert (text.count("1 of 3 failed"), text.count(f"failed: {MARKUP}")) == (1, 1)
+    assert f"{failed} failed: {MARKUP}" in report(failed, "--csv").stderr

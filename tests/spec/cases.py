@@ -138,6 +138,7 @@ BAD_MANIFESTS = {
         manifest(aggregation={"method": "TrimmedMean"}),
         "trimFraction is required with method TrimmedMean",
     ),
+    "a paper's name": (manifest(aggregation={"method": "FedAvg"}), "it is WeightedMean, the default"),
     "another method's": (manifest(aggregation={"entrypoint": "a:b"}), "entrypoint is only for method Custom"),
     "another optimizer's": (
         manifest(aggregation={"optimizer": {"name": "Adagrad", "beta2": 0.9}}),

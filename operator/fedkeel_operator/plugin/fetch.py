@@ -1,6 +1,7 @@
 import contextlib
 import json
 import shutil
+import sys
 import tarfile
 import tempfile
 import time
@@ -9,11 +10,12 @@ from typing import IO
 
 import click
 
-from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST, RESULT_FILES, SPEC
+from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST, RESULT_FILES, SPEC, STORE, note_failure
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.reader import READER, reader_pod
+from fedkeel_operator.plugin.following import progress_line, wait_until_ended
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
 
 _START_TIMEOUT_SECONDS = 300
@@ -25,34 +27,48 @@ _HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "
 @click.option(
     "--output", "-o", type=click.Path(path_type=Path), metavar="DIR", help="[default: ./FEDERATION]"
 )
+@click.option("--wait", is_flag=True, help="First follow the run to its end. Exits 1 if it failed.")
 @with_kubectl
-def fetch(kubectl: Kubectl, federation: str, output: Path | None) -> None:
+def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool) -> None:
     """Copy last.safetensors, best.safetensors and history.jsonl to this machine.
 
     It works during a run, after it, and after the Federation has been deleted.
 
     \b
     Example:
-      kubectl fedkeel fetch digits --output results
+      kubectl fedkeel fetch digits --wait --output results
     """
-    folder, (results, node) = output or Path(federation), _find_results(kubectl, federation)
+    folder, found = output or Path(federation), kubectl.get(FEDERATIONS, federation)
+    if found and wait:
+        found = wait_until_ended(kubectl, found)
+    elif found:
+        click.echo(progress_line(found), err=True)
+    status = (found or {}).get("status", {})
+    failure = status["message"] if status.get("phase") == "Failed" else None
+    results, node = _find_results(kubectl, federation, found)
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if (folder / STORE).exists():
+            warning = f"{folder} holds a local run; its result files are replaced until that is run again"
+            click.echo(f"Warning: {warning}", err=True)
         with tempfile.TemporaryFile(dir=folder) as archive:
             _read_through(kubectl, reader_pod(results, node), results.get("data", {}).get("url"), archive)
             _unpack(archive, folder)
+        note_failure(folder, failure)
     except OSError as error:
         raise click.ClickException(
             f"cannot write to {folder} ({error.strerror}); choose another --output"
         ) from None
     for name in (LAST, BEST, HISTORY):
         click.echo(folder / name)
+    if wait and failure is not None:
+        sys.exit(1)
 
 
-def _find_results(kubectl: Kubectl, name: str) -> tuple[Object, str | None]:
+def _find_results(kubectl: Kubectl, name: str, federation: Object | None) -> tuple[Object, str | None]:
     """The claim, or the ConfigMap that names the URL, and the node on which the claim is in use."""
     labels = names.labels(name, names.AGGREGATOR)
-    if (federation := kubectl.get(FEDERATIONS, name)) is None:
+    if federation is None:
         found = [r for r in kubectl.find("persistentvolumeclaims", labels) if _is_usable(r)]
         with contextlib.suppress(click.ClickException):
             found += [r for r in kubectl.find("configmaps", labels) if "url" in r.get("data", {})]

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     metavar="FILE",
     help="[default: report.html; with --csv, standard output]",
 )
-@click.option("--csv", "as_csv", is_flag=True, help="Write the figures as CSV instead of a page.")
+@click.option(
+    "--csv", "as_csv", is_flag=True, help="Write the figures as CSV instead of a page, as a FILE.csv does."
+)
 @click.option("--tensorboard", is_flag=True, help="Write TensorBoard events to DIR/tensorboard instead.")
 def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorboard: bool) -> None:
     """Compare runs on one HTML page that needs no network.
@@ -34,6 +36,7 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
     """
     if tensorboard and (as_csv or output):
         raise click.UsageError("--tensorboard goes with neither --csv nor --output")
+    as_csv = as_csv or bool(output and output.suffix.lower() == ".csv")
     if tensorboard:
         require_packages("--tensorboard", "tensorboard", "tensorboard")
     elif not as_csv:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 def validate(file: Path, overrides: "list[Override]") -> None:
     """Check a manifest without running it. Exits 0 if it is valid, else 2.
 
+    It does not import the learner, and leaves pod templates to the cluster.
+
     \b
     Example:
       fedkeel validate federation.yaml

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import socket
 import sys
 import time
@@ -31,6 +32,8 @@ log = logging.getLogger(__name__)
 _MAX_LINE_BYTES = 2**28
 _CHECKPOINT_GRACE_SECONDS = 3600
 """Whatever sent SIGTERM has its own, shorter, limit."""
+_IN_A_POD = {"OMP_WAIT_POLICY": "PASSIVE"}
+"""A pod sees all of its node's cores but shares them, and idle threads that spin starve the working ones."""
 
 
 @dataclass
@@ -188,6 +191,7 @@ class LearnerHost:
             process = await asyncio.create_subprocess_exec(
                 # -P keeps the working folder off the import path; -u gets the learner's prints to the log.
                 *(sys.executable, "-P", "-u", "-m", "fedkeel.collaborator.worker", *map(str, descriptors)),
+                env={**_IN_A_POD, **os.environ} if "KUBERNETES_SERVICE_HOST" in os.environ else None,
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=descriptors,
             )

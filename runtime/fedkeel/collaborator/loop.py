@@ -102,6 +102,7 @@ class _Site:
         self._objection: str | None = None
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
+        self._has_waited = False
         self._assignment = Assignment()
         self._changed = asyncio.Event()
         self._answered: set[tuple[str, Order]] = set()
@@ -183,7 +184,8 @@ class _Site:
         if report.outcome.failed or receipt.refusal:
             self.log.error("Failed at %s: %s\n%s", order, receipt.refusal or report.message, report.traceback)
         elif report.outcome is Outcome.OK:
-            self.log.info("Finished %s (%s): %s", order, receipt.verdict, dict(report.metrics))
+            metrics = f": {dict(report.metrics)}" if report.metrics else ""
+            self.log.info("Finished %s (%s)%s", order, receipt.verdict, metrics)
         if (tuned := report.tuned) and tuned.outcome.failed:
             self.log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
         if receipt.verdict is Verdict.LATE:
@@ -231,7 +233,12 @@ class _Site:
 
     async def _wait_to_retry(self, error: CallFailed) -> None:
         if not isinstance(error, Uncertified):
-            self.log.warning("Waiting for the aggregator: %s", error)
+            # A site often starts before its aggregator does.
+            is_news = self._build or self._has_waited
+            self.log.log(
+                logging.WARNING if is_news else logging.INFO, "Waiting for the aggregator: %s", error
+            )
+            self._has_waited = True
         await self._renewer.wait_while_expired()
         await asyncio.sleep(_RETRY_SECONDS)
         await self._client.wait_until_connected(_COMPLAIN_EVERY_SECONDS)

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from rich.filesize import decimal
 
 from fedkeel.reports import charts
-from fedkeel.reports.runs import Run, differing_settings
+from fedkeel.reports.runs import Run, differing_settings, shared_settings
 from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.overrides import shown
 from fedkeel.status.history import HistoryLine, ScoredTask
@@ -37,7 +37,6 @@ def render(runs: Sequence[Run]) -> str:
     labels, metrics = _labels(runs, paths), _metrics(runs)
     overlay = partial(charts.overlay, runs, labels)
     curves = {f"{task}: {name}": overlay(_mean(task, name)) for task, name in metrics[:_MAX_METRICS]}
-    shared = next((run.settings for run in runs if run.settings), {})
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     return environment.from_string((files(__package__) / "page.html").read_text("utf-8")).render(
         runs=[
@@ -45,7 +44,7 @@ def render(runs: Sequence[Run]) -> str:
         ],
         paths=paths,
         shown=shown,
-        shared={path: value for path, value in shared.items() if path not in paths},
+        shared=shared_settings(runs),
         curves=_drawn(curves),
         more_metrics=len(metrics) - len(curves),
         costs=_drawn({title: overlay(value, is_cost=True) for title, value in _COSTS.items()}),
@@ -76,6 +75,7 @@ def _section(run: Run, label: str, number: int) -> dict[str, Any]:
         "label": label,
         "style": charts.run_style(number),
         "last": last,
+        "planned": planned if isinstance(planned := (run.settings or {}).get("rounds"), int) else 0,
         "last_score": next((score for score in scores if score is not None), None),
         "seconds": sum(line.seconds for line in run.history[1:]),
         "up": decimal(sum(line.bytes_up for line in run.history)),

@@ -15,12 +15,20 @@ from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import Best, HistoryLine, SiteResult
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import StorageError
-from fedkeel.storage.results import CROSS_SITE, HISTORY, SPEC, STORE, newest_spec
-from fedkeel.text import decoded
+from fedkeel.storage.results import CROSS_SITE, FAILURE, HISTORY, SPEC, STORE, newest_spec
+from fedkeel.text import decoded, printable
 
 Matrix = dict[str, dict[str, SiteResult]]
 
 _OPERATORS_OWN = {"storage", "suspend", "ttl_seconds_after_finished"}
+_OF_PODS = (
+    "learner.image",
+    "learner.code.",
+    "learner.stateStorage.",
+    "aggregator.image",
+    "aggregator.service.",
+)
+"""Having or lacking one of these says only where a run ran, but two images may hold different code."""
 
 
 class BadRun(Exception):
@@ -37,6 +45,7 @@ class Run:
     best: Best | None
     cross_site: Matrix
     """By the site that scored, then by the model's owner."""
+    failure: str | None
 
 
 def load_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Run]:
@@ -56,7 +65,18 @@ def load_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Run]
 def differing_settings(runs: Sequence[Run]) -> list[str]:
     known = [run.settings for run in runs if run.settings is not None]
     paths = dict.fromkeys(path for settings in known for path in settings)
-    return [path for path in paths if len({shown(settings.get(path)) for settings in known}) > 1]
+    return [
+        path
+        for path in paths
+        if len({shown(s.get(path)) for s in known if path in s or not path.startswith(_OF_PODS)}) > 1
+    ]
+
+
+def shared_settings(runs: Sequence[Run]) -> dict[str, Any]:
+    first, *rest = [run.settings for run in runs if run.settings is not None] or [{}]
+    return {
+        path: value for path, value in first.items() if all(shown(s.get(path)) == shown(value) for s in rest)
+    }
 
 
 def _runs_in(folder: Path, warn: Callable[[str], None]) -> list[Path]:
@@ -87,7 +107,10 @@ def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
         )
     settings = None if stored is None else dict(_flattened(stored, ""))
     matrix = _parsed(folder / CROSS_SITE, TypeAdapter(Matrix)) or {}
-    return Run(name, folder, history, settings, best_in(history, rule), matrix)
+    failure = _text(folder / FAILURE).strip() if (folder / FAILURE).exists() else None
+    if failure is not None:
+        warn(f"{folder} failed: {printable(failure)}")
+    return Run(name, folder, history, settings, best_in(history, rule), matrix, failure)
 
 
 def _history(path: Path) -> Iterator[HistoryLine]:

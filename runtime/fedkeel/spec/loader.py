@@ -17,6 +17,12 @@ from fedkeel.spec.schema import API_VERSION, KIND, Federation
 S = TypeVar("S", bound=Section)
 
 _PROBLEMS_SHOWN = 50
+_METHODS_ELSEWHERE = {
+    "FedAvg": "WeightedMean, the default",
+    "FedProx": "a term in the learner's loss, such as TorchLearner's proximal_mu",
+    "FedAvgM": "aggregation.optimizer: {name: SGD, momentum: ...}",
+    **{f"Fed{name}": f"aggregation.optimizer: {{name: {name}}}" for name in ("Adagrad", "Adam", "Yogi")},
+}
 
 
 class ManifestError(Exception):
@@ -108,6 +114,10 @@ def _explain(problem: Mapping[str, Any], root: type[Section]) -> str:
             return f"expected {PATTERN_HINTS[problem['ctx']['pattern'].removeprefix('^$|')]}; {got}"
         case "string_type" if isinstance(problem["input"], int | float):
             return f"expected text; {got}, so put the value in quotes"
+        case "literal_error" if problem["loc"][-1] == "method" and (
+            (name := str(problem["input"])) in _METHODS_ELSEWHERE
+        ):
+            return f"{name} is no method here; it is {_METHODS_ELSEWHERE[name]}"
         case "model_type" | "dict_type":
             return f"expected a mapping; {got}"
         case _:

@@ -21,7 +21,8 @@ BEST = "best.safetensors"
 HISTORY = "history.jsonl"
 CROSS_SITE = "cross-site.json"
 SPEC = "run-spec.json"
-RESULT_FILES = (LAST, BEST, HISTORY, CROSS_SITE, SPEC)
+FAILURE = "run-failure.txt"
+RESULT_FILES = (LAST, BEST, HISTORY, CROSS_SITE, SPEC, FAILURE)
 STORE = "store"
 """The folder beside them that holds a local run's commits."""
 
@@ -30,6 +31,14 @@ def newest_spec(store: Store) -> dict[str, Any] | None:
     """Without reading a model."""
     names = [name for name in store.names("commits") if name.endswith(".json")]
     return _spec(store, CommitRecord.model_validate(unseal(store.read(names[-1])))) if names else None
+
+
+def note_failure(folder: Path, message: str | None) -> None:
+    """No commit records a failure, so whoever follows the run does. None says that it has not failed."""
+    if message is None:
+        (folder / FAILURE).unlink(missing_ok=True)
+    else:
+        (folder / FAILURE).write_text(f"{message}\n", "utf-8", errors="replace")
 
 
 def _spec(store: Store, record: CommitRecord) -> dict[str, Any]:

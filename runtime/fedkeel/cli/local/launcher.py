@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import signal
 from datetime import UTC, datetime
+from pathlib import Path
 
 from fedkeel.cli.local.commands import Plan
 from fedkeel.cli.local.display import Display
-from fedkeel.cli.local.supervisor import supervise
+from fedkeel.cli.local.supervisor import KeepsDying, supervise
 from fedkeel.cli.local.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
 from fedkeel.reports.tensorboard import Events, NoPlace
 from fedkeel.status.live import FINAL_PHASES, FROZEN_FIELD_CHANGED
+from fedkeel.storage.results import note_failure
 from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
 
@@ -33,7 +35,7 @@ def launch(plan: Plan) -> int:
                 display.warn("Each site gets two processes. To use less memory, add --workers N.")
             if workspace.sites_per_process > 1 and federation.spec.participation.may_close_early:
                 display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
-            number = asyncio.run(first_finished(_until_signalled(), _run(workspace, display)))
+            number = asyncio.run(first_finished(_until_signalled(), _run(workspace, display, plan.output)))
     except (LaunchError, NoPlace) as error:
         display.fail(f"Error: {error}")
         return 1
@@ -58,13 +60,13 @@ async def _until_signalled() -> int | None:
     return await numbers.get()
 
 
-async def _run(workspace: Workspace, display: Display) -> int | None:
+async def _run(workspace: Workspace, display: Display, output: Path) -> int | None:
     observer = Observer(workspace.address, workspace.certificates.observer)
     aggregator = asyncio.create_task(supervise(workspace.aggregator, display))
     sites = [asyncio.create_task(supervise(command, display)) for command in workspace.sites]
     try:
         await first_finished(
-            _follow(observer, display),
+            _follow(observer, display, output),
             _raise_first_error([aggregator, *sites]),
             _look_after(workspace, display),
         )
@@ -74,6 +76,9 @@ async def _run(workspace: Workspace, display: Display) -> int | None:
         with contextlib.suppress(CallFailed):
             await observer.release()
             await aggregator
+    except KeepsDying as error:
+        _note(output, error.summary)
+        raise
     finally:
         for task in (aggregator, *sites):
             task.cancel()
@@ -81,15 +86,25 @@ async def _run(workspace: Workspace, display: Display) -> int | None:
     return None
 
 
-async def _follow(observer: Observer, display: Display) -> None:
+async def _follow(observer: Observer, display: Display, output: Path) -> None:
     """Return once the run has ended."""
     while True:
         with contextlib.suppress(CallFailed):
             async for status in observer.watch():
+                is_news = display.status is None or status.phase in FINAL_PHASES
                 display.update(status)
+                # A refused edit leaves the stored run as it was.
+                if is_news and status.reason != FROZEN_FIELD_CHANGED:
+                    _note(output, status.message if status.phase == "Failed" else None)
                 if status.phase in FINAL_PHASES:
                     return
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _note(output: Path, failure: str | None) -> None:
+    # The terminal says it too, and the disk may be full.
+    with contextlib.suppress(OSError):
+        note_failure(output, failure)
 
 
 async def _raise_first_error(tasks: list[asyncio.Task[None]]) -> None:

@@ -18,6 +18,12 @@ _STOP_GRACE_SECONDS = 10
 _LOG_TAIL_BYTES = 2000
 
 
+class KeepsDying(LaunchError):
+    def __init__(self, summary: str, command: Command) -> None:
+        super().__init__(f"{summary}. {command.log} ends:\n{_tail(command)}")
+        self.summary = summary
+
+
 async def supervise(command: Command, display: Display) -> None:
     """Return when the process has finished, or has died after the run's end. Cancelling this stops it."""
     deaths: Counter[int | None] = Counter()
@@ -29,9 +35,7 @@ async def supervise(command: Command, display: Display) -> None:
         deaths[round] += 1
         what = f"{command.name} {describe_exit(code)}"
         if code == Exit.FATAL or deaths[round] >= _DEATHS_IN_ONE_ROUND:
-            raise LaunchError(
-                f"{what}, and restarting it does not help. {command.log} ends:\n{_tail(command)}"
-            )
+            raise KeepsDying(f"{what}, and restarting it does not help", command)
         display.warn(f"{what}; restarting it")
         await asyncio.sleep(_RESTART_SECONDS)
 
