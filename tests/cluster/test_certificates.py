@@ -31,7 +31,8 @@ def test_a_certificate_is_replaced_under_the_running_pod_even_while_the_spec_is_
     namespace.federate(sites=["a", ABSENT])
     wait_until_joined(namespace)
     assert days_left(namespace) == 7
-    namespace.federate(sites=["a", ABSENT, {"name": "s", "replicas": 1}, "s-0"])
+    # The API server's patterns know only ASCII spaces, so it lets this through.
+    namespace.federate(sites=["a", ABSENT], learner={"image": "pasted:1\N{NO-BREAK SPACE}"})
     wait_until(lambda: "InvalidSpec" in json.dumps(namespace.status()))
 
     (pod,), (own,) = namespace.get("pods", OF_A), namespace.get("secrets", OF_A)
