@@ -149,5 +149,5 @@ def test_a_failed_run_says_so_and_how_far_it_came(show, runs, tmp_path):
     (failed / "history.jsonl").write_text("".join(json.dumps(line) + "\n" for line in history(failed)[:2]))
     (failed / "run-failure.txt").write_text(MARKUP)
     text = show(failed, runs / "<i>plain").text
-    assert (text.count("1 of 3 failed"), text.count(f"failed: {MARKUP}")) == (1, 1)
+    assert (text.count("1 of 3 (the run failed)"), text.count(f"failed: {MARKUP}")) == (1, 1)
     assert f"{failed} failed: {MARKUP}" in report(failed, "--csv").stderr
