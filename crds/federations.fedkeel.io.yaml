@@ -1179,7 +1179,7 @@ spec:
                 - aggregator
                 - collaborator
               warnings:
-                description: What the aggregator found amiss and worked around.
+                description: What was found amiss and worked around.
                 items:
                   type: string
                 type: array

@@ -3,6 +3,7 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
+from fedkeel.process import Exit
 from tests.builders import manifest, wait_until
 from tests.cluster.kube import TIMEOUT, call
 
@@ -61,6 +62,16 @@ def test_raising_rounds_continues_with_site_state_and_results_outlive_the_federa
     wait_until(lambda: not namespace.get("jobs,pods,services,secrets,networkpolicies"))
     model, rounds = fetch(namespace, tmp_path, name)
     assert (model["steps"], rounds) == (3, [0, 1, 2, 3])
+
+
+def test_waiting_ends_if_the_aggregators_job_has_failed_and_earlier_results_are_named(namespace, tmp_path):
+    container = {"name": "aggregator", "command": ["sh", "-c", f"exit {Exit.FATAL:d}"]}
+    namespace.federate(sites="a", aggregator={"podTemplate": {"spec": {"containers": [container]}}})
+    (tmp_path / "history.jsonl").write_text("earlier")
+    for flags, words in ((["--wait"], "Job of the aggregator has failed"), ([], "holds is from before")):
+        done = namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path, *flags, check=False)
+        assert (done.returncode, words in done.stderr) == (1, True)
+    assert (tmp_path / "history.jsonl").read_text() == "earlier"
 
 
 def test_a_learner_that_raises_fails_the_federation_and_every_pod_ends(namespace, tmp_path):

@@ -27,6 +27,14 @@ def test_fresh_starts_again_and_spares_the_users_own_files(project):
     assert [path.read_text() for path in own] == ["mine"] * len(own)
 
 
+def test_fresh_clears_the_caches_of_a_run_that_committed_nothing(project):
+    project.write("nowhere:Learner", sites="a").run(1)
+    (cached := project.output / "sites/a/cache/half").parent.mkdir(parents=True, exist_ok=True)
+    cached.touch()
+    project.write(sites="a").run(0, "--fresh")
+    assert not cached.exists()
+
+
 def test_fresh_leaves_a_run_that_is_under_way_alone(project):
     running = project.write(sites="a", config={"holdAt": 2}).start()
     project.wait_until_held("a")

@@ -1,8 +1,8 @@
 from datetime import UTC, datetime, timedelta
 
 from fedkeel.status.live import Collaborators, Metrics, RunStatus
-from fedkeel_operator.controller.reporting import JOB_FAILED, Finding, ended_at, events_for, next_status
-from fedkeel_operator.manifests.status import FederationStatus
+from fedkeel_operator.controller.reporting import Finding, ended_at, events_for, next_status
+from fedkeel_operator.manifests.status import JOB_FAILED, FederationStatus
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LATER = NOW + timedelta(hours=1)

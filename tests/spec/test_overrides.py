@@ -69,10 +69,13 @@ def test_a_bad_override_is_refused_with_the_cause(load, text, message):
         ("learner.config={size: 1, size:2}", "learner.config.size:2"),
         ("learner.learningrate=null", "learner.learningrate"),
         ("privacy.mode=null", "privacy.mode"),
+        ("collaborators.a.config={size: 1, szie: 2}", "collaborators.a.config.szie"),
+        ("collaborators.a.config.szie=2", "collaborators.a.config.szie"),
     ],
 )
 def test_a_slip_that_no_schema_would_catch_gives_a_warning(load, text, lacking):
-    load("learner.config.size='#2'", "seed=1", "seed=null", text, warn=(warnings := []).append)
+    sound = ("learner.config.size='#2'", "seed=1", "seed=null", "collaborators.b.config.size=3")
+    load(*sound, "learner.config={size: null}", "learner.config.size=1", text, warn=(warnings := []).append)
     assert [f"has no {lacking}," in warning for warning in warnings] == [True]
 
 

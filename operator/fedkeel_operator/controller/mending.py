@@ -13,6 +13,7 @@ from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.jobs import MANIFEST_ANNOTATION, PULL_ANNOTATION, Workload, workloads
 from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.status import JOB_FAILED, job_failed
 
 _FULL_CHECK = timedelta(seconds=15)
 """How long the children that are not watched, all but Jobs, go unchecked."""
@@ -101,8 +102,7 @@ class Mender:
             await children.delete_job(job, keep_manifest=meta["annotations"].get(MANIFEST_ANNOTATION))
         elif has_condition(job, "Failed"):
             advice = f"see kubectl logs job/{meta['name']}, then delete the Job to try again"
-            who = reporting.who(workload.site).lower()
-            return Finding(reporting.JOB_FAILED, f"The Job of {who} has failed; {advice}")
+            return Finding(JOB_FAILED, f"{job_failed(workload.site)}; {advice}")
         return None
 
 

@@ -22,7 +22,7 @@ from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.status import Applied, FederationStatus, StorageStatus
+from fedkeel_operator.manifests.status import INVALID_SPEC, Applied, FederationStatus, StorageStatus
 
 RESYNC = timedelta(seconds=10)
 _DIAGNOSIS_LASTS = timedelta(seconds=4)
@@ -60,12 +60,13 @@ class Reconciler:
             # A new Federation of the same name must not be given the old one's outcome.
             await self.close()
             self._uid, self._mender, self._reclaimed_for = body["metadata"]["uid"], Mender(), 0
+            self._certificates = Certificates()
         generation = body["metadata"]["generation"]
         before = FederationStatus.model_validate(body.get("status", {}))
         try:
             federation = parse_federation(body)
         except ManifestError as error:
-            trouble = Finding(reporting.INVALID_SPEC, str(error))
+            trouble = Finding(INVALID_SPEC, str(error))
             after = reporting.next_status(before, generation, None, trouble, now)
             await publish(self._api, body, before, after, [trouble])
             return await self._keep_pods_going(body, now)
@@ -133,10 +134,10 @@ class Reconciler:
             )
         except (Refused, NameTaken) as error:
             trouble = Finding(reporting.CHILD_REFUSED, str(error))
-        try:
-            await self._certificates.tend(children, jobs, seen)
-        except Refused as error:
-            trouble = trouble or Finding(reporting.CHILD_REFUSED, f"Cannot replace a certificate: {error}")
+        await self._certificates.tend(children, jobs, seen)
+        trouble = trouble or self._certificates.trouble
+        if seen and seen.phase not in FINAL_PHASES:
+            seen = seen.model_copy(update={"warnings": [*seen.warnings, *self._certificates.warnings]})
         if not authority and self._mender.authority:
             self._wake()
         after = reporting.next_status(

@@ -8,9 +8,7 @@ from fedkeel.limits import MAX_MESSAGE_CHARS
 from fedkeel.status.live import FINAL_PHASES, TRAINING, WAITING_FOR_SITES, WAITING_FOR_STORAGE, RunStatus
 from fedkeel_operator.manifests.status import Condition, FederationPhase, FederationStatus
 
-INVALID_SPEC = "InvalidSpec"
 CHILD_REFUSED = "ChildRefused"
-JOB_FAILED = "JobFailed"
 RESULTS_LOST = "ResultsLost"
 CLAIM_IN_USE = "ClaimInUse"
 CLAIM_UNBOUND = "ClaimUnbound"

@@ -9,6 +9,12 @@ from fedkeel.status.history import Best, Record
 from fedkeel.status.live import Collaborators, Metrics
 
 FederationPhase = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed"]
+INVALID_SPEC = "InvalidSpec"
+JOB_FAILED = "JobFailed"
+
+
+def job_failed(site: str | None) -> str:
+    return f"The Job of {f'site {site}' if site else 'the aggregator'} has failed"
 
 
 class Condition(Record):
@@ -54,7 +60,7 @@ class FederationStatus(Record):
     )
     storage: StorageStatus | None = Field(None, description="Where the results are.")
     images: Images | None = Field(None, description="The default images, pinned when the run began.")
-    warnings: list[str] = Field([], description="What the aggregator found amiss and worked around.")
+    warnings: list[str] = Field([], description="What was found amiss and worked around.")
     applied: Applied | None = Field(
         None, description="The last edit that changed the run. A TTL or a reclaim policy does not."
     )

@@ -45,8 +45,8 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool) ->
         click.echo(progress_line(found), err=True)
     status = (found or {}).get("status", {})
     failure = status["message"] if status.get("phase") == "Failed" else None
-    results, node = _find_results(kubectl, federation, found)
     try:
+        results, node = _find_results(kubectl, federation, found)
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / STORE).exists():
             warning = f"{folder} holds a local run; its result files are replaced until that is run again"
@@ -55,6 +55,10 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool) ->
             _read_through(kubectl, reader_pod(results, node), results.get("data", {}).get("url"), archive)
             _unpack(archive, folder)
         note_failure(folder, failure)
+    except click.ClickException as error:
+        if (folder / HISTORY).exists():
+            raise click.ClickException(f"{error.message}\nWhat {folder} holds is from before") from None
+        raise
     except OSError as error:
         raise click.ClickException(
             f"cannot write to {folder} ({error.strerror}); choose another --output"

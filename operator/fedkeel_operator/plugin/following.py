@@ -7,6 +7,7 @@ import click
 from fedkeel.status.live import FINAL_PHASES
 from fedkeel.text import printable
 from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.status import INVALID_SPEC, JOB_FAILED, job_failed
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl
 
 _LOOK_SECONDS = 2
@@ -16,6 +17,12 @@ def progress_line(federation: Object) -> str:
     if not (status := federation.get("status")):
         return "Pending: the operator has not seen it yet"
     return printable(f"{status['phase']}: {status['message']}")
+
+
+def _is_stuck(status: Object) -> bool:
+    """A run may well end without one of its sites."""
+    reason = next((c["reason"] for c in status.get("conditions", ()) if c["type"] == "Ready"), None)
+    return reason == INVALID_SPEC or (reason == JOB_FAILED and status["message"].startswith(job_failed(None)))
 
 
 def wait_until_ended(kubectl: Kubectl, federation: Object) -> Object:
@@ -30,6 +37,10 @@ def wait_until_ended(kubectl: Kubectl, federation: Object) -> Object:
             click.echo(said := line, err=True)
         if is_current and status["phase"] in FINAL_PHASES:
             return federation
+        if is_current and _is_stuck(status):
+            raise click.ClickException(
+                f"Federation {name} cannot end until that is mended; nothing was fetched"
+            )
         time.sleep(_LOOK_SECONDS)
         try:
             found = kubectl.get(FEDERATIONS, name)

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -59,20 +59,29 @@ class Override:
                     return [self.path]
                 node[place] = node[place] if is_there else {}
                 node = node[place]
-        before = node[place] if is_there else None
+        before, was_named = node[place] if is_there else None, is_there or place in node
         if self.value is not None:
             node[place] = json.loads(json.dumps(self.value))
         elif is_there:
             del node[place]
-        return self._lacking(before)
+        return self._lacking(before, was_named, self._shared_config(document))
 
-    def _lacking(self, before: Any) -> list[str]:
-        if before is None and (self.value is None or "config" in self.keys[:-1]):
+    def _lacking(self, before: Any, was_named: bool, shared: Collection[str]) -> list[str]:
+        if not was_named and self.value is None:
             return [self.path]
+        if not was_named and "config" in self.keys[:-1]:
+            return [] if self.keys[4:] and self.keys[4] in shared else [self.path]
         if "config" in self.keys and isinstance(self.value, dict):
-            known = before if isinstance(before, dict) else {}
+            known = {*(before if isinstance(before, dict) else ()), *shared}
             return [f"{self.path}.{key}" for key in self.value if key not in known]
         return []
+
+    def _shared_config(self, document: dict[str, Any]) -> Collection[str]:
+        """The keys of learner.config, if this sets a site's config, which is laid over it."""
+        node: Any = document if self.keys[1:4:2] == ("collaborators", "config") else None
+        for key in ("spec", "learner", "config"):
+            node = node.get(key) if isinstance(node, dict) else None
+        return node if isinstance(node, dict) else ()
 
     def _place(self, node: Any, depth: int, key: str) -> Any:
         parent = ".".join(self.keys[:depth])

@@ -13,7 +13,9 @@ from fedkeel.storage.records import Setup, StorageError, unseal
 from fedkeel.storage.results import RESULT_FILES, STORE
 from fedkeel.storage.store import KINDS, is_of_a_run
 
-_OF_THE_RUN = (*RESULT_FILES, f"{FOLDER}/{EVENT_FILES}", "logs/aggregator.log", "logs/worker-[0-9]*.log")
+_LOG = "logs/aggregator.log"
+"""Even a run that has committed nothing leaves this."""
+_OF_THE_RUN = (*RESULT_FILES, f"{FOLDER}/{EVENT_FILES}", _LOG, "logs/worker-[0-9]*.log")
 _OF_THE_CA = ("ca/tls.crt", "ca/tls.key")
 _OF_A_SITE = ("sites/{}/state", "sites/{}/cache", "logs/site-{}.log", "invites/{}.invite")
 _DISCARDED = ".discarded"
@@ -31,13 +33,13 @@ def discard_run(output: Path, spec: FederationSpec) -> None:
     names = [name for kind in KINDS for name in store.names(kind) if "/." not in name]
     if foreign := [name for name in names if not is_of_a_run(name)]:
         raise NotOurs(store.path(foreign[0]))
-    if not names:
+    if not (names or (output / _LOG).exists()):
         return
     specs = [spec, *_stored_specs(store)]
     sites = {site for found in specs for site in members(found)}
     has_ca = any(found.certificate_seconds for found in specs)
     _delete(output, [*_OF_THE_RUN, *_OF_THE_CA * has_ca, *(p.format(s) for p in _OF_A_SITE for s in sites)])
-    store.path(_DISCARDED).mkdir()
+    store.path(_DISCARDED).mkdir(parents=True)
     for kind in filter(store.exists, KINDS):
         store.path(kind).rename(store.path(f"{_DISCARDED}/{kind}"))
     shutil.rmtree(store.path(_DISCARDED))
