@@ -100,7 +100,8 @@ async def ensure_certificate(
     found, image = await api.get("Secret", meta["namespace"], name), meta["annotations"][PULL_ANNOTATION]
     notes = found["metadata"].get("annotations", {}) if found else {}
     if notes.get(_LASTS_FOR) == image:
-        return _restart_time(job, notes) if notes.get(_TOO_LATE_FOR) == meta["uid"] else None
+        # A Job that is about to be created has no UID.
+        return _restart_time(job, notes) if notes.get(_TOO_LATE_FOR) == meta.get("uid", "") else None
     if found and not (
         is_dated or _LASTS_FOR in notes or is_due(secrets.read_certificate(found), children.now)
     ):
