@@ -2,7 +2,6 @@
 
 import json
 import re
-from importlib.metadata import version
 from importlib.resources import files
 from string import Template
 
@@ -14,6 +13,9 @@ _MAX_NAME_CHARS = 40
 
 
 def project_files(folder_name: str, learner: str) -> dict[str, str]:
+    # Importing this would add a quarter to the start of every command.
+    from importlib.metadata import version
+
     from fedkeel.spec.json_schema import FILE_NAME, schema_text
 
     name = re.sub("[^a-z0-9]+", "-", folder_name.lower())[:_MAX_NAME_CHARS].strip("-") or "project"
