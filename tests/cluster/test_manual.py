@@ -13,9 +13,12 @@ from tests.manual.pages import run, script
 
 
 @pytest.mark.parametrize("has_image", [False, True], ids=["ConfigMap", "own image"])
-def test_a_new_project_gives_the_same_model_on_the_cluster(namespace, tmp_path, has_image):
+def test_a_new_project_gives_the_same_model_on_the_cluster(namespace, tmp_path, monkeypatch, has_image):
     if has_image and "HELM_ARGS" in os.environ:
         pytest.skip("only a test cluster has the project's image")
+    # These choose numpy's matrix kernels, and so the last bit of its products. Pods have none of them.
+    for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
+        monkeypatch.delenv(name)
     run("fedkeel init mine && cd mine && fedkeel run federation.yaml", tmp_path)
     project, kubeconfig = tmp_path / "mine", namespace.kubeconfig(tmp_path)
     if has_image:

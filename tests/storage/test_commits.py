@@ -47,7 +47,7 @@ def test_a_new_process_exports_a_store_of_every_dtype(tmp_path):
     record = commit(CommitLog(Folder(tmp_path)), 0, awkward_model())
     archive = subprocess.check_output([sys.executable, "-m", "fedkeel", "export", tmp_path])
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        assert tar.getnames() == ["last.safetensors", "best.safetensors", "history.jsonl"]
+        assert tar.getnames() == ["last.safetensors", "best.safetensors", "history.jsonl", "run-spec.json"]
         assert tar.extractfile("last.safetensors").read() == (tmp_path / record.model.name).read_bytes()
 
 
