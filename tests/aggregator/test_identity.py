@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -24,6 +25,27 @@ CALLS = {
     "Submit": lambda site: site.send(FIRST_ORDER, MODEL),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+
+
+def writing_too_late(site):
+    """Each write finds its call ended, as if the news had not yet reached the event loop."""
+    line = site.client._lines[0]
+    start = line.submit
+
+    def submit(**options):
+        call = start(**options)
+        write = call.write
+
+        async def write_late(content):
+            await call.code()
+            with mock.patch.object(call, "done", return_value=False):
+                await write(content)
+
+        call.write = write_late
+        return call
+
+    line.submit = submit
+    return site
 
 
 async def assert_the_real_site_is_still_needed(stage):
@@ -121,6 +143,28 @@ async def test_of_two_copies_of_a_site_the_newer_wins(stage):
         with pytest.raises(Rejected, match="a newer copy of a has joined"):
             await call(older)
     assert (await newer.send(FIRST_ORDER, MODEL)).verdict is Verdict.COUNTED
+
+
+async def test_a_refusal_that_arrives_during_a_write_keeps_its_reason(stage):
+    await stage.start()
+    with pytest.raises(Rejected, match=r"'c' is not in spec\.collaborators"):
+        await writing_too_late(stage.site("c")).send(FIRST_ORDER, MODEL)
+
+
+async def test_an_upload_cut_during_a_write_is_no_refusal_if_the_aggregator_has_no_beats(stage):
+    async def end(_, context):
+        await context.abort(grpc.StatusCode.UNAVAILABLE, "stopping")
+
+    older, port = bind_server("127.0.0.1:0", lambda: stage.authority.issue_server(["127.0.0.1"], NOW))
+    methods = {"Submit": grpc.stream_stream_rpc_method_handler(end)}
+    older.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(messages.AGGREGATOR_SERVICE, methods)]
+    )
+    await older.start()
+    stage.stack.push_async_callback(older.stop, 0)
+    stage.address = f"127.0.0.1:{port}"
+    with pytest.raises(CallFailed, match=r"cut short|stopping"):
+        await writing_too_late(stage.site("a")).send(FIRST_ORDER, MODEL)
 
 
 async def test_another_protocol_version_is_refused_with_the_fix(stage, monkeypatch):

@@ -108,9 +108,15 @@ async def test_a_bad_stream_is_refused_and_the_others_go_on(stage, stream, answe
 
 async def test_a_site_that_opens_many_uploads_holds_only_one_place(stage):
     channel, order, b = await round_one(stage, participation={"closeAtFraction": 0.5})
-    stalled = [asyncio.create_task(submit(channel, [opening(order)])) for _ in range(9)]
-    for ended in itertools.islice(asyncio.as_completed(stalled), 8):
-        assert "has begun another" in await ended
+    method = channel.stream_stream("/fedkeel.v1.Aggregator/Submit", None, pb.Receipt.FromString)
+    stalled = []
+    # One after another: a call that ends before its write loses its status in grpc.aio.
+    for _ in range(9):
+        stalled.append(call := method(metadata=[("fedkeel-site", "a")]))
+        await call.write(opening(order))
+        assert (await call.read()).verdict == pb.Receipt.PROCEED
+    for call in stalled[:-1]:
+        assert "has begun another" in await call.details()
     await assert_round_is_bs_alone(stage, b)
 
 

@@ -124,14 +124,30 @@ class SiteClient:
                 if receipt.stays_open and line.open_submit is None:
                     line.open_submit = call
                 return receipt
+            except grpc.aio.AioRpcError as error:
+                if error.code() is not grpc.StatusCode.INTERNAL:
+                    raise
+                await self._raise_if_refused(line)
+                raise CallFailed(f"an upload was cut short ({error.details()})") from None
             finally:
                 if call is not line.open_submit:
                     call.cancel()
 
+    async def _raise_if_refused(self, line: _Line) -> None:
+        """If a call ends during a write, grpc.aio puts INTERNAL in place of the reason that was given.
+
+        A beat is refused for the same reasons as an upload. An older aggregator has none.
+        """
+        try:
+            await line.beat(pb.BeatRequest(), metadata=self._metadata, timeout=messages.BEAT_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise
+
 
 async def _converse(call: Any, contents: Iterator[bytes]) -> messages.Receipt:
     for batch in (itertools.islice(contents, 1), contents):
-        # If the aggregator has ended the call, reading says why.
+        # If the aggregator has ended the call, reading raises its status.
         with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
             for content in batch:
                 await call.write(content)
