@@ -53,9 +53,21 @@ class Reconciler:
 
     async def reconcile(self, now: datetime) -> timedelta | None:
         """Return how soon there is more to do even if nothing changes."""
-        body = await self._api.get(KIND, self._namespace, self._name)
-        if body is None or "deletionTimestamp" in body["metadata"]:
+        if (body := await self._read()) is None:
             return None
+        try:
+            return await self._pass_over(body, now)
+        except Refused:
+            # Writes are refused once the Federation has gone. A new one of its name gets a pass of its own.
+            if (current := await self._read()) and current["metadata"]["uid"] == self._uid:
+                raise
+            return None
+
+    async def _read(self) -> Object | None:
+        body = await self._api.get(KIND, self._namespace, self._name)
+        return None if body is None or "deletionTimestamp" in body["metadata"] else body
+
+    async def _pass_over(self, body: Object, now: datetime) -> timedelta | None:
         if body["metadata"]["uid"] != self._uid:
             # A new Federation of the same name must not be given the old one's outcome.
             await self.close()
