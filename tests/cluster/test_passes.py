@@ -5,8 +5,10 @@ from datetime import UTC, datetime
 import pytest
 
 from fedkeel_operator.controller.api import Api, Refused
+from fedkeel_operator.controller.publishing import publish
 from fedkeel_operator.controller.reconcile import Reconciler
 from fedkeel_operator.manifests.defaults import Defaults
+from fedkeel_operator.manifests.status import FederationStatus
 from tests.builders import manifest
 
 SUSPENDED = manifest(suspend=True)
@@ -45,6 +47,27 @@ async def test_a_pass_over_a_federation_that_has_just_gone_ends_without_an_error
             namespace.apply(SUSPENDED)
 
     assert await pass_over(api, namespace, remove) is None
+
+
+async def test_a_status_reaches_an_edited_federation_but_not_a_new_one_of_its_name(api, namespace):
+    namespace.apply(SUSPENDED)
+    body, marked = namespace.get("federation", "test"), FederationStatus(round=7)
+    namespace.kubectl("annotate", "federation", "test", "edited=yes")
+    apply, written = api.apply, []
+
+    async def apply_and_note(*arguments):
+        # The installed operator may replace the status at once.
+        written.append((await apply(*arguments))["status"]["round"])
+
+    api.apply = apply_and_note
+    await publish(api, body, FederationStatus(), marked)
+    assert written == [7]
+
+    namespace.kubectl("delete", "federation", "test")
+    namespace.apply(SUSPENDED)
+    with pytest.raises(Refused, match="has been modified"):
+        await publish(api, body, FederationStatus(), marked)
+    assert written == [7]
 
 
 async def test_a_refused_write_to_a_federation_that_stays_is_an_error(api, namespace):

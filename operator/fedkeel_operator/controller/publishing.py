@@ -24,10 +24,10 @@ async def publish(
 ) -> None:
     if after == before:
         return
-    # The UID keeps this from landing on a new Federation of the same name.
     identity = {key: body["metadata"][key] for key in ("name", "namespace", "uid")}
     kind = {"apiVersion": API_VERSION, "kind": KIND}
-    await api.apply({**kind, "metadata": identity, "status": json.loads(after.to_json())}, "status")
+    change = {**kind, "metadata": identity, "status": json.loads(after.to_json())}
+    await _write_status(api, change, body["metadata"]["resourceVersion"])
     where = f"{identity['namespace']}/{identity['name']}"
     fields = {"namespace": identity["namespace"], "federation": identity["name"], "round": after.round}
     for event in reporting.events_for(before, after, body["spec"]["rounds"], findings):
@@ -36,6 +36,22 @@ async def publish(
             await api.create(_event(event, kind | identity))
         except Refused as error:
             log.warning("%s: cannot post an Event: %s", where, error, extra=fields)
+
+
+async def _write_status(api: Api, change: Object, version: str) -> None:
+    """Never onto a new Federation of the same name: the API server checks the version, but not the UID."""
+    meta = change["metadata"]
+    while True:
+        try:
+            await api.apply(change | {"metadata": meta | {"resourceVersion": version}}, "status")
+            return
+        except Refused as error:
+            current = await api.get(KIND, meta["namespace"], meta["name"]) if error.code == 409 else None
+            if not current or current["metadata"]["uid"] != meta["uid"]:
+                raise
+            tried, version = version, current["metadata"]["resourceVersion"]
+            if version == tried:
+                raise
 
 
 def _event(event: reporting.Event, subject: Object) -> Object:
