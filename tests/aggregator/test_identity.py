@@ -163,7 +163,7 @@ async def test_an_upload_cut_during_a_write_is_no_refusal_if_the_aggregator_has_
     await older.start()
     stage.stack.push_async_callback(older.stop, 0)
     stage.address = f"127.0.0.1:{port}"
-    with pytest.raises(CallFailed, match=r"cut short|stopping"):
+    with pytest.raises(CallFailed, match="cut short"):
         await writing_too_late(stage.site("a")).send(FIRST_ORDER, MODEL)
 
 

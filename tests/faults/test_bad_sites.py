@@ -122,7 +122,7 @@ async def test_a_site_that_opens_many_uploads_holds_only_one_place(stage):
 
 async def test_a_trickle_loses_its_place(stage, monkeypatch):
     channel, order, _ = await round_one(stage)
-    monkeypatch.setattr(lanes, "SECONDS_PER_CHUNK", 0.3)
+    monkeypatch.setattr(lanes, "SECONDS_PER_CHUNK", 1)
     method = channel.stream_stream("/fedkeel.v1.Aggregator/Submit", None, pb.Receipt.FromString)
 
     async def trickle():

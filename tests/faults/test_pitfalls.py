@@ -14,6 +14,7 @@ from safetensors import safe_open
 from fedkeel.rounds.tasks import Kind
 from tests.aggregation.playing import Rounds
 from tests.builders import ROOT, assert_identical
+from tests.faults.rig import until
 from tests.learners import Awkward
 
 
@@ -76,6 +77,8 @@ async def test_nothing_but_the_history_piles_up_over_hundreds_of_rounds(stage):
             tracemalloc.start()
         if round in (50, 250):
             await stage.a.order(Kind.TRAIN, round + 1)
+            # Old models are deleted after the next round has been announced.
+            await until(lambda: len(list(stage.folder.glob("store/models/*"))) <= 5)
             gc.collect()
             files = [path for path in stage.folder.rglob("*") if path.parent.name != "commits"]
             held.append((len(files), psutil.Process().num_fds(), tracemalloc.get_traced_memory()[0]))

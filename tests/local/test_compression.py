@@ -54,8 +54,7 @@ def test_without_error_feedback_what_is_left_out_is_lost_and_no_state_is_kept(pr
 def test_residuals_in_both_directions_survive_killing_every_process(project, new_project):
     process = project.write(config={"holdAt": 3, "size": 5000}, **BOTH_WAYS).start()
     project.wait_until_held("s-0", "s-1")
-    for victim in project.processes():
-        victim.kill()
+    project.kill_all()
     process.communicate()
     wait_until(lambda: not project.processes())
     project.let_go()

@@ -1,6 +1,5 @@
 import os
 import pty
-import socket
 import urllib.request
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ from click.testing import CliRunner
 
 from fedkeel.cli import main
 from tests.builders import ROOT
+from tests.faults.rig import free_port
 
 
 def test_a_run_leaves_the_weighted_mean_the_best_model_and_the_history(project):
@@ -91,8 +91,7 @@ def test_a_terminal_gets_a_live_line_and_its_cursor_back(project):
 
 
 def test_metrics_are_served_and_the_folder_and_port_are_held_during_a_run(project, new_project):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     process = project.write(config={"holdAt": 2}).start("--metrics-port", port)
     project.wait_until_held("a")
     page = (

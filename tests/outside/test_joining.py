@@ -27,12 +27,12 @@ def test_a_run_outlasts_renewals_and_restarts_of_both_sides_and_ends_as_if_all_w
 ):
     options = STATEFUL | {"rounds": 5, "evaluation": {"best": {"metric": "loss", "goal": "Maximize"}}}
     inside, project = new_project().write(sites=("a", "zurich"), **options), new_project()
-    launcher, invite = host(project, seconds=4, config={"holdAt": 3}, **options)
+    launcher, invite = host(project, seconds=8, config={"holdAt": 3}, **options)
     hospital, token = new_hospital(entrypoint="learners:Stateful"), invite.read_text()
     site = hospital.start(invite)
     inside.run()
     project.wait_until_held("a", "zurich")
-    wait_until(lambda: hospital.log().count("Got a certificate for 4 s") > 4)
+    wait_until(lambda: hospital.log().count("Got a certificate for 8 s") > 4)
     assert "Waiting for the aggregator: " not in hospital.log()
     hospital.kill(site)
     launcher.terminate()

@@ -136,7 +136,7 @@ class SiteClient:
     async def _raise_if_refused(self, line: _Line) -> None:
         """If a call ends during a write, grpc.aio puts INTERNAL in place of the reason that was given.
 
-        A beat is refused for the same reasons as an upload. An older aggregator has none.
+        A beat gets the same checks of its caller as an upload. An older aggregator has none.
         """
         try:
             await line.beat(pb.BeatRequest(), metadata=self._metadata, timeout=messages.BEAT_SECONDS)
