@@ -40,7 +40,8 @@ async def serve(address: str, folder: Path, workload: Workload) -> None:
                 round_ends.append(time.monotonic())
         done.set()
 
-    server, _ = bind_server(address, Credentials.read(folder))
+    credentials = Credentials.read(folder)
+    server, _ = bind_server(address, lambda: credentials)
     methods = {"Exchange": grpc.stream_stream_rpc_method_handler(exchange)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Floor", methods)])
     await server.start()

@@ -1,0 +1,22 @@
+"""The benchmarks use private code, so a change to it can break them. Nothing here is timed."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.mark.parametrize("side", ["fedkeel", "grpc", "tcp"])
+def test_a_small_workload_runs_to_its_end(side, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.chdir(tmp_path)
+    systems = importlib.import_module("systems")
+    workload = systems.Workload("1 MB", sites=2, rounds=3)
+    if side == "fedkeel":
+        measure = systems.fedkeel(workload)
+    else:
+        measure = systems.server_and_clients(workload, [sys.executable, BENCHMARKS / f"{side}_side.py"], {})
+    assert measure.round_seconds > 0
