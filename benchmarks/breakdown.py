@@ -5,7 +5,6 @@ import sys
 import urllib.request
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import systems
@@ -33,9 +32,8 @@ def fedkeel_ms(workload: Workload) -> dict[str, float]:
         command = [sys.executable, "-m", "fedkeel", "run", systems.write_manifest(folder, workload)]
         flags = ["--output", folder, "--metrics-port", port]
         launcher, marks = systems.start(stack, [*command, *flags], systems.LEARNER_PATH, folder / "log"), []
-        for round in (2, workload.rounds - max(1, workload.rounds // 10)):
-            # The history has as many lines as there are rounds committed.
-            systems.wait_for(launcher, lambda lines=round: _lines(folder) >= lines)
+        for round in systems.steady_rounds(workload):
+            systems.wait_for_round(launcher, folder, round)
             marks.append(totals(launcher, port))
         systems.require_success(launcher, folder / "log")
         systems.checked_round_seconds(folder, workload)
@@ -43,10 +41,6 @@ def fedkeel_ms(workload: Workload) -> dict[str, float]:
     return {
         name: 1000 * spent[name] / spent["rounds"] for name in ("sites", "combine", "commit", *ROLES.values())
     }
-
-
-def _lines(folder: Path) -> int:
-    return (folder / "history.jsonl").read_bytes().count(b"\n") if (folder / "history.jsonl").exists() else 0
 
 
 if __name__ == "__main__":

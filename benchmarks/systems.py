@@ -138,6 +138,16 @@ def wait_for(process: psutil.Popen, find: Callable[[], object]) -> object:
     sys.exit(f"{process.args} ended early")
 
 
+def steady_rounds(workload: Workload) -> tuple[int, int]:
+    return 2, workload.rounds - max(1, workload.rounds // 10)
+
+
+def wait_for_round(launcher: psutil.Popen, output: Path, round: int) -> None:
+    # The history has as many lines as there are rounds committed.
+    history = output / "history.jsonl"
+    wait_for(launcher, lambda: history.exists() and history.read_bytes().count(b"\n") >= round)
+
+
 def peak_mib(status: str) -> float:
     """0 for a process that has ended."""
     return int(found[1]) / 1024 if (found := re.search(r"VmHWM:\s*(\d+)", status)) else 0
