@@ -59,10 +59,16 @@ def test_the_cluster_and_the_laptop_agree(namespace, tmp_path, name):
     assert len(sites) == (7 if name == "codecs" else 3)
 
 
+def tasks(namespace):
+    """Unlike the message, these stay once the operator has found out why a site is absent."""
+    sites = namespace.status().get("collaborators", {}).get("sites", ())
+    return {site["name"]: site.get("task") for site in sites}
+
+
 def test_a_deadline_added_in_mid_run_lets_it_finish_without_an_absent_site(namespace, tmp_path):
     sites = ["a", {"name": "b", "podTemplate": {"spec": {"nodeSelector": {"no-such": "node"}}}}]
     namespace.federate(sites=sites)
-    wait_until(lambda: namespace.status().get("message") == "Round 1 of 2: waiting for b to connect")
+    wait_until(lambda: tasks(namespace) == {"a": None, "b": "evaluate"})
     namespace.federate(sites=sites, participation={"deadlineSeconds": 1})
     namespace.wait_for("Complete")
     namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path)
