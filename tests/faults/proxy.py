@@ -19,6 +19,8 @@ class Proxy:
         self._bytes_per_second = bytes_per_second
         self.deaf_after_bytes = deaf_after_bytes
         """Once a site has sent this much on a connection, whatever is sent back to it is swallowed."""
+        self.first_delay_seconds = 0
+        """Nothing passes on a new connection for this long."""
         self.connections = self.idle_drops = self.swallowed_bytes = 0
         self._tasks = set()
 
@@ -46,6 +48,7 @@ class Proxy:
             reader, writer = await asyncio.open_connection("127.0.0.1", self._target_port)
             stack.callback(writer.transport.abort)
             self.connections += 1
+            await asyncio.sleep(self.first_delay_seconds)
             passed = {"up": 0, "down": 0}
             try:
                 async with asyncio.timeout(self._idle_seconds) as idle:

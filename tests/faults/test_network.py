@@ -57,6 +57,14 @@ async def test_beats_keep_a_long_tasks_connection_open_and_find_a_frozen_site(ri
     await until(lambda: "nothing was heard from b for 25 s" in rig.log("b"))
 
 
+async def test_a_site_whose_every_handshake_takes_seconds_gets_in(rig):
+    rig.write(sites="a").aggregator()
+    proxy = await rig.proxy()
+    proxy.first_delay_seconds = 4
+    rig.site("a", proxy.port)
+    await rig.assert_ends_as_if_undisturbed()
+
+
 async def test_a_slow_link_with_deep_buffers_finishes_its_transfers(request, rig):
     if not request.config.getoption("--heavy"):
         pytest.skip("takes minutes: pass --heavy")

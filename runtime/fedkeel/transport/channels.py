@@ -28,14 +28,16 @@ _CLIENT_OPTIONS = [
     *_COMMON_OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2_000),
-    # Despite its name, this bounds a connection attempt, such as one to a Service not yet routed.
-    ("grpc.min_reconnect_backoff_ms", 3_000),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.enable_http_proxy", 0),
     # Retries would keep a copy of what was sent, and the protocol has its own.
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_CONNECT_MS = 20_000
+"""For TCP, a proxy and TLS together. A path that always needs longer can never be used."""
+_CONNECT_TO_SERVICE_MS = 3_000
+"""An attempt that began before the cluster routed the Service never succeeds, so it is given up early."""
 _SERVER_OPTIONS = [
     *_COMMON_OPTIONS,
     # A site needs four. Each call that is left open may hold a window's worth of data.
@@ -81,17 +83,23 @@ def translated_errors() -> Iterator[None]:
 
 def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = None) -> grpc.aio.Channel:
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
+    host = address.rpartition(":")[0]
+    options: list[tuple[str, int | str]] = [
+        *_CLIENT_OPTIONS,
+        # Despite its name, this bounds a connection attempt.
+        ("grpc.min_reconnect_backoff_ms", _CONNECT_TO_SERVICE_MS if host.endswith(".svc") else _CONNECT_MS),
+    ]
     if proxy is None:
-        return grpc.aio.secure_channel(address, tls, _CLIENT_OPTIONS)
+        return grpc.aio.secure_channel(address, tls, options)
     # gRPC's own option takes a URL, which it may log, and in which some releases cannot read every password.
-    options = [
+    options += [
         ("grpc.http_connect_server", address),
         ("grpc.default_authority", address),
-        ("grpc.ssl_target_name_override", address.rpartition(":")[0]),
+        ("grpc.ssl_target_name_override", host),
     ]
     if proxy.authorization:
         options.append(("grpc.http_connect_headers", f"Proxy-Authorization:{proxy.authorization}"))
-    return grpc.aio.secure_channel(proxy.address, tls, [*_CLIENT_OPTIONS, *options])
+    return grpc.aio.secure_channel(proxy.address, tls, options)
 
 
 def bind_server(address: str, credentials: CredentialsSource) -> tuple[grpc.aio.Server, int]:
