@@ -58,7 +58,10 @@ def assert_identical(found, expected):
 def wait_until(condition, seconds=120):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.05)
-    return value
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
+        assert asked_at < deadline, f"still false after {seconds} s: {condition}"
+        # A condition that starts kubectl would otherwise take a core from what it waits for.
+        time.sleep(min(0.05 + 5 * (time.monotonic() - asked_at), 1))
