@@ -6,6 +6,7 @@ It also knows what has not been synced, which a power cut may take away.
 import errno
 import os
 import shutil
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 from unittest.mock import patch
@@ -31,6 +32,8 @@ class Disk:
         self._cutting = False
 
     def installed(self):
+        # A process's first call writes a probe, which would give its first schedule more draws than a replay.
+        tempfile.gettempdir()
         return patch.multiple(os, **{name: self._intercepted(name) for name in _CALLS})
 
     def is_durable(self, machine, path):
