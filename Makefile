@@ -14,7 +14,7 @@ demo: .venv/.demo
 	$(BIN)/fedkeel run examples/digits/federation.yaml --output runs/demo --fresh
 	$(BIN)/fedkeel report runs/demo --output runs/demo/report.html
 
-test: lint
+test: .venv/.dev
 	tools/run-tests
 
 lint: .venv/.dev
