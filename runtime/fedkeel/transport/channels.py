@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 
+from fedkeel.limits import MAX_CONNECT_SECONDS
 from fedkeel.pki.credentials import Credentials, CredentialsSource
 from fedkeel.transport.proxies import Proxy
 
@@ -34,9 +35,7 @@ _CLIENT_OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
 ]
-_CONNECT_MS = 20_000
-"""For TCP, a proxy and TLS together. A path that always needs longer can never be used."""
-_CONNECT_TO_SERVICE_MS = 3_000
+_CONNECT_TO_SERVICE_SECONDS = 3
 """An attempt that began before the cluster routed the Service never succeeds, so it is given up early."""
 _SERVER_OPTIONS = [
     *_COMMON_OPTIONS,
@@ -84,10 +83,11 @@ def translated_errors() -> Iterator[None]:
 def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = None) -> grpc.aio.Channel:
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
     host = address.rpartition(":")[0]
+    seconds = _CONNECT_TO_SERVICE_SECONDS if host.endswith(".svc") else MAX_CONNECT_SECONDS
     options: list[tuple[str, int | str]] = [
         *_CLIENT_OPTIONS,
         # Despite its name, this bounds a connection attempt.
-        ("grpc.min_reconnect_backoff_ms", _CONNECT_TO_SERVICE_MS if host.endswith(".svc") else _CONNECT_MS),
+        ("grpc.min_reconnect_backoff_ms", 1000 * seconds),
     ]
     if proxy is None:
         return grpc.aio.secure_channel(address, tls, options)

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from cryptography import x509
 from cryptography.x509.oid import NameOID
 
+from fedkeel.limits import MAX_CONNECT_SECONDS
 from fedkeel.pki.authority import AUTHORITY_NAME
 from fedkeel.transport.proxies import Proxy
 
-_TIMEOUT_SECONDS = 10
+_TCP_SECONDS = 10
 _MAX_ANSWER_BYTES = 2**14
 _CERTIFICATE_EXPIRED, _NOT_YET_VALID, _WRONG_HOST, _WRONG_ADDRESS = 10, 9, 62, 64
 
@@ -49,7 +50,7 @@ def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[
 
 def _connect(first_hop: str, proxy: Proxy | None) -> socket.socket:
     try:
-        return socket.create_connection(_split(first_hop), _TIMEOUT_SECONDS)
+        connection = socket.create_connection(_split(first_hop), _TCP_SECONDS)
     except OSError as error:
         advice = (
             "check the proxy's address"
@@ -57,6 +58,8 @@ def _connect(first_hop: str, proxy: Proxy | None) -> socket.socket:
             else "see that the run is on, and that a firewall lets you out"
         )
         raise Blocked("TCP", f"{first_hop} does not answer ({error}); {advice}{_or_proxy(proxy)}") from None
+    connection.settimeout(MAX_CONNECT_SECONDS)
+    return connection
 
 
 def _tunnel(connection: socket.socket, address: str, proxy: Proxy) -> None:
