@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 import psutil
+
 import systems
 from workload import WORKLOADS, Workload
 

@@ -3,6 +3,7 @@
 from statistics import mean
 
 import yaml
+
 from runs import example, history
 
 SEEDS = (42, 43, 44)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 import numpy as np
-from workload import Workload
 
 from fedkeel import Learner, Result, Site, Task
+from workload import Workload
 
 
 class PlusOne(Learner):

@@ -8,6 +8,7 @@ from pathlib import Path
 import flwr
 import numpy as np
 from flwr.compat.client.app import start_client
+
 from workload import MODELS, Workload
 
 

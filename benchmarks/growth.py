@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
+
 import systems
 from workload import WORKLOADS, Workload
 

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import grpc
 import numpy as np
-from workload import Workload
 
 from fedkeel import allocator
 from fedkeel.pki.credentials import Credentials
 from fedkeel.transport.channels import bind_server, open_channel
 from fedkeel.transport.chunks import CHUNK_BYTES
+from workload import Workload
 
 
 def chunks(workload: Workload) -> list[bytes]:

@@ -7,11 +7,11 @@ from statistics import mean, stdev
 
 import numpy as np
 import torch
-from runs import EXAMPLES, example, run
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from fedkeel import Task
+from runs import EXAMPLES, example, run
 
 heart = runpy.run_path(str(EXAMPLES / "heart/heart.py"))
 SEEDS = range(42, 47)

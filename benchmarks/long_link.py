@@ -19,9 +19,8 @@ from datetime import UTC, datetime
 from multiprocessing import Process
 
 import systems
-from workload import Workload
-
 from fedkeel.pki.authority import Authority
+from workload import Workload
 
 NEAR, FAR = "10.9.0.1", "10.9.0.2"
 ROUND_TRIP_SECONDS = 0.05

@@ -6,9 +6,9 @@ import threading
 import time
 
 import psutil
-from runs import example, run
 
 from fedkeel import Learner, Site
+from runs import example, run
 
 SITES, ROUNDS, WORKERS = 100, 10, (1, 2, 4)
 

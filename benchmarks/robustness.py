@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
-from runs import example, history
 
 from fedkeel import Learner, Result, Site, Task
+from runs import example, history
 
 RULES = [
     (0, {"method": "WeightedMean"}),

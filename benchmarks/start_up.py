@@ -7,10 +7,9 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import fedkeel
 import systems
 from workload import Workload
-
-import fedkeel
 
 COMMAND = Path(sys.executable).with_name("fedkeel")
 REPEATS = 7

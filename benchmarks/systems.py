@@ -18,9 +18,9 @@ from pathlib import Path
 
 import psutil
 from safetensors.numpy import load_file
-from workload import Workload
 
 from fedkeel.pki.authority import Authority
+from workload import Workload
 
 HERE = Path(__file__).absolute().parent
 LOOPBACK = "127.0.0.1"
