@@ -1,6 +1,7 @@
-"""Text that comes from outside."""
+"""Text that comes from outside, and goes into messages."""
 
 import codecs
+from collections.abc import Sequence
 
 
 def decoded(content: bytes, errors: str = "strict") -> str:
@@ -11,3 +12,9 @@ def decoded(content: bytes, errors: str = "strict") -> str:
 
 def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+
+
+def some(names: Sequence[str], at_most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    rest = len(names) - at_most
+    return ", ".join(names[:at_most]) + (f" and {rest} more" if rest > 0 else "")

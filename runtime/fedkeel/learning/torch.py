@@ -1,37 +1,45 @@
 """A Learner for an ordinary torch module."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal, SupportsFloat
+from typing import Any, Literal, SupportsFloat, cast
 
 import numpy as np
 import torch
 
+from fedkeel import notices
 from fedkeel.api import Learner, Result, Task
-from fedkeel.learning import torch_batches
-from fedkeel.learning.torch_batches import Loss
+from fedkeel.learning import torch_batches, torch_seeds
+from fedkeel.learning.torch_accuracy import Loss
+from fedkeel.learning.torch_descent import Descent, Scored, scalers_near
+from fedkeel.learning.torch_entries import Entries
 from fedkeel.learning.torch_loop import Loop, Step, Tally
-from fedkeel.learning.torch_state import load_slots, probe_slots, read_slots, to_numpy, to_torch
-from fedkeel.tensors.dtypes import Array, Model, TensorError
+from fedkeel.learning.torch_shapes import settle_shapes
+from fedkeel.learning.torch_state import Optimizers, load_slots, probe_slots, read_slots, renamed_slots
+from fedkeel.tensors.dtypes import Array, Model
 
 __all__ = ["TorchLearner"]
 
 _Scores = torch.Tensor | Mapping[str, Any]
-_OWN_BUFFERS = "unshared buffers"
+_SCALER = "gradient scaler"
+"""A key of the site's state."""
 
 
 class TorchLearner(Learner):
     """Trains `module` with a Trainer, so a stopped site goes on in mid-round. The model is its `state_dict`.
 
-    Reports `loss`, and `accuracy` when targets are class indices. torch is seeded with `task.seed` before
-    each task.
+    Reports `loss`, and `accuracy` if the loss treats the outputs as scores of classes. torch and the loader's
+    generators are seeded from `task.seed` before each task. With an optimizer or a loader of Opacus, training
+    draws from the system's entropy instead, because the coordinator knows that seed.
 
     Args:
         module: Its weights at construction are the initial model.
         loss: Takes (outputs, targets) and returns the batch's mean loss. Without it, the module is given
             the whole batch and returns the loss, as Hugging Face's do.
-        optimizer: Takes the parameters and returns an optimizer; called anew each round. The
-            manifest's `learningRate`, if set, replaces the optimizer's own.
+        optimizer: Takes the parameters and returns an optimizer, or a list of them; called anew each round.
+            The manifest's `learningRate`, if set, replaces the optimizer's own.
         train_data: A DataLoader or a list of batches: tuples that end in the targets, or dicts.
         evaluate_data: Without it, the site does not evaluate.
         epochs: Passes over `train_data` in each round. Default: 1.
@@ -42,6 +50,9 @@ class TorchLearner(Learner):
         share: With "trainable", the model is only the parameters that require gradients.
         device: Default: where the module is, or a CUDA device if it is on the CPU and there is one.
         resume: False makes a stopped site start its round again, for training that keeps state of its own.
+        autocast: The type for mixed precision, such as torch.float16.
+        scaler: A GradScaler. Its scale goes on from round to round, as the site's state.
+        plain_names: Leave the prefixes of torch.compile, DataParallel and Opacus out of the tensors' names.
     """
 
     module: torch.nn.Module
@@ -51,7 +62,7 @@ class TorchLearner(Learner):
         module: torch.nn.Module,
         *,
         loss: Loss | None = None,
-        optimizer: Callable[[Iterator[torch.nn.Parameter]], torch.optim.Optimizer],
+        optimizer: Callable[[Iterator[torch.nn.Parameter]], torch.optim.Optimizer | Optimizers],
         train_data: Iterable[Any],
         evaluate_data: Iterable[Any] | None = None,
         epochs: int | None = None,
@@ -61,6 +72,9 @@ class TorchLearner(Learner):
         share: Literal["all", "trainable"] = "all",
         device: torch.device | str | None = None,
         resume: bool = True,
+        autocast: torch.dtype | None = None,
+        scaler: Any = None,
+        plain_names: bool = False,
     ) -> None:
         if not callable(optimizer):
             raise TypeError("optimizer must make an optimizer, such as lambda p: torch.optim.SGD(p, lr=0.1)")
@@ -77,6 +91,8 @@ class TorchLearner(Learner):
             raise ValueError(f"proximal_mu is {proximal_mu}; give 0 or more")
         if share not in ("all", "trainable"):
             raise ValueError(f"share is {share!r}; give 'all' or 'trainable'")
+        if not isinstance(autocast, torch.dtype | None):
+            raise TypeError(f"autocast is {autocast!r}; give torch.float16 or torch.bfloat16")
         self.module = _placed(module, device)
         if isinstance(loss, torch.nn.Module) and (first := next(module.parameters(), None)) is not None:
             loss.to(first.device)
@@ -85,12 +101,15 @@ class TorchLearner(Learner):
         self.__train_data, self.__evaluate_data = train_data, evaluate_data
         self.__epochs, self.__steps, self.__proximal_mu, self.__resume = epochs, steps, proximal_mu, resume
         self.__trainable: set[str] | None = None
-        self.__first_buffers: Model = {}
+        self.__autocast = autocast
+        self.__scaler = scaler
+        self.__first_scale = scaler and scaler.state_dict()
+        self.__plain_names = plain_names
+        self.__known_entries: Entries | None = None
         if share == "trainable":
             self.__trainable = {
                 n for n, p in module.named_parameters(remove_duplicate=False) if p.requires_grad
             }
-            self.__first_buffers = {name: to_numpy(t).copy() for name, t in _buffers(module).items()}
 
     def training_step(self, batch: Any) -> _Scores:
         """Return the batch's mean loss, or a dict of `loss` and other means. The batch is on the device."""
@@ -101,45 +120,56 @@ class TorchLearner(Learner):
         return self.training_step(batch)
 
     def initial_model(self) -> Mapping[str, Array]:
-        return self.__model()
+        return self.__entries().model()
 
     def initial_optimizer_state(self) -> Mapping[str, Array]:
-        return probe_slots(self.__optimizer(self.module.parameters()), self.module)
+        names = self.__entries().names
+        return renamed_slots(probe_slots(self.__optimizers(), self.module), names)
 
     def buffers(self) -> Collection[str]:
-        return list(_buffers(self.module)) if self.__trainable is None else []
+        return self.__entries().buffers
 
     def train(self, model: Model, task: Task) -> Result:
-        self.__begin(model, task, training=True)
-        optimizer = self.__optimizer(self.module.parameters())
-        if task.optimizer_state:
-            load_slots(optimizer, self.module, task.optimizer_state)
-        if task.learning_rate is not None:
-            for group in optimizer.param_groups:
-                group["lr"] = task.learning_rate
+        entries = self.__begin(model, task, self.__train_data, training=True)
+        entries.give_notices()
+        descent = self.__descent(task)
+        # A `training_step` may step an optimizer that the learner holds.
+        held = [value for value in vars(self).values() if isinstance(value, torch.optim.Optimizer)]
+        if torch_seeds.is_private([*descent.optimizers, *held], self.__train_data):
+            torch_seeds.follow_entropy([*descent.optimizers, *held], self.__train_data)
         loop = Loop(
-            self.module,
-            optimizer,
+            entries,
+            descent,
             self.__on_device(self.training_step),
             self.__train_data,
             epochs=self.__epochs,
             steps=self.__steps,
-            proximal_mu=self.__proximal_mu,
             shares_frozen=self.__trainable is None,
         )
         loop.run(task if self.__resume else replace(task, _checkpoints=None))
+        trained = entries.model()
+        weights = trained.keys() - entries.buffers
+        if descent.is_left_to_the_user and all(
+            np.array_equal(trained[name], model[name]) for name in weights
+        ):
+            notices.give(
+                "training_step runs backward itself, so it has to step too; a round changed no weight"
+            )
+        slots = None
+        if task.optimizer_state is not None:
+            slots = renamed_slots(read_slots(descent.optimizers, self.module), entries.names)
         return Result(
-            model=self.__model(),
+            model=trained,
             weight=loop.tally.weight if self.__weight is None or callable(self.__weight) else self.__weight,
             metrics=loop.tally.means(),
             state=self.__state(task),
-            optimizer_state=None if task.optimizer_state is None else read_slots(optimizer, self.module),
+            optimizer_state=slots,
         )
 
     def evaluate(self, model: Model, task: Task) -> Result:
         if self.__evaluate_data is None:
             return super().evaluate(model, task)
-        self.__begin(model, task, training=False)
+        self.__begin(model, task, self.__evaluate_data, training=False)
         tally, step = Tally(), self.__on_device(self.evaluation_step)
         with torch.no_grad():
             for batch in self.__evaluate_data:
@@ -148,44 +178,71 @@ class TorchLearner(Learner):
                 tally.add(*step(batch))
         return Result(weight=tally.weight, metrics=tally.means())
 
-    def __begin(self, model: Model, task: Task, *, training: bool) -> None:
-        torch.manual_seed(task.seed)
-        arrays = {**model, **self.__first_buffers, **task.state.get(_OWN_BUFFERS, {})}
-        tensors = {name: to_torch(array) for name, array in arrays.items()}
-        if self.__trainable is not None and (odd := model.keys() ^ self.__trainable):
-            raise TensorError(
-                f"tensor {min(odd)!r} is trainable at some sites only; build one module everywhere"
-            )
-        self.module.load_state_dict(tensors, strict=self.__trainable is None)
-        self.module.train(training)
+    def __entries(self) -> Entries:
+        """Not made in `__init__`, because a batch may have to pass through a subclass's `training_step`."""
+        if self.__known_entries is None or self.__known_entries.module is not self.module:
+            settle_shapes(self.module, self.__run_a_batch)
+            self.__known_entries = Entries(self.module, self.__trainable, plain_names=self.__plain_names)
+        return self.__known_entries
 
-    def __model(self) -> Model:
-        shared = self.__trainable
-        return {n: to_numpy(t) for n, t in self.module.state_dict().items() if shared is None or n in shared}
+    def __run_a_batch(self) -> None:
+        for data, step in (
+            (self.__train_data, self.training_step),
+            (self.__evaluate_data, self.evaluation_step),
+        ):
+            for batch in () if data is None else data:
+                self.__on_device(step)(batch)
+                return
+
+    def __begin(self, model: Model, task: Task, data: Iterable[Any], *, training: bool) -> Entries:
+        entries = self.__entries()
+        torch_seeds.follow_seed(task.seed, data)
+        entries.load(model, task.state)
+        self.module.train(training)
+        return entries
+
+    def __optimizers(self) -> Optimizers:
+        made = self.__optimizer(self.module.parameters())
+        return made if isinstance(made, list | tuple) else [cast(torch.optim.Optimizer, made)]
+
+    def __descent(self, task: Task) -> Descent:
+        optimizers = self.__optimizers()
+        if task.optimizer_state:
+            entries = {name: entry for entry, name in self.__entries().names.items()}
+            load_slots(optimizers, self.module, renamed_slots(task.optimizer_state, entries))
+        if task.learning_rate is not None:
+            for optimizer in optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = task.learning_rate
+        if self.__first_scale:
+            self.__scaler.load_state_dict(task.state.get(_SCALER, self.__first_scale))
+        return Descent(
+            self.module,
+            optimizers,
+            proximal_mu=self.__proximal_mu,
+            scaler=self.__scaler,
+            own_scalers=scalers_near(self, (self.training_step, self.__loss)),
+        )
 
     def __state(self, task: Task) -> dict[str, Any] | None:
-        """Buffers that are not shared and have moved, such as BatchNorm's, are this site's state."""
-        if not self.__first_buffers:
-            return None
-        own = {name: to_numpy(tensor) for name, tensor in _buffers(self.module).items()}
-        has_moved = any(not np.array_equal(own[name], first) for name, first in self.__first_buffers.items())
-        return {**task.state, _OWN_BUFFERS: own} if has_moved or _OWN_BUFFERS in task.state else None
+        own = self.__entries().site_state(task.state)
+        if self.__first_scale:
+            own[_SCALER] = self.__scaler.state_dict()
+        return {**task.state, **own} if own else None
 
     def __on_device(self, step: Callable[[Any], _Scores]) -> Step:
-        device = next(iter(self.module.state_dict().values())).device
+        device = next(itertools.chain(self.module.parameters(), self.module.buffers())).device
         weigh = self.__weight if callable(self.__weight) else torch_batches.examples
 
-        def scored(batch: Any) -> tuple[Mapping[str, Any], float]:
+        def scored(batch: Any) -> Scored:
             batch = torch_batches.moved(batch, device)
-            scores = step(batch)
+            with (
+                torch.autocast(device.type, self.__autocast) if self.__autocast else contextlib.nullcontext()
+            ):
+                scores = step(batch)
             return scores if isinstance(scores, Mapping) else {"loss": scores}, float(weigh(batch))
 
         return scored
-
-
-def _buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-    return {name: tensor for name, tensor in module.state_dict().items() if name not in parameters}
 
 
 def _placed(module: torch.nn.Module, device: torch.device | str | None) -> torch.nn.Module:

@@ -1,25 +1,13 @@
 """What TorchLearner does with a batch unless told otherwise."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-Loss = Callable[[Any, Any], torch.Tensor]
+from fedkeel.learning.torch_accuracy import Loss, accuracy, have_class_shapes, loss_and_accuracy
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-_IGNORED_LABEL = -100
-"""The default `ignore_index` of torch's losses."""
-
-
-class Ratio(NamedTuple):
-    """A metric with its own denominator, in place of the batch's weight."""
-
-    hits: float
-    total: float
-
-    def __float__(self) -> float:
-        return self.hits / self.total if self.total else 0.0
 
 
 def moved(batch: Any, device: torch.device) -> Any:
@@ -66,7 +54,7 @@ def score(module: torch.nn.Module, loss: Loss | None, batch: Any) -> dict[str, A
             f"a batch must be a tuple, (inputs, targets), or a dict, not this {type(batch).__name__}; "
             "or override training_step"
         )
-    return {"loss": loss(outputs, targets), **_accuracy(outputs, targets)}
+    return loss_and_accuracy(loss, outputs, targets)
 
 
 def _own_loss(module: torch.nn.Module, batch: Any) -> dict[str, Any]:
@@ -81,22 +69,8 @@ def _own_loss(module: torch.nn.Module, batch: Any) -> dict[str, Any]:
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", outputs)
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         raise TypeError("the module returned no loss; give loss=, or put labels in the batch")
-    logits = getattr(outputs, "logits", None)
-    is_classifier = isinstance(batch, Mapping) and isinstance(logits, torch.Tensor) and logits.ndim == 2
-    return {"loss": loss, **(_accuracy(logits, batch.get("labels")) if is_classifier else {})}
-
-
-def _accuracy(outputs: object, targets: object) -> dict[str, Ratio]:
-    """Only if the shapes are those of cross_entropy: scores (N, C, ...) for indices (N, ...)."""
-    if not (
-        isinstance(outputs, torch.Tensor)
-        and isinstance(targets, torch.Tensor)
-        and not targets.is_floating_point()
-        and outputs.ndim > 1
-        and outputs.shape[1] > 1
-        and outputs.shape[:1] + outputs.shape[2:] == targets.shape
-    ):
-        return {}
-    return {
-        "accuracy": Ratio(int((outputs.argmax(1) == targets).sum()), int((targets != _IGNORED_LABEL).sum()))
-    }
+    logits: Any = getattr(outputs, "logits", None)
+    labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
+    if have_class_shapes(logits, labels) and logits.ndim == 2:
+        return {"loss": loss, "accuracy": accuracy(logits, labels)}
+    return {"loss": loss}

@@ -6,30 +6,51 @@ from typing import Any
 
 import torch
 
-from fedkeel.learning.torch_batches import Ratio
+from fedkeel.learning.torch_accuracy import Ratio
+from fedkeel.learning.torch_descent import Descent, Scored
+from fedkeel.learning.torch_entries import Entries
+from fedkeel.learning.torch_seeds import generators_of
 from fedkeel.learning.torch_state import live_tensors, load_slots, read_slots, to_numpy, to_torch
 from fedkeel.learning.trainer import Event, Input, Output, Trainer
+from fedkeel.scalars import as_number
 from fedkeel.tensors.dtypes import Model
 
-Step = Callable[[Any], tuple[Mapping[str, Any], float]]
-"""Gives a batch's scores and its weight."""
+Step = Callable[[Any], Scored]
 
 
 @dataclass
 class Tally:
+    """Adds up the scores of batches."""
+
     weight: float = 0
     sums: dict[str, list[float]] = field(default_factory=dict)
+    odd: list[str] = field(default_factory=list)
+    """The metrics that have been something other than a number."""
 
     def add(self, scores: Mapping[str, Any], weight: float) -> None:
         self.weight += weight
-        for name, value in scores.items() if weight else ():
-            number = value.item() if isinstance(value, torch.Tensor) else value
-            hits, total = number if isinstance(number, Ratio) else (float(number) * weight, weight)
-            before = self.sums.get(name, [0, 0])
-            self.sums[name] = [before[0] + hits, before[1] + total]
+        accuracy = scores.get("accuracy")
+        # The mean loss of a batch in which every target is ignored is NaN.
+        if not weight or (isinstance(accuracy, Ratio) and not accuracy.total):
+            return
+        for name, value in scores.items():
+            if isinstance(value, Ratio):
+                self._add(name, *value)
+            elif (
+                number := as_number(value.detach() if isinstance(value, torch.Tensor) else value)
+            ) is not None:
+                self._add(name, number * weight, weight)
+            elif name not in self.odd:
+                self.odd.append(name)
 
-    def means(self) -> dict[str, float]:
-        return {name: hits / total for name, (hits, total) in self.sums.items() if total}
+    def means(self) -> dict[str, Any]:
+        """A metric that has never been a number is None, which the site leaves out with a note."""
+        means = {name: hits / total for name, (hits, total) in self.sums.items() if total}
+        return dict.fromkeys(self.odd) | means
+
+    def _add(self, name: str, hits: float, total: float) -> None:
+        before = self.sums.get(name, [0, 0])
+        self.sums[name] = [before[0] + hits, before[1] + total]
 
 
 @dataclass(frozen=True)
@@ -43,29 +64,24 @@ class _Loader:
 
 
 class Loop(Trainer):
+    """A Trainer whose checkpoints hold a module and its optimizers."""
+
     def __init__(
         self,
-        module: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
+        entries: Entries,
+        descent: Descent,
         step: Step,
         data: Iterable[Any],
         *,
         epochs: int | None,
         steps: int | None,
-        proximal_mu: float,
         shares_frozen: bool,
     ) -> None:
+        self._entries = entries
+        self._descent = descent
+        self._score = step
         self._shares_frozen = shares_frozen
-        self._module, self._optimizer, self._score, self._mu = module, optimizer, step, proximal_mu
         self.tally = Tally()
-        self._anchors = [
-            (p, p.detach().clone()) for p in module.parameters() if proximal_mu and p.requires_grad
-        ]
-        samplers = (
-            getattr(data, "sampler", None),
-            getattr(getattr(data, "batch_sampler", None), "sampler", None),
-        )
-        generators = (getattr(owner, "generator", None) for owner in (data, *samplers))
         super().__init__(
             self._descend,
             inputs=[Input("data")],
@@ -73,52 +89,57 @@ class Loop(Trainer):
             data=_Loader(data),
             epochs=epochs,
             steps=steps,
-            generators=[generator for generator in generators if isinstance(generator, torch.Generator)],
+            generators=generators_of(data),
         )
         if not steps:
             self.on("epochStart", self._count_afresh)
 
     def snapshot(self) -> tuple[Model, dict[str, Any]]:
-        optimizer = self._optimizer
-        hooks = (getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
-        if any(hooks) or any("initial_lr" in group for group in optimizer.param_groups):
+        descent = self._descent
+        if descent.is_left_to_the_user:
+            raise TypeError("training_step runs backward itself, so what it keeps cannot be saved")
+        if any(map(_has_hidden_state, descent.optimizers)):
             raise TypeError("the optimizer has a scheduler or a hook, whose state cannot be saved")
         model = {name: to_numpy(tensor) for name, tensor in self._live().items()}
-        groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         return model, {
-            "slots": read_slots(optimizer, self._module),
-            "groups": groups,
+            "slots": read_slots(descent.optimizers, self._entries.module),
+            "groups": [{k: v for k, v in group.items() if k != "params"} for group in self._groups()],
             "tally": vars(self.tally),
+            "extras": self._entries.snapshot(),
+            "scaler": descent.scaler and descent.scaler.state_dict(),
         }
 
     def restore(self, model: Model, state: dict[str, Any]) -> None:
         with torch.no_grad():
             for name, tensor in self._live().items():
                 tensor.copy_(to_torch(model[name]))
-        load_slots(self._optimizer, self._module, state["slots"])
-        for group, saved in zip(self._optimizer.param_groups, state["groups"], strict=True):
+        load_slots(self._descent.optimizers, self._entries.module, state["slots"])
+        for group, saved in zip(self._groups(), state["groups"], strict=True):
             for stale in group.keys() - saved.keys() - {"params"}:
                 del group[stale]
             group.update(saved)
         self.tally = Tally(**state["tally"])
+        self._entries.restore(state.get("extras", {}))
+        if self._descent.scaler and state.get("scaler"):
+            self._descent.scaler.load_state_dict(state["scaler"])
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._descent.optimizers for group in optimizer.param_groups]
 
     def _live(self) -> dict[str, torch.Tensor]:
         # A shared parameter with no gradient may still move, as a moving average does.
-        return live_tensors(self._optimizer, self._module, with_frozen=self._shares_frozen)
+        return live_tensors(self._descent.optimizers, self._entries.module, with_frozen=self._shares_frozen)
 
     def _count_afresh(self, event: Event) -> None:
         if event.batch == 0:
             self.tally = Tally()
 
-    def _descend(self, batch: Any) -> torch.Tensor:
-        scores, weight = self._score(batch)
-        if not isinstance(loss := scores.get("loss"), torch.Tensor):
-            raise TypeError("training_step returned no loss; return a tensor, or a dict with one as 'loss'")
-        self._optimizer.zero_grad()
-        loss.backward()
-        for parameter, anchor in self._anchors:
-            pull = self._mu * (parameter.detach() - anchor)
-            parameter.grad = pull if parameter.grad is None else pull + parameter.grad
-        self._optimizer.step()
+    def _descend(self, batch: Any) -> Any:
+        scores, weight = self._descent.step(lambda: self._score(batch))
         self.tally.add(scores, weight)
-        return loss.detach()
+        return scores["loss"].detach()
+
+
+def _has_hidden_state(optimizer: torch.optim.Optimizer) -> bool:
+    hooks = (getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    return any(hooks) or any("initial_lr" in group for group in optimizer.param_groups)

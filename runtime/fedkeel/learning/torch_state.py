@@ -1,16 +1,23 @@
 """torch's tensors and optimizers as named numpy arrays, and back."""
 
 import copy
-from collections.abc import Mapping
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedkeel.tensors.dtypes import BFLOAT16, Array, Model, dtype_named
+from fedkeel.tensors.dtypes import BFLOAT16, DTYPE_NAMES, Array, Model, dtype_named
+
+Optimizers = Sequence[torch.optim.Optimizer]
 
 _NUMBER = "#number"
 """Ends the name of a slot that the optimizer holds as a Python number."""
+_LENGTH = "#length"
+_ITEM = "#item"
+"""A slot that is a list is kept as its length, and its items by their places."""
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
@@ -27,62 +34,138 @@ def to_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def read_slots(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> Model:
-    """The optimizer's state, named PARAMETER/SLOT."""
-    slots = {}
-    for owner, parameter in _parameters(optimizer, module).items():
-        for slot, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, torch.Tensor):
-                slots[f"{owner}/{slot}"] = to_numpy(value.to_dense() if value.is_sparse else value)
-            elif isinstance(value, int | float):
-                slots[f"{owner}/{slot}{_NUMBER}"] = np.array(value)
-            elif value is not None:
-                raise TypeError(f"the optimizer's {slot} is a {type(value).__name__}, which cannot be kept")
+def is_plain_tensor(value: object) -> bool:
+    """Whether it is dense, and of a type that can travel."""
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.layout == torch.strided and str(value.dtype).removeprefix("torch.") in DTYPE_NAMES
+
+
+def inner_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """The one that Opacus wraps, or else this one."""
+    return getattr(optimizer, "original_optimizer", optimizer)
+
+
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it works out the loss several times in a step, as LBFGS does."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def read_slots(optimizers: Optimizers, module: torch.nn.Module) -> Model:
+    """The optimizers' state, named PARAMETER/SLOT."""
+    slots: Model = {}
+    for optimizer, parameters in zip(optimizers, _parameters(optimizers, module), strict=True):
+        for owner, parameter in parameters.items():
+            for slot, value in optimizer.state.get(parameter, {}).items():
+                slots |= _as_arrays(f"{owner}/{slot}", value)
     return slots
 
 
-def load_slots(optimizer: torch.optim.Optimizer, module: torch.nn.Module, slots: Mapping[str, Array]) -> None:
-    places = {owner: place for place, owner in enumerate(_parameters(optimizer, module))}
-    state: dict[int, dict[str, Any]] = {}
-    for name, array in slots.items():
+def _as_arrays(name: str, value: object) -> Model:
+    if value is None:
+        return {}
+    if isinstance(value, torch.Tensor):
+        return {name: to_numpy(value.to_dense() if value.is_sparse else value)}
+    if isinstance(value, int | float):
+        return {f"{name}{_NUMBER}": np.array(value)}
+    if isinstance(value, list) and _ITEM not in name:
+        arrays = {f"{name}{_LENGTH}": np.array(len(value))}
+        for place, item in enumerate(value):
+            arrays |= _as_arrays(f"{name}{_ITEM}{place}", item)
+        return arrays
+    raise TypeError(
+        f"the optimizer's {name} is a {type(value).__name__}, which cannot be kept; use optimizerState: Reset"
+    )
+
+
+def load_slots(optimizers: Optimizers, module: torch.nn.Module, slots: Mapping[str, Array]) -> None:
+    saved = _by_owner(slots)
+    for optimizer, parameters in zip(optimizers, _parameters(optimizers, module), strict=True):
+        own = {owner: saved.pop(owner) for owner in parameters if owner in saved}
+        state = {place: own[owner] for place, owner in enumerate(parameters) if owner in own}
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+        # Loading casts every slot to its parameter's type, although some are kept wider.
+        for owner, values in own.items():
+            loaded = optimizer.state[parameters[owner]]
+            for slot, value in values.items():
+                if isinstance(value, torch.Tensor) and loaded[slot].dtype != value.dtype:
+                    loaded[slot] = value.to(loaded[slot].device)
+    if saved:
+        raise ValueError(
+            f"the optimizer's saved state is for {min(saved)!r}, which the optimizer does not hold"
+        )
+
+
+def _by_owner(slots: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    # A list has to be made before its items are put in.
+    for name in sorted(slots, key=lambda name: not name.endswith(_LENGTH)):
         owner, _, slot = name.rpartition("/")
+        values, array = found.setdefault(owner, {}), slots[name]
+        if slot.endswith(_LENGTH):
+            values[slot.removesuffix(_LENGTH)] = [None] * int(array)
+            continue
         value = array.item() if slot.endswith(_NUMBER) else to_torch(array.copy())
-        state.setdefault(places[owner], {})[slot.removesuffix(_NUMBER)] = value
-    optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-    # Loading casts every slot to its parameter's type, although some are kept wider.
-    parameters = list(_parameters(optimizer, module).values())
-    for place, saved in state.items():
-        loaded = optimizer.state[parameters[place]]
-        for slot, value in saved.items():
-            if isinstance(value, torch.Tensor) and loaded[slot].dtype != value.dtype:
-                loaded[slot] = value.to(loaded[slot].device)
+        slot, is_item, place = slot.removesuffix(_NUMBER).partition(_ITEM)
+        if is_item:
+            values[slot][int(place)] = value
+        else:
+            values[slot] = value
+    return found
+
+
+def renamed_slots(slots: Mapping[str, Array], names: Mapping[str, str]) -> Model:
+    """`names` gives the parameters' new names."""
+    parts = {name: name.rpartition("/") for name in slots}
+    return {f"{names.get(owner, owner)}/{slot}": slots[name] for name, (owner, _, slot) in parts.items()}
 
 
 def live_tensors(
-    optimizer: torch.optim.Optimizer, module: torch.nn.Module, *, with_frozen: bool
+    optimizers: Optimizers, module: torch.nn.Module, *, with_frozen: bool
 ) -> dict[str, torch.Tensor]:
     """All that a step may change, whether or not it is in the `state_dict`."""
-    held = dict(module.named_parameters()) | _parameters(optimizer, module)
+    held: dict[str, torch.Tensor] = dict(module.named_parameters())
+    for parameters in _parameters(optimizers, module):
+        held |= parameters
     trained = {name: tensor for name, tensor in held.items() if tensor.requires_grad or with_frozen}
     return trained | dict(module.named_buffers())
 
 
-def probe_slots(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> Model:
-    """The slots that the optimizer will have. It makes them in a first step, which is undone."""
-    parameters = [p for p in _parameters(optimizer, module).values() if p.requires_grad]
+def probe_slots(optimizers: Optimizers, module: torch.nn.Module) -> Model:
+    """The slots that the optimizers will have. They make them in a first step, which is undone."""
+    for optimizer, held in zip(optimizers, _parameters(optimizers, module), strict=True):
+        if needs_closure(optimizer):
+            raise TypeError(
+                f"the state of {type(optimizer).__name__} is a history of one site's steps, which cannot be "
+                "averaged; use optimizerState: ContinueLocal or Reset"
+            )
+        _step_and_undo(inner_optimizer(optimizer), [p for p in held.values() if p.requires_grad])
+    return copy.deepcopy(read_slots(optimizers, module))
+
+
+def _step_and_undo(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.Tensor]) -> None:
     before = [parameter.detach().clone() for parameter in parameters]
     for parameter in parameters:
-        parameter.grad = torch.zeros_like(parameter)
+        zeros = torch.zeros_like(parameter)
+        parameter.grad = zeros.to_sparse(1) if isinstance(optimizer, torch.optim.SparseAdam) else zeros
     try:
         optimizer.step()
-        return copy.deepcopy(read_slots(optimizer, module))
     finally:
         for parameter, values in zip(parameters, before, strict=True):
             parameter.grad = None
             parameter.data.copy_(values)
 
 
-def _parameters(optimizer: torch.optim.Optimizer, module: torch.nn.Module) -> dict[str, torch.Tensor]:
+def _parameters(optimizers: Optimizers, module: torch.nn.Module) -> list[dict[str, torch.Tensor]]:
+    """For each optimizer, its parameters by name. One that is not the module's is named by its place."""
     names = {id(parameter): name for name, parameter in module.named_parameters()}
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    return {names.get(id(parameter), f"#{place}"): parameter for place, parameter in enumerate(held)}
+    places = itertools.count()
+    return [
+        {names.get(id(p), f"#{place}"): p for p, place in zip(_held(optimizer), places, strict=False)}
+        for optimizer in optimizers
+    ]
+
+
+def _held(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

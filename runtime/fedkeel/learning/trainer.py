@@ -14,11 +14,12 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from fedkeel import randomness
+from fedkeel import notices, randomness
 from fedkeel.api import Task
 from fedkeel.learning.checkpoint import Checkpoint
 from fedkeel.learning.fingerprints import fingerprint
 from fedkeel.learning.steps import Input, Output, assign, select
+from fedkeel.scalars import as_number
 from fedkeel.tensors.dtypes import Model
 
 __all__ = ["Checkpoint", "Event", "Input", "Output", "Trainer"]
@@ -248,7 +249,12 @@ class Trainer:
             if place.type == "loss":
                 loss = float(value)
             elif place.type == "metric":
-                metrics[str(place.name)] = float(value)
+                if (number := as_number(value)) is None:
+                    notices.give(
+                        f"The step's metric {place.name!r} is left out where it is not a single number"
+                    )
+                else:
+                    metrics[str(place.name)] = number
             else:
                 assign(self.model if place.type == "modelParam" else self.state, place, value)
         self._emit("batchEnd", loss=loss, metrics=metrics)
