@@ -103,6 +103,24 @@ class Indiscreet(Counter):
         return Result(model=result.model, metrics={"oldest patient": 104, "youngest patient": np.nan})
 
 
+class Diverging(Counter):
+    """Its loss falls with every round, until at zurich it becomes NaN."""
+
+    def evaluate(self, model, task):
+        has_diverged = self.site.name == "zurich" and task.round > 1
+        return Result(metrics={"loss": np.nan if has_diverged else -task.round})
+
+
+class Tied(Counter):
+    def initial_model(self):
+        model = super().initial_model()
+        return {**model, "twin": model["w"]}
+
+    def train(self, model, task):
+        trained = super().train(model, task).model
+        return Result(model={**trained, "twin": trained["w"]})
+
+
 class Unscored(Stateful):
     evaluate = Learner.evaluate
 

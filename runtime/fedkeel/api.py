@@ -45,7 +45,10 @@ class Task:
     """Training in round r (from 1) makes model r. Evaluating model r (from 0) has round r."""
     learning_rate: float | None = None
     seed: int = 0
-    """A stable hash of the federation's seed, the round, the site and the kind of task; below 2**31."""
+    """A stable hash of the federation's seed, the round, the site and the kind of task; below 2**31.
+
+    The coordinator knows it, so never draw privacy noise from it.
+    """
     state: dict[str, Any] = field(default_factory=dict)
     """The `Result.state` of this site's last committed round; empty at first."""
     optimizer_state: dict[str, NDArray[Any]] | None = None
@@ -68,6 +71,7 @@ class Result:
     weight: float = 1.0
     """This site's share in the means, usually its number of examples."""
     metrics: Mapping[str, SupportsFloat] = field(default_factory=dict)
+    """Name -> number. Anything else is left out, with a note in the history."""
     state: Mapping[str, Any] | None = None
     """Arrays and JSON values that `train` keeps on the site for later tasks. None keeps the earlier state."""
     optimizer_state: Mapping[str, NDArray[Any]] | None = None

@@ -21,6 +21,7 @@ MAX_METRIC_NAME_CHARS = 128
 MAX_WEIGHT = 1e18
 
 MAX_MESSAGE_CHARS = 1000
+MAX_NOTICES = 10
 MAX_TRACEBACK_CHARS = 8000
 MAX_CONNECT_SECONDS = 20
 """For TCP, a proxy and TLS together. A path that always needs longer can never be used."""

@@ -16,6 +16,8 @@ class BadEntrypoint(Exception):
 
 def resolve(entrypoint: str, code: Path | None, field: str) -> Any:
     """Import `module:callable`, with `code` as the working folder and first on the import path."""
+    # A script that parses its arguments must not find those of our own process.
+    del sys.argv[1:]
     if code:
         os.chdir(code)
         if sys.path[:1] != [str(code)]:

@@ -20,10 +20,23 @@ def web(tmp_path):
     class Files(SimpleHTTPRequestHandler):
         outages = 1
 
+        def send_header(self, name, value):
+            if not (name == "Content-Length" and "unsized" in self.path):
+                super().send_header(name, value)
+
+        def copyfile(self, source, target):
+            is_cut = "cut" in self.path and Files.outages
+            Files.outages -= bool(is_cut)
+            target.write(source.read()[: -5 if is_cut else None])
+
         def do_GET(self):
             if "shaky" in self.path and Files.outages:
                 Files.outages -= 1
                 return self.send_error(503)
+            if "moved" in self.path:
+                self.send_response(302)
+                self.send_header("Location", self.path.replace("moved", "cut"))
+                return self.end_headers()
             return super().do_GET()
 
     handler = functools.partial(Files, directory=tmp_path)
@@ -33,7 +46,14 @@ def web(tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("url", ["{}/my start", "file://{}/my%20start", "http://{web}/my%20start?shaky"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "{}/my start",
+        "file://{}/my%20start",
+        *(f"http://{{web}}/my%20start?{fault}" for fault in ("shaky", "cut", "cut-unsized", "moved")),
+    ],
+)
 async def test_model_0_has_the_files_values_in_the_learners_types(stage, web, url):
     (stage.folder / "my start").write_bytes(save(START | {"w": START["w"].astype(np.float16)}))
     await stage.start(OWN, initialModel={"url": url.format(stage.folder, web=web)})
@@ -80,6 +100,19 @@ async def test_a_file_that_cannot_be_read_fails_the_run_before_any_site_joins(
     status = await stage.status_when(lambda status: status.phase == "Failed")
     assert (status.reason, message in status.message) == ("NoInitialModel", True), status.message
     assert "secret" not in status.message
+
+
+@pytest.mark.parametrize(
+    ("in_file", "in_learner"), [("", "_orig_mod."), ("module.", ""), ("", "module._module.")]
+)
+async def test_the_files_names_may_differ_by_a_wrappers_prefix(stage, in_file, in_learner):
+    def prefixed(prefix, model):
+        return {f"net.{prefix}{name}": tensor for name, tensor in model.items()}
+
+    (stage.folder / "start").write_bytes(save(prefixed(in_file, START)))
+    await stage.start(prefixed(in_learner, OWN), initialModel={"url": str(stage.folder / "start")})
+    await stage.a.order(Kind.TRAIN, 1)
+    assert_identical(stage.last_model(), prefixed(in_learner, START))
 
 
 async def test_a_token_in_the_url_is_not_stored_and_may_be_renewed(stage, web):

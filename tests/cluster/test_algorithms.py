@@ -71,6 +71,29 @@ def test_a_deadline_added_in_mid_run_lets_it_finish_without_an_absent_site(names
     wait_until(lambda: tasks(namespace) == {"a": None, "b": "evaluate"})
     namespace.federate(sites=sites, participation={"deadlineSeconds": 1})
     namespace.wait_for("Complete")
-    namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path)
+    fetched = namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path)
+    (degraded,) = [c for c in namespace.status()["conditions"] if c["type"] == "Degraded"]
+    assert (degraded["status"], degraded["reason"]) == ("True", "RoundsMissed")
+    for text in (degraded["message"], fetched.stderr):
+        assert "b gave no update in 2 of 2 rounds" in text
+        assert "the site was not connected" in text
     model, rounds = results(tmp_path)
     assert (model["steps"], [r["b"]["train"]["outcome"] for r in rounds[1:]]) == (2, ["late", "late"])
+
+
+def test_state_with_no_storage_gets_a_warning_and_storage_can_be_added_in_mid_run(namespace, tmp_path):
+    options = {"sites": "a", "config": {"holdAt": 2, "gate": "/tmp"}}
+    namespace.federate("learners:Noisy", **options)
+    wait_until(lambda: any("Add spec.learner.stateStorage" in text for _, text in namespace.events()))
+    wait_until(lambda: namespace.status()["round"] == 1)
+    namespace.federate("learners:Noisy", learner={"stateStorage": {}}, rounds=1, **options)
+    namespace.wait_for("Complete")
+    assert not namespace.status().get("warnings")
+    assert len(namespace.get("pvc")) == 2
+    namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path)
+    last = json.loads((tmp_path / "history.jsonl").read_text().splitlines()[-1])
+    assert last["sites"]["a"]["evaluate"]["outcome"] == "ok"
+    assert "it was given storage" in last["stateReset"]["a"]
+    resized = json.dumps({"spec": {"learner": {"stateStorage": {"size": "2Gi"}}}})
+    refusal = namespace.kubectl("patch", "federation/test", "--type=merge", "-p", resized, check=False)
+    assert "cannot change during a run" in refusal.stderr

@@ -91,6 +91,8 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
         ({"initialModel": {"url": "start.safetensors"}}, "spec.initialModel"),
         ({"participation": {"deadlineSeconds": 60, "sampleFraction": 0.5}}, None),
         ({"learner": {"localTensors": ["*.norm.*"]}}, "spec.learner.localTensors"),
+        ({"learner": {"stateStorage": {}}}, None),
+        ({"collaborators": [{"name": "a", "config": {"x": 1}, "stateGeneration": 2}]}, None),
         ({"rounds": 9, "learner": {"image": "other"}}, None),
         ({"collaborators": [{"name": "new"}, {"name": "a", "config": {"x": 1}}]}, None),
     ],
@@ -102,6 +104,13 @@ def test_only_frozen_fields_refuse_an_edit(namespace, edit, frozen_field):
         "patch", "federation/stored", "--type=merge", "-p", patch, DRY_RUN, check=False
     ).stderr
     assert f"{frozen_field}: Forbidden: cannot change during a run" in error if frozen_field else error == ""
+
+
+def test_state_storage_is_refused_where_adding_it_would_do_nothing(namespace):
+    options = {"name": "claims", "suspend": True, "compression": {"upload": {"codec": "STC"}}}
+    namespace.apply(manifest(**options))
+    refusal = namespace.apply(manifest(learner={"stateStorage": {}}, **options), DRY_RUN, check=False)
+    assert "the sites have claims already" in refusal.stderr
 
 
 def test_kubectl_explains_a_field():

@@ -73,10 +73,7 @@ def train(host, tmp_path):
         ),
         ("return Result(model={**model, 'n': np.array(0.5)})", "convert it to the model's int64"),
         ("return Result(model=model, weight=-1)", "the weight is -1.0"),
-        (
-            "return Result(model=model, metrics={'loss': [1, 2]})",
-            "metric 'loss' is [1, 2]; return a single number",
-        ),
+        ("return Result(model=model, weight='9')", "the weight is '9'; return a single number"),
         ("return Result(model=model, state={'a': [{1, 2}]})", "state['a'][0] is a set"),
         ("return Result(model=model, state=np.zeros(3))", "Result.state is a ndarray; return a dict"),
         ("raise NotImplementedError", "NotImplementedError"),
@@ -107,6 +104,18 @@ async def test_the_learner_works_in_its_codes_folder_even_if_that_is_importable_
 ):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert (await train("raise OSError(os.getcwd())")).message == f"OSError: {tmp_path}"
+
+
+async def test_a_metric_that_is_no_number_is_left_out_and_the_update_counts(train):
+    metrics = "{'auc': None, 'note': '0.5', 'per_class': np.ones(3), 'loss': np.array(2.0)}"
+    report = await train(f"return Result(model=model, metrics={metrics})")
+    assert (report.outcome, report.metrics) == (Outcome.OK, {"loss": 2})
+    assert report.message == "metrics left out for not being single numbers: auc, note, per_class"
+
+
+async def test_a_learner_sees_no_arguments(train):
+    report = await train("import sys\nreturn Result(model=model, metrics={'count': len(sys.argv)})")
+    assert report.metrics == {"count": 1}
 
 
 async def test_a_learner_need_not_evaluate(train):

@@ -97,3 +97,16 @@ def test_a_learner_that_only_imports_an_older_flower_is_left_alone(project):
     )
     project.write("mine:build", sites="a").run()
     assert project.model()["steps"] == 2
+
+
+def test_state_that_evaluate_keeps_is_not_dropped_in_silence(project):
+    (project.folder / "mine.py").write_text(
+        "from flower_clients import *\n"
+        "def client_fn(context: Context):\n"
+        "    class Keeping(Regression):\n"
+        "        def evaluate(self, parameters, config):\n"
+        "            context.state['seen'] = ConfigRecord({'round': config['server_round']})\n"
+        "            return super().evaluate(parameters, config)\n"
+        "    return Keeping()\n"
+    )
+    assert project.write("mine:client_fn", sites="a").run().count("context.state is dropped") == 1

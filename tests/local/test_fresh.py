@@ -51,3 +51,48 @@ def test_fresh_deletes_nothing_from_a_folder_that_only_looks_like_a_runs(project
         path.write_text("mine")
     assert f"{name} is not of a run" in project.write(sites="a").run(1, "--fresh")
     assert [path.read_text() for path in own] == ["mine"] * 2
+
+
+def files_of(project):
+    kept = (path for path in project.output.rglob("*") if path.is_file() and "failed-fresh" not in path.parts)
+    return {path: path.read_bytes() for path in kept}
+
+
+def test_fresh_loses_nothing_to_a_new_run_that_cannot_work(project):
+    project.write("learners:Noisy", sites="a").run()
+    before = files_of(project)
+    (project.folder / "link").symlink_to("out/last.safetensors")
+    refused = {
+        "initialModel.url=link": "spec.initialModel.url needs",
+        f"initialModel.url={(project.output / 'best.safetensors').as_uri()}": "spec.initialModel.url needs",
+        "collaborators.a.config={teachers: [out/sites/a/state/rounds]}": "config.teachers[0] needs",
+        "initialModel.url=absent": "the one before is back in out",
+        "learner={entrypoint: 'learners:Faulty', config: {fault: raise}}": "the one before is back in out",
+    }
+    for change, message in refused.items():
+        assert message in project.run(1, "--fresh", f"--set={change}")
+        assert files_of(project) == before
+    assert "KeyError" in (project.output / "logs/failed-fresh/site-a.log").read_text()
+    assert "Nothing was trained" in project.run()
+
+
+def test_the_old_run_outlasts_a_fresh_one_that_is_stopped_before_its_first_round(project):
+    project.write(sites="a", config={"step": 7}).run()
+    launcher = project.write(sites="a", config={"holdAt": 1}).start("--fresh")
+    project.wait_until_held("a")
+    launcher.terminate()
+    assert "stays in out/.replaced" in project.finish(launcher, 143)
+    project.run(1, "--fresh", "--set=learner.entrypoint=nowhere:Learner")
+    assert project.model()["w"][0] == 14
+
+    project.let_go()
+    assert "Nothing was trained" not in project.run(0, "--fresh")
+    assert project.model()["w"][0] == 2
+    assert not [*project.output.glob(".replaced"), *project.output.glob("logs/failed-fresh")]
+
+
+def test_a_launcher_that_was_killed_while_it_moved_the_old_run_leaves_it_whole(project):
+    project.write(sites="a").run()
+    (project.output / ".moving/store").mkdir(parents=True)
+    (project.output / "store/commits").rename(project.output / ".moving/store/commits")
+    assert "Nothing was trained" in project.run()

@@ -6,7 +6,7 @@ import signal
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from safetensors.torch import load_file as load_torch_file
 
 from fedkeel.collaborator.state import SiteState
@@ -127,3 +127,14 @@ def test_the_optimizer_state_of_local_tensors_stays_on_the_site_too(torch_projec
     stored = b"".join(file.read_bytes() for file in project.output.glob("store/*/*"))
     assert (b"0.weight/exp_avg" in stored, b"1.weight" in stored) == (True, False)
     assert SiteState(project.output / "sites/a/state").load("optimizer", 2)["1.weight/step"] == 16
+
+
+def test_an_alias_of_a_local_tensor_reaches_no_stored_file_although_the_initial_model_has_it(project):
+    start = {"w": np.ones(3, np.float32), "twin": np.ones(3, np.float32), "steps": np.array(5)}
+    save_file(start, project.folder / "start")
+    project.write(
+        "learners:Tied", learner={"localTensors": ["w"]}, sites=UNEVEN, initialModel={"url": "start"}
+    )
+    assert "'twin' is 'w'" in project.run()
+    assert_identical(project.model(), {"steps": np.array(7)})
+    assert load_file(project.output / "sites/b/state/last.safetensors")["twin"][0] == 6

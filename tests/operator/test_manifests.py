@@ -130,3 +130,14 @@ def test_each_pod_mounts_one_secret_of_its_own_and_no_token():
     ]
     assert len(set(secrets)) == len(secrets) == len(pods)
     assert [pod["automountServiceAccountToken"] for pod in pods] == [False] * 3
+
+
+def test_the_aggregator_is_told_whose_state_lasts_only_as_long_as_the_pod():
+    def without_storage(**options):
+        (container,) = build(**options)[None].job["spec"]["template"]["spec"]["containers"]
+        return next(v["value"] for v in container["env"] if v["name"] == "FEDKEEL_WITHOUT_STORAGE")
+
+    own = {"spec": {"volumes": [{"name": "fedkeel-state", "persistentVolumeClaim": {"claimName": "mine"}}]}}
+    sites = [{"name": "a", "replicas": 2}, {"name": "b", "podTemplate": own}, {"name": "c", "external": True}]
+    assert without_storage(sites=sites) == "a"
+    assert without_storage(sites=sites, learner={"stateStorage": {}}) == ""

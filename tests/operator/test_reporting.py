@@ -1,7 +1,8 @@
 from datetime import UTC, datetime, timedelta
 
+from fedkeel.status.absences import Absence
 from fedkeel.status.live import Collaborators, Metrics, RunStatus
-from fedkeel_operator.controller.reporting import Finding, ended_at, events_for, next_status
+from fedkeel_operator.controller.reporting import Finding, ended_at, events_for, missed_rounds, next_status
 from fedkeel_operator.manifests.status import JOB_FAILED, FederationStatus
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -73,3 +74,23 @@ def test_a_long_run_posts_few_events():
         before, status = status, next_status(status, 1, seen(round=round), None, NOW)
         reasons += [event.reason for event in events_for(before, status, 1000)]
     assert reasons == ["Progress"] * 9
+
+
+def test_a_run_in_which_a_site_missed_many_rounds_stays_degraded_and_has_one_event_for_it():
+    status, events = RUNNING, []
+    for phase, missed in (("Running", 3), ("Running", 4), ("Succeeded", 5)):
+        absences = [
+            Absence(site="b", details=f"gave no update in {missed} of 9 rounds: KeyError", is_serious=True),
+            Absence(site="c", details="gave no update in 1 of 99 rounds: late", is_serious=False),
+        ]
+        found = seen(phase, "Training" if phase == "Running" else "RoundsCompleted").model_copy(
+            update={"absences": absences}
+        )
+        before, status = status, next_status(status, 1, found, None, NOW)
+        events += events_for(before, status, 9, missed_rounds(found))
+    assert true_conditions(status) == ["Complete", "Degraded"]
+    assert (
+        status.conditions[-1].message
+        == "Site b has missed rounds: b gave no update in 5 of 9 rounds: KeyError"
+    )
+    assert [event.reason for event in events] == ["RoundsMissed", "Succeeded"]

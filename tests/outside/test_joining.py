@@ -143,3 +143,12 @@ def test_a_broken_learner_costs_no_model_and_one_that_cannot_be_saved_is_named(p
 
 def test_external_sites_need_an_address(project):
     assert "need spec.aggregator.externalAddress" in project.write(sites=[ZURICH]).run(1)
+
+
+def test_nan_from_an_external_site_counts_against_the_model(project, new_hospital):
+    launcher, invite = host(project, entrypoint="learners:Diverging", rounds=4)
+    hospital = new_hospital(entrypoint="learners:Diverging", metrics=["loss"])
+    hospital.join(invite)
+    assert "The best model stays that of round 1" in project.finish(launcher)
+    assert project.model("best")["steps"] == 1
+    assert sum(line.get("notFinite") == ["loss"] for line in hospital.sent()) == 3

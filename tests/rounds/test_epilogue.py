@@ -1,7 +1,7 @@
 import pytest
 
+from fedkeel.rounds.best import beats
 from fedkeel.rounds.machine import RoundMachine
-from fedkeel.rounds.scoring import beats
 from fedkeel.rounds.tasks import Kind, Outcome
 from fedkeel.spec.schema import BestRule
 from tests.builders import federation

@@ -267,7 +267,7 @@ def test_patience_lasts_while_the_sites_that_can_still_score_see_an_improvement(
     run = Run(rounds=99, learner=ONE_TRY, evaluation={"patience": 2}).start()
     run.step(loss=9)
     for loss in (8, 7, 6, 6, 6):
-        run.answer("b", Kind.EVALUATE, Outcome.EXCEPTION)
+        run.answer("b", Kind.EVALUATE, metrics={"loss": float("nan")})
         run.step(loss=loss)
     assert run.machine.ending.message == (
         "Stopped after 5 rounds (loss has stopped improving; sites have failed to score since round 0)"

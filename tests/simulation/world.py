@@ -33,6 +33,9 @@ class _Host:
         self.inboxes, self.outboxes = {site: SharedBuffer.create()}, {site: SharedBuffer.create()}
         self._executor = None
 
+    def is_building(self, site):
+        return False
+
     async def run(self, build, request, is_wanted, on_start):
         self._executor = self._executor or Executor(build, *self.inboxes.values(), *self.outboxes.values())
         on_start()

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.progress import Candidate, Progress
 from fedkeel.status.history import Best, HistoryLine
 from fedkeel.storage.commits import CommitLog, Superseded
 from fedkeel.storage.folder import Folder
@@ -157,3 +157,20 @@ def test_a_store_of_format_1_opens():
         (2, {"loss": 1}),
     ]
     assert (run.record.best_model.round, run.spec.learner.config, run.warnings) == (1, {"peak": 1}, [])
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_model_that_may_yet_become_the_best_is_kept(tmp_path, is_damaged):
+    log = CommitLog(Folder(tmp_path))
+    records = [commit(log, round, best=0 if round else None) for round in range(2)]
+    held = Candidate(round=1, value=0, sites={}, gaps=["b"])
+    for round in range(2, 5):
+        model = {"w": np.full(100, round, np.float32)}
+        log.append(Progress(line=HistoryLine(round=round), held=held), SPEC, Layout.of(model), model, 0)
+        log.prune()
+    if is_damaged:
+        (tmp_path / records[1].model.name).write_bytes(b"overwritten")
+    log = CommitLog(Folder(tmp_path))
+    assert log.open().record.progress.held == (None if is_damaged else held)
+    if not is_damaged:
+        assert commit(log, 5, best=1).best_model == records[1].model

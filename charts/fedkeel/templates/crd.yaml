@@ -178,7 +178,7 @@ spec:
                     default: 3
                   stateStorage:
                     description: A claim per site, so that its state outlives its pod. Automatic if the spec needs
-                      it.
+                      it. It may be added during a run, and is frozen from then on.
                     type: object
                     properties:
                       storageClassName:
@@ -240,8 +240,8 @@ spec:
                   fieldPath: .maxAttempts
                   reason: FieldValueForbidden
                   message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.stateStorage) == has(oldSelf.stateStorage) && (!has(self.stateStorage) || self.stateStorage
-                    == oldSelf.stateStorage)
+                - rule: '!has(oldSelf.stateStorage) || (has(self.stateStorage) == has(oldSelf.stateStorage) && (!has(self.stateStorage)
+                    || self.stateStorage == oldSelf.stateStorage))'
                   fieldPath: .stateStorage
                   reason: FieldValueForbidden
                   message: cannot change during a run; undo the edit, or create another Federation
@@ -292,6 +292,11 @@ spec:
                       minimum: 1
                       type: integer
                       description: 'Raising it revokes the site''s invite and keys. Default: 1.'
+                    stateGeneration:
+                      maximum: 2147483647
+                      minimum: 1
+                      type: integer
+                      description: 'Raising it resets the site''s state, as after a loss. Default: 1.'
                   required:
                   - name
                   x-kubernetes-validations:
@@ -706,8 +711,8 @@ spec:
                         - Maximize
                         - Minimize
                         type: string
-                        description: 'Default: Minimize for a name such as loss, error, cross_entropy or rmse, else
-                          Maximize.'
+                        description: 'Default: by the metric''s name. For one that is not known, the run says what
+                          it assumed.'
                     required:
                     - metric
                   everyRounds:
@@ -966,7 +971,7 @@ spec:
               rule: '!has(self.privacy) || !has(self.aggregation.buffers) || self.aggregation.buffers == ''Frozen'''
             - message: privacy adds no noise to optimizer state, so it cannot be shared; use Reset or ContinueLocal
               rule: '!has(self.privacy) || self.learner.optimizerState != ''ContinueGlobal'''
-            - message: crossSite sends models with no noise; remove it, or privacy
+            - message: crossSite sends models with no noise; remove crossSite
               rule: '!has(self.privacy) || !self.evaluation.crossSite'
             - message: under Central privacy one site must not decide whether another counts; remove deadlineSeconds
                 and closeAtFraction
@@ -978,6 +983,11 @@ spec:
             - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
               rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
                 has(c.replicas) ? c.replicas : 1).sum() <= 256)'
+            - message: the sites have claims already, which adding stateStorage would not change; resize those
+              rule: 'has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage) || !(self.evaluation.crossSite
+                || size(self.learner.localTensors) > 0 || self.learner.optimizerState == ''ContinueLocal'' || (has(self.privacy)
+                && self.privacy.mode == ''Local'') || (self.compression.upload.codec != ''Lossless'' && (has(self.compression.errorFeedback)
+                ? self.compression.errorFeedback : self.compression.upload.codec != ''EDEN'')))'
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
               fieldPath: .seed
               reason: FieldValueForbidden

@@ -13,6 +13,7 @@ from fedkeel_operator.manifests.jobs import (
     INPUTS_ANNOTATION,
     MANIFEST_ANNOTATION,
     Workload,
+    keeps_state_in_its_pod,
 )
 from fedkeel_operator.manifests.names import Object
 
@@ -140,6 +141,9 @@ class Children:
         """A Job cannot be edited or run again, so it is replaced for either."""
         found, wanted = job["metadata"].get("annotations", {}), workload.job["metadata"]["annotations"]
         if found.get(INPUTS_ANNOTATION) != wanted[INPUTS_ANNOTATION]:
+            return True
+        # `stateStorage` has been added. It is not among the inputs, or an upgrade would replace Jobs.
+        if keeps_state_in_its_pod(job) and not keeps_state_in_its_pod(workload.job):
             return True
         if has_ended(job) and found.get(GENERATION_ANNOTATION) != wanted[GENERATION_ANNOTATION]:
             return True

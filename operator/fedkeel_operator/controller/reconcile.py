@@ -157,7 +157,7 @@ class Reconciler:
         )
         url = claims.results_url(federation)
         storage = StorageStatus(url=url, claim_name=None if url else claims.results_claim_name(federation))
-        findings = [*filter(None, [trouble]), *diagnosed.values()]
+        findings = [*filter(None, [trouble]), *diagnosed.values(), *reporting.missed_rounds(seen)]
         if seen and seen.reason == WAITING_FOR_STORAGE:
             findings.append(Finding(seen.reason, seen.message))
         return after.model_copy(update={"images": images, "storage": storage}), findings

@@ -13,6 +13,7 @@ RESULTS_LOST = "ResultsLost"
 CLAIM_IN_USE = "ClaimInUse"
 CLAIM_UNBOUND = "ClaimUnbound"
 TASK_FAILED = "TaskFailed"
+ROUNDS_MISSED = "RoundsMissed"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
 MAX_FINDINGS = 5
 _PROGRESS_EVENTS = 10
@@ -68,8 +69,17 @@ def next_status(
     if seen and phase != "Succeeded":
         problems = (site for site in seen.collaborators.sites if site.problem)
         findings += [Finding(TASK_FAILED, f"{site.name} failed at {site.problem}") for site in problems]
+    findings += missed_rounds(seen)
     after = _with_conditions(before, generation, phase, cause, findings, now)
     return after.model_copy(update={name: getattr(seen, name) for name in _FROM_THE_AGGREGATOR if seen})
+
+
+def missed_rounds(seen: RunStatus | None) -> list[Finding]:
+    """The counts follow the colon, so that each site gets one Event."""
+    serious = [absence for absence in (seen.absences if seen else ()) if absence.is_serious]
+    return [
+        Finding(ROUNDS_MISSED, f"Site {absence.site} has missed rounds: {absence}") for absence in serious
+    ]
 
 
 def suspended(before: FederationStatus, generation: int, jobs_left: int, now: datetime) -> FederationStatus:
@@ -147,6 +157,8 @@ def _with_conditions(
 ) -> FederationStatus:
     cause = Finding(cause.reason, cause.message[:MAX_MESSAGE_CHARS])
     lines = "\n".join(map(_line, findings[:MAX_FINDINGS]))
+    if len(findings) > MAX_FINDINGS:
+        lines += f"\nand {len(findings) - MAX_FINDINGS} more"
     holds = {
         "Ready": cause.reason == TRAINING,
         "Complete": phase == "Succeeded",

@@ -1,12 +1,14 @@
 """The aggregator's and the collaborators' Jobs, each with the objects that it mounts."""
 
 import contextlib
+from collections.abc import Set
 from dataclasses import dataclass
 
 from fedkeel import logs
 from fedkeel.pki.authority import Authority
 from fedkeel.process import Exit
 from fedkeel.spec.members import Member, members
+from fedkeel.spec.pods import WITHOUT_STORAGE_VARIABLE
 from fedkeel.spec.schema import GROUP, Federation, LearnerSpec
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
@@ -43,14 +45,25 @@ def workloads(
     federation: Federation, authority: Authority, defaults: Defaults, origin: str
 ) -> list[Workload]:
     """`origin` is the NAME/UID of the Federation that began the run."""
-    return [
-        _aggregator(federation, authority, defaults, origin),
-        *(
-            _collaborator(federation, authority, defaults, origin, m)
-            for m in members(federation.spec).values()
-            if not m.entry.external
-        ),
-    ]
+    inside = [member for member in members(federation.spec).values() if not member.entry.external]
+    sites = [_collaborator(federation, authority, defaults, origin, member) for member in inside]
+    without_storage = {
+        member.entry.name
+        for member, site in zip(inside, sites, strict=True)
+        if keeps_state_in_its_pod(site.job)
+    }
+    return [_aggregator(federation, authority, defaults, origin, without_storage), *sites]
+
+
+def keeps_state_in_its_pod(job: Object) -> bool:
+    """A user's template may put any volume there, or be malformed, which is for the API server to say."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        template = job["spec"]["template"]
+        mounts = container_named(COLLABORATOR, template)["volumeMounts"]
+        used = [mount["name"] for mount in mounts if mount["mountPath"] == _STATE_PATH]
+        volumes = [volume for volume in template["spec"]["volumes"] if volume["name"] in used]
+        return any("emptyDir" in volume or "ephemeral" in volume for volume in volumes)
+    return False
 
 
 def mounts_secret(job: Object, name: str) -> bool:
@@ -61,7 +74,9 @@ def mounts_secret(job: Object, name: str) -> bool:
     return False
 
 
-def _aggregator(federation: Federation, authority: Authority, defaults: Defaults, origin: str) -> Workload:
+def _aggregator(
+    federation: Federation, authority: Authority, defaults: Defaults, origin: str, without_storage: Set[str]
+) -> Workload:
     images, url = defaults.images, claims.results_url(federation)
     meta, spec = federation.metadata, federation.spec
     # Only a custom rule runs the user's code in the aggregator, and so needs the user's image.
@@ -108,7 +123,12 @@ def _aggregator(federation: Federation, authority: Authority, defaults: Defaults
         source = {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}}
         mounts["fedkeel-store"] = claims.STORE_PATH, source
     scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(network.METRICS_PORT)}
-    overlays = [{"metadata": {"annotations": scrape}}, spec.aggregator.pod_template]
+    variable = {"name": WITHOUT_STORAGE_VARIABLE, "value": " ".join(sorted(without_storage))}
+    own = {
+        "metadata": {"annotations": scrape},
+        "spec": {"containers": [{"name": AGGREGATOR, "env": [variable]}]},
+    }
+    overlays = [own, spec.aggregator.pod_template]
     template = _template(federation, defaults, None, container, mounts, overlays)
     ours = container_named(AGGREGATOR, template)
     if spec.storage.secret_name and isinstance(sources := ours.get("envFrom", []), list):

@@ -65,8 +65,22 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool) ->
         ) from None
     for name in (LAST, BEST, HISTORY):
         click.echo(folder / name)
+    _warn_of_absences(folder / HISTORY)
     if wait and failure is not None:
         sys.exit(1)
+
+
+def _warn_of_absences(history: Path) -> None:
+    """They are taken from the history, because the Federation may be gone."""
+    from fedkeel.reports.runs import BadRun, read_history
+    from fedkeel.status.absences import Absences
+
+    try:
+        warnings = list(map(str, Absences(read_history(history)).worst()))
+    except BadRun as error:
+        warnings = [f"cannot tell whether a site missed rounds: {error}"]
+    for warning in warnings:
+        click.echo(f"Warning: {warning}", err=True)
 
 
 def _find_results(kubectl: Kubectl, name: str, federation: Object | None) -> tuple[Object, str | None]:

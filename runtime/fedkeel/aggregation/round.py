@@ -14,3 +14,5 @@ class Round:
     metrics: Mapping[str, Mapping[str, float]]
     expected_updates: float = 0
     """Under Central privacy, what the sum is divided by, however many updates came."""
+    min_updates: int = 1
+    """With fewer, the model stays as it was."""

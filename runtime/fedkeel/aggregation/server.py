@@ -83,6 +83,11 @@ class ServerStep:
     ) -> tuple[Bytes, dict[str, Any]]:
         if not round.weights and not self._privacy:
             raise Unusable("no update had a weight above 0")
+        if 0 < len(round.weights) < round.min_updates:
+            raise Unusable(
+                f"minResults is {round.min_updates}, and only {len(round.weights)} of the updates "
+                "had a weight above 0"
+            )
         parts, moved, slots = units(self._spec, layout), self._staging.memory(layout.nbytes), {}
         befores, afters = parts.views(model), parts.views(moved)
         combine, rule_state = self._combination(parts, befores, state.get("rule", {}), round)

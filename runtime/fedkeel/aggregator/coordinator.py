@@ -10,19 +10,20 @@ import statistics
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Set
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from fedkeel import logs
 from fedkeel.aggregation.custom import RuleFailed
+from fedkeel.aggregator import cautions
 from fedkeel.aggregator.downloads import Download
 from fedkeel.aggregator.keeper import ModelKeeper
 from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.aggregator.room import Room
 from fedkeel.aggregator.roster import Roster
-from fedkeel.aggregator.summary import lowered_generations, summarize
+from fedkeel.aggregator.summary import summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
 from fedkeel.privacy import entropy
 from fedkeel.rounds import budget
@@ -34,6 +35,7 @@ from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
+from fedkeel.status.absences import Absences
 from fedkeel.status.live import FROZEN_FIELD_CHANGED, RunStatus
 from fedkeel.storage.bucket import Unreachable
 from fedkeel.storage.commits import StoredRun
@@ -54,7 +56,9 @@ _CONFIGURE = Order(Kind.CONFIGURE, 0)
 
 
 class Coordinator:
-    def __init__(self, federation: Federation, keeper: ModelKeeper) -> None:
+    def __init__(
+        self, federation: Federation, keeper: ModelKeeper, entries_without_storage: Set[str]
+    ) -> None:
         self.id = uuid.uuid4().hex
         self.federation = federation
         self.members = members(federation.spec)
@@ -63,6 +67,10 @@ class Coordinator:
         self.roster = Roster()
         self.room = Room(self.touch)
         self._accounted_spec = federation.spec
+        self._unconfigured: set[str] = set()
+        self._state_in_pods = {
+            site for site, member in self.members.items() if member.entry.name in entries_without_storage
+        }
         self.machine = self._new_machine(None, "")
         self.metrics = RunMetrics(federation, self.roster.connected, self._epsilon)
         self.floors: dict[str, int] = {}
@@ -72,7 +80,6 @@ class Coordinator:
         """Set, and replaced by a new event, whenever the status may have changed."""
         self._ledger = Ledger()
         self._dated: set[str] = set()
-        self._unconfigured: set[str] = set()
         self._not_scoring: set[str] = set()
         self._step_id = self.machine.step_id
         self._warnings: list[str] = []
@@ -80,6 +87,7 @@ class Coordinator:
         self._resumed_round: int | None = None
         self._rule_traceback: dict[str, str] = {}
         self._offered_layout: Layout | None = None
+        self._local_in_offer: Collection[str] = ()
         self._deadline: asyncio.TimerHandle | None = None
         self._effects: asyncio.Queue[Effect] = asyncio.Queue()
         self._worker = ThreadPoolExecutor(1, "keeper")
@@ -106,6 +114,8 @@ class Coordinator:
         self.machine = self._new_machine(run.record.progress, self.download.model_id)
         self.metrics.show(run.record)
         self._round_seconds.extend(line.seconds for line in run.history[1:])
+        self._ledger.absences = Absences(run.history)
+        self._ledger.with_state.update(run.record.progress.state_rounds)
         logs.context["round"] = run.record.progress.round
         self._warnings, self._resumed_round = run.warnings, run.record.progress.round
         for warning in run.warnings:
@@ -158,6 +168,11 @@ class Coordinator:
             self._unconfigured.discard(site)
         self.touch()
 
+    def note_beat(self, site: str, *, is_building: bool) -> None:
+        if is_building != (site in self._ledger.building):
+            self._ledger.building ^= {site}
+            self.touch()
+
     def note_departure(self, site: str) -> None:
         """The steps after the last round may pass over a site that is not connected."""
         if site not in self.roster.present:
@@ -188,6 +203,7 @@ class Coordinator:
             return verdict
         if upload and (order.kind is not Kind.TRAIN or report.weight > 0):
             self._offered_layout = upload[0]
+            self._local_in_offer = report.local_tensors
             self.keeper.take(site, order, *upload)
         if report.is_lasting and order.kind is Kind.EVALUATE:
             self._not_scoring.add(site)
@@ -201,7 +217,7 @@ class Coordinator:
 
     def fail_on_storage(self, error: Exception) -> None:
         self.machine.ending = Ending(
-            False, "StorageFailed", f"The aggregator cannot use its storage: {error}"
+            False, "StorageFailed", printable(f"The aggregator cannot use its storage: {error}")
         )
         self._announce()
 
@@ -212,7 +228,7 @@ class Coordinator:
             list(self.members),
             self.roster.connected(),
             self._ledger,
-            [*self._warnings, *lowered_generations(self.members, self.floors)],
+            self._all_warnings(),
             self.room.lack,
         )
         return status.model_copy(
@@ -228,6 +244,18 @@ class Coordinator:
     def touch(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
+
+    def _all_warnings(self) -> list[str]:
+        spec, progress = self.federation.spec, self.machine.progress
+        return [
+            *map(printable, self._warnings),
+            *cautions.about_credentials(self.members, self.floors),
+            *cautions.about_frozen_buffers(spec, self.keeper.layout),
+            *cautions.about_the_best_model(spec, progress, has_ended=self.machine.ending is not None),
+            *cautions.about_the_spec(spec),
+            *cautions.about_state_generations(self.members, progress),
+            *cautions.about_state_in_pods(self._ledger.with_state, self._state_in_pods),
+        ]
 
     def _epsilon(self) -> float | None:
         machine = self.machine
@@ -278,6 +306,8 @@ class Coordinator:
             model_id,
             self.roster.present,
             entropy.poisson_sample,
+            self._unconfigured,
+            self._state_in_pods,
         )
 
     def _start_clock(self, least_seconds: float = 0) -> None:
@@ -304,7 +334,7 @@ class Coordinator:
             case Adopt(site):
                 if (layout := self._offered_layout) is None:
                     raise RuntimeError("no initial model was uploaded")
-                await self._call(lambda: keeper.adopt(site, layout))
+                await self._call(lambda: keeper.adopt(site, layout, self._local_in_offer))
                 await self._carry_out(self.machine.model_ready(time.monotonic()))
             case Combine(updates):
                 self.download = None
@@ -331,6 +361,8 @@ class Coordinator:
                         self.metrics.count_round(progress.line)
                         self._round_seconds.append(progress.line.seconds)
                 self.metrics.show(record)
+                if progress.last_scored:
+                    self._ledger.absences.add(progress.last_scored)
                 self.machine.committed(record.model.content_id)
                 self._enqueue(self.machine.advance())
                 if not progress.scored:

@@ -5,7 +5,7 @@ The methods block, and are called one at a time. Only `is_sound` and `take` may 
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -135,13 +135,15 @@ class ModelKeeper:
         tensors = stored_tensors(parts, region)
         self.db.cache({trained_key(t.info.name, order.round).from_site(site): t for t in tensors})
 
-    def adopt(self, site: str, layout: Layout) -> None:
-        """Make model 0 of a site's upload."""
+    def adopt(self, site: str, layout: Layout, local_tensors: Collection[str]) -> None:
+        """Make model 0 of a site's upload. The site keeps these `local_tensors` of `initialModel`."""
         keys = {info.name: trained_key(info.name, 0).from_site(site) for info in layout}
         model: Mapping[str, Array] = OnDemand({name: self.db[key] for name, key in keys.items()})
         self.db.discard(keys.values())
         offered, self._offered = self._offered, None
         if offered is not None:
+            for name in local_tensors:
+                offered.pop(name, None)
             model = fitted(offered | {name: model[name] for name in keys if is_optimizer_state(name)}, layout)
         self._install(layout, 0, self._gathered(layout, model))
 
@@ -213,7 +215,7 @@ class ModelKeeper:
         if owner not in (GLOBAL_BEST, GLOBAL_LAST):
             model = OnDemand({name: self.db[key] for name, key in keys.items()})
         else:
-            model = self._model() if round == self._round else self._log.read_best_model(layout)
+            model = self._model() if round == self._round else self._log.read_best_model(round, layout)
         buffer = self._gathered(layout, model)
         self.db.discard(keys.values())
         crc32 = model_crc32(layout, layout.views(buffer))

@@ -1,9 +1,11 @@
-"""What each site last reported, for status."""
+"""What the sites have reported, for status."""
 
 import logging
 from collections import Counter
 
+from fedkeel.limits import MAX_NOTICES
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.status.absences import Absences
 
 log = logging.getLogger(__name__)
 
@@ -13,12 +15,19 @@ _RESTARTS_IN_A_LOOP = 2
 class Ledger:
     def __init__(self) -> None:
         self.latest: dict[str, Report] = {}
+        self.absences = Absences()
+        self.building: set[str] = set()
+        """The sites whose last word was that their learner is being built."""
+        self.with_state: set[str] = set()
+        self._notices: dict[str, str] = {}
+        """By text, the first site that sent it. The others mostly run the same code."""
         self._problems: dict[tuple[str, Kind], Report] = {}
         self._left_at: dict[str, Order] = {}
         self._restarts: Counter[tuple[str, Kind]] = Counter()
 
     def left(self, site: str, open_orders: tuple[Order, ...]) -> None:
         self._left_at.pop(site, None)
+        self.building.discard(site)
         if open_orders:
             self._left_at[site] = open_orders[0]
 
@@ -33,6 +42,12 @@ class Ledger:
     def enter(self, site: str, report: Report) -> None:
         order = report.order
         self.latest[site] = report
+        self.building.discard(site)
+        if report.saved_state:
+            self.with_state.add(site)
+        for text in report.notices:
+            if len(self._notices) < MAX_NOTICES:
+                self._notices.setdefault(text, site)
         if report.outcome.failed:
             text = f"{site} failed at {order} (attempt {order.attempt}): {report.message}"
             log.warning("%s", text, extra={"site": site, "round": order.round})
@@ -42,6 +57,9 @@ class Ledger:
             for kind in (order.kind, Kind.CONFIGURE):
                 self._problems.pop((site, kind), None)
                 self._restarts.pop((site, kind), None)
+
+    def notices(self) -> list[str]:
+        return [f"{site}: {text}" for text, site in self._notices.items()]
 
     def lacks_room(self, site: str, order: Order) -> bool:
         return bool((report := self.latest.get(site)) and report.lacks_room and report.order == order)

@@ -41,6 +41,8 @@ class Settings:
     code: Path | None = None
     authority: Authority | None = None
     """Needed if the spec has the aggregator issue certificates."""
+    entries_without_storage: frozenset[str] = frozenset()
+    """The collaborators whose state lasts only as long as their pods."""
     linger_seconds: float = 0
     staging_bytes: int = 128 * 2**20
 
@@ -66,7 +68,7 @@ async def serve(
         keeper = ModelKeeper(
             federation.spec, settings.store, settings.scratch, settings.export, settings.code, staging
         )
-        coordinator = Coordinator(federation, keeper)
+        coordinator = Coordinator(federation, keeper, settings.entries_without_storage)
         stack.push_async_callback(coordinator.close)
         metrics_port = None
         if settings.metrics_listen:

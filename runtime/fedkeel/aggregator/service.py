@@ -41,8 +41,9 @@ class SiteService:
             },
         )
 
-    async def _beat(self, _: pb.BeatRequest, context: Context) -> pb.BeatReply:
-        await authorize(context, self._coordinator)
+    async def _beat(self, request: pb.BeatRequest, context: Context) -> pb.BeatReply:
+        site, _ = await authorize(context, self._coordinator)
+        self._coordinator.note_beat(site, is_building=request.is_building)
         return pb.BeatReply()
 
     async def _download(self, request: pb.DownloadRequest, context: Context) -> None:

@@ -1,14 +1,12 @@
 """Says how a run stands: whom it waits for, and why."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 
 from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.room import ADVICE
 from fedkeel.rounds import budget
 from fedkeel.rounds.machine import RoundMachine
-from fedkeel.rounds.progress import Progress
-from fedkeel.spec.members import Member
-from fedkeel.spec.schema import Federation, FederationSpec
+from fedkeel.spec.schema import Federation
 from fedkeel.status.live import (
     MAX_LISTED_SITES,
     TRAINING,
@@ -20,8 +18,7 @@ from fedkeel.status.live import (
     RunStatus,
     SiteStatus,
 )
-
-_NAMES_IN_A_MESSAGE = 3
+from fedkeel.text import some
 
 
 def summarize(
@@ -49,8 +46,9 @@ def summarize(
             if site in connected and ledger.lacks_room(site, tasks[site])
         )
         lack = lack_of_room or next(stuck, None)
+        building = sorted(ledger.building & connected)
         reason, message = _describe_wait(
-            machine, budget.last_round(federation.spec, progress), list(tasks), connected, lack
+            machine, budget.last_round(federation.spec, progress), list(tasks), connected, building, lack
         )
         if not progress and not tasks and federation.spec.initial_model:
             message = "Initial model: reading spec.initialModel.url"
@@ -82,21 +80,18 @@ def summarize(
             ],
         ),
         tracebacks={s: problems[s].traceback for s in listed if s in problems and problems[s].traceback},
-        warnings=[*warnings, *_doubts(federation.spec), *_missing_metric(federation, progress)],
+        warnings=[*warnings, *ledger.notices()],
+        absences=ledger.absences.worst(),
     )
 
 
-def lowered_generations(members: Mapping[str, Member], floors: Mapping[str, int]) -> Iterator[str]:
-    if sites := [
-        s for s, floor in floors.items() if s in members and 0 < members[s].entry.generation < floor
-    ]:
-        least = max(floors[site] for site in sites)
-        advice = f"set credentialGeneration to {least} or more"
-        yield f"{_some(sites)} cannot join: a revocation is never undone, so {advice}"
-
-
 def _describe_wait(
-    machine: RoundMachine, rounds: int, busy: Sequence[str], connected: Set[str], lack: str | None
+    machine: RoundMachine,
+    rounds: int,
+    busy: Sequence[str],
+    connected: Set[str],
+    building: Sequence[str],
+    lack: str | None,
 ) -> tuple[str, str]:
     if (progress := machine.progress) is None:
         step = "Initial model"
@@ -107,35 +102,13 @@ def _describe_wait(
     if lack:
         return WAITING_FOR_STORAGE, f"{step}: waiting for {lack}"
     if absent := [site for site in busy if site not in connected]:
-        return WAITING_FOR_SITES, f"{step}: waiting for {_some(absent)} to connect"
-    return TRAINING, f"{step}: waiting for results from {_some(busy)}" if busy else f"{step}: saving"
-
-
-def _doubts(spec: FederationSpec) -> Iterator[str]:
-    method, codec = spec.aggregation.method, spec.compression.upload.codec
-    if method in ("Median", "TrimmedMean") and codec in ("STC", "SKC", "SCR"):
-        yield (
-            f"{method} drops a change that few sites send, and {codec} sends few, so the model may barely "
-            "move; upload with KC, EDEN or Float16 instead"
+        return WAITING_FOR_SITES, f"{step}: waiting for {some(absent)} to connect"
+    if not busy:
+        return TRAINING, f"{step}: saving"
+    # A learner that is being built also holds up the sites that share its process.
+    if building:
+        return (
+            TRAINING,
+            f"{step}: waiting for results, and the learner of {some(building)} is still being built",
         )
-    if spec.initial_model and spec.learner.local_tensors:
-        yield "Local tensors start from each site's initial_model(), not from spec.initialModel"
-
-
-def _missing_metric(federation: Federation, progress: Progress | None) -> list[str]:
-    if not progress or progress.best or not (line := progress.newest_scores):
-        return []
-    rule = federation.spec.evaluation.best
-    if not rule and not line.evaluate:
-        return []
-    wanted = f"{rule.metric!r}" if rule else "'accuracy' or 'loss'"
-    reported = _some([repr(name) for name in line.evaluate]) or "nothing"
-    return [
-        f"No best model is chosen, so the last one stands in: evaluate reports {reported}, "
-        f"and spec.evaluation.best.metric is {wanted}"
-    ]
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_IN_A_MESSAGE
-    return ", ".join(names[:_NAMES_IN_A_MESSAGE]) + (f" and {rest} more" if rest > 0 else "")
+    return TRAINING, f"{step}: waiting for results from {some(busy)}"

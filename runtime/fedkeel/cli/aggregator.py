@@ -1,3 +1,4 @@
+import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -56,6 +57,7 @@ def aggregator(
     from fedkeel.cli.serving import serve_and_exit
     from fedkeel.pki.authority import Authority
     from fedkeel.pki.credentials import CredentialsFolder
+    from fedkeel.spec.pods import WITHOUT_STORAGE_VARIABLE
 
     federation = load_or_exit(file, exit_code=Exit.FATAL)
     logs.context["federation"] = federation.metadata.name
@@ -66,6 +68,7 @@ def aggregator(
         metrics_listen=metrics_listen,
         export=export,
         code=code,
+        entries_without_storage=frozenset(os.environ.get(WITHOUT_STORAGE_VARIABLE, "").split()),
         linger_seconds=linger_seconds,
     )
 

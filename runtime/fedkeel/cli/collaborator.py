@@ -19,6 +19,9 @@ from fedkeel.cli.inputs import ABSOLUTE_PATH
 @click.option("--code", type=ABSOLUTE_PATH, help="A folder to import from and to work in.")
 @click.option("--state-dir", type=ABSOLUTE_PATH, required=True, multiple=True)
 @click.option("--cache-dir", type=ABSOLUTE_PATH, required=True, multiple=True)
+@click.option(
+    "--build-seconds", type=float, help="How long the other sites wait for one's learner to be built."
+)
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def collaborator(
     site: tuple[str, ...],
@@ -28,6 +31,7 @@ def collaborator(
     code: Path | None,
     state_dir: tuple[Path, ...],
     cache_dir: tuple[Path, ...],
+    build_seconds: float | None,
     exit_with_stdin: bool,
 ) -> None:
     """Work as one site, or as several. The operator and `fedkeel run` start this."""
@@ -40,14 +44,16 @@ def collaborator(
 
     from fedkeel.cli.serving import serve_and_exit
     from fedkeel.collaborator.exchange import LearnerSource
+    from fedkeel.collaborator.host import LearnerHost
     from fedkeel.collaborator.loop import collaborate
 
     sources = [
         LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)
         for name, state, cache in zip(site, state_dir, cache_dir, strict=True)
     ]
+    host = LearnerHost(site, build_seconds=build_seconds, ends_orphans=True)
     serve_and_exit(
-        lambda keys: collaborate(aggregator, list(zip(keys, sources, strict=True))),
+        lambda keys: collaborate(aggregator, list(zip(keys, sources, strict=True)), host),
         credentials,
         exit_with_stdin,
     )

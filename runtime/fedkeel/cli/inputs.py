@@ -42,10 +42,14 @@ def load_or_exit(
     from fedkeel.spec.loader import ManifestError, load_federation
 
     try:
-        return load_federation(file, overrides, lambda text: click.echo(f"Warning: {text}", err=True))
+        return load_federation(file, overrides, warn)
     except ManifestError as error:
         click.echo(error, err=True)
         sys.exit(exit_code)
+
+
+def warn(text: str) -> None:
+    click.echo(f"Warning: {text}", err=True)
 
 
 def refuse(reason: object) -> NoReturn:

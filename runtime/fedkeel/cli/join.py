@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from fedkeel.cli.inputs import ABSOLUTE_PATH, refuse
+from fedkeel.cli.inputs import ABSOLUTE_PATH, refuse, warn
 
 
 @click.command()
@@ -60,7 +60,7 @@ def join(
     from fedkeel.transport.proxies import Proxy
 
     try:
-        file, found = load_site_file(site_file), read_invite(invite) if invite else None
+        file, found = load_site_file(site_file, warn), read_invite(invite) if invite else None
         if found and image:
             click.echo(manifest(file, found, image), nl=False)
             return

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.inputs import refuse, require_packages
+from fedkeel.cli.inputs import refuse, require_packages, warn
 
 if TYPE_CHECKING:
     from fedkeel.reports.runs import Run
@@ -47,7 +47,7 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
     from fedkeel.reports.tensorboard import NoPlace
 
     try:
-        runs = load_runs(folders, lambda text: click.echo(f"Warning: {text}", err=True))
+        runs = load_runs(folders, warn)
         if tensorboard:
             for run in runs:
                 _write_events(run)

@@ -30,7 +30,9 @@ def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> t
     help="Where the run and its results are kept.  [default: runs/NAME, and what --set changes]",
 )
 @set_option
-@click.option("--fresh", is_flag=True, help="Delete the run that is in DIR, and start again.")
+@click.option(
+    "--fresh", is_flag=True, help="Start again, and delete the run that is in DIR once a round is complete."
+)
 @click.option("--tensorboard", is_flag=True, help="Write TensorBoard events to DIR/tensorboard.")
 @click.option(
     "--metrics-port",

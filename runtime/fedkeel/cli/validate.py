@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.inputs import load_or_exit, set_option
+from fedkeel.cli.inputs import load_or_exit, set_option, warn
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override
@@ -21,9 +21,14 @@ def validate(file: Path, overrides: "list[Override]") -> None:
     Example:
       fedkeel validate federation.yaml
     """
+    from fedkeel.spec.goals import assumed_goal
+
     federation = load_or_exit(file, overrides)
     name, spec = federation.metadata.name, federation.spec
-    click.echo(f"{file}: Federation {name} is valid (sites: {spec.site_count}, rounds: {spec.rounds})")
+    if assumption := assumed_goal(spec.evaluation.best):
+        warn(assumption)
+    size = f"sites: {spec.site_count}, rounds: {spec.rounds}"
+    click.echo(f"{click.format_filename(file)}: Federation {name} is valid ({size})")
     if spec.privacy:
         from fedkeel.rounds.budget import forecast
 

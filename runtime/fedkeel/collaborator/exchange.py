@@ -9,10 +9,11 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import quote, unquote_to_bytes
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.rounds.tasks import Order, Report
@@ -27,6 +28,13 @@ BUILT = b"built\n"
 RESUMABLE = b"resumable\n"
 """Comes before Done, from a task that can save its place."""
 
+_AnyPath = Annotated[
+    Path,
+    PlainValidator(lambda text: Path(os.fsdecode(unquote_to_bytes(text)))),
+    PlainSerializer(lambda path: quote(os.fsencode(path))),
+]
+"""JSON is UTF-8, and a folder's name need not be."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerSource:
@@ -34,9 +42,9 @@ class LearnerSource:
 
     site: str
     entrypoint: str
-    code: Path | None
-    state_dir: Path
-    cache_dir: Path
+    code: _AnyPath | None
+    state_dir: _AnyPath
+    cache_dir: _AnyPath
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,19 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedkeel import allocator
+from fedkeel import allocator, notices
 from fedkeel.api import Learner, Result, Task, _NoEvaluation
 from fedkeel.codec.tensor_codec import Envelope, TensorCodec
 from fedkeel.collaborator import results
 from fedkeel.collaborator.building import build_learner
 from fedkeel.collaborator.checkpoints import Checkpoints
 from fedkeel.collaborator.exchange import Build, Done, Run, SharedBuffer
+from fedkeel.collaborator.noise import warn_of_known_noise
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.parts import Parts
 from fedkeel.collaborator.releases import Releases, Withheld
 from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.state import DiskFull, SiteState, StateLost
-from fedkeel.rounds.scoring import beats
+from fedkeel.rounds.best import beats
 from fedkeel.rounds.screening import screen
 from fedkeel.rounds.tasks import WITHHELD, Kind, Order, Outcome, Report, task_seed
 from fedkeel.status.history import GLOBAL_BEST
@@ -50,11 +51,13 @@ class Executor:
         privacy = self._settings.privacy
         self._releases = Releases(privacy, build.source.state_dir) if privacy else None
         self._has_trained = False
+        self._notices: list[str] = []
         self._ready: tuple[Learner, Parts] | None = None
         # Built before the first task starts, where no abort can reach. That task reports a failure.
         self._failure: BaseException | None = None
         try:
-            self._built()
+            with notices.collected_in(self._notices):
+                self._built()
         except (Exception, SystemExit) as error:
             self._failure = error
 
@@ -64,7 +67,12 @@ class Executor:
             # Every task frees the model that it was given and the one that it made, and the next needs both.
             allocator.keep_freed(2 * self._layout.nbytes)
         layout = self._layout if request.layout or request.has_same_layout else None
-        return _guarded(request.order, lambda: self._run(request.order, layout, signals))
+        with notices.collected_in(self._notices):
+            done = _guarded(request.order, lambda: self._run(request.order, layout, signals))
+        if not self._notices:
+            return done
+        # Every report has them all, because an aggregator that restarts has forgotten them.
+        return replace(done, report=screen(replace(done.report, notices=tuple(self._notices))))
 
     def close(self) -> None:
         if self._ready:
@@ -86,6 +94,11 @@ class Executor:
         if order.kind is Kind.TRAIN and self._settings.local_tensors:
             # The run goes on, so a whole model from an earlier end must not pass for this one's.
             Folder(self._build.source.state_dir).delete(LAST)
+        if self._releases and order.state_round and not self._releases.rounds():
+            notices.give(
+                "The site's own count of the privacy that it has spent is lost with its state. Before the "
+                "state is reset, lower maxEpsilon in site.yaml, if it has one, by what has been spent"
+            )
         if self._releases and order.kind.uploads:
             self._require_private(self._releases, order)
         match order.kind:
@@ -127,7 +140,8 @@ class Executor:
                 raise
             print(f"initial_model() gave {describe_exception(error)}; spec.initialModel is taken unchecked")
             model = offered
-        return self._upload(order, *parts.first_upload(model))
+        done = self._upload(order, *parts.first_upload(model))
+        return replace(done, report=replace(done.report, local_tensors=tuple(parts.local_among(offered))))
 
     def _upload(self, order: Order, model: Model, layout: Layout) -> Done:
         results.write_model(model, layout, self._outbox.view(layout.nbytes))
@@ -156,6 +170,7 @@ class Executor:
         if not report.has_tensors:
             return Done(report)
         checkpoints.discard()
+        warn_of_known_noise(learner, known_seeds=(order.seed, self._build.seed))
         slots = results.optimizer_state(result, mode)
         shared, local = parts.split(to_model(result.model, "Result.model"), slots, received)
         if self._releases:

@@ -1,88 +1,29 @@
 """Runs learners in a child process, and starts another when that one dies or will not stop."""
 
 import asyncio
-import contextlib
 import logging
-import os
-import socket
-import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from fedkeel.collaborator.exchange import (
-    ABORT_GRACE_SECONDS,
-    DONE,
-    REQUEST,
-    RESUMABLE,
-    Abort,
-    Build,
-    Done,
-    Request,
-    Run,
-    SharedBuffer,
-    Start,
-)
+from fedkeel.collaborator import orphans
+from fedkeel.collaborator.child import Child
+from fedkeel.collaborator.exchange import ABORT_GRACE_SECONDS, Abort, Build, Done, Run, SharedBuffer, Start
 from fedkeel.process import describe_exit
 from fedkeel.rounds.tasks import Kind, Outcome, Report
-from fedkeel.tensors.layout import Rows
 
 log = logging.getLogger(__name__)
 
-_MAX_LINE_BYTES = 2**28
 _CHECKPOINT_GRACE_SECONDS = 3600
 """Whatever sent SIGTERM has its own, shorter, limit."""
-_IN_A_POD = {"OMP_WAIT_POLICY": "PASSIVE"}
-"""A pod sees all of its node's cores but shares them, and idle threads that spin starve the working ones."""
 
 
-@dataclass
-class _Child:
-    process: asyncio.subprocess.Process
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-    builds: dict[str, Build] = field(default_factory=dict)
-    layouts: dict[str, Rows] = field(default_factory=dict)
-    """By site, the last that was sent."""
-    exit_watch: asyncio.Task[int] = field(init=False)
-    build_seconds: float = 0
-    building: asyncio.Task[None] | None = None
-    is_resumable: bool = False
-    """Whether the running task can save its place."""
+@dataclass(eq=False)
+class _Seat:
+    """A place for one process, at which its sites take turns."""
 
-    def __post_init__(self) -> None:
-        # The process's own children may hold the socket open after it has ended.
-        self.exit_watch = asyncio.create_task(self.process.wait())
-        self.exit_watch.add_done_callback(lambda _: self.writer.transport.abort())
-
-    def start_task(self, request: Run) -> None:
-        if request.layout and request.layout is self.layouts.get(request.site):
-            request = Run(request.site, request.order, None, has_same_layout=True)
-        elif request.layout:
-            self.layouts[request.site] = request.layout
-        self.send(request)
-
-    def send(self, request: Request) -> None:
-        self.writer.write(REQUEST.dump_json(request, by_alias=True) + b"\n")
-
-    async def build(self, start: Start) -> None:
-        started_at = time.monotonic()
-        self.send(start)
-        await self._line()
-        self.build_seconds += time.monotonic() - started_at
-
-    async def reply(self) -> Done | None:
-        self.is_resumable = False
-        while (line := await self._line()) == RESUMABLE:
-            self.is_resumable = True
-        return DONE.validate_json(line) if line else None
-
-    async def _line(self) -> bytes | None:
-        """None if the process ended."""
-        with contextlib.suppress(ConnectionError):
-            if (line := await self.reader.readline()).endswith(b"\n"):
-                return line
-        return None
+    child: Child | None = None
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 def abort_grace(seconds_left: float, build_seconds: float) -> float:
@@ -92,14 +33,29 @@ def abort_grace(seconds_left: float, build_seconds: float) -> float:
 
 
 class LearnerHost:
-    """Its sites take turns, a task at a time."""
+    """Its sites share one process, and take turns in it, a task at a time.
 
-    def __init__(self, sites: Iterable[str]) -> None:
+    A learner that takes longer than `build_seconds` to build keeps that process for itself, and the other
+    sites move to a new one. A host that `ends_orphans` has to be all that starts children in its process.
+    """
+
+    def __init__(
+        self, sites: Iterable[str], *, build_seconds: float | None = None, ends_orphans: bool = False
+    ) -> None:
         self.inboxes = {site: SharedBuffer.create() for site in sites}
         self.outboxes = {site: SharedBuffer.create() for site in self.inboxes}
-        self._turn = asyncio.Lock()
-        self._child: _Child | None = None
+        self._seats = dict.fromkeys(self.inboxes, _Seat())
+        self._build_seconds = build_seconds
         self._task_seconds: dict[tuple[str, Kind], float] = {}
+        self._ends_orphans = ends_orphans
+        self._spared = orphans.adopt() if ends_orphans else set()
+        """The children that are no orphans."""
+        self._census = asyncio.Lock()
+        """Keeps a process that is just starting from being taken for an orphan."""
+
+    def is_building(self, site: str) -> bool:
+        child = self._seats[site].child
+        return bool(child and child.building and child.building.site == site)
 
     async def run(
         self,
@@ -109,50 +65,81 @@ class LearnerHost:
         on_start: Callable[[], None] = lambda: None,
     ) -> Done:
         """Cancelling this aborts the task. If its result `is_wanted` still, it may save its place."""
-        async with self._turn:
-            child = await self._prepare(build)
-            child.start_task(request)
-            on_start()
-            key, started_at = (request.site, request.order.kind), time.monotonic()
-            reply = asyncio.create_task(child.reply())
-            try:
-                done = await asyncio.shield(reply)
-            except asyncio.CancelledError:
-                seconds_left = self._task_seconds.get(key, 0) - (time.monotonic() - started_at)
-                await self._abort(child, reply, Abort(is_wanted()), seconds_left)
-                raise
-            if done:
-                self._task_seconds[key] = time.monotonic() - started_at
-                return done
-            await self._stop()
-        message = f"the learner's process {describe_exit(await child.process.wait())}; see its log"
-        return Done(Report(request.order, Outcome.EXCEPTION, message=message))
+        while True:
+            seat = self._seats[request.site]
+            async with seat.turn:
+                if child := await self._prepare(seat, build):
+                    child.start_task(request)
+                    on_start()
+                    return await self._finish(seat, child, request, is_wanted)
 
     async def close(self) -> None:
-        await self._stop(ABORT_GRACE_SECONDS * len(self.inboxes))
+        grace_seconds = ABORT_GRACE_SECONDS * len(self.inboxes)
+        await asyncio.gather(*(self._stop(seat, grace_seconds) for seat in set(self._seats.values())))
         for buffer in self._buffers():
             buffer.close()
 
     def _buffers(self) -> list[SharedBuffer]:
         return [*self.inboxes.values(), *self.outboxes.values()]
 
-    async def _prepare(self, build: Build) -> _Child:
-        """An abort leaves a learner that is being built alone, or short rounds would never let it in."""
-        site, child = build.source.site, self._child
-        if child and child.building:
-            await asyncio.shield(child.building)
+    async def _prepare(self, seat: _Seat, build: Build) -> Child | None:
+        """Return the seat's process, with the site's learner built, or None if the site has been moved."""
+        site = build.source.site
+        await self._wait_for_building(seat)
+        if self._seats[site] is not seat:
+            return None
+        child = seat.child
         if child is None or child.process.returncode is not None or child.builds.get(site, build) != build:
-            await self._stop()
-            child = self._child = await self._spawn()
+            await self._stop(seat)
+            async with self._census:
+                child = seat.child = await Child.spawn([buffer.descriptor for buffer in self._buffers()])
+                self._spared.add(child.process.pid)
         if site not in child.builds:
-            child.builds[site] = build
-            start = Start(build, self.inboxes[site].descriptor, self.outboxes[site].descriptor)
-            child.building = asyncio.create_task(child.build(start))
-            await asyncio.shield(child.building)
-        return child
+            child.start_building(Start(build, self.inboxes[site].descriptor, self.outboxes[site].descriptor))
+            await self._wait_for_building(seat)
+        return child if self._seats[site] is seat else None
+
+    async def _wait_for_building(self, seat: _Seat) -> None:
+        """An abort leaves a learner that is being built alone, or short rounds would never let it in."""
+        if not (seat.child and (building := seat.child.building)):
+            return
+        is_shared = sum(other is seat for other in self._seats.values()) > 1
+        if not (is_shared and self._build_seconds):
+            await asyncio.wait([building.task])
+            return
+        await asyncio.wait(
+            [building.task], timeout=building.started_at + self._build_seconds - time.monotonic()
+        )
+        if not building.task.done():
+            log.warning(
+                "%s: its learner is still being built, so the other sites move to a new process",
+                building.site,
+            )
+            self._seats[building.site] = _Seat(seat.child)
+            seat.child = None
+            # Where every learner is slow to build, this keeps the number of processes small.
+            self._build_seconds *= 2
+
+    async def _finish(self, seat: _Seat, child: Child, request: Run, is_wanted: Callable[[], bool]) -> Done:
+        key, started_at = (request.site, request.order.kind), time.monotonic()
+        reply = asyncio.create_task(child.reply())
+        try:
+            done = await asyncio.shield(reply)
+        except asyncio.CancelledError:
+            seconds_left = self._task_seconds.get(key, 0) - (time.monotonic() - started_at)
+            await self._abort(seat, child, reply, Abort(is_wanted()), seconds_left)
+            raise
+        if done:
+            self._task_seconds[key] = time.monotonic() - started_at
+            if self._ends_orphans and not self._census.locked():
+                orphans.reap(self._spared)
+            return done
+        await self._stop(seat)
+        message = f"the learner's process {describe_exit(await child.process.wait())}; see its log"
+        return Done(Report(request.order, Outcome.EXCEPTION, message=message))
 
     async def _abort(
-        self, child: _Child, reply: asyncio.Task[Done | None], abort: Abort, seconds_left: float
+        self, seat: _Seat, child: Child, reply: asyncio.Task[Done | None], abort: Abort, seconds_left: float
     ) -> None:
         child.send(abort)
         grace = (
@@ -167,33 +154,22 @@ class LearnerHost:
                 log.warning(
                     "Killing the learner's process: an aborted task goes on. Check task.aborted in it"
                 )
-                await self._stop(grace_seconds=0)
+                await self._stop(seat, grace_seconds=0)
             elif not reply.result():
-                await self._stop(grace_seconds=0)
+                await self._stop(seat, grace_seconds=0)
 
-    async def _stop(self, grace_seconds: float = ABORT_GRACE_SECONDS) -> None:
-        child, self._child = self._child, None
+    async def _stop(self, seat: _Seat, grace_seconds: float = ABORT_GRACE_SECONDS) -> None:
+        child, seat.child = seat.child, None
         if child is None:
             return
-        child.writer.close()
         try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(child.process.wait(), grace_seconds)
+            await child.stop(grace_seconds)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                child.process.kill()
-        await child.process.wait()
+            await asyncio.shield(self._clear_up_after(child))
 
-    async def _spawn(self) -> _Child:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            descriptors = (theirs.fileno(), *(buffer.descriptor for buffer in self._buffers()))
-            process = await asyncio.create_subprocess_exec(
-                # -P keeps the working folder off the import path; -u gets the learner's prints to the log.
-                *(sys.executable, "-P", "-u", "-m", "fedkeel.collaborator.worker", *map(str, descriptors)),
-                env={**_IN_A_POD, **os.environ} if "KUBERNETES_SERVICE_HOST" in os.environ else None,
-                stdin=asyncio.subprocess.DEVNULL,
-                pass_fds=descriptors,
-            )
-        reader, writer = await asyncio.open_connection(sock=ours, limit=_MAX_LINE_BYTES)
-        return _Child(process, reader, writer)
+    async def _clear_up_after(self, child: Child) -> None:
+        await child.process.wait()
+        async with self._census:
+            self._spared.discard(child.process.pid)
+            if self._ends_orphans:
+                await asyncio.to_thread(orphans.end, self._spared)

@@ -18,6 +18,7 @@ from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.terms import Terms
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
+from fedkeel.rounds.step import site_result
 from fedkeel.rounds.tasks import WITHHELD, Order, Outcome, Report, Verdict
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
@@ -38,9 +39,11 @@ class GaveUp(Exception):
     """The aggregator has been out of reach for longer than the site waits. The message is the last error."""
 
 
-async def collaborate(address: str, sites: Sequence[tuple[CredentialsSource, LearnerSource]]) -> Exit:
-    """Work as these sites, whose learners share one process, until all are done or one cannot go on."""
-    host = LearnerHost(source.site for _, source in sites)
+async def collaborate(
+    address: str, sites: Sequence[tuple[CredentialsSource, LearnerSource]], host: LearnerHost | None = None
+) -> Exit:
+    """Work as these sites until all are done or one cannot go on. Then close the host of their learners."""
+    host = host or LearnerHost(source.site for _, source in sites)
     lives = [asyncio.create_task(_live(address, credentials, host, source)) for credentials, source in sites]
     try:
         for life in asyncio.as_completed(lives):
@@ -56,7 +59,13 @@ async def collaborate(address: str, sites: Sequence[tuple[CredentialsSource, Lea
 
 async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, terms: Terms) -> Stop:
     """Work as one site until the run ends. Raises Rejected, Incompatible or GaveUp."""
-    client = SiteClient(renewer.address, renewer.credentials, source.site, renewer.proxy)
+    client = SiteClient(
+        renewer.address,
+        renewer.credentials,
+        source.site,
+        renewer.proxy,
+        lambda: host.is_building(source.site),
+    )
     site = _Site(client, host, source, terms, renewer)
     try:
         stop = await first_finished(site.listen(), site.work(), renewer.serve(client))
@@ -186,6 +195,8 @@ class _Site:
         elif report.outcome is Outcome.OK:
             metrics = f": {dict(report.metrics)}" if report.metrics else ""
             self.log.info("Finished %s (%s)%s", order, receipt.verdict, metrics)
+            if remarks := site_result(report).message:
+                self.log.warning("After %s: %s", order, remarks)
         if (tuned := report.tuned) and tuned.outcome.failed:
             self.log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
         if receipt.verdict is Verdict.LATE:

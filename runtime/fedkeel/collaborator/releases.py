@@ -29,6 +29,7 @@ _PART = "released"
 _FILE = re.compile(rf"{_PART}/(\d+)\.safetensors")
 _KEPT = 2
 """The aggregator may fall back one commit."""
+_IF_LOST = "restore it, since it records the privacy that the site has spent"
 
 
 class Withheld(Exception):
@@ -73,7 +74,7 @@ class Releases:
                 )
             self._prune()
         self._folder.settle(_PART)
-        changes = self._state.load(_PART, round)["changes"]
+        changes = self._state.load(_PART, round, _IF_LOST)["changes"]
         if {name: change.shape for name, change in changes.items()} != {
             info.name: info.shape for info in layout if is_trained(info)
         }:
@@ -84,7 +85,9 @@ class Releases:
 
     def _cost_with_next(self) -> float:
         """In draws at a noise multiplier of 1, since an aggregator could name another one each time."""
-        before = float(self._state.load(_PART, rounds[-1])["cost"]) if (rounds := self.rounds()) else 0.0
+        before = (
+            float(self._state.load(_PART, rounds[-1], _IF_LOST)["cost"]) if (rounds := self.rounds()) else 0.0
+        )
         return before + 1 / self._privacy.noise_multiplier**2
 
     def _draw(self, layout: Layout, trained: Model, received: Model) -> Model:

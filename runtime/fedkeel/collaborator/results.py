@@ -1,10 +1,10 @@
 """Checks what a learner returned, and says how to mend it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from fedkeel.api import Result
 from fedkeel.rounds.tasks import Order, Outcome, Report
+from fedkeel.scalars import as_number
 from fedkeel.spec.schema import OptimizerState
 from fedkeel.tensors.dtypes import Bytes, Model
 from fedkeel.tensors.layout import Layout
@@ -26,12 +26,17 @@ def to_report(order: Order, result: object) -> Report:
     for name, value in (("metrics", result.metrics), ("state", {} if result.state is None else result.state)):
         if not isinstance(value, Mapping):
             raise BadResult(f"Result.{name} is a {type(value).__name__}; return a dict")
+    if (weight := as_number(result.weight)) is None:
+        raise BadResult(f"the weight is {result.weight!r:.60}; return a single number")
+    numbers = {str(name): as_number(value) for name, value in result.metrics.items()}
+    left_out = sorted(name for name, number in numbers.items() if number is None)
     return Report(
         order,
         Outcome.OK,
-        weight=_number("the weight", result.weight),
-        metrics={str(name): _number(f"metric {name!r}", value) for name, value in result.metrics.items()},
+        weight=weight,
+        metrics={name: number for name, number in numbers.items() if number is not None},
         saved_state=result.state is not None,
+        message=f"metrics left out for not being single numbers: {', '.join(left_out)}" if left_out else "",
     )
 
 
@@ -48,12 +53,3 @@ def optimizer_state(result: Result, mode: OptimizerState) -> Model:
 def write_model(model: Model, layout: Layout, buffer: Bytes) -> None:
     require_fit(model, layout)
     layout.gather(model, buffer)
-
-
-def _number(what: str, value: Any) -> float:
-    try:
-        if not isinstance(value, str | bytes):
-            return float(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
-        pass
-    raise BadResult(f"{what} is {value!r:.60}; return a single number")

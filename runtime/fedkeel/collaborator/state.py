@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedkeel.rounds.tasks import DISK_FULL
+from fedkeel.rounds.tasks import DISK_FULL, STATE_LOST, STATE_LOST_ADVICE
 from fedkeel.storage.folder import DRAFT, Folder, is_disk_full, try_link
 from fedkeel.storage.state_files import read_state, write_state
 
@@ -31,15 +31,15 @@ class SiteState:
     def __init__(self, folder: Path) -> None:
         self._folder = Folder(folder)
 
-    def load(self, part: str, round: int) -> dict[str, Any]:
+    def load(self, part: str, round: int, advice: str = STATE_LOST_ADVICE) -> dict[str, Any]:
         if round == 0:
             return {}
         try:
             return read_state(self._folder.path(file_name(part, round)))
         except (OSError, ValueError):
             raise StateLost(
-                f"StateLost: the state that this site saved in round {round} is missing or damaged in "
-                f"{self._folder.root}; restore it (on Kubernetes, spec.learner.stateStorage keeps it)"
+                f"{STATE_LOST}: the state that this site saved in round {round} is missing or damaged in "
+                f"{self._folder.root}; {advice}"
             ) from None
 
     def save(self, part: str, round: int, state: Mapping[str, Any] | None, committed_round: int) -> None:

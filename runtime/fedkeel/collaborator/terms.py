@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedkeel.rounds.tasks import DISK_FULL, WITHHELD, Kind, Outcome, Report
+from fedkeel.rounds.tasks import DISK_FULL, STATE_LOST, STATE_LOST_ADVICE, WITHHELD, Kind, Outcome, Report
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Welcome
@@ -77,16 +77,18 @@ class OwnTerms(Terms):
                 return report
 
     def _trimmed(self, report: Report) -> Report:
-        allowed = self._file.metrics
         return replace(
             report,
-            metrics={
-                name: value for name, value in report.metrics.items() if allowed is None or name in allowed
-            },
+            metrics={name: value for name, value in report.metrics.items() if self._may_leave(name)},
+            not_finite=tuple(filter(self._may_leave, report.not_finite)),
             message=_without_details(report),
             traceback="",
+            notices=(),
             tuned=report.tuned and self._trimmed(report.tuned),
         )
+
+    def _may_leave(self, metric: str) -> bool:
+        return self._file.metrics is None or metric in self._file.metrics
 
     def _record(self, report: Report, tensors: Parcel | None) -> None:
         line = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "task": report.order.kind}
@@ -130,11 +132,18 @@ def _without_details(report: Report) -> str:
         return report.message
     if not report.outcome.failed:
         return ""
+    if report.message.startswith(STATE_LOST) and report.message.endswith(STATE_LOST_ADVICE):
+        return f"{STATE_LOST}: the site's state is missing or damaged; {STATE_LOST_ADVICE}"
     kind = _TYPE_NAME.match(report.message) if report.outcome is Outcome.EXCEPTION else None
     return f"{kind[0] if kind else 'an error'} (the details stay on the site)"
 
 
 def _content(report: Report) -> dict[str, Any]:
     found = {"outcome": report.outcome, "weight": report.weight, "metrics": dict(report.metrics)}
-    extras = {"message": report.message, "locallyTuned": report.tuned and _content(report.tuned)}
+    extras = {
+        "message": report.message,
+        "notFinite": report.not_finite,
+        "localTensors": report.local_tensors,
+        "locallyTuned": report.tuned and _content(report.tuned),
+    }
     return found | {name: value for name, value in extras.items() if value}

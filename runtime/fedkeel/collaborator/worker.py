@@ -1,5 +1,6 @@
 """The learners' process. It has no gRPC in it, so a DataLoader may fork and a crash costs only a task."""
 
+import atexit
 import contextlib
 import faulthandler
 import io
@@ -29,6 +30,8 @@ from fedkeel.collaborator.executor import Executor, Signals
 from fedkeel.collaborator.turns import Turns
 from fedkeel.storage.folder import is_disk_full
 
+_COLLABORATOR_ID = os.getppid()
+
 
 @dataclass
 class _Work:
@@ -54,6 +57,7 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
         for s in (sys.stdout, sys.stderr)
     )
     faulthandler.enable()
+    atexit.register(_end_children_if_abandoned)
     # The collaborator decides when this process ends. SIG_IGN would pass on to the learner's children.
     signal.signal(signal.SIGINT, lambda *_: None)
     for descriptor in (socket_descriptor, *buffer_descriptors):
@@ -117,7 +121,17 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
         pending.put(None)
         while closed_one.wait(ABORT_GRACE_SECONDS):
             closed_one.clear()
+        _end_children_if_abandoned()
         os._exit(1)
+
+
+def _end_children_if_abandoned() -> None:
+    """The collaborator ends what a learner leaves behind, unless it has been killed itself."""
+    if os.getppid() != _COLLABORATOR_ID:
+        from fedkeel.collaborator import orphans
+
+        orphans.adopt()
+        orphans.end(spared=())
 
 
 if __name__ == "__main__":

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
-from flwr.client import Client, NumPyClient
+from flwr.client import Client, ClientApp, NumPyClient
 
+from fedkeel import notices
 from fedkeel.api import Learner, Result, Site, Task
+from fedkeel.learning import flower_mods
 from fedkeel.tensors.dtypes import Array, Model, TensorError
 from fedkeel.usercode import BadEntrypoint
 
@@ -18,8 +19,14 @@ _RECIPE = 'name in spec.initialModel a file of {f"{i:05d}": array for i, array i
 
 def adapt(found: Any, site: Site) -> Learner | None:
     """Return a Learner if `found` is a Flower client, its class, or a client_fn."""
-    if type(found).__name__ == "ClientApp":
-        raise BadEntrypoint("spec.learner.entrypoint is a ClientApp; name its client_fn instead")
+    if isinstance(found, ClientApp):
+        raise flower_mods.refusal_of(found)
+    if learner := _adapt_client(found, site):
+        flower_mods.check_apps_of(found)
+    return learner
+
+
+def _adapt_client(found: Any, site: Site) -> Learner | None:
     if isinstance(found, type) and issubclass(found, NumPyClient):
         offered = site.config | {"site": site}
         found = found(
@@ -64,22 +71,23 @@ class _FlowerLearner(Learner):
             raise TensorError(
                 f"fit did not return a list of {len(model)} arrays, like the one that it was given"
             )
-        from flwr.common.serde import recorddict_to_proto
-
-        stored = recorddict_to_proto(context.state).SerializeToString()
+        stored = _stored(context).SerializeToString()
         return Result(
             model=dict(zip(model, arrays, strict=True)),
             weight=examples,
-            metrics=_numbers(metrics),
+            metrics=metrics,
             state={_STATE: np.frombuffer(stored, np.uint8)} if stored or task.state else None,
         )
 
     def evaluate(self, model: Model, task: Task) -> Result:
-        client, _ = self._client(task.state)
+        client, context = self._client(task.state)
         if type(client).evaluate is NumPyClient.evaluate:
             return super().evaluate(model, task)
+        before = _stored(context)
         loss, examples, metrics = _triple(client.evaluate(_in_order(model), self._config(task)), "evaluate")
-        return Result(weight=examples, metrics=_numbers(metrics) | {"loss": loss})
+        if _stored(context) != before:
+            notices.give("What evaluate puts in context.state is dropped; only what fit puts there is kept")
+        return Result(weight=examples, metrics={**metrics, "loss": loss})
 
     def _client(self, state: Mapping[str, Any]) -> tuple[NumPyClient, Any]:
         # Not at the top: a learner that only happens to import an older Flower must not fail on these.
@@ -114,6 +122,12 @@ class _FlowerLearner(Learner):
         return {**self._site.config, "server_round": task.round, **rate}
 
 
+def _stored(context: Any) -> Any:
+    from flwr.common.serde import recorddict_to_proto
+
+    return recorddict_to_proto(context.state)
+
+
 def _numbered(arrays: Iterable[Array]) -> Model:
     return {f"{place:05d}": array for place, array in enumerate(arrays)}
 
@@ -132,8 +146,3 @@ def _triple(returned: Any, method: str) -> tuple[Any, Any, Any]:
             return first, examples, metrics
     first = "arrays" if method == "fit" else "loss"
     raise TensorError(f"{method} returned a {type(returned).__name__}; return ({first}, examples, metrics)")
-
-
-def _numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Flower allows text and bytes too."""
-    return {name: value for name, value in metrics.items() if isinstance(value, Real | np.number)}

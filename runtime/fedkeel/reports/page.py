@@ -15,6 +15,7 @@ from fedkeel.reports import charts
 from fedkeel.reports.runs import Run, differing_settings, shared_settings
 from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.overrides import shown
+from fedkeel.status.absences import Absences
 from fedkeel.status.history import HistoryLine, ScoredTask
 
 _MAX_METRICS = 12
@@ -84,6 +85,7 @@ def _section(run: Run, label: str, number: int) -> dict[str, Any]:
         "more_sites": len(sites) - len(drawn),
         "charts": _drawn(figures),
         "wide_charts": _drawn(wide),
+        "absences": Absences(run.history).worst(),
         "problems": Counter(_problems(run)).most_common(_MAX_PROBLEMS),
     }
 
@@ -137,6 +139,7 @@ def _trained(line: HistoryLine) -> int:
 def _problems(run: Run) -> Iterable[str]:
     for line in run.history:
         yield from filter(None, [line.note])
+        yield from (f"The state of {site} was reset: {why}" for site, why in (line.state_reset or {}).items())
         for site, results in line.sites.items():
             yield from (f"{site}, {task}: {r.message}" for task, r in results.items() if r.message)
 

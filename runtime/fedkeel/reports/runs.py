@@ -9,9 +9,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from fedkeel.rounds.scoring import best_in
+from fedkeel.rounds.best import best_in
 from fedkeel.spec.overrides import shown
 from fedkeel.spec.schema import FederationSpec
+from fedkeel.status.absences import Absences
 from fedkeel.status.history import Best, HistoryLine, SiteResult
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import StorageError
@@ -95,7 +96,7 @@ def _runs_in(folder: Path, warn: Callable[[str], None]) -> list[Path]:
 
 
 def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
-    history, stored, rule = list(_history(folder / HISTORY)), _stored_spec(folder), None
+    history, stored, rule = list(read_history(folder / HISTORY)), _stored_spec(folder), None
     if stored is None and history:
         warn(f"{folder} has no {SPEC}, so its settings are not compared")
     # A newer release's spec is compared as it is.
@@ -110,10 +111,12 @@ def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
     failure = _text(folder / FAILURE).strip() if (folder / FAILURE).exists() else None
     if failure is not None:
         warn(f"{folder} failed: {printable(failure)}")
+    for absence in Absences(history).worst():
+        warn(printable(f"in {folder}, {absence}"))
     return Run(name, folder, history, settings, best_in(history, rule), matrix, failure)
 
 
-def _history(path: Path) -> Iterator[HistoryLine]:
+def read_history(path: Path) -> Iterator[HistoryLine]:
     *whole, last = _text(path).split("\n")
     for number, line in enumerate(whole, 1):
         try:

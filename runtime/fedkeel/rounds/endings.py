@@ -24,7 +24,7 @@ def success(spec: FederationSpec, progress: Progress) -> Ending | None:
     if spec.privacy and budget.is_spent(spec, progress):
         limit = f"spec.privacy.maxEpsilon, {spec.privacy.max_epsilon:g}"
         if not progress.round:
-            advice = "raise it or noiseMultiplier, in a new run"
+            advice = "raise noiseMultiplier, in a new run"
             return Ending(False, "PrivacyBudgetTooSmall", f"Even one round would pass {limit}; {advice}")
         done = f"Stopped after {_count(progress.round, 'round')}"
         spent = budget.spent_epsilon(spec, progress)

@@ -23,18 +23,21 @@ carries on as if nothing had happened. Updates are released in the order of site
 order of arrival cannot reach the model.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from dataclasses import dataclass
 
 from fedkeel.aggregation.round import Round
 from fedkeel.rounds import budget
+from fedkeel.rounds.best import with_scores
 from fedkeel.rounds.endings import Ending, failure, success
 from fedkeel.rounds.epilogue import Epilogue, Serve, epilogue, is_over
+from fedkeel.rounds.first_model import Supplier
 from fedkeel.rounds.notes import Notes
 from fedkeel.rounds.orders import Planner, Sampler
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.scoring import weighted_means, with_scores
-from fedkeel.rounds.step import Step
+from fedkeel.rounds.resets import after_resets, due_resets
+from fedkeel.rounds.scoring import weighted_means
+from fedkeel.rounds.step import Step, site_result
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
@@ -77,7 +80,8 @@ Effect = Adopt | Fold | Combine | Serve | Commit
 class RoundMachine:
     """`model_id` names the newest model: the committed one, or before that the one from `initialModel`.
 
-    `present` is a live view of the connected sites. It matters only where a round may close early.
+    `present` is a live view of the connected sites, and `unbuilt` of those that have yet to build their
+    learner. `state_in_pods` names the sites whose state has no storage of its own.
     """
 
     def __init__(
@@ -88,12 +92,16 @@ class RoundMachine:
         model_id: str = "",
         present: Set[str] = frozenset(),
         sample: Sampler | None = None,
+        unbuilt: Set[str] = frozenset(),
+        state_in_pods: Set[str] = frozenset(),
     ) -> None:
+        self._unbuilt = unbuilt
+        self._state_in_pods = state_in_pods
         self._sample = sample
         self._present = present
         self._spec = spec
         self._members = members(spec)
-        self._first_site = self._for_model_0(self._members)
+        self._supplier = Supplier(self._members)
         self._scorers = sum("Evaluate" in member.entry.tasks for member in self._members.values())
         self._started_at = now
         self._counted: dict[tuple[str, Kind], Order] = {}
@@ -102,7 +110,9 @@ class RoundMachine:
         self._epilogue: Epilogue | None = None
         self._model_id = model_id
         self.notes = Notes()
-        self.progress = progress
+        self._resets = due_resets(progress, self._members, state_in_pods) if progress else {}
+        """They take effect at once, and go into the history with the next commit."""
+        self.progress = progress and after_resets(progress, self._members, state_in_pods)
         self.ending: Ending | None = None
         self._step = self._open_step()
 
@@ -157,14 +167,16 @@ class RoundMachine:
             return []
         self._counted[site, order.kind] = order
         step.record(site, report)
+        is_excused = order.kind is Kind.INITIALIZE and report.outcome.failed and not step.open
+        if is_excused and self._supplier.replace_after(report, self._present):
+            self._step = self._open_step()
         return self.advance()
 
     def deadline_passed(self) -> list[Effect]:
-        """Call this again from time to time. For model 0, a present site replaces an absent one."""
+        """Call this again from time to time. For model 0, a site that is ready replaces one that is not."""
         if self.progress is not None:
             self._step.deadlines_passed += 1
-        elif self._step.open and self._present and self._first_site not in self._present:
-            self._first_site = self._for_model_0(self._present)
+        elif self._step.open and self._supplier.replace_if_late(self._present, self._unbuilt):
             self._step = self._open_step()
         return self.advance()
 
@@ -176,7 +188,7 @@ class RoundMachine:
         if self._epilogue:
             if not is_over(step, self._spec, self._present):
                 return []
-            step.close()
+            step.close(self._present, self._unbuilt)
             return self._continue(self._epilogue)
         step.call_up_reserves(self._present)
         # Scores that may end the run come before any failure of the training that would then be dropped.
@@ -202,6 +214,8 @@ class RoundMachine:
         sites: dict[str, dict[RecordedTask, SiteResult]] = {s: {"train": r} for s, r in trained.items()}
         for site, result in tuned.items():
             sites[site]["locallyTuned"] = result
+        if self.progress is None:
+            sites = {site: {"initialize": site_result(r)} for site, r in self._supplier.failures.items()}
         before = self.progress and self._with_scores(self.progress)
         if before:
             before = before.model_copy(update={"privacy_spent": budget.after_round(self._spec, before)})
@@ -210,6 +224,7 @@ class RoundMachine:
             train=weighted_means(trained.values()),
             locally_tuned=weighted_means(tuned.values()) or None,
             sites=sites,
+            state_reset=self._resets or None,
             bytes_up=self._step.bytes_up,
             seconds=round(now - self._started_at, 6),
             epsilon=budget.spent_epsilon(self._spec, before),
@@ -218,7 +233,7 @@ class RoundMachine:
         # A commit cannot record its own duration, so that counts towards the next round.
         self._started_at = now
         if before is None:
-            return self._propose(Progress(line=line))
+            return self._propose(after_resets(Progress(line=line), self._members, self._state_in_pods))
         saved = {
             site: line.round for site, r in sorted(self._step.reports[Kind.TRAIN].items()) if r.saved_state
         }
@@ -241,18 +256,16 @@ class RoundMachine:
         if self._proposed is None:
             raise RuntimeError("committed() was called with no Commit outstanding")
         self.progress, self._proposed, self._model_id = self._proposed, None, model_id
+        self._resets = {}
         self._step = self._open_step()
 
     def _open_step(self) -> Step:
         spec = self._spec
         if self.progress is None:
-            first = {self._first_site: [Order(Kind.INITIALIZE, 0, model_id=self._model_id)]}
+            first = {self._supplier.site: [Order(Kind.INITIALIZE, 0, model_id=self._model_id)]}
             return Step({} if spec.initial_model and not self._model_id else first, spec)
         self.ending = self.ending or success(spec, self.progress)
         return Planner(spec, self._members, self.progress, self._model_id).next_step(self._sample)
-
-    def _for_model_0(self, sites: Iterable[str]) -> str:
-        return min(sites, key=lambda site: (bool(self._members[site].entry.external), site))
 
     def _may_stop_early(self) -> bool:
         progress, patience = self.progress, self._spec.evaluation.patience
@@ -268,6 +281,8 @@ class RoundMachine:
         if kind is Kind.TRAIN and self._spec.central_privacy and self._spec.participation.sample_fraction < 1:
             return None
         failures = self._step.failures_if_hopeless(kind)
+        if failures and kind is Kind.INITIALIZE:
+            failures = list(self._supplier.failures.items())
         return (
             failure(failures, self._step.asked(kind), self._spec.participation.min_results)
             if failures
@@ -275,19 +290,27 @@ class RoundMachine:
         )
 
     def _close_step(self) -> list[Effect]:
-        self._step.close()
+        self._step.close(self._present, self._unbuilt)
         if self.progress is None:
-            return [Adopt(self._first_site)]
+            return [Adopt(self._supplier.site)]
         if final := self._final_progress():
             # Under Local, updates that patience makes useless have left their sites all the same.
             final = budget.closed(self._spec, final, has_dropped_round=self._step.asked(Kind.TRAIN) > 0)
+            if self._resets:
+                line = final.line.model_copy(
+                    update={"state_reset": (final.line.state_reset or {}) | self._resets}
+                )
+                final = final.model_copy(update={"line": line})
             self._epilogue = epilogue(Planner(self._spec, self._members, final, self._model_id))
             return self._continue(self._epilogue)
         trained, number = self._step.reports[Kind.TRAIN], self.progress.round + 1
         self._cut_off |= {site: number for site in trained if trained[site].outcome is Outcome.LATE}
         weights = {site: report.weight for site, report in sorted(trained.items()) if report.weight > 0}
         metrics = {site: trained[site].metrics for site in weights}
-        return [Combine(Round(number, self.progress.step, weights, metrics, self._step.expected_updates))]
+        least = self._spec.participation.min_results
+        return [
+            Combine(Round(number, self.progress.step, weights, metrics, self._step.expected_updates, least))
+        ]
 
     def _continue(self, steps: Epilogue, model_id: str = "") -> list[Effect]:
         try:

@@ -10,6 +10,11 @@ from fedkeel.text import printable
 
 def screen(report: Report) -> Report:
     """Refuse a bad weight or bad metric names, leave out non-finite metrics, and bound the text."""
+    notices = tuple(map(_one_line, report.notices[: limits.MAX_NOTICES]))
+    return replace(_screen_result(report), notices=notices)
+
+
+def _screen_result(report: Report) -> Report:
     if report.outcome is Outcome.UNSUPPORTED and not report.order.kind.scores:
         return Report(report.order, Outcome.REFUSED, message="only evaluation is optional")
     if report.outcome is Outcome.LATE:
@@ -18,23 +23,27 @@ def screen(report: Report) -> Report:
         return Report(
             report.order,
             report.outcome,
-            message=printable(" ".join(report.message.split())[: limits.MAX_MESSAGE_CHARS]),
+            message=_one_line(report.message),
             traceback=printable(report.traceback[-limits.MAX_TRACEBACK_CHARS :]),
             is_lasting=report.is_lasting and report.outcome is Outcome.UNSUPPORTED,
         )
     if problem := _find_problem(report):
         return Report(report.order, Outcome.REFUSED, message=problem)
     finite = {name: value for name, value in sorted(report.metrics.items()) if math.isfinite(value)}
-    dropped = ", ".join(sorted(report.metrics.keys() - finite.keys()))
-    message = f"metrics left out as NaN or infinite: {dropped}" if dropped else report.message
+    not_finite = sorted({*report.not_finite, *(report.metrics.keys() - finite.keys())})
     return replace(
         report,
         metrics=finite,
-        message=printable(message[: limits.MAX_MESSAGE_CHARS]),
+        not_finite=tuple(not_finite),
+        message=_one_line(report.message),
         traceback="",
         is_lasting=False,
         tuned=screen(report.tuned) if report.tuned and report.order.score_tuned else None,
     )
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split())[: limits.MAX_MESSAGE_CHARS])
 
 
 def _find_problem(report: Report) -> str | None:

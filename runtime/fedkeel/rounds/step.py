@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
+from fedkeel.limits import MAX_MESSAGE_CHARS
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
 from fedkeel.spec.participation import share_rounded_up
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.status.history import SiteResult
+from fedkeel.status.history import NOT_FINITE, SiteResult
 
 
 class Step:
@@ -108,10 +109,13 @@ class Step:
         have_shares = all(n >= share_rounded_up(fraction, n + self._waiting(k)) for k, n in counts.items())
         return not self.shortfall() and (self.overdue or have_shares)
 
-    def close(self) -> None:
+    def close(self, present: Set[str], unbuilt: Set[str]) -> None:
         """What is still open is late."""
         reason = "at its deadline" if self.overdue else "at closeAtFraction"
-        self.give_up_on(list(self.open), f"the task was late, and the round closed {reason}")
+        late = f"the task was late, and the round closed {reason}"
+        self.give_up_on(self.open.keys() - present, f"{late}: the site was not connected")
+        self.give_up_on(self.open.keys() & unbuilt, f"{late}: the site had not yet built its learner")
+        self.give_up_on(list(self.open), late)
         self.closed = True
 
     def give_up_on(self, sites: Iterable[str], message: str) -> None:
@@ -123,7 +127,7 @@ class Step:
         """The failed reports, in name order, if too few tasks of this kind can still succeed."""
         reports = self.reports[kind]
         needed = self._spec.participation.min_results if kind is Kind.TRAIN else 1
-        if self._outcomes[kind, Outcome.OK] + self._waiting(kind) >= needed:
+        if self._answers(kind) + self._waiting(kind) >= needed:
             return []
         return [(site, reports[site]) for site in sorted(reports) if reports[site].outcome.failed]
 
@@ -144,10 +148,14 @@ class Step:
 
 
 def site_result(report: Report) -> SiteResult:
+    remarks = [report.message] if report.message else []
+    if report.not_finite:
+        remarks.append(f"{NOT_FINITE}{', '.join(report.not_finite)}"[:MAX_MESSAGE_CHARS])
     return SiteResult(
         outcome=report.outcome,
         weight=report.weight,
         metrics=dict(report.metrics),
         attempts=report.order.attempt,
-        message=report.message or None,
+        message="; ".join(remarks) or None,
+        not_finite=list(report.not_finite) or None,
     )

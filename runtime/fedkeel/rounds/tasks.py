@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 DISK_FULL = "DiskFull"
+STATE_LOST = "StateLost"
+STATE_LOST_ADVICE = "restore it, or raise the site's stateGeneration in the manifest to go on without it"
 WITHHELD = "SiteRefused"
 """Starts the message of a site that will not do what it is asked."""
 
@@ -129,6 +131,12 @@ class Report:
     """How scoring the trained model ended."""
     is_lasting: bool = False
     """The learner has no method for this kind of task, so asking again would give the same answer."""
+    not_finite: tuple[str, ...] = ()
+    """The metrics that screening left out as NaN or infinite."""
+    notices: tuple[str, ...] = ()
+    """What the user should know about the site's learner."""
+    local_tensors: tuple[str, ...] = ()
+    """With the initial model: the tensors of `initialModel` that stay on the site."""
 
     @property
     def has_tensors(self) -> bool:

@@ -8,13 +8,15 @@ integer 1, and keys become text.
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import yaml
 
 from fedkeel import limits
 from fedkeel.spec.extent import TooLarge, require_within_limits
-from fedkeel.text import decoded
+from fedkeel.spec.surprises import as_key, surprises
+from fedkeel.text import decoded, printable
 
 
 class DocumentError(ValueError):
@@ -34,6 +36,7 @@ _SCALARS = {
 _TAG = "tag:yaml.org,2002:"
 _MAX_INTEGER_BITS = 14_000
 """Python refuses to print a longer one."""
+_SURPRISES_SHOWN = 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -69,13 +72,20 @@ _Loader.add_constructor(_TAG + "int", _integer)
 _Loader.add_constructor(_TAG + "bool", lambda _, node: node.value in _TRUE.split("|"))
 
 
-def read_documents(data: bytes) -> list[Any]:
-    """Return the file's documents as JSON values, leaving out empty ones."""
+def read_documents(data: bytes, warn: Callable[[int, str], None] | None = None, root: str = "") -> list[Any]:
+    """Return the file's documents as JSON values, leaving out empty ones.
+
+    `warn` is told, with the line, where YAML has changed what was typed in a config. With `root`, the
+    document is a mapping of one value, which belongs at that path in a manifest.
+    """
     if len(data) > limits.MAX_MANIFEST_BYTES:
         raise DocumentError(f"it is larger than the limit of {limits.MAX_MANIFEST_BYTES // 2**20} MiB")
     try:
-        documents = _parse(_decode(data))
-        return [_to_json(document, "", 0) for document in documents if document is not None]
+        documents, nodes = _parse(_decode(data))
+        values = [_to_json(document, "", 0) for document in documents if document is not None]
+        if warn:
+            _warn_of_surprises(nodes, root, warn)
+        return values
     except RecursionError:
         raise DocumentError(f"it nests deeper than the limit of {limits.MAX_MANIFEST_DEPTH}") from None
     except yaml.MarkedYAMLError as error:
@@ -106,20 +116,37 @@ def _decode(data: bytes) -> str:
         raise DocumentError(f"line {line}: not UTF-8 text; save the file as UTF-8") from None
 
 
-def _parse(text: str) -> list[Any]:
+def _parse(text: str) -> tuple[list[Any], list[yaml.Node]]:
+    """The documents, and if they are YAML, their nodes."""
     try:
         # YAML 1.1 refuses some JSON, such as JSON indented with tabs.
-        return [json.loads(text)]
+        return [json.loads(text)], []
     except json.JSONDecodeError:
         require_within_limits(text)
-    return list(yaml.load_all(text, _Loader))
+    nodes = list(yaml.compose_all(text, _Loader))
+    return [_Loader("").construct_document(node) for node in nodes], nodes
+
+
+def _warn_of_surprises(nodes: list[yaml.Node], root: str, warn: Callable[[int, str], None]) -> None:
+    loader = _Loader("")
+
+    def read(scalar: yaml.ScalarNode) -> Any:
+        return _to_json(loader.construct_object(scalar), "", 0)
+
+    if root:
+        nodes = [value for node in nodes if isinstance(node, yaml.MappingNode) for _, value in node.value]
+    found = [surprise for node in nodes for surprise in surprises(node, root, read)]
+    for line, text in found[:_SURPRISES_SHOWN]:
+        warn(line, printable(text))
+    if rest := found[_SURPRISES_SHOWN:]:
+        warn(rest[0][0], f"YAML changes {len(rest)} more of the keys and values that were typed")
 
 
 def _to_json(value: Any, path: str, depth: int) -> Any:
     if depth > limits.MAX_MANIFEST_DEPTH:
         raise RecursionError
     if isinstance(value, dict):
-        keys = [_to_key(_to_json(key, path, depth)) for key in value]
+        keys = [as_key(_to_json(key, path, depth)) for key in value]
         return {k: _to_json(v, f"{path}.{k}", depth + 1) for k, v in zip(keys, value.values(), strict=True)}
     if isinstance(value, list):
         return [_to_json(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
@@ -131,7 +158,3 @@ def _to_json(value: Any, path: str, depth: int) -> Any:
         return value
     fix = "write the character itself, not its \\u escapes" if isinstance(value, str) else "put it in quotes"
     raise DocumentError(f"{path.lstrip('.')}: JSON cannot hold {value!r:.40}; {fix}")
-
-
-def _to_key(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)

@@ -37,6 +37,8 @@ def load_federation(
     def parse(documents: list[Any]) -> Federation:
         document = _choose(documents)
         for override in overrides:
+            for surprise in override.surprises:
+                warn(f"--set {surprise}")
             for lacking in override.apply(document):
                 advice = (
                     "so nothing is removed" if override.value is None else "so see that the learner reads it"
@@ -44,13 +46,16 @@ def load_federation(
                 warn(f"{path} has no {lacking}, {advice}")
         return parse_federation(document)
 
-    return load(path, parse)
+    return load(path, parse, warn)
 
 
-def load(path: Path, parse: Callable[[list[Any]], S]) -> S:
+def load(path: Path, parse: Callable[[list[Any]], S], warn: Callable[[str], None]) -> S:
+    def warn_at(line: int, text: str) -> None:
+        warn(f"{path}: line {line}: {text}")
+
     try:
         with path.open("rb") as file:
-            return parse(read_documents(file.read(limits.MAX_MANIFEST_BYTES + 1)))
+            return parse(read_documents(file.read(limits.MAX_MANIFEST_BYTES + 1), warn_at))
     except IsADirectoryError:
         raise ManifestError(f"{path}: it is a folder; name the manifest in it") from None
     except OSError as error:

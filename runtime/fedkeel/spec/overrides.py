@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from fedkeel.spec.documents import DocumentError, read_documents
@@ -24,6 +24,8 @@ class Override:
     keys: tuple[str, ...]
     """From the document's root."""
     value: Any
+    surprises: tuple[str, ...] = field(default=(), compare=False)
+    """Where YAML has changed what was typed."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -33,16 +35,22 @@ class Override:
                 f"{text!r:.80} is not PATH=VALUE, such as learner.learningRate=0.1; null removes a field"
             )
         keys = tuple(key.replace("\\.", ".") for key in re.findall(_KEY, path))
+        keys = keys if keys[0] in ("spec", "metadata") else ("spec", *keys)
+        surprises: list[str] = []
         try:
             # As a mapping's value, so that it is read as it would be in the file.
-            documents = read_documents(f"value: {value}".encode(errors="surrogateescape"))
+            documents = read_documents(
+                f"value: {value}".encode(errors="surrogateescape"),
+                lambda _, surprise: surprises.append(surprise),
+                ".".join(keys),
+            )
         except DocumentError as error:
             raise BadOverride(f"{text!r:.80}: {error}; text can be put in '\"quotes\"'") from None
         if len(documents) > 1 or list(documents[0]) != ["value"]:
             raise BadOverride(f"{text!r:.80} has not one value; text can be put in '\"quotes\"'")
         if value.count("#") > json.dumps(documents[0]).count("#"):
             raise BadOverride(f"{text!r:.80}: YAML drops what follows a #; put the text in '\"quotes\"'")
-        return cls(keys if keys[0] in ("spec", "metadata") else ("spec", *keys), documents[0]["value"])
+        return cls(keys, documents[0]["value"], tuple(surprises))
 
     @property
     def path(self) -> str:

@@ -53,6 +53,12 @@ class Collaborator(Section):
     credential_generation: int | None = Field(
         None, ge=1, le=2**31 - 1, description="Raising it revokes the site's invite and keys. Default: 1."
     )
+    state_generation: int | None = Field(
+        None,
+        ge=1,
+        le=2**31 - 1,
+        description="Raising it resets the site's state, as after a loss. Default: 1.",
+    )
 
     @property
     def generation(self) -> int:

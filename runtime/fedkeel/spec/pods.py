@@ -7,6 +7,9 @@ Object = dict[str, Any]
 Mounts = Mapping[str, tuple[str, Object]]
 """By the volume's name, its path and its source."""
 
+WITHOUT_STORAGE_VARIABLE = "FEDKEEL_WITHOUT_STORAGE"
+"""Tells the aggregator which collaborators keep their state in their pod. An older image refuses a flag."""
+
 _USER_ID = 65532
 _HOME = "/home/fedkeel"
 

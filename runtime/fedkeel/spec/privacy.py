@@ -54,7 +54,7 @@ PRIVACY_RULES = [
         _ANY + "self.learner.optimizerState != 'ContinueGlobal'",
         "privacy adds no noise to optimizer state, so it cannot be shared; use Reset or ContinueLocal",
     ),
-    (_ANY + "!self.evaluation.crossSite", "crossSite sends models with no noise; remove it, or privacy"),
+    (_ANY + "!self.evaluation.crossSite", "crossSite sends models with no noise; remove crossSite"),
     (
         _CENTRAL + "(!has(self.participation.deadlineSeconds) && self.participation.closeAtFraction == 1.0)",
         "under Central privacy one site must not decide whether another counts; "

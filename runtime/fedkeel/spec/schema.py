@@ -43,6 +43,15 @@ _NO_MATRIX = (
 )
 _DEFAULT_CERTIFICATE_SECONDS = 86_400
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
+_ONCE_SET = Frozen(shapes_result=False, rule=f"!has(oldSelf.stateStorage) || ({unchanged('stateStorage')})")
+_HAS_SITE_CLAIMS = (
+    "self.evaluation.crossSite || size(self.learner.localTensors) > 0"
+    " || self.learner.optimizerState == 'ContinueLocal'"
+    " || (has(self.privacy) && self.privacy.mode == 'Local')"
+    " || (self.compression.upload.codec != 'Lossless' && (has(self.compression.errorFeedback)"
+    " ? self.compression.errorFeedback : self.compression.upload.codec != 'EDEN'))"
+)
+"""When `site_claim` is automatic, for the API server."""
 
 
 class Code(Section):
@@ -82,9 +91,10 @@ class LearnerSpec(Section):
     max_attempts: Annotated[int, Frozen()] = Field(
         3, ge=1, le=100, description="How often a site tries a task before it is excused from it."
     )
-    state_storage: Annotated[StateStorage | None, Frozen(shapes_result=False)] = Field(
+    state_storage: Annotated[StateStorage | None, _ONCE_SET] = Field(
         None,
-        description="A claim per site, so that its state outlives its pod. Automatic if the spec needs it.",
+        description="A claim per site, so that its state outlives its pod. Automatic if the spec needs it. "
+        "It may be added during a run, and is frozen from then on.",
     )
     pod_template: FreeForm = Field(
         {}, description="Merged into every collaborator's pod. The container is named collaborator."
@@ -103,7 +113,7 @@ class BestRule(Section):
     )
     goal: Goal | None = Field(
         None,
-        description="Default: Minimize for a name such as loss, error, cross_entropy or rmse, else Maximize.",
+        description="Default: by the metric's name. For one that is not known, the run says what it assumed.",
     )
 
 
@@ -146,6 +156,11 @@ class FederationSpec(Section):
                 f" && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
                 f" <= {limits.MAX_CROSS_SITES})",
                 _NO_MATRIX,
+            ),
+            (
+                "has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage)"
+                f" || !({_HAS_SITE_CLAIMS})",
+                "the sites have claims already, which adding stateStorage would not change; resize those",
             ),
         )
     )

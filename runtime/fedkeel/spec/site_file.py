@@ -1,5 +1,6 @@
 """site.yaml: what an external site runs, and on what terms. The site's own people write it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +29,7 @@ class SiteFile(Section):
     give_up_after_seconds: float = Field(86_400, gt=0, le=limits.MAX_DEADLINE_SECONDS)
 
 
-def load_site_file(path: Path) -> SiteFile:
+def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> SiteFile:
     def parse(documents: list[Any]) -> SiteFile:
         if len(found := [document for document in documents if document is not None]) != 1:
             raise ManifestError("it has to hold one mapping, with at least name and entrypoint")
@@ -44,4 +45,4 @@ def load_site_file(path: Path) -> SiteFile:
             raise ManifestError("proxy: expected text, such as http://USER:PASSWORD@HOST:PORT")
         return validated(SiteFile, found[0])
 
-    return load(path, parse)
+    return load(path, parse, warn)

@@ -1,8 +1,8 @@
 """One line of history.jsonl per model."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from fedkeel.spec.schema import Goal
@@ -20,11 +20,13 @@ class Record(BaseModel):
 
 
 ScoredTask = Literal["train", "evaluate", "locallyTuned"]
-RecordedTask = ScoredTask | Literal["saveModel", "submitModel", "keepModel"]
+RecordedTask = ScoredTask | Literal["initialize", "saveModel", "submitModel", "keepModel"]
 
 GLOBAL_BEST = "global:best"
 GLOBAL_LAST = "global:last"
 """Owners in the cross-site matrix. No site can have these names."""
+
+NOT_FINITE = "metrics left out as NaN or infinite: "
 
 
 class SiteResult(Record):
@@ -35,6 +37,19 @@ class SiteResult(Record):
     metrics: dict[str, float] = {}
     attempts: int = 1
     message: str | None = None
+    not_finite: list[str] | None = None
+    """The metrics that were NaN or infinite."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_names_from_the_message(cls, data: Any) -> Any:
+        """The sites and the stored runs of the first release have these names in the message alone."""
+        if not isinstance(data, dict) or data.get("not_finite") or data.get("notFinite"):
+            return data
+        message = data.get("message")
+        if not isinstance(message, str) or not message.startswith(NOT_FINITE):
+            return data
+        return data | {"notFinite": message.removeprefix(NOT_FINITE).split(", ")}
 
 
 class HistoryLine(Record):
@@ -46,6 +61,8 @@ class HistoryLine(Record):
     locally_tuned: dict[str, float] | None = None
     sites: dict[str, dict[RecordedTask, SiteResult]] = {}
     share_config: dict[str, SiteResult] | None = None
+    state_reset: dict[str, str] | None = None
+    """By site, why its state was reset."""
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0

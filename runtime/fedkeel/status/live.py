@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from fedkeel.status.absences import Absence
 from fedkeel.status.history import Best, Record
 
 Phase = Literal["Pending", "Running", "Succeeded", "Failed"]
@@ -57,5 +58,6 @@ class RunStatus(Record):
     tracebacks: dict[str, str] = {}
     """By site, for the listed sites that have a problem; and that of a custom rule."""
     warnings: list[str] = []
+    absences: list[Absence] = []
     dated_sites: list[str] | None = None
     """The connected sites that read their certificate only once. None from an aggregator that does so too."""

@@ -109,12 +109,13 @@ class CommitLog:
             else:
                 file = self._write_model(f"{stem}.safetensors", progress.round, layout, model)
                 state_name = self._write_state(f"{stem}.state.safetensors", state)
-            known = {f.round: f for f in (head and head.best_model, head and head.model, file) if f}
+            known = (head.models() if head else {}) | {file.round: file}
             record = CommitRecord(
                 time=now,
                 setup=self._write_setup(spec, layout),
                 model=file,
                 best_model=progress.best and known[progress.best.round],
+                held_model=progress.held and known[progress.held.round],
                 state=state_name,
                 progress=progress,
             )
@@ -141,9 +142,9 @@ class CommitLog:
     def is_superseded(self) -> bool:
         return self.folder.exists(self._next_record())
 
-    def read_best_model(self, layout: Layout) -> Model:
-        if not (self._head and (file := self._head.best_model)):
-            raise RuntimeError("no commit has a best model")
+    def read_best_model(self, round: int, layout: Layout) -> Model:
+        if not (self._head and (file := self._head.models().get(round))):
+            raise RuntimeError(f"the newest commit does not keep model {round}")
         try:
             return self._read_model(file, layout)
         except _DAMAGE as error:
@@ -206,6 +207,14 @@ class CommitLog:
             warnings.append(f"the best model is damaged ({error}); it is chosen again from here on")
             head = head.model_copy(
                 update={"best_model": None, "progress": head.progress.model_copy(update={"best": None})}
+            )
+        try:
+            if head.held_model:
+                self._read_model(head.held_model, layout)
+        except _DAMAGE as error:
+            warnings.append(f"a model that might have become the best is damaged ({error})")
+            head = head.model_copy(
+                update={"held_model": None, "progress": head.progress.model_copy(update={"held": None})}
             )
         if spec.privacy and forgotten:
             # The rounds that are done again have been made known already, at a rate that is lost with them.

@@ -43,14 +43,18 @@ class CommitRecord(Record):
     setup: str
     model: ModelFile
     best_model: ModelFile | None = None
+    held_model: ModelFile | None = None
+    """One that may yet become the best."""
     state: str | None = None
     """The file of the optimizer's and a custom rule's state, and of the download's residuals."""
     progress: Progress
 
+    def models(self) -> dict[int, ModelFile]:
+        """The files by the round that made them."""
+        return {file.round: file for file in (self.held_model, self.best_model, self.model) if file}
+
     def file_names(self) -> set[str]:
-        return {file.name for file in (self.model, self.best_model) if file} | (
-            {self.state} if self.state else set()
-        )
+        return {file.name for file in self.models().values()} | ({self.state} if self.state else set())
 
 
 def seal(record: Record) -> bytes:

@@ -1,26 +1,20 @@
 """Reads a model that the user names: a safetensors file, by its path or its URL."""
 
-import http.client
 import tempfile
 import threading
-import urllib.request
 from pathlib import Path
-from urllib.error import HTTPError
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from fedkeel.spec.storage import BUCKET_SCHEMES
 from fedkeel.storage.bucket import Bucket
-from fedkeel.storage.folder import is_disk_full
 from fedkeel.storage.records import StorageError
 from fedkeel.storage.tensor_files import read_tensors
 from fedkeel.tensors.dtypes import Model, TensorError, can_stand_for, is_sound
 from fedkeel.tensors.layout import Layout
-
-_SILENCE_SECONDS = 60
-_PIECE_BYTES = 2**20
-_RETRY_SECONDS = (0.5, 2, 8, 20)
+from fedkeel.tensors.wrappers import counterparts
 
 
 class SourceError(Exception):
@@ -31,16 +25,25 @@ def read_model(url: str, folder: Path, scratch: Path, stopping: threading.Event)
     """A relative path starts at `folder`. `stopping` breaks off a download."""
     if url.startswith(BUCKET_SCHEMES):
         return _read_object(url, scratch)
-    if not url.startswith(("http://", "https://")):
-        if url.startswith("file://"):
-            url = unquote(url.removeprefix("file://")).removeprefix("localhost")
-        return _read(folder / url)
+    if path := local_path(url, folder):
+        return _read(path)
     with tempfile.TemporaryDirectory(dir=scratch) as private:
-        return _read(_fetch(url, Path(private, "the download"), stopping))
+        return _read_download(url, Path(private, "the download"), stopping)
+
+
+def local_path(url: str, folder: Path) -> Path | None:
+    """None if the model comes over the network."""
+    if url.startswith(("http://", "https://", *BUCKET_SCHEMES)):
+        return None
+    if url.startswith("file://"):
+        return folder / unquote(url.removeprefix("file://")).removeprefix("localhost")
+    return folder / url
 
 
 def fitted(model: Model, layout: Layout) -> Model:
-    """The model in a learner's order and types."""
+    """The model in a learner's names, order and types."""
+    names = counterparts(model, layout.offsets)
+    model = {names.get(name, name): tensor for name, tensor in model.items()}
     fix = "use a file that was saved from this learner's model"
     if unknown := model.keys() - layout.offsets.keys():
         raise SourceError(f"it has tensor {min(unknown)!r:.80}, which the learner's model lacks; {fix}")
@@ -71,26 +74,23 @@ def _read_object(url: str, scratch: Path) -> Model:
         raise SourceError(str(error)) from None
 
 
-def _fetch(url: str, path: Path, stopping: threading.Event) -> Path:
-    pauses = list(_RETRY_SECONDS)
-    while True:
-        try:
-            if "@" in urlsplit(url).netloc:
-                raise SourceError(
-                    "a user name in the URL is not supported; use a signed URL, or mount the file"
-                )
-            with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response, path.open("wb") as file:
-                while not stopping.is_set() and (piece := response.read1(_PIECE_BYTES)):
-                    file.write(piece)
-            return path
-        except (OSError, http.client.HTTPException, ValueError) as error:
-            if is_disk_full(error):
-                raise
-            if isinstance(error, ValueError | http.client.InvalidURL):
-                raise SourceError("it is not a valid URL; write spaces and the like as %XX") from None
-            is_refusal = isinstance(error, HTTPError) and error.code < 500 and error.code != 429
-            if is_refusal or not pauses or stopping.wait(pauses.pop(0)):
-                raise SourceError(f"the download failed: {error}") from None
+def _read_download(url: str, path: Path, stopping: threading.Event) -> Model:
+    # Only a run that starts from a URL pays for this import.
+    from fedkeel.storage.download import DownloadFailed, download
+
+    try:
+        download(url, path, stopping, is_whole=_is_whole)
+    except DownloadFailed as error:
+        raise SourceError(str(error)) from None
+    return _read(path)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with safe_open(path, framework="np"):
+            return True
+    except SafetensorError:
+        return False
 
 
 def _read(path: Path) -> Model:

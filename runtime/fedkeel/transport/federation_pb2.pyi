@@ -81,7 +81,7 @@ class Order(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting")
+    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +98,8 @@ class Report(_message.Message):
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
     TUNED_FIELD_NUMBER: _ClassVar[int]
     IS_LASTING_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_TENSORS_FIELD_NUMBER: _ClassVar[int]
     order: Order
     outcome: str
     weight: float
@@ -107,7 +109,9 @@ class Report(_message.Message):
     traceback: str
     tuned: Report
     is_lasting: bool
-    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ...) -> None: ...
+    notices: _containers.RepeatedScalarFieldContainer[str]
+    local_tensors: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
     __slots__ = ("model_id", "held_model_id")
@@ -200,8 +204,10 @@ class Grant(_message.Message):
     def __init__(self, work_certificate: _Optional[bytes] = ..., work_seconds: _Optional[int] = ..., renewal_certificate: _Optional[bytes] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ...) -> None: ...
 
 class BeatRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("is_building",)
+    IS_BUILDING_FIELD_NUMBER: _ClassVar[int]
+    is_building: bool
+    def __init__(self, is_building: bool = ...) -> None: ...
 
 class BeatReply(_message.Message):
     __slots__ = ()

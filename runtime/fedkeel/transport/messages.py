@@ -1,6 +1,7 @@
 """Converts between the round machine's vocabulary and the protocol's messages."""
 
 import json
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -125,12 +126,14 @@ def write_report(report: Report) -> pb.Report:
         order=_write_order(report.order),
         outcome=report.outcome,
         weight=report.weight,
-        metrics=report.metrics,
+        metrics={**report.metrics, **dict.fromkeys(report.not_finite, math.nan)},
         saved_state=report.saved_state,
         message=report.message,
         traceback=report.traceback,
         tuned=write_report(report.tuned) if report.tuned else None,
         is_lasting=report.is_lasting,
+        notices=report.notices,
+        local_tensors=report.local_tensors,
     )
 
 
@@ -155,6 +158,8 @@ def _read_report(message: pb.Report, order: Order) -> Report:
         message=message.message,
         traceback=message.traceback,
         is_lasting=message.is_lasting,
+        notices=tuple(message.notices),
+        local_tensors=tuple(message.local_tensors),
     )
 
 

@@ -39,7 +39,15 @@ class _Line:
 
 
 class SiteClient:
-    def __init__(self, address: str, credentials: Credentials, site: str, proxy: Proxy | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        credentials: Credentials,
+        site: str,
+        proxy: Proxy | None = None,
+        is_building: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._is_building = is_building
         self._open: Callable[[Credentials], _Line] = lambda keys: _Line(open_channel(address, keys, proxy))
         self._lines = [self._open(credentials)]
         self._metadata = ((messages.SITE_HEADER, site), (messages.INSTANCE_HEADER, uuid.uuid4().hex))
@@ -96,7 +104,9 @@ class SiteClient:
         with contextlib.suppress(grpc.aio.UsageError):
             await asyncio.sleep(messages.BEAT_SECONDS)
             while True:
-                call = self._lines[-1].beat(pb.BeatRequest(), metadata=self._metadata)
+                call = self._lines[-1].beat(
+                    pb.BeatRequest(is_building=self._is_building()), metadata=self._metadata
+                )
                 try:
                     await asyncio.sleep(messages.BEAT_SECONDS)
                 finally:

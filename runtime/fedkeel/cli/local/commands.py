@@ -12,6 +12,8 @@ from fedkeel.spec.schema import Federation
 from fedkeel.storage.results import STORE
 
 LOOPBACK = "127.0.0.1"
+_BUILD_SECONDS = 60
+"""How long one learner may hold up its neighbours, where rounds close early but have no deadline."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,9 @@ class Commands:
     def _worker(self, name: str, hosted: Sequence[str], address: str) -> Command:
         arguments: list[object] = ["collaborator", "--aggregator", address, "--code", self._plan.code]
         arguments += ["--entrypoint", self._plan.federation.spec.learner.entrypoint]
+        participation = self._plan.federation.spec.participation
+        if participation.may_close_early:
+            arguments += ["--build-seconds", participation.deadline_seconds or _BUILD_SECONDS]
         for site in hosted:
             folder = self._output / "sites" / site
             arguments += ["--site", site, "--credentials", self._certificates.site_folder(site)]

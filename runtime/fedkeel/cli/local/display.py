@@ -18,7 +18,6 @@ from rich.progress import (
 )
 from rich.table import Column
 
-from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.schema import Federation
 from fedkeel.status.history import Best, HistoryLine, ScoredTask
 from fedkeel.status.live import WAITING_FOR_STORAGE, RunStatus
@@ -57,7 +56,7 @@ class Display:
         self._seen: set[str] = set()
         self._history_bytes_read = 0
         self._next_round = 0
-        self._missed: dict[str, dict[int, str | None]] = {}
+        self._resumed_round: int | None = None
         self.status: RunStatus | None = None
         self.on_history: Callable[[list[HistoryLine]], None] = lambda _: None
 
@@ -78,7 +77,7 @@ class Display:
 
     def update(self, status: RunStatus) -> None:
         if self.status is None and status.resumed_round is not None:
-            self._next_round = status.resumed_round
+            self._next_round = self._resumed_round = status.resumed_round
             self._say(
                 f"Resuming from model {status.resumed_round} in {self._output}. "
                 "To start again, add --fresh or choose another --output."
@@ -90,9 +89,6 @@ class Display:
             if line.round >= self._next_round:
                 self._next_round = line.round + 1
                 self._show_round(line)
-            for name, tasks in line.sites.items():
-                if "train" in tasks and tasks["train"].outcome != Outcome.OK:
-                    self._missed.setdefault(name, {})[line.round] = tasks["train"].message
         if status.reason == WAITING_FOR_STORAGE:
             self.warn_once(status.message)
         for site in status.collaborators.sites:
@@ -107,21 +103,24 @@ class Display:
 
     def warn(self, text: str) -> None:
         # While the live line is up, only its own console can print without tearing it.
-        (self._out if self._live.live.is_started else self._err).print(text, style="yellow")
+        (self._out if self._live.live.is_started else self._err).print(_encodable(text), style="yellow")
 
     def fail(self, text: str) -> None:
-        self._err.print(text, style="red")
+        self._err.print(_encodable(text), style="red")
 
     def summarize(self, status: RunStatus) -> None:
         if status.phase != "Succeeded":
             self.fail(f"Failed: {status.message}")
-            self._err.print(f"Logs are in {self._output / 'logs'}")
+            self._show_absences(status)
             return
-        self._out.print(f"{status.message} in {time.monotonic() - self._started_at:.1f} s", style="green")
-        for site, reasons in self._missed.items():
-            self.warn(
-                f"{site} gave no update in {len(reasons)} of {status.round} rounds: {reasons[max(reasons)]}"
+        if status.round == self._resumed_round:
+            self._say(f"{status.message} before. Nothing was trained this time.")
+        else:
+            seconds = time.monotonic() - self._started_at
+            self._out.print(
+                f"{status.message} in {seconds:.1f} s", style="yellow" if status.absences else "green"
             )
+        self._show_absences(status)
         rows = {
             BEST: _describe_best(status.best) if status.best else "the last model",
             LAST: _numbers(status.metrics.evaluate) or f"from round {status.round}",
@@ -135,6 +134,10 @@ class Display:
         for name, description in rows.items():
             self._say(f"  {self._output / name}{' ' * (max(map(len, rows)) - len(name))}  {description}")
 
+    def _show_absences(self, status: RunStatus) -> None:
+        for absence in status.absences:
+            self.warn(str(absence))
+
     def _show_round(self, line: HistoryLine) -> None:
         rounds = self._federation.spec.rounds
         parts = [f"round {line.round:>{len(str(rounds))}}/{rounds}"]
@@ -142,6 +145,8 @@ class Display:
         parts += [f"{task}: {_numbers(line.means(task))}" for task in tasks if line.means(task)]
         parts += [f"epsilon {line.epsilon:.3g}"] if line.epsilon else []
         self._say("  ".join([*parts, f"{line.seconds:.2f} s" if line.round else "initial model"]))
+        for site, reason in (line.state_reset or {}).items():
+            self.warn(f"The state of {site} was reset: {reason}")
         if line.note:
             self.warn(line.note)
         for site, results in line.sites.items():
@@ -168,7 +173,12 @@ class Display:
 
     def _say(self, text: str) -> None:
         self._printed_at = time.monotonic()
-        self._out.print(text)
+        self._out.print(_encodable(text))
+
+
+def _encodable(text: str) -> str:
+    """A path need not be UTF-8."""
+    return text.encode(errors="replace").decode()
 
 
 def _describe_best(best: Best) -> str:

@@ -1,9 +1,17 @@
-"""`--fresh`: removes a stored run, and none of the files that the user may keep beside it."""
+"""`--fresh`: replaces a stored run, and touches none of the files that the user may keep beside it.
+
+Only a round shows that the learner, its data and the initial model are sound. So the old run is set aside in
+a hidden folder until the new one has completed a round, and is put back if the new one fails before that.
+
+That folder's name says what is in it, so a launcher that is killed at any point leaves no half of a run.
+"""
 
 import contextlib
+import os
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from fedkeel.reports.tensorboard import EVENT_FILES, FOLDER
 from fedkeel.spec.members import members
@@ -11,38 +19,142 @@ from fedkeel.spec.schema import FederationSpec
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import Setup, StorageError, unseal
 from fedkeel.storage.results import RESULT_FILES, STORE
+from fedkeel.storage.sources import local_path
 from fedkeel.storage.store import KINDS, is_of_a_run
+
+FAILED_LOGS = "logs/failed-fresh"
+"""Where the logs of a new run go when the old one is put back."""
 
 _LOG = "logs/aggregator.log"
 """Even a run that has committed nothing leaves this."""
-_OF_THE_RUN = (*RESULT_FILES, f"{FOLDER}/{EVENT_FILES}", _LOG, "logs/worker-[0-9]*.log")
+_OF_THE_RUN = (*RESULT_FILES, f"{FOLDER}/{EVENT_FILES}", _LOG, "logs/worker-[0-9]*.log", FAILED_LOGS)
 _OF_THE_CA = ("ca/tls.crt", "ca/tls.key")
 _OF_A_SITE = ("sites/{}/state", "sites/{}/cache", "logs/site-{}.log", "invites/{}.invite")
-_DISCARDED = ".discarded"
 
 
-class NotOurs(Exception):
-    """The message is a file in the store that no run has written."""
+class CannotReplace(Exception):
+    """Nothing has been deleted. The message says why."""
 
 
-def discard_run(output: Path, spec: FederationSpec) -> None:
-    """The commits go in one step, and last. So a removal that is cut short leaves no half of a history."""
-    store = Folder(output / STORE)
-    shutil.rmtree(store.path(_DISCARDED), ignore_errors=True)
-    # File managers and network file systems leave hidden files anywhere.
-    names = [name for kind in KINDS for name in store.names(kind) if "/." not in name]
-    if foreign := [name for name in names if not is_of_a_run(name)]:
-        raise NotOurs(store.path(foreign[0]))
-    if not (names or (output / _LOG).exists()):
-        return
-    specs = [spec, *_stored_specs(store)]
-    sites = {site for found in specs for site in members(found)}
-    has_ca = any(found.certificate_seconds for found in specs)
-    _delete(output, [*_OF_THE_RUN, *_OF_THE_CA * has_ca, *(p.format(s) for p in _OF_A_SITE for s in sites)])
-    store.path(_DISCARDED).mkdir(parents=True)
-    for kind in filter(store.exists, KINDS):
-        store.path(kind).rename(store.path(f"{_DISCARDED}/{kind}"))
-    shutil.rmtree(store.path(_DISCARDED))
+class OldRun:
+    """The run that `--fresh` replaces in an output folder."""
+
+    def __init__(self, output: Path, spec: FederationSpec) -> None:
+        self._output = output
+        self._spec = spec
+        self.aside = output / ".replaced"
+        """The whole of the old run."""
+        self._moving = output / ".moving"
+        """Part of the old run, whose rest is in its usual place."""
+        self._discarded = output / ".discarded"
+
+    def tidy_up(self) -> None:
+        """Finish what a launcher that was killed had begun."""
+        shutil.rmtree(self._discarded, ignore_errors=True)
+        if self._moving.exists():
+            _merge(self._moving, self._output)
+
+    def set_aside(self, code: Path) -> None:
+        """`code` is the folder from which the new run's relative paths start."""
+        _require_unneeded(self._paths(), self._spec, code)
+        # A run that has yet to complete a round does not take the place of the one that it was to replace.
+        self.put_back()
+        paths = self._paths()
+        _require_unneeded(paths, self._spec, code)
+        self._move(paths, self._moving)
+        if paths:
+            self._moving.rename(self.aside)
+
+    def put_back(self) -> bool:
+        """Delete the new run, but for its logs, and return whether there was an old one to put back."""
+        if not self.aside.exists():
+            return False
+        paths = self._paths()
+        shutil.rmtree(self.aside / FAILED_LOGS, ignore_errors=True)
+        (self.aside / FAILED_LOGS).mkdir(parents=True)
+        for log in [path for path in paths if path.suffix == ".log"]:
+            shutil.copy(log, self.aside / FAILED_LOGS)
+        self._move(paths, self._discarded)
+        self.aside.rename(self._moving)
+        self.tidy_up()
+        return True
+
+    def discard(self) -> None:
+        if self.aside.exists():
+            self.aside.rename(self._discarded)
+            shutil.rmtree(self._discarded, ignore_errors=True)
+
+    def _paths(self) -> list[Path]:
+        """The files and folders of the run that is in its usual place. The commits come first."""
+        store = Folder(self._output / STORE)
+        # File managers and network file systems leave hidden files anywhere.
+        names = [name for kind in KINDS for name in store.names(kind) if "/." not in name]
+        if foreign := [name for name in names if not is_of_a_run(name)]:
+            raise CannotReplace(
+                f"{store.path(foreign[0])} is not of a run, so nothing was deleted; choose another --output"
+            )
+        if not (names or (self._output / _LOG).exists() or self.aside.exists()):
+            return []
+        specs = [self._spec, *_stored_specs(store)]
+        sites = {site for found in specs for site in members(found)}
+        patterns = [f"{STORE}/{kind}" for kind in KINDS] + list(_OF_THE_RUN)
+        patterns += [pattern.format(site) for pattern in _OF_A_SITE for site in sites]
+        if any(found.certificate_seconds for found in specs):
+            patterns += _OF_THE_CA
+        return [path for pattern in patterns for path in self._output.glob(pattern)]
+
+    def _move(self, paths: list[Path], folder: Path) -> None:
+        for path in paths:
+            target = folder / path.relative_to(self._output)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+
+
+def _merge(source: Path, target: Path) -> None:
+    """Move what is in `source` to the same places in `target`, where some of its folders may exist."""
+    for path in list(source.iterdir()):
+        if path.is_dir() and not path.is_symlink() and (target / path.name).is_dir():
+            _merge(path, target / path.name)
+        else:
+            shutil.move(path, target / path.name)
+    source.rmdir()
+
+
+def _require_unneeded(paths: list[Path], spec: FederationSpec, code: Path) -> None:
+    doomed = {path.parent.resolve() / path.name for path in paths}
+    for field, needed in _inputs(spec, code):
+        # Unlike Path.exists, this is simply false for text that cannot be a path.
+        if not os.path.exists(needed):  # noqa: PTH110
+            continue
+        real = needed.resolve()
+        if not doomed.isdisjoint([real, *real.parents, needed.parent.resolve() / needed.name]):
+            raise CannotReplace(
+                f"{field} needs {needed}, which --fresh would delete, so nothing was deleted; "
+                "copy it elsewhere first, or choose another --output"
+            )
+
+
+def _inputs(spec: FederationSpec, code: Path) -> Iterator[tuple[str, Path]]:
+    """Whatever in the manifest may be a path, with its field."""
+    yield "the learner", code
+    if spec.initial_model and (path := local_path(spec.initial_model.url, code)):
+        yield "spec.initialModel.url", path
+    configs = {"spec.learner.config": spec.learner.config}
+    configs |= {f"spec.collaborators[{entry.name}].config": entry.config for entry in spec.collaborators}
+    for field, config in configs.items():
+        for place, text in _texts(config, field):
+            yield place, code / text
+
+
+def _texts(value: Any, place: str) -> Iterator[tuple[str, str]]:
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _texts(inner, f"{place}.{key}")
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from _texts(inner, f"{place}[{index}]")
 
 
 def _stored_specs(store: Folder) -> Iterator[FederationSpec]:
@@ -50,11 +162,3 @@ def _stored_specs(store: Folder) -> Iterator[FederationSpec]:
         # A damaged store is one reason to start again.
         with contextlib.suppress(OSError, ValueError, StorageError):
             yield FederationSpec.model_validate(Setup.model_validate(unseal(store.read(name))).spec)
-
-
-def _delete(output: Path, patterns: Collection[str]) -> None:
-    for path in [path for pattern in patterns for path in output.glob(pattern)]:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink()

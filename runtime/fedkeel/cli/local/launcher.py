@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fedkeel.cli.local.commands import Plan
 from fedkeel.cli.local.display import Display
+from fedkeel.cli.local.fresh import FAILED_LOGS, CannotReplace, OldRun
 from fedkeel.cli.local.supervisor import KeepsDying, supervise
 from fedkeel.cli.local.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
@@ -25,30 +26,58 @@ _MANY_PROCESSES = 16
 
 def launch(plan: Plan) -> int:
     """Return the command's exit code."""
-    federation = plan.federation
-    display = Display(federation, plan.output)
+    display = Display(plan.federation, plan.output)
     try:
-        with open_workspace(plan, display.warn) as workspace, display, contextlib.ExitStack() as stack:
-            if plan.tensorboard:
-                display.on_history = stack.enter_context(Events(plan.output)).add
-            if plan.workers is None and len(workspace.sites) > _MANY_PROCESSES:
-                display.warn("Each site gets two processes. To use less memory, add --workers N.")
-            if workspace.sites_per_process > 1 and federation.spec.participation.may_close_early:
-                display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
-            number = asyncio.run(first_finished(_until_signalled(), _run(workspace, display, plan.output)))
-    except (LaunchError, NoPlace) as error:
+        with open_workspace(plan, display.warn) as workspace:
+            try:
+                number = _start_and_follow(plan, workspace, display)
+            except (LaunchError, NoPlace, OSError):
+                _put_back(workspace.old_run, display, plan.output)
+                raise
+            return _conclude(number, workspace.old_run, display, plan.output)
+    except (LaunchError, CannotReplace, NoPlace) as error:
         display.fail(f"Error: {error}")
         return 1
     except OSError as error:
         display.fail(f"Error: cannot start the run's processes: {error}")
         return 1
-    if number or not display.status:
+
+
+def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int | None:
+    """Return the number of the signal that stopped the run, if one did."""
+    with display, contextlib.ExitStack() as stack:
+        if plan.tensorboard:
+            display.on_history = stack.enter_context(Events(plan.output)).add
+        if plan.workers is None and len(workspace.sites) > _MANY_PROCESSES:
+            display.warn("Each site gets two processes. To use less memory, add --workers N.")
+        if workspace.sites_per_process > 1 and plan.federation.spec.participation.may_close_early:
+            display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
+        return asyncio.run(first_finished(_until_signalled(), _run(workspace, display, plan.output)))
+
+
+def _conclude(signal_number: int | None, old_run: OldRun, display: Display, output: Path) -> int:
+    if signal_number or not display.status:
         display.warn("Stopped. Every completed round is saved, and the same command resumes the run.")
-        return 128 + (number or signal.SIGINT)
+        if old_run.aside.exists():
+            display.warn(f"The run that --fresh replaces stays in {old_run.aside} until a round is complete.")
+        return 128 + (signal_number or signal.SIGINT)
     display.summarize(display.status)
     if display.status.phase == "Succeeded":
         return 0
-    return 2 if display.status.reason == FROZEN_FIELD_CHANGED else 1
+    if display.status.reason == FROZEN_FIELD_CHANGED:
+        return 2
+    if not _put_back(old_run, display, output):
+        display.warn(f"Logs are in {output / 'logs'}")
+    return 1
+
+
+def _put_back(old_run: OldRun, display: Display, output: Path) -> bool:
+    if is_back := old_run.put_back():
+        display.warn(
+            f"The new run completed no round, so the one before is back in {output}. "
+            f"The new one's logs are in {output / FAILED_LOGS}"
+        )
+    return is_back
 
 
 async def _until_signalled() -> int | None:
@@ -66,7 +95,7 @@ async def _run(workspace: Workspace, display: Display, output: Path) -> int | No
     sites = [asyncio.create_task(supervise(command, display)) for command in workspace.sites]
     try:
         await first_finished(
-            _follow(observer, display, output),
+            _follow(observer, display, output, workspace.old_run),
             _raise_first_error([aggregator, *sites]),
             _look_after(workspace, display),
         )
@@ -86,13 +115,15 @@ async def _run(workspace: Workspace, display: Display, output: Path) -> int | No
     return None
 
 
-async def _follow(observer: Observer, display: Display, output: Path) -> None:
+async def _follow(observer: Observer, display: Display, output: Path, old_run: OldRun) -> None:
     """Return once the run has ended."""
     while True:
         with contextlib.suppress(CallFailed):
             async for status in observer.watch():
                 is_news = display.status is None or status.phase in FINAL_PHASES
                 display.update(status)
+                if status.round or status.phase == "Succeeded":
+                    old_run.discard()
                 # A refused edit leaves the stored run as it was.
                 if is_news and status.reason != FROZEN_FIELD_CHANGED:
                     _note(output, status.message if status.phase == "Failed" else None)

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 import os
-import signal
 from collections import Counter
 
 from fedkeel.cli.local.commands import Command
 from fedkeel.cli.local.display import Display
 from fedkeel.cli.local.workspace import LaunchError
+from fedkeel.collaborator import orphans
 from fedkeel.process import Exit, describe_exit
 from fedkeel.status.live import FINAL_PHASES
 
@@ -60,8 +60,7 @@ async def _run_once(command: Command) -> int:
                 process.terminate()
                 await asyncio.wait_for(process.wait(), _STOP_GRACE_SECONDS)
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            orphans.kill_group(process.pid)
             await process.wait()
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from fedkeel.cli.local import outsiders
 from fedkeel.cli.local.certificates import Certificates
 from fedkeel.cli.local.commands import LOOPBACK, Command, Commands, Plan
-from fedkeel.cli.local.fresh import NotOurs, discard_run
+from fedkeel.cli.local.fresh import OldRun
 from fedkeel.cli.local.ports import reserve_port
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.invites import DEFAULT_LIFETIME
@@ -36,6 +36,7 @@ class Workspace:
     aggregator: Command
     sites: list[Command]
     sites_per_process: int
+    old_run: OldRun
 
 
 @contextmanager
@@ -56,8 +57,10 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         port = _claim_port(host, port, stack)
         if plan.metrics_port:
             _claim_port(LOOPBACK, plan.metrics_port, stack)
+        old_run = OldRun(plan.output, spec)
+        old_run.tidy_up()
         if plan.fresh:
-            _discard(plan)
+            old_run.set_aside(plan.code)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         (manifest := private / "federation.json").write_text(plan.federation.to_json(), encoding="utf-8")
         authority_dir = output / "ca" if spec.certificate_seconds else None
@@ -75,22 +78,13 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         commands, address = Commands(plan, certificates, sites, lock), f"{near_host}:{port}"
         workers = commands.workers(address)
         aggregator = commands.aggregator(manifest, f"{host}:{port}", authority_dir)
-        yield Workspace(address, certificates, aggregator, workers, len(sites[:: len(workers) or 1]))
+        yield Workspace(address, certificates, aggregator, workers, len(sites[:: len(workers) or 1]), old_run)
 
 
 def is_under_way(output: Path) -> bool:
     with suppress(OSError), (output / _PROCESSES_LOCK).open("r+") as file:
         return not _try_lock(file.fileno())
     return False
-
-
-def _discard(plan: Plan) -> None:
-    try:
-        discard_run(plan.output, plan.federation.spec)
-    except NotOurs as error:
-        raise LaunchError(
-            f"{error} is not of a run, so nothing was deleted; choose another --output"
-        ) from None
 
 
 def _spare_other_results(output: Path) -> None:

@@ -68,7 +68,7 @@ class Visit:
             state_dir=self.state_dir,
             cache_dir=self.state_dir / "cache",
         )
-        host, terms = LearnerHost([site]), OwnTerms(self.file, self.state_dir)
+        host, terms = LearnerHost([site], ends_orphans=True), OwnTerms(self.file, self.state_dir)
         if (self.state_dir / LAST).exists():
             log.info("This site has seen the run end before. There is work only if it has been continued")
         try:

@@ -1,0 +1,109 @@
+"""One process in which learners run, as its collaborator sees it."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from fedkeel.collaborator.exchange import DONE, REQUEST, RESUMABLE, Build, Done, Request, Run, Start
+from fedkeel.tensors.layout import Rows
+
+_MAX_LINE_BYTES = 2**28
+_IN_A_POD = {"OMP_WAIT_POLICY": "PASSIVE"}
+"""A pod sees all of its node's cores but shares them, and idle threads that spin starve the working ones."""
+
+
+@dataclass(frozen=True)
+class Building:
+    """A learner that is being built."""
+
+    site: str
+    started_at: float
+    task: asyncio.Task[None]
+
+
+@dataclass
+class Child:
+    """The process, the channel to it, and what has been sent there."""
+
+    process: asyncio.subprocess.Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    builds: dict[str, Build] = field(default_factory=dict)
+    layouts: dict[str, Rows] = field(default_factory=dict)
+    """By site, the last that was sent."""
+    exit_watch: asyncio.Task[int] = field(init=False)
+    build_seconds: float = 0
+    building: Building | None = None
+    is_resumable: bool = False
+    """Whether the running task can save its place."""
+
+    def __post_init__(self) -> None:
+        # The process's own children may hold the socket open after it has ended.
+        self.exit_watch = asyncio.create_task(self.process.wait())
+        self.exit_watch.add_done_callback(lambda _: self.writer.transport.abort())
+
+    @classmethod
+    async def spawn(cls, buffer_descriptors: Sequence[int]) -> Self:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            descriptors = (theirs.fileno(), *buffer_descriptors)
+            process = await asyncio.create_subprocess_exec(
+                # -P keeps the working folder off the import path; -u gets the learner's prints to the log.
+                *(sys.executable, "-P", "-u", "-m", "fedkeel.collaborator.worker", *map(str, descriptors)),
+                env={**_IN_A_POD, **os.environ} if "KUBERNETES_SERVICE_HOST" in os.environ else None,
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=descriptors,
+            )
+        reader, writer = await asyncio.open_connection(sock=ours, limit=_MAX_LINE_BYTES)
+        return cls(process, reader, writer)
+
+    async def stop(self, grace_seconds: float) -> None:
+        self.writer.close()
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.process.wait(), grace_seconds)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                self.process.kill()
+        await self.process.wait()
+
+    def start_task(self, request: Run) -> None:
+        if request.layout and request.layout is self.layouts.get(request.site):
+            request = Run(request.site, request.order, None, has_same_layout=True)
+        elif request.layout:
+            self.layouts[request.site] = request.layout
+        self.send(request)
+
+    def send(self, request: Request) -> None:
+        self.writer.write(REQUEST.dump_json(request, by_alias=True) + b"\n")
+
+    def start_building(self, start: Start) -> None:
+        site, started_at = start.build.source.site, time.monotonic()
+
+        async def wait_until_built() -> None:
+            await self._line()
+            self.build_seconds += time.monotonic() - started_at
+            self.building = None
+
+        self.builds[site] = start.build
+        self.send(start)
+        self.building = Building(site, started_at, asyncio.create_task(wait_until_built()))
+
+    async def reply(self) -> Done | None:
+        self.is_resumable = False
+        while (line := await self._line()) == RESUMABLE:
+            self.is_resumable = True
+        return DONE.validate_json(line) if line else None
+
+    async def _line(self) -> bytes | None:
+        """None if the process ended."""
+        with contextlib.suppress(ConnectionError):
+            if (line := await self.reader.readline()).endswith(b"\n"):
+                return line
+        return None

@@ -1,0 +1,25 @@
+"""Notices a learner that seeds its own DP-SGD with what the coordinator knows.
+
+torch and Opacus are looked up rather than imported, so that a process without them does not load them.
+"""
+
+import sys
+from collections.abc import Collection
+
+from fedkeel import notices
+from fedkeel.api import Learner
+
+
+def warn_of_known_noise(learner: Learner, known_seeds: Collection[int]) -> None:
+    """Call after training, when torch still tells how it was last seeded."""
+    if "opacus" not in sys.modules:
+        return
+    adapter = sys.modules.get("fedkeel.learning.torch")
+    if adapter and isinstance(learner, adapter.TorchLearner):
+        return
+    if sys.modules["torch"].initial_seed() in known_seeds:
+        notices.give(
+            "The learner imports Opacus, and has seeded torch with site.seed or task.seed. Whoever has the "
+            "manifest can draw noise that follows those again, and subtract it. Call torch.seed() before "
+            "training, or use TorchLearner, which keeps the noise secret"
+        )

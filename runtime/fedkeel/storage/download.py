@@ -1,0 +1,90 @@
+"""Fetches a file over HTTP. urllib3 checks its length, and decides when to try again."""
+
+import logging
+import threading
+import urllib.request
+from collections.abc import Callable
+from http import HTTPStatus
+from pathlib import Path
+from urllib.parse import unquote
+
+import urllib3
+from urllib3.exceptions import HTTPError, LocationValueError, MaxRetryError, ProtocolError
+
+log = logging.getLogger(__name__)
+
+_SILENCE_SECONDS = 60
+_PIECE_BYTES = 2**16
+_RETRIES = 6
+_BACKOFF_SECONDS = 0.5
+"""It doubles with each retry, so they take half a minute in all."""
+_PASSING_FAULTS = (408, 429, *range(500, 600))
+
+
+class DownloadFailed(Exception):
+    """The message says why. It leaves out the URL, which may hold a token."""
+
+
+def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable[[Path], bool]) -> None:
+    """`stopping` breaks it off. `is_whole` is asked only if the server does not say where the file ends."""
+    # urllib3 would log the URL with each retry and redirect.
+    logging.getLogger("urllib3").setLevel(logging.ERROR)
+
+    class Retry(urllib3.Retry):
+        def sleep(self, response: object = None) -> None:
+            if stopping.wait(self.get_backoff_time()):
+                raise DownloadFailed("the download was stopped")
+
+    retries: urllib3.Retry = Retry(
+        _RETRIES, status_forcelist=_PASSING_FAULTS, backoff_factor=_BACKOFF_SECONDS
+    )
+    try:
+        with _pool_for(url) as pool:
+            while True:
+                response = pool.request("GET", url, retries=retries, preload_content=False)
+                try:
+                    _save(response, path, stopping, is_whole)
+                    return
+                except HTTPError as error:
+                    # urllib3 does not repeat a request by itself once it has handed over the response.
+                    log.warning("The download of the initial model was cut: %s", error)
+                    retries = retries.increment("GET", error=error)
+                    retries.sleep()
+                finally:
+                    response.close()
+    except LocationValueError:
+        raise DownloadFailed("it, or the proxy's, is not a valid URL") from None
+    except MaxRetryError as error:
+        raise DownloadFailed(f"the download failed, and so did its retries: {error.reason}") from None
+
+
+def _pool_for(url: str) -> urllib3.PoolManager:
+    """It goes through the proxy that the environment names, which urllib3 does not look up."""
+    if url.split() != [url]:
+        raise DownloadFailed("it is not a valid URL; write spaces and the like as %XX")
+    target = urllib3.util.parse_url(url)
+    if target.auth:
+        raise DownloadFailed("a user name in the URL is not supported; use a signed URL, or mount the file")
+    address = urllib.request.getproxies().get(target.scheme or "")
+    if not address or urllib.request.proxy_bypass(target.netloc or ""):
+        return urllib3.PoolManager(timeout=_SILENCE_SECONDS)
+    proxy = urllib3.util.parse_url(address if "://" in address else f"http://{address}")
+    headers = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
+    return urllib3.ProxyManager(proxy.url, proxy_headers=headers, timeout=_SILENCE_SECONDS)
+
+
+def _save(
+    response: urllib3.BaseHTTPResponse,
+    path: Path,
+    stopping: threading.Event,
+    is_whole: Callable[[Path], bool],
+) -> None:
+    if response.status != HTTPStatus.OK:
+        raise DownloadFailed(f"the download failed: HTTP Error {response.status}: {response.reason}")
+    with path.open("wb") as file:
+        for piece in response.stream(_PIECE_BYTES):
+            if stopping.is_set():
+                raise DownloadFailed("the download was stopped")
+            file.write(piece)
+    if not (response.chunked or "Content-Length" in response.headers or is_whole(path)):
+        raise ProtocolError("the server closed the connection, and what it had sent is not a whole file")

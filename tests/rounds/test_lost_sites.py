@@ -1,0 +1,109 @@
+"""Sites that cannot build their learner, lose their state, or miss rounds."""
+
+from fedkeel.rounds.machine import Adopt, Commit, RoundMachine
+from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.status.absences import MAX_LISTED, Absences
+from fedkeel.status.history import HistoryLine, SiteResult
+from tests.builders import federation
+from tests.rounds.driver import Run
+
+ONE_TRY = {"maxAttempts": 1}
+
+
+def test_a_site_that_cannot_build_does_not_fail_a_run_in_which_nobody_evaluates():
+    run = Run(rounds=1, learner=ONE_TRY).start()
+    for _ in range(2):
+        run.answer("b", Kind.EVALUATE, Outcome.EXCEPTION)
+        run.answer("a", Kind.EVALUATE, Outcome.UNSUPPORTED)
+        run.step()
+    assert run.machine.ending.succeeded
+
+
+def test_the_next_site_makes_model_0_if_the_first_cannot():
+    run = Run(sites="abc", learner=ONE_TRY)
+    run.answer("a", Kind.INITIALIZE, Outcome.EXCEPTION, message="no data")
+    run.answer("b", Kind.INITIALIZE)
+    assert run.effects == [Adopt("b")]
+    assert run.machine.progress.line.sites["a"]["initialize"].message == "no data"
+
+
+def test_a_fault_at_every_site_inside_does_not_wait_for_an_absent_external_one():
+    run = Run(sites=["a", "b", {"name": "c", "external": True}], learner=ONE_TRY)
+    run.present.remove("c")
+    for site in "ab":
+        run.answer(site, Kind.INITIALIZE, Outcome.EXCEPTION, message="a typo")
+    assert run.machine.ending.message == "a and 1 more failed 1 attempt at making the initial model: a typo"
+
+
+def test_at_the_deadline_model_0_passes_to_a_site_that_has_built_its_learner():
+    unbuilt = set("abc")
+    machine = RoundMachine(federation(sites="abc").spec, 0, present=set("abc"), unbuilt=unbuilt)
+    machine.deadline_passed()
+    assert machine.orders_for("a")
+    unbuilt.remove("c")
+    machine.deadline_passed()
+    assert [site for site in "abc" if machine.orders_for(site)] == ["c"]
+
+
+def with_state(state_in_pods=frozenset()):
+    run = Run(rounds=9)
+    run.machine = RoundMachine(run.spec, 0, state_in_pods=state_in_pods)
+    run.start()
+    for site in "ab":
+        run.answer(site, Kind.TRAIN, saved_state=True)
+    run.step()
+    return run
+
+
+def resumed(run, generation_of_b=None, rounds=9, **options):
+    spec = federation(rounds=rounds, sites=["a", {"name": "b", "stateGeneration": generation_of_b}]).spec
+    run.machine = RoundMachine(spec, 0, run.machine.progress, **options)
+    return [run.machine.orders_for(site)[0].state_round for site in "ab"]
+
+
+def test_raising_state_generation_resets_one_site_once():
+    run = with_state()
+    assert resumed(run, 2) == [1, 0]
+    run.answer("b", Kind.TRAIN, saved_state=True)
+    run.step()
+    assert run.machine.progress.line.state_reset == {"b": "stateGeneration was raised to 2"}
+    for generation in (2, None, 2):
+        assert resumed(run, generation) == [1, 2]
+        run.step()
+        assert run.machine.progress.line.state_reset is None
+
+
+def test_a_reset_before_the_closing_evaluation_is_recorded_too():
+    run = with_state()
+    resumed(run, 2, rounds=1)
+    for site in "ab":
+        effects = run.machine.report(site, Report(run.machine.orders_for(site)[0], Outcome.OK, 1))
+    assert isinstance(effects[0], Commit)
+    assert list(effects[0].progress.line.state_reset) == ["b"]
+
+
+def test_state_that_was_in_a_pod_is_reset_when_the_site_gets_storage():
+    run = with_state(state_in_pods={"a", "b"})
+    assert resumed(run, state_in_pods={"a", "b"}) == [1, 1]
+    assert resumed(run, state_in_pods={"a"}) == [1, 0]
+
+
+def history(rounds, **outcomes):
+    """Each site's outcomes of training start with those that are given."""
+    for round in range(rounds):
+        results = {site: [*own, *["ok"] * rounds][round] for site, own in outcomes.items()}
+        sites = {s: {"train": SiteResult(outcome=o, message=f"why {o}")} for s, o in results.items()}
+        yield HistoryLine(round=round + 1, sites=sites)
+
+
+def test_the_worst_absence_comes_first_with_its_failure_rather_than_its_delay():
+    found = Absences(history(40, a=[], b=["late"], c=["exception"] * 3 + ["late"])).worst()
+    assert [(str(absence), absence.is_serious) for absence in found] == [
+        ("c gave no update in 4 of 40 rounds: why exception", True),
+        ("b gave no update in 1 of 40 rounds: why late", False),
+    ]
+
+
+def test_the_list_of_absences_is_bounded():
+    found = Absences(history(1, **{f"s{n:02}": ["late"] for n in range(MAX_LISTED + 5)})).worst()
+    assert str(found[-1]).startswith("s20 and 4 more missed rounds too")
