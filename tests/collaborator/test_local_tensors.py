@@ -46,13 +46,25 @@ def test_views_that_overlap_stay_and_their_neighbours_in_one_buffer_travel():
     assert uploaded(Holding(model), "own") == ["between"]
 
 
-def test_a_copy_that_training_shows_to_be_tied_is_not_sent():
+def test_a_learner_that_returns_copies_of_a_modules_tensors_keeps_its_ties():
+    norm = nn.BatchNorm1d(1, affine=False)
+    module = nn.ModuleDict({"first": norm, "out": nn.Linear(1, 1, bias=False), "again": norm})
+    copies = {name: tensor.numpy().copy() for name, tensor in module.state_dict().items()}
+    assert uploaded(Holding(copies), "first.*") == ["out.weight"]
+
+
+def test_a_tie_that_only_training_shows_is_refused_and_a_copy_is_pointed_out(recwarn):
     model = {"own": FLAT.copy(), "twin": FLAT.copy(), "flat": np.zeros(3), "own_flat": np.zeros(3)}
     parts = parts_of(Holding(model), "own*")
     received = {name: model[name] for name in ("twin", "flat")}
     untied = {name: tensor + 1 for name, tensor in model.items()} | {"twin": FLAT + 2}
     assert list(parts.split(untied, {}, received)[0]) == ["twin", "flat"]
-    with pytest.raises(BadResult, match="'twin' has the trained values of the local tensor 'own'"):
+    assert not recwarn
+    with pytest.raises(BadResult, match="'twin' shares memory with the local tensor 'own'"):
+        parts.split(untied | {"twin": untied["own"][::-1]}, {}, received)
+    with pytest.warns(
+        UserWarning, match="'twin' leaves the site with the very values of the local tensor 'own'"
+    ):
         parts.split(untied | {"twin": FLAT + 1}, {}, received)
 
 
@@ -63,3 +75,14 @@ def test_a_run_that_the_first_release_began_goes_on_and_leaks_no_more():
     assert whole["alias"][0] == 100
     shared, _ = parts.split({name: tensor + 1 for name, tensor in whole.items()}, {}, received)
     assert (shared["alias"][0], shared["w"][0]) == (50, 1)
+
+
+def test_untied_tensors_of_a_torch_module_may_train_alike():
+    heads = nn.ModuleDict({"shared": nn.Linear(1, 3), "personal": nn.Linear(1, 3)})
+    ours = torch_learner(heads)
+    received = {name: tensor.copy() for name, tensor in ours.initial_model().items()}
+    trained = received | dict.fromkeys(("shared.bias", "personal.bias"), np.float32([1, 2, 3]))
+    assert list(parts_of(ours, "personal.*").split(trained, {}, received)[0]) == [
+        "shared.weight",
+        "shared.bias",
+    ]

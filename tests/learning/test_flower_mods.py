@@ -1,5 +1,7 @@
 """A ClientApp's mods are never dropped in silence, and no advice drops them."""
 
+from functools import partial
+
 import pytest
 from flwr.client import ClientApp, NumPyClient
 from flwr.client.mod import LocalDpMod, fixedclipping_mod, message_size_mod, secaggplus_mod
@@ -34,7 +36,14 @@ def test_a_protective_mod_is_refused_by_name_whichever_is_the_entrypoint(mod, na
         with pytest.raises(BadEntrypoint, match=f"{name}.*spec.privacy") as refusal:
             adapt(entrypoint, SITE)
         assert "client_fn" not in str(refusal.value)
-    assert adapt(new_client_fn(), SITE)
+
+
+def test_so_is_one_around_a_function_that_calls_the_client_fn():
+    client_fn = new_client_fn()
+    hidden = [client_fn]
+    _app = ClientApp(lambda context: hidden[0](context), mods=[partial(fixedclipping_mod)])
+    with pytest.raises(BadEntrypoint, match="fixedclipping_mod"):
+        adapt(client_fn, SITE)
 
 
 def test_another_mod_is_pointed_out():

@@ -39,6 +39,8 @@ OF_CLASSES = {
     "two steps": lambda scores, labels: nll_loss(scores.float().log_softmax(1), labels),
     "margin": nn.MultiMarginLoss(),
     "focal": focal,
+    "one against the rest": lambda scores, labels: nn.BCEWithLogitsLoss()(scores, one_hot(labels, 4).float()),
+    "in parts": lambda scores, labels: cross_entropy(scores.split(9)[0], labels),
     "soft labels": lambda scores, labels: cross_entropy(scores, one_hot(labels, 4).float()),
     "adjusted": lambda scores, labels: cross_entropy(scores + torch.tensor([9, 0, 0, 0]), labels),
     "compiled": torch.compile(lambda scores, labels: cross_entropy(scores, labels), backend="eager"),
@@ -47,6 +49,7 @@ OF_EMBEDDINGS = {
     "contrastive": supervised_contrastive,
     "neighbours": lambda z, labels: cross_entropy(-(z[:, None] - z[None]).square().sum(2), labels),
     "proxies": lambda z, labels: cross_entropy(z @ CENTRES, labels),
+    "values": lambda q, actions: q.gather(1, actions[:, None]).square().mean(),
     "centres": lambda z, labels: (z - CENTRES[labels]).square().mean(),
 }
 
@@ -66,6 +69,7 @@ def test_embeddings_have_none(loss):
     [
         nn.NLLLoss(ignore_index=3),
         partial(cross_entropy, ignore_index=3),
+        lambda s, labels: cross_entropy(s, s.softmax(1)) + cross_entropy(s, labels, ignore_index=3),
         lambda scores, labels: cross_entropy(scores, labels, None, None, 3) + scores.sum(),
         lambda scores, labels: cross_entropy(scores[labels != 3], labels[labels != 3]),
     ],
@@ -77,3 +81,25 @@ def test_what_the_loss_ignores_is_not_counted(loss):
 def test_a_batch_with_no_label_does_not_make_the_loss_nan():
     loss = nn.CrossEntropyLoss(ignore_index=255)
     assert scores_of(loss, LABELS, torch.full((4,), 255)) == scores_of(loss)
+
+
+def test_nor_does_one_of_a_language_model():
+    def loss(outputs, tokens):
+        return cross_entropy(outputs.view(-1, 4), tokens.view(-1), ignore_index=0)
+
+    batches = [(torch.ones(1, 3, 4), tokens) for tokens in (LABELS[None, :3], torch.zeros(1, 3, dtype=int))]
+    ours = learner(Echo(1, 1), loss=loss, evaluate_data=batches)
+    assert ours.evaluate(ours.initial_model(), Task()).metrics == {"loss": pytest.approx(1.3863, abs=1e-4)}
+
+
+def test_targets_that_are_no_classes_keep_their_loss():
+    ages = torch.tensor([40, 50, 60, 70])
+    assert list(scores_of(lambda bins, ages: (bins.softmax(1)[:, 0] - ages).abs().mean(), ages)) == ["loss"]
+
+
+def test_probabilities_have_an_accuracy_whatever_the_loss():
+    batches = [(one_hot(PREDICTED, 4).float().log_softmax(1), LABELS)]
+    ours = learner(
+        Echo(1, 1), loss=lambda logs, labels: -logs[range(4), labels].mean(), evaluate_data=batches
+    )
+    assert ours.evaluate(ours.initial_model(), Task()).metrics["accuracy"] == 0.75

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -69,6 +70,27 @@ def test_a_lazy_module_gets_its_shapes_and_no_statistics_from_the_data():
     assert_identical(rounds(lambda: learner(lazy(), optimizer=sgd), 1)[0], expected)
 
 
+def test_a_step_that_trains_by_itself_leaves_model_0_alone_and_is_not_stepped_again():
+    class Stepping(TorchLearner):
+        def __init__(self):
+            module = seeded(lambda: nn.LazyLinear(3))
+            self.optimizer = sgd(module.parameters())
+            super().__init__(
+                module, loss=cross_entropy, optimizer=lambda _: self.optimizer, train_data=BATCHES
+            )
+
+        def training_step(self, batch):
+            self.optimizer.zero_grad()
+            loss = super().training_step(batch)["loss"]
+            loss.backward(retain_graph=True)
+            self.optimizer.step()
+            return loss
+
+    plain = linear()
+    assert_identical(Stepping().initial_model(), arrays(plain))
+    assert_identical(rounds(Stepping, 1)[0], plain_epochs(plain, [sgd(plain.parameters())]))
+
+
 def test_a_lazy_layer_that_no_batch_reaches_is_named():
     module = nn.Linear(4, 3)
     module.spare = nn.LazyLinear(2)
@@ -133,6 +155,27 @@ def test_entries_that_can_be_neither_sent_nor_saved_are_named_and_need_no_storag
     assert (list(model), state) == (["weight", "bias"], {})
     assert "cannot travel: graph, _extra_state" in str(caught[0].message)
     assert "If training changes _extra_state" in str(caught[1].message)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("has_setter", [True, False])
+def test_extra_state_that_cannot_be_saved_goes_on_in_the_process(has_setter):
+    class Counting(nn.Linear):
+        seen = None
+
+        def forward(self, inputs):
+            self.seen = (self.seen or Counter()) + Counter([len(inputs)])
+            return super().forward(inputs)
+
+        def get_extra_state(self):
+            return self.seen
+
+    if has_setter:
+        Counting.set_extra_state = lambda self, state: setattr(self, "seen", state)
+    ours = learner(Counting(4, 3))
+    for _ in range(2):
+        assert ours.train(arrays(linear()), Task()).state is None
+    assert ours.module.seen == {7: 2, 3: 2}
 
 
 def test_a_weight_that_cannot_travel_is_named_with_the_fix():
@@ -234,7 +277,7 @@ def test_a_training_step_may_use_a_scaler_of_its_own(style, mixed_in_plain_torch
         def training_step(self, batch):
             if style == "returns the scaled loss":
                 with torch.autocast("cpu", torch.float16):
-                    return self.scaler.scale(cross_entropy(self.module(batch[0]), batch[1]))
+                    return self.scaler.scale(cross_entropy(self.module(batch[0]), batch[1])) / 1
             loss = mixed_step(self.module, self.optimizer, self.scaler, batch)
             return loss.detach() if "detaches" in style else loss
 

@@ -12,6 +12,7 @@ from fedkeel.learning.trainer import Input, Output, Trainer
 from fedkeel.rounds.tasks import Kind, Order
 from tests.builders import assert_identical
 from tests.learning.test_torch import INPUTS, LABELS, learner
+from tests.learning.test_torch_modules import Warming, seeded
 from tests.learning.test_torch_options import linear, train
 
 
@@ -91,6 +92,8 @@ EXACT = {
     "parameter outside": with_temperature,
     "unshared buffers": lambda: {"share": "trainable"},
     "wide slots": narrow,
+    "extra state": lambda: {"module": seeded(Warming)},
+    "scaler": lambda: {"scaler": torch.amp.GradScaler("cpu", init_scale=2.0**127, growth_interval=2)},
 }
 AGAIN = {
     "scheduler": lambda: {"optimizer": scheduled},

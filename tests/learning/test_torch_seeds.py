@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 from fedkeel import Learner, Task
 from fedkeel.collaborator.noise import warn_of_known_noise
 from fedkeel.learning.torch import TorchLearner
-from fedkeel.learning.torch_seeds import follow_entropy
+from fedkeel.learning.torch_seeds import keep_dp_sgd_secret
 from tests.builders import assert_identical
 from tests.learning.test_torch import INPUTS, LABELS, learner
 from tests.learning.test_torch_modules import arrays, linear, sgd
@@ -64,18 +64,18 @@ class Reseeding(TorchLearner):
         return super().training_step(batch)
 
 
-def private(noise=1, generator=None, **options):
+def private(noise=1, generator=None, wrap=lambda optimizer: optimizer, inner=sgd, **options):
     module = linear()
     module, optimizer, _ = PrivacyEngine().make_private(
         module=module,
-        optimizer=sgd(module.parameters()),
+        optimizer=inner(module.parameters()),
         data_loader=DataLoader(DATA, 10),
         noise_multiplier=noise,
         max_grad_norm=1,
         noise_generator=generator,
     )
     options |= {"loss": nn.functional.cross_entropy, "train_data": [(INPUTS, LABELS)], "plain_names": True}
-    return Reseeding(module, optimizer=lambda _: optimizer, **options)
+    return Reseeding(module, optimizer=lambda _: wrap(optimizer), **options)
 
 
 @pytest.mark.parametrize("generator", [lambda: None, known], ids=["global", "seeded by the user"])
@@ -104,7 +104,8 @@ def test_nor_can_its_sample(generator):
 
 
 def test_the_generator_has_more_entropy_than_its_seed_and_still_gives_normal_noise():
-    follow_entropy([], loader := DataLoader(DATA, generator=known()))
+    loader = DPDataLoader(DATA, sample_rate=0.5, generator=known())
+    keep_dp_sgd_secret(linear(), loader)
     from_its_seed = torch.Generator().manual_seed(loader.generator.initial_seed())
     noise = torch.randn(100_000, generator=loader.generator)
     assert not torch.equal(noise, torch.randn(100_000, generator=from_its_seed))
@@ -126,3 +127,43 @@ def test_a_learner_of_ones_own_that_seeds_opacus_is_warned(recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="can draw noise that follows those again"):
         warn_of_known_noise(Own(), known_seeds=[7])
+
+
+class Wrapper:
+    def __init__(self, optimizer):
+        self.param_groups, self.step, self.zero_grad = (
+            optimizer.param_groups,
+            optimizer.step,
+            optimizer.zero_grad,
+        )
+
+
+def test_an_optimizer_of_opacus_is_found_inside_a_wrapper():
+    first, second = (trained(private(generator=known(), wrap=Wrapper))["weight"] for _ in range(2))
+    assert np.abs(first - second).max() > 1e-3
+
+
+def test_opacus_with_a_forgotten_optimizer_or_with_a_scaler_does_not_pass_in_silence():
+    with pytest.warns(UserWarning, match="nothing is clipped or noised"):
+        trained(learner(linear(), train_data=DPDataLoader(DATA, sample_rate=1)))
+    with pytest.raises(TypeError, match="would clip the scaled gradients"):
+        trained(private(scaler=torch.amp.GradScaler("cpu")))
+
+
+def test_an_optimizer_that_is_used_again_starts_afresh():
+    ours = private(inner=torch.optim.Adam)
+    assert "weight/exp_avg" in ours.initial_optimizer_state()
+    for _ in range(2):
+        assert ours.train(arrays(linear()), Task(optimizer_state={})).optimizer_state["weight/step"] == 1
+
+
+def test_a_generator_that_the_user_keeps_secret_is_never_seeded():
+    (unknown := torch.Generator()).seed()
+    shared, sampler = known(), Shuffler()
+    sampler.rng = unseeded = np.random.default_rng()
+    loaders = [DataLoader(DATA, 2, sampler=sampler, generator=generator) for generator in (unknown, shared)]
+    for loader in loaders:
+        trained(learner(linear(), train_data=loader))
+    assert loaders[0].generator is unknown
+    assert sampler.rng is unseeded
+    assert torch.equal(shared.get_state(), known().get_state())

@@ -93,6 +93,7 @@ def test_a_learner_that_only_imports_an_older_flower_is_left_alone(project):
     (project.folder / "mine.py").write_text(
         "import sys, flwr, learners\n"
         "sys.modules['flwr.proto.recorddict_pb2'] = None\n"
+        "import flwr.client; del flwr.client.__getattr__\n"
         "def build(context): return learners.Counter(context)\n"
     )
     project.write("mine:build", sites="a").run()

@@ -66,6 +66,7 @@ def test_fresh_loses_nothing_to_a_new_run_that_cannot_work(project):
         "initialModel.url=link": "spec.initialModel.url needs",
         f"initialModel.url={(project.output / 'best.safetensors').as_uri()}": "spec.initialModel.url needs",
         "collaborators.a.config={teachers: [out/sites/a/state/rounds]}": "config.teachers[0] needs",
+        "learner.config={warm: out}": "spec.learner.config.warm needs",
         "initialModel.url=absent": "the one before is back in out",
         "learner={entrypoint: 'learners:Faulty', config: {fault: raise}}": "the one before is back in out",
     }

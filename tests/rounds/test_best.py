@@ -48,6 +48,22 @@ def test_a_model_that_diverges_at_one_site_is_not_the_best_and_the_run_says_why(
     assert "stays that of round 1" in warnings
 
 
+def test_nor_is_it_if_the_site_then_fails():
+    progress, _ = play([9, 8, 7, 6, 5], {2: DIVERGES, 3: FAILS, 4: FAILS})
+    assert progress.best.round == 1
+
+
+def test_nor_if_the_site_was_late_for_the_best_model():
+    run = Run(rounds=4).start()
+    run.step(loss=9)
+    run.step("a", loss=8)
+    run.pass_deadline()
+    for loss in (7, 6, 5):
+        run.answer("b", Kind.EVALUATE, **DIVERGES)
+        run.step(loss=loss)
+    assert run.machine.progress.best.round == 1
+
+
 def test_a_site_whose_score_is_always_nan_has_no_say():
     progress, _ = play([9, 8, 1, 7], dict.fromkeys(range(4), DIVERGES))
     assert progress.best.round == 2

@@ -14,7 +14,7 @@ HIGHER = """
     explained_variance adjusted_rand_score normalized_mutual_info_score matthews_corrcoef mean_io_u MeanIoU
     true_negatives negative_predictive_value val_mean_dice surface_dice psnr mAP50 eval_rougeLsum rouge1
     sacrebleu exact_match spearmanr log_likelihood cosine_similarity neg_negative_likelihood_ratio
-    test_neg_mean_squared_error neg_root_mean_squared_log_error
+    negloss test_neg_mean_squared_error neg_root_mean_squared_log_error
 """
 
 
@@ -42,6 +42,7 @@ def test_every_scorer_of_scikit_learn_is_maximized():
         ("days_in_hospital", "higher"),
         ("accuracy_gap", "higher"),
         ("error_detection_f1", "higher"),
+        ("neg_recall", "higher"),
         ("lossrate", "lower"),
     ],
 )

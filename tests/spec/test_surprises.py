@@ -38,6 +38,7 @@ def validate(tmp_path):
         ("{countries: [SE, NO]}", "config.countries[1]: YAML reads NO as false"),
         ("{ward: 0042}", "YAML reads 0042 as 34"),
         ("{ward: 089}", "YAML reads 089 as 89"),
+        ("{phone: +4412345}", "YAML reads +4412345 as 4412345"),
         ("{python: 3.10}", "YAML reads 3.10 as 3.1"),
         ("{batch: 2024_01}", "YAML reads 2024_01 as 202401"),
         ("{subsample: 1.0}", "YAML reads 1.0 as 1; the learner gets an int"),
@@ -66,7 +67,7 @@ def test_many_are_cut_short(validate):
 
 
 def test_site_yaml_is_checked_too(tmp_path):
-    (path := tmp_path / "site.yaml").write_text("name: a\nentrypoint: a:b\nconfig: {y: died}")
+    (path := tmp_path / "site.yaml").write_text("name: a\nentrypoint: a:b\nconfig: {y: died, 1: one}")
     warnings = []
-    assert load_site_file(path, warnings.append).config == {"true": "died"}
+    assert load_site_file(path, warnings.append).config == {"true": "died", "1": "one"}
     assert "line 3: config: YAML reads the key y as true" in warnings[0]

@@ -68,10 +68,12 @@ class Mender:
             try:
                 if job is None:
                     await ensure_certificate(children, checked.authority, workload.job)
-                if job is None or checked.at == children.now:
                     await children.ensure_mounted(workload)
                 is_stuck = bool(job and job["metadata"]["uid"] in cannot_pull)
                 troubles.append(await self._mend_job(children, workload, job, is_training, is_stuck))
+                # Only now, so that a claim that is refused does not keep a Job that has to be replaced.
+                if job and checked.at == children.now:
+                    await children.ensure_mounted(workload)
             except (Refused, NameTaken) as error:
                 who = reporting.who(workload.site).lower()
                 troubles.append(Finding(reporting.CHILD_REFUSED, f"Cannot start {who}: {error}"))

@@ -234,6 +234,7 @@ class Coordinator:
         return status.model_copy(
             update={
                 "dated_sites": sorted(self._dated & self.roster.present),
+                "doubts_about_best": self._doubts_about_best(),
                 "epsilon": self._epsilon(),
                 "resumed_round": self._resumed_round,
                 "seconds_per_round": statistics.median(self._round_seconds) if self._round_seconds else None,
@@ -251,11 +252,15 @@ class Coordinator:
             *map(printable, self._warnings),
             *cautions.about_credentials(self.members, self.floors),
             *cautions.about_frozen_buffers(spec, self.keeper.layout),
-            *cautions.about_the_best_model(spec, progress, has_ended=self.machine.ending is not None),
+            *self._doubts_about_best(),
             *cautions.about_the_spec(spec),
             *cautions.about_state_generations(self.members, progress),
             *cautions.about_state_in_pods(self._ledger.with_state, self._state_in_pods),
         ]
+
+    def _doubts_about_best(self) -> list[str]:
+        progress, has_ended = self.machine.progress, self.machine.ending is not None
+        return list(cautions.about_the_best_model(self.federation.spec, progress, has_ended=has_ended))
 
     def _epsilon(self) -> float | None:
         machine = self.machine

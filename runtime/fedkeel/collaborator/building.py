@@ -28,6 +28,12 @@ def build_learner(build: Build) -> Learner:
     return learner
 
 
+def is_torch_learner(learner: Learner) -> bool:
+    """The class is looked up rather than imported, so that a process without torch does not load it."""
+    adapter = sys.modules.get("fedkeel.learning.torch")
+    return adapter is not None and isinstance(learner, adapter.TorchLearner)
+
+
 def _from_flower(found: object, site: Site) -> Learner | None:
     if "flwr" not in sys.modules:
         return None

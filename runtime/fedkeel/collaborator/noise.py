@@ -8,14 +8,12 @@ from collections.abc import Collection
 
 from fedkeel import notices
 from fedkeel.api import Learner
+from fedkeel.collaborator.building import is_torch_learner
 
 
 def warn_of_known_noise(learner: Learner, known_seeds: Collection[int]) -> None:
     """Call after training, when torch still tells how it was last seeded."""
-    if "opacus" not in sys.modules:
-        return
-    adapter = sys.modules.get("fedkeel.learning.torch")
-    if adapter and isinstance(learner, adapter.TorchLearner):
+    if "opacus" not in sys.modules or is_torch_learner(learner):
         return
     if sys.modules["torch"].initial_seed() in known_seeds:
         notices.give(

@@ -6,7 +6,9 @@ import numpy as np
 
 from fedkeel import notices
 from fedkeel.api import Learner
+from fedkeel.collaborator.building import is_torch_learner
 from fedkeel.collaborator.results import BadResult
+from fedkeel.collaborator.ties import other_names
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.aliases import aliases_of, copy_among
 from fedkeel.tensors.dtypes import Array, Model, TensorError, is_sound
@@ -38,7 +40,7 @@ class Parts:
                 f"the names are {', '.join(model):.600}"
             )
         matched = set(filter(settings.is_local, model))
-        self._aliases = aliases_of(matched, model)
+        self._aliases = other_names(matched, model)
         self._first_local = {n: t.copy() for n, t in model.items() if n in matched or n in self._aliases}
         if self._aliases:
             pairs = [f"{alias!r} is {name!r}" for alias, name in sorted(self._aliases.items())]
@@ -94,7 +96,10 @@ class Parts:
         """Return what goes up, and what stays."""
         shared = {name: tensor for name, tensor in trained.items() if name not in self._first_local}
         local = self._checked_local(trained) if self._first_local else {}
-        _require_no_copy(shared, local, received)
+        # TorchLearner shows all its ties, and two of its tensors may well train alike without one.
+        if local and not is_torch_learner(self._learner):
+            _require_no_new_tie(trained, local)
+            _warn_of_copies(shared, local, received)
         # Where the first release made model 0, it has the aliases in it. They go back as they came.
         shared |= {alias: received[alias] for alias in self._aliases if alias in received}
         if self._settings.optimizer_state == "ContinueGlobal":
@@ -138,14 +143,24 @@ class Parts:
         return local
 
 
-def _require_no_copy(shared: Model, local: Model, received: Model) -> None:
-    """A learner that returns copies hides which tensors are tied, until training changes them alike."""
-    for name, original in copy_among(shared, local) if local else ():
+def _require_no_new_tie(trained: Model, local: Model) -> None:
+    if aliases := aliases_of(local, trained):
+        name, original = min(aliases.items())
+        raise BadResult(
+            f"tensor {name!r} shares memory with the local tensor {original!r}, so nothing is sent. "
+            "If they are tied, add it to spec.learner.localTensors, in a new run; if not, return a copy"
+        )
+
+
+def _warn_of_copies(shared: Model, local: Model, received: Model) -> None:
+    """It may be meant, as when a local tensor keeps the site's last model."""
+    for name, original in copy_among(shared, local):
         if not np.array_equal(shared[name], received.get(name, ())):
-            raise BadResult(
-                f"tensor {name!r} has the trained values of the local tensor {original!r}, "
-                "so nothing is sent; add it to spec.learner.localTensors, in a new run"
+            notices.give(
+                f"Tensor {name!r} leaves the site with the very values of the local tensor {original!r}. "
+                "If they are tied, add it to spec.learner.localTensors"
             )
+            return
 
 
 def _prefixed(slots: Mapping[str, Array]) -> Model:

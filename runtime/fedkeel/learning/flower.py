@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from flwr.client import Client, ClientApp, NumPyClient
+from flwr.client import Client, NumPyClient
 
 from fedkeel import notices
 from fedkeel.api import Learner, Result, Site, Task
@@ -19,7 +19,7 @@ _RECIPE = 'name in spec.initialModel a file of {f"{i:05d}": array for i, array i
 
 def adapt(found: Any, site: Site) -> Learner | None:
     """Return a Learner if `found` is a Flower client, its class, or a client_fn."""
-    if isinstance(found, ClientApp):
+    if flower_mods.is_client_app(found):
         raise flower_mods.refusal_of(found)
     if learner := _adapt_client(found, site):
         flower_mods.check_apps_of(found)

@@ -4,14 +4,18 @@ import gc
 import inspect
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
-
-from flwr.client import ClientApp
 
 from fedkeel import notices
 from fedkeel.usercode import BadEntrypoint
 
 _PROTECTIVE = re.compile(r"dp(?![a-z])|dpmod|clip|nois|priva|secagg|secure|encrypt|mask", re.IGNORECASE)
+
+
+def is_client_app(found: object) -> bool:
+    """By its name, because a learner may import a Flower that has no such class."""
+    return type(found).__name__ == "ClientApp"
 
 
 def refusal_of(app: Any) -> BadEntrypoint:
@@ -26,9 +30,11 @@ def refusal_of(app: Any) -> BadEntrypoint:
 
 def check_apps_of(client: object) -> None:
     """Look for a ClientApp that the user's code has made, and that would have run this client with mods."""
-    apps = [found for found in gc.get_objects() if issubclass(type(found), ClientApp)]
+    gc.collect()
+    apps = list(filter(is_client_app, gc.get_objects()))
     if inspect.isfunction(client):
-        apps = [app for app in apps if _holds(app._call, client, set())]
+        # An app may reach the client in a way that cannot be followed, so in doubt all of them count.
+        apps = [app for app in apps if _holds(app._call, client, set())] or apps
     mods = sorted({mod for app in apps for mod in _mods(app)})
     if apps and all(any(map(_PROTECTIVE.search, _mods(app))) for app in apps):
         raise BadEntrypoint(f"the code runs this client in a ClientApp, and {_without(mods)}")
@@ -37,7 +43,8 @@ def check_apps_of(client: object) -> None:
 
 
 def _mods(app: Any) -> list[str]:
-    return [getattr(mod, "__name__", type(mod).__name__) for mod in getattr(app, "_mods", ())]
+    mods = [mod.func if isinstance(mod, partial) else mod for mod in getattr(app, "_mods", ())]
+    return [getattr(mod, "__name__", type(mod).__name__) for mod in mods]
 
 
 def _without(mods: list[str]) -> str:

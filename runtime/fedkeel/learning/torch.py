@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Literal, SupportsFloat, cast
+from typing import Any, Literal, SupportsFloat
 
 import numpy as np
 import torch
@@ -17,7 +17,14 @@ from fedkeel.learning.torch_descent import Descent, Scored, scalers_near
 from fedkeel.learning.torch_entries import Entries
 from fedkeel.learning.torch_loop import Loop, Step, Tally
 from fedkeel.learning.torch_shapes import settle_shapes
-from fedkeel.learning.torch_state import Optimizers, load_slots, probe_slots, read_slots, renamed_slots
+from fedkeel.learning.torch_state import (
+    FreshStates,
+    Optimizers,
+    load_slots,
+    probe_slots,
+    read_slots,
+    renamed_slots,
+)
 from fedkeel.tensors.dtypes import Array, Model
 
 __all__ = ["TorchLearner"]
@@ -105,6 +112,7 @@ class TorchLearner(Learner):
         self.__scaler = scaler
         self.__first_scale = scaler and scaler.state_dict()
         self.__plain_names = plain_names
+        self.__fresh_states = FreshStates()
         self.__known_entries: Entries | None = None
         if share == "trainable":
             self.__trainable = {
@@ -133,10 +141,7 @@ class TorchLearner(Learner):
         entries = self.__begin(model, task, self.__train_data, training=True)
         entries.give_notices()
         descent = self.__descent(task)
-        # A `training_step` may step an optimizer that the learner holds.
-        held = [value for value in vars(self).values() if isinstance(value, torch.optim.Optimizer)]
-        if torch_seeds.is_private([*descent.optimizers, *held], self.__train_data):
-            torch_seeds.follow_entropy([*descent.optimizers, *held], self.__train_data)
+        torch_seeds.keep_dp_sgd_secret(self.module, self.__train_data)
         loop = Loop(
             entries,
             descent,
@@ -203,7 +208,11 @@ class TorchLearner(Learner):
 
     def __optimizers(self) -> Optimizers:
         made = self.__optimizer(self.module.parameters())
-        return made if isinstance(made, list | tuple) else [cast(torch.optim.Optimizer, made)]
+        optimizers: Any = made if isinstance(made, list | tuple) else [made]
+        if odd := [found for found in optimizers if not hasattr(found, "param_groups")]:
+            raise TypeError(f"optimizer made a {type(odd[0]).__name__}; return only optimizers from it")
+        self.__fresh_states.reset(optimizers)
+        return list(optimizers)
 
     def __descent(self, task: Task) -> Descent:
         optimizers = self.__optimizers()

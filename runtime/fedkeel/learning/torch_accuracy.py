@@ -13,9 +13,17 @@ from torch.overrides import TorchFunctionMode
 Loss = Callable[[Any, Any], torch.Tensor]
 
 _DEFAULT_IGNORE_INDEX = -100
+_SUM_TOLERANCE = 0.01
+"""Wide enough for a softmax in bfloat16."""
 _CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
-_OVER_CLASSES = ("softmax", "log_softmax", "logsumexp", "gather")
-"""What a loss that is written by hand, such as a focal one, does with scores of classes."""
+_OVER_CLASSES = (
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "binary_cross_entropy_with_logits",
+    "binary_cross_entropy",
+)
+"""What other losses, such as a focal one, do with scores of classes."""
 _MIXING = ("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "linear", "einsum", "cdist", "inner")
 """The columns of their results are no longer those of the outputs."""
 
@@ -31,12 +39,25 @@ class Ratio(NamedTuple):
 
 
 def loss_and_accuracy(loss: Loss, outputs: Any, targets: Any) -> dict[str, Any]:
-    if not have_class_shapes(outputs, targets):
+    are_tensors = isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)
+    if not are_tensors or targets.is_floating_point() or outputs.ndim < 2:
         return {"loss": loss(outputs, targets)}
-    with _Watch(outputs, targets) as watch:
-        value = loss(outputs, targets)
-    use = watch.by_a_loss or watch.by_hand
-    return {"loss": value, "accuracy": accuracy(*use)} if use else {"loss": value}
+    with _Watch(outputs) as watch:
+        scores = {"loss": loss(outputs, targets)}
+    ratio = accuracy(*watch.class_loss) if watch.class_loss else None
+    if not have_class_shapes(outputs, targets):
+        # Such a module, as a language model, is judged by its loss. Only a batch with no label is marked.
+        return {**scores, "accuracy": ratio} if ratio and not ratio.total else scores
+    if ratio is None and (watch.is_over_classes or _are_probabilities(outputs)):
+        ratio = accuracy(outputs, targets)
+    return scores if ratio is None else {**scores, "accuracy": ratio}
+
+
+def _are_probabilities(outputs: torch.Tensor) -> bool:
+    """Or their logarithms, as from a module that ends in a softmax."""
+    values = outputs.detach().float()
+    sums = values.sum(1) if (values >= 0).all() else values.exp().sum(1)
+    return bool(((sums - 1).abs() < _SUM_TOLERANCE).all())
 
 
 def have_class_shapes(scores: object, targets: object) -> bool:
@@ -61,19 +82,19 @@ def accuracy(scores: torch.Tensor, targets: torch.Tensor, ignore_index: int = _D
 class _Use(NamedTuple):
     scores: torch.Tensor
     targets: torch.Tensor
-    ignore_index: int = _DEFAULT_IGNORE_INDEX
+    ignore_index: int
 
 
 class _Watch(TorchFunctionMode):
     """Follows the outputs through a loss, as long as a column stays a column."""
 
-    def __init__(self, outputs: torch.Tensor, targets: torch.Tensor) -> None:
+    def __init__(self, outputs: torch.Tensor) -> None:
         super().__init__()
         self._outputs = outputs
-        self._targets = targets
         self._followed = [outputs]
-        self.by_a_loss: _Use | None = None
-        self.by_hand: _Use | None = None
+        self.class_loss: _Use | None = None
+        """The first call of a loss on class indices."""
+        self.is_over_classes = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -83,19 +104,17 @@ class _Watch(TorchFunctionMode):
         if source is None:
             return result
         name = getattr(func, "__name__", "")
-        if name in _CLASS_LOSSES:
-            self.by_a_loss = self.by_a_loss or self._use_in_a_loss(source, args[1], kwargs or {})
-        elif name in _OVER_CLASSES and self._outputs.shape[1] in source.shape[1:]:
-            self.by_hand = _Use(self._outputs, self._targets)
-        # A new dimension is how a loss pairs examples with one another.
-        if isinstance(result, torch.Tensor) and name not in _MIXING and 1 < result.ndim <= source.ndim:
-            self._followed.append(result)
+        if name in _CLASS_LOSSES and have_class_shapes(source, args[1]):
+            self.class_loss = self.class_loss or self._use_in_a_loss(source, args[1], kwargs or {})
+        elif name in (*_CLASS_LOSSES, *_OVER_CLASSES) and self._outputs.shape[1] in source.shape[1:]:
+            self.is_over_classes = True
+        for made in result if isinstance(result, list | tuple) else [result]:
+            # A new dimension is how a loss pairs examples with one another.
+            if isinstance(made, torch.Tensor) and name not in _MIXING and 1 < made.ndim <= source.ndim:
+                self._followed.append(made)
         return result
 
     def _use_in_a_loss(self, scores: torch.Tensor, targets: torch.Tensor, options: dict[str, Any]) -> _Use:
-        if not have_class_shapes(scores, targets):
-            # Its targets are probabilities, as with mixup.
-            return _Use(self._outputs, self._targets)
         # A loss may shift the scores, which prediction does not. If it reshapes or masks them, its own count.
         is_rearranged = (scores.shape, scores.stride()) != (self._outputs.shape, self._outputs.stride())
         ignore_index = options.get("ignore_index", _DEFAULT_IGNORE_INDEX)

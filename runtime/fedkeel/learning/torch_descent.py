@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from fedkeel.learning.torch_state import inner_optimizer, needs_closure
 
 Scored = tuple[Mapping[str, Any], float]
 """A batch's scores and its weight."""
+
+_STEPS_AFTER_SCALING = 4
+"""How many operations may lie between `scaler.scale` and the loss that a step returns."""
 
 
 class Descent:
@@ -32,7 +35,9 @@ class Descent:
         self.scaler = scaler
         self.is_left_to_the_user: bool | None = None
         """The first batch shows this."""
-        self._own_scalers = own_scalers
+        # An optimizer of the user's own may be calling a scaler already.
+        taken = [found for optimizer in optimizers for found in scalers_near(optimizer, [optimizer.step])]
+        self.scalers = [found for found in (scaler, *own_scalers) if found and found not in taken]
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._mu = proximal_mu
         self._anchors = {p: p.detach().clone() for p in self._trained if proximal_mu}
@@ -61,11 +66,17 @@ class Descent:
 
     def _score_first(self, score: Callable[[], Scored]) -> Scored:
         gradients_seen: list[None] = []
+        steps_seen: list[None] = []
         with ExitStack() as stack:
+            for optimizer in map(inner_optimizer, self.optimizers):
+                if hasattr(optimizer, "_optimizer_step_post_hooks"):
+                    stack.enter_context(optimizer.register_step_post_hook(lambda *_: steps_seen.append(None)))
             for parameter in self._trained:
                 stack.enter_context(parameter.register_hook(lambda _: gradients_seen.append(None)))
             scored = score()
-        self.is_left_to_the_user = bool(gradients_seen) and self._is_spent(_loss_in(scored[0]))
+        self.is_left_to_the_user = bool(
+            steps_seen or (gradients_seen and self._is_spent(_loss_in(scored[0])))
+        )
         if self.is_left_to_the_user and (self._mu or self.scaler):
             raise TypeError("training_step runs backward itself, so proximal_mu and scaler would do nothing")
         return scored
@@ -79,19 +90,20 @@ class Descent:
         return False
 
     def _scaler_of(self, loss: torch.Tensor) -> Any:
-        """The scaler whose `scale` gave this loss. Its gradients would be thousands of times too large."""
-        scalers = [
-            scaler for scaler in (self.scaler, *self._own_scalers) if scaler and scaler._scale is not None
-        ]
-        # An optimizer of the user's own may be calling the scaler already.
-        if not scalers or not all(type(o).step.__module__.startswith("torch.") for o in self.optimizers):
-            return None
-        factor = getattr(loss.grad_fn, "_saved_other", None)
-        if not isinstance(factor, torch.Tensor):
-            return None
-        return next((scaler for scaler in scalers if scaler._scale.data_ptr() == factor.data_ptr()), None)
+        """The scaler whose `scale` went into this loss. Left so, its gradients would be far too large."""
+        in_use = {scaler._scale.data_ptr(): scaler for scaler in self.scalers if scaler._scale is not None}
+        nodes = [loss.grad_fn] if in_use else []
+        for _ in range(_STEPS_AFTER_SCALING):
+            for node in nodes:
+                factor = getattr(node, "_saved_other", None)
+                if isinstance(factor, torch.Tensor) and factor.data_ptr() in in_use:
+                    return in_use[factor.data_ptr()]
+            nodes = [earlier for node in nodes if node for earlier, _ in node.next_functions]
+        return None
 
     def _descend_scaled(self, scaled_loss: torch.Tensor, scaler: Any) -> None:
+        if any(inner_optimizer(optimizer) is not optimizer for optimizer in self.optimizers):
+            raise TypeError("Opacus would clip the scaled gradients; use no scaler, and torch.bfloat16")
         self._backward(scaled_loss)
         for optimizer in self.optimizers:
             scaler.unscale_(optimizer)
@@ -141,13 +153,18 @@ class Descent:
             parameter.grad = pull if parameter.grad is None else pull + parameter.grad
 
 
-def scalers_near(learner: object, functions: Iterable[Any]) -> list[Any]:
-    """The GradScalers that the learner holds, or that these functions name."""
-    found = list(vars(learner).values())
+def scalers_near(holder: object, functions: Iterable[Any]) -> list[Any]:
+    """The GradScalers that an object holds, or that these functions name."""
+    found = list(getattr(holder, "__dict__", {}).values())
     for function in functions:
-        if inspect.isfunction(function) or inspect.ismethod(function):
-            named = inspect.getclosurevars(function)
-            found += [*named.nonlocals.values(), *named.globals.values()]
+        function = inspect.unwrap(getattr(function, "__func__", function))
+        if not inspect.isfunction(function):
+            continue
+        found += [function.__globals__.get(name) for name in function.__code__.co_names]
+        for cell in function.__closure__ or ():
+            # A variable may not have been assigned.
+            with suppress(ValueError):
+                found.append(cell.cell_contents)
     return [value for value in found if any(kind.__name__ == "GradScaler" for kind in type(value).__mro__)]
 
 

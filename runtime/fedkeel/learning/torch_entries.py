@@ -1,6 +1,7 @@
 """Sorts the entries of a module's `state_dict` into those that travel and those that stay on the site."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from fedkeel import notices
 from fedkeel.learning.torch_seeds import is_opacus
+from fedkeel.learning.torch_shapes import has_extra_state
 from fedkeel.learning.torch_state import is_plain_tensor, to_numpy, to_torch
 from fedkeel.tensors.dtypes import Array, Model, TensorError
 from fedkeel.tensors.trees import UnsavableState, flatten
@@ -16,6 +18,7 @@ from fedkeel.text import some
 _OWN_BUFFERS = "unshared buffers"
 _EXTRAS = "extra state"
 """Keys of the site's state."""
+_EXTRA_STATE = "_extra_state"
 _TENSOR = "fedkeel:tensor"
 """Marks a tensor inside an extra entry."""
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
@@ -38,7 +41,14 @@ class Entries:
         self._trainable = trainable
         state = module.state_dict()
         parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-        buffers = [entry for entry in state if entry not in parameters and is_plain_tensor(state[entry])]
+        self._unloadable = {
+            f"{path}.{_EXTRA_STATE}".lstrip(".")
+            for path, layer in module.named_modules(remove_duplicate=False)
+            if not has_extra_state(layer)
+        } & state.keys()
+        """Extra state that has no `set_extra_state`."""
+        others = [entry for entry in state if entry not in parameters and entry not in self._unloadable]
+        buffers = [entry for entry in others if is_plain_tensor(state[entry])]
         self._extras = [entry for entry in state if entry not in parameters and entry not in buffers]
         shared = [e for e in state if (e not in self._extras if trainable is None else e in trainable)]
         for entry in shared:
@@ -49,7 +59,9 @@ class Entries:
         self._wrapped_name = next((name for entry, name in self.names.items() if name != plain[entry]), None)
         self.buffers = [self.names[entry] for entry in buffers if entry in self.names]
         self._first_buffers = {e: to_numpy(state[e].clone()) for e in buffers if e not in self.names}
-        self._first_extras = {e: copy.deepcopy(state[e]) for e in self._extras if _can_be_saved(state[e])}
+        self._first_extras = {
+            e: copy.deepcopy(state[e]) for e in others if e in self._extras and _can_be_saved(state[e])
+        }
 
     def give_notices(self) -> None:
         if self._wrapped_name:
@@ -95,9 +107,9 @@ class Entries:
         buffers = {entry: to_numpy(state[entry]) for entry in self._first_buffers}
         if _OWN_BUFFERS in before or _differ(buffers, self._first_buffers):
             found[_OWN_BUFFERS] = buffers
-        extras = {
-            entry: _to_saved(state[entry]) for entry in self._first_extras if _can_be_saved(state[entry])
-        }
+        # An extra that can no longer be saved is left as it is in the module from now on.
+        self._first_extras = {e: first for e, first in self._first_extras.items() if _can_be_saved(state[e])}
+        extras = {entry: _to_saved(state[entry]) for entry in self._first_extras}
         if _EXTRAS in before or _differ(extras, _to_saved(self._first_extras)):
             found[_EXTRAS] = extras
         if unsaved := [e for e in self._extras if e not in extras and not isinstance(state[e], torch.Tensor)]:
@@ -110,7 +122,10 @@ class Entries:
     def snapshot(self) -> dict[str, Any]:
         """What `get_extra_state` gives, for a checkpoint in mid-round."""
         state = self.module.state_dict()
-        return {entry: _to_saved(value) for entry, value in state.items() if entry.endswith("_extra_state")}
+        loadable = [
+            entry for entry in state if entry.endswith(_EXTRA_STATE) and entry not in self._unloadable
+        ]
+        return {entry: _to_saved(state[entry]) for entry in loadable}
 
     def restore(self, snapshot: Mapping[str, Any]) -> None:
         if snapshot:
@@ -119,7 +134,7 @@ class Entries:
     def _load(self, values: Mapping[str, Any], *, strict: bool) -> None:
         # The module's own dict has its layers' versions, without which they take the values for older ones.
         state = self.module.state_dict()
-        for entry in state.keys() - self._extras:
+        for entry in state.keys() - (set(self._extras) - self._unloadable):
             del state[entry]
         state.update(values)
         self.module.load_state_dict(state, strict=strict)
@@ -163,10 +178,12 @@ def _attribute_of_the_wrapped(module: torch.nn.Module) -> str | None:
 def _to_saved(value: Any) -> Any:
     if is_plain_tensor(value):
         return {_TENSOR: to_numpy(value.clone())}
-    if isinstance(value, Mapping):
+    if type(value) in (dict, OrderedDict):
         return {key: _to_saved(inner) for key, inner in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_to_saved, value))
+    if isinstance(value, Mapping | list | tuple):
+        raise UnsavableState(f"a {type(value).__name__} would come back as another type")
     return value
 
 

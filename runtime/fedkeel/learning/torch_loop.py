@@ -29,9 +29,7 @@ class Tally:
 
     def add(self, scores: Mapping[str, Any], weight: float) -> None:
         self.weight += weight
-        accuracy = scores.get("accuracy")
-        # The mean loss of a batch in which every target is ignored is NaN.
-        if not weight or (isinstance(accuracy, Ratio) and not accuracy.total):
+        if not weight or _is_unlabelled(scores):
             return
         for name, value in scores.items():
             if isinstance(value, Ratio):
@@ -106,7 +104,7 @@ class Loop(Trainer):
             "groups": [{k: v for k, v in group.items() if k != "params"} for group in self._groups()],
             "tally": vars(self.tally),
             "extras": self._entries.snapshot(),
-            "scaler": descent.scaler and descent.scaler.state_dict(),
+            "scalers": [scaler.state_dict() for scaler in descent.scalers],
         }
 
     def restore(self, model: Model, state: dict[str, Any]) -> None:
@@ -120,8 +118,8 @@ class Loop(Trainer):
             group.update(saved)
         self.tally = Tally(**state["tally"])
         self._entries.restore(state.get("extras", {}))
-        if self._descent.scaler and state.get("scaler"):
-            self._descent.scaler.load_state_dict(state["scaler"])
+        for scaler, saved in zip(self._descent.scalers, state.get("scalers", ()), strict=False):
+            scaler.load_state_dict(saved)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._descent.optimizers for group in optimizer.param_groups]
@@ -138,6 +136,13 @@ class Loop(Trainer):
         scores, weight = self._descent.step(lambda: self._score(batch))
         self.tally.add(scores, weight)
         return scores["loss"].detach()
+
+
+def _is_unlabelled(scores: Mapping[str, Any]) -> bool:
+    """The mean loss of a batch in which every target is ignored is NaN."""
+    accuracy, loss = scores.get("accuracy"), scores.get("loss")
+    has_no_label = isinstance(accuracy, Ratio) and not accuracy.total
+    return has_no_label and isinstance(loss, torch.Tensor) and bool(loss.isnan().all())
 
 
 def _has_hidden_state(optimizer: torch.optim.Optimizer) -> bool:

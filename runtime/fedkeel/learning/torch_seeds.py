@@ -4,14 +4,18 @@ The coordinator knows every task's seed. Noise that followed it could be drawn a
 known sample of batches would lose the privacy that sampling adds.
 """
 
+import gc
 import hashlib
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+from fedkeel import notices
 
 _INNER = ("sampler", "batch_sampler", "loader", "dataloader", "data_loader")
 """The attributes under which a loader or a sampler holds another."""
@@ -22,42 +26,85 @@ _TWISTER_OFFSET = 24
 
 def generators_of(data: Iterable[Any]) -> list[Any]:
     """The torch and numpy generators that a loader and its samplers hold, each once."""
-    held = (value for part in _parts(data) for value in getattr(part, "__dict__", {}).values())
-    return list({id(g): g for g in held if isinstance(g, torch.Generator | np.random.Generator)}.values())
+    held = [getattr(part, name) for part, name in _generator_places(data)]
+    return list({id(generator): generator for generator in held}.values())
 
 
 def follow_seed(seed: int, data: Iterable[Any]) -> None:
+    """The loader gets new generators, because the user may draw secret noise from the ones that it had."""
     torch.manual_seed(seed)
-    for place, generator in enumerate(generators_of(data)):
+    for place, (part, name) in enumerate(_generator_places(data)):
+        old = getattr(part, name)
         # With the task's seed itself, each would repeat the global generator's numbers.
         own_seed = int.from_bytes(hashlib.sha256(f"{seed}/{place}".encode()).digest()[:4], "big")
-        if isinstance(generator, torch.Generator):
-            generator.manual_seed(own_seed)
+        if _is_from_entropy(old):
+            continue
+        if isinstance(old, torch.Generator):
+            setattr(part, name, torch.Generator(old.device).manual_seed(own_seed))
         else:
-            generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
+            setattr(part, name, np.random.default_rng(own_seed))
     for part in _parts(data):
         # Workers that outlive an epoch keep their generators, and skip a draw that new ones take.
         if isinstance(part, torch.utils.data.DataLoader) and part.persistent_workers:
             part._iterator = None
 
 
-def is_private(optimizers: Sequence[object], data: Iterable[Any]) -> bool:
-    return any(map(is_opacus, [*optimizers, *_parts(data)]))
-
-
-def follow_entropy(optimizers: Sequence[Any], data: Iterable[Any]) -> None:
-    """Opacus gets generators of its own, so that code which seeds the global one cannot reach them."""
-    for optimizer in filter(is_opacus, optimizers):
+def keep_dp_sgd_secret(module: torch.nn.Module, data: Iterable[Any]) -> None:
+    """If Opacus has a part in training this module, let all of torch's randomness follow entropy."""
+    if "opacus" not in sys.modules:
+        return
+    optimizers = _private_optimizers(module)
+    samplers = list(filter(is_opacus, _parts(data)))
+    if not optimizers and (samplers or any(hasattr(p, "grad_sample") for p in module.parameters())):
+        notices.give(
+            "The module or the loader is Opacus's, but no optimizer is, so nothing is clipped or noised. "
+            "Give TorchLearner the optimizer that make_private returns"
+        )
+    if not (optimizers or samplers):
+        return
+    # Opacus gets generators of its own, so that code which seeds the global one cannot reach them.
+    for optimizer in optimizers:
         optimizer.generator = _scrambled(torch.Generator(optimizer.params[0].device))
-    for part in filter(is_opacus, _parts(data)):
-        if hasattr(part, "generator") and part.generator is None:
-            part.generator = torch.Generator()
+    for sampler in samplers:
+        if hasattr(sampler, "generator") and sampler.generator is None:
+            sampler.generator = torch.Generator()
+    for part, name in _generator_places(data):
+        old = getattr(part, name)
+        is_torchs = isinstance(old, torch.Generator)
+        setattr(part, name, _scrambled(torch.Generator(old.device)) if is_torchs else np.random.default_rng())
     torch.manual_seed(secrets.randbits(64))
-    for generator in (torch.default_generator, *generators_of(data)):
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)().state
-        else:
-            _scrambled(generator)
+    _scrambled(torch.default_generator)
+
+
+def _private_optimizers(module: torch.nn.Module) -> list[Any]:
+    """All objects are searched, because the user's code may hold one inside a wrapper or a closure."""
+    kind = sys.modules["opacus.optimizers"].DPOptimizer
+    ours = set(module.parameters())
+    found = [held for held in gc.get_objects() if issubclass(type(held), kind)]
+    return [
+        held for held in found if hasattr(held, "original_optimizer") and not ours.isdisjoint(held.params)
+    ]
+
+
+def _is_from_entropy(generator: Any) -> bool:
+    """A user who has not chosen a generator's seed may be relying on nobody knowing it."""
+    if isinstance(generator, torch.Generator):
+        seed = generator.initial_seed()
+        return seed >= 2**32 and seed != torch.Generator().initial_seed()
+    entropy = getattr(generator.bit_generator.seed_seq, "entropy", None)
+    return isinstance(entropy, int) and entropy >= 2**64
+
+
+def _generator_places(data: Iterable[Any]) -> list[tuple[Any, str]]:
+    """The objects and attributes that hold a generator. Of the data itself, only `generator` shuffles."""
+    places = {
+        (id(part), name): (part, name)
+        for part in _parts(data)
+        for name, value in getattr(part, "__dict__", {}).items()
+        if isinstance(value, torch.Generator | np.random.Generator)
+        and (part is not data or name == "generator")
+    }
+    return list(places.values())
 
 
 def is_opacus(found: object) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,26 @@ def to_torch(array: Array) -> torch.Tensor:
     if array.dtype.name == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+class FreshStates:
+    """Makes an optimizer that is used again as good as new. Opacus's, for one, cannot be made twice."""
+
+    def __init__(self) -> None:
+        self._states: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+    def reset(self, optimizers: Optimizers) -> None:
+        for optimizer in map(inner_optimizer, optimizers):
+            state = getattr(optimizer, "state", {})
+            if optimizer in self._states:
+                state.clear()
+                state.update(_copied(self._states[optimizer]))
+            else:
+                self._states[optimizer] = _copied(state)
+
+
+def _copied(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {parameter: copy.deepcopy(slots) for parameter, slots in state.items()}
 
 
 def is_plain_tensor(value: object) -> bool:

@@ -158,7 +158,10 @@ class Trainer:
     def _go_on_from(self, text: str) -> bool:
         start, number = self._checkpoint(), self._task.round
         try:
-            self._load(Checkpoint.from_json(text))
+            found = Checkpoint.from_json(text)
+            if len(found._random["epoch"]["generators"]) != len(self._generators):
+                raise ValueError("it has another number of generators")
+            self._load(found)
         except (ValueError, KeyError, RuntimeError) as error:
             reason = f"its checkpoint cannot be used ({error})"
         else:

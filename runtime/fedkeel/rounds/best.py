@@ -10,7 +10,7 @@ Some missing scores say nothing about the model, and would fix the best one for 
 - A site that gives no score twice in a row is out of order, and is passed over. The model on which it first
   failed is held until the next scores show whether that is so.
 
-NaN or infinity from a site that could score the best model always counts, however often it comes.
+A site that has scored before and then gives NaN or infinity is never passed over: the models have diverged.
 """
 
 from collections.abc import Iterable, Mapping, Set
@@ -61,7 +61,7 @@ def passed_over(progress: Progress) -> list[str]:
     return [
         site
         for site, count in progress.gaps_in_a_row.items()
-        if count >= _GAPS_WHEN_OUT_OF_ORDER and site not in progress.best_sites
+        if count >= _GAPS_WHEN_OUT_OF_ORDER and site not in (*progress.best_sites, *progress.diverged_sites)
     ]
 
 
@@ -83,20 +83,28 @@ def _choose_best(progress: Progress, rule: BestRule | None) -> Progress:
     results = {site: tasks["evaluate"] for site, tasks in line.sites.items() if "evaluate" in tasks}
     newest = _candidate(line, results, metric)
     not_finite = {site for site in newest.gaps if metric in (results[site].not_finite or ())}
-    diverged = not_finite & progress.best_sites.keys()
+    # A run that the first release stored knows only the sites that scored its best model.
+    scoring = {*progress.scoring_sites, *progress.best_sites, *newest.sites}
+    diverged = {*progress.diverged_sites, *(not_finite & scoring)} - newest.sites.keys()
 
     in_a_row = {site: count for site, count in progress.gaps_in_a_row.items() if site not in newest.sites}
     in_a_row |= {site: in_a_row.get(site, 0) + 1 for site in newest.gaps}
     out_of_order = {site for site, count in in_a_row.items() if count >= _GAPS_WHEN_OUT_OF_ORDER} - diverged
     held = progress.held
-    progress = progress.model_copy(update={"gaps_in_a_row": in_a_row, "held": None})
+    changes = {
+        "gaps_in_a_row": in_a_row,
+        "scoring_sites": sorted(scoring),
+        "diverged_sites": sorted(diverged),
+        "held": None,
+    }
+    progress = progress.model_copy(update=changes)
 
     if held and progress.best and _wins(held, progress, goal, out_of_order):
         progress = _crowned(held, progress, metric, goal)
     if _wins(newest, progress, goal, out_of_order):
         progress = _crowned(newest, progress, metric, goal).model_copy(update={"scores_since_best": 0})
     else:
-        progress = _after_losing(newest, progress, goal, may_be_held=not diverged)
+        progress = _after_losing(newest, progress, goal, may_be_held=diverged.isdisjoint(newest.gaps))
     # A site that recovers must not hand the win to whichever model it scores first.
     forgiven = out_of_order - not_finite
     gaps = [site for site in progress.best_gap_sites if site not in forgiven]

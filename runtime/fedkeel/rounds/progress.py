@@ -33,6 +33,10 @@ class Progress(Record):
     """The sites that gave that model no score."""
     gaps_in_a_row: dict[str, int] = {}
     """By site, how many of its latest answers had no score."""
+    scoring_sites: list[str] = []
+    """The sites that have ever given a score."""
+    diverged_sites: list[str] = []
+    """Those of them that have given NaN or infinity since their last score."""
     held: Candidate | None = None
     """A model that becomes the best if the sites that failed to score it fail on the next one too."""
     earlier_scores: HistoryLine | None = None

@@ -60,6 +60,16 @@ class _Loader(yaml.SafeLoader):
             seen.add(key.value)
         return node
 
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Keys become text at once, because Python takes the keys 1 and true for the same."""
+        if not isinstance(node, yaml.MappingNode):
+            return super().construct_mapping(node, deep)
+        self.flatten_mapping(node)
+        return {
+            as_key(_to_json(self.construct_object(key), "", 0)): self.construct_object(value, deep)
+            for key, value in node.value
+        }
+
 
 def _integer(_: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
     text = node.value.replace("_", "")

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from fedkeel.spec.schema import BestRule, Goal
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
+_WORD = re.compile(r"neg(?!at)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _SPLIT = re.compile("^(validation|valid|val|test|train|eval|mean|avg)")
 """Starts a name that is written as one word, such as `valmae`."""
 _LONGEST_PHRASE = 4
@@ -86,11 +86,10 @@ def _read(metric: str) -> _Reading:
     if "loss" not in words and len({is_lower for _, is_lower in terms}) > 1:
         is_sure = False
     first_term, _ = terms[0]
-    is_negated = "neg" in words[:first_term]
-    if "negative" in words[:first_term]:
-        # `negative_log_likelihood` is negated, but `negative_recall` may be that of the negative class.
-        is_negated = "likelihood" in words or is_lower_better
-        is_sure = is_sure and "likelihood" in words
+    is_negated = not {"neg", "negative"}.isdisjoint(words[:first_term])
+    if is_negated and not is_lower_better and "likelihood" not in words:
+        # `neg_recall` is more likely the recall of the negative class.
+        return _Reading(is_lower_better=False, is_sure=False)
     return _Reading(is_lower_better != is_negated, is_sure)
 
 

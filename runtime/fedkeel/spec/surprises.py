@@ -47,10 +47,10 @@ def _advice(typed: str, value: Any) -> str | None:
         return None
     if re.fullmatch(r"\d+\.0*", digits) and isinstance(value, int):
         return "the learner gets an int, so call float() on it where that matters"
-    has_leading_zero = re.match(r"0[\d_]", digits)
+    loses_its_start = re.match(r"0[\d_]", digits) or typed.startswith("+")
     is_like_a_version = re.fullmatch(r"[1-9]\d*\.\d+0", digits)
     has_odd_groups = "_" in digits and not re.fullmatch(r"\d{1,3}(_\d{3})+", digits)
-    return _QUOTE if has_leading_zero or is_like_a_version or has_odd_groups else None
+    return _QUOTE if loses_its_start or is_like_a_version or has_odd_groups else None
 
 
 def as_key(value: Any) -> str:

@@ -58,6 +58,8 @@ class RunStatus(Record):
     tracebacks: dict[str, str] = {}
     """By site, for the listed sites that have a problem; and that of a custom rule."""
     warnings: list[str] = []
+    doubts_about_best: list[str] = []
+    """Those of the warnings that belong beside the best model too."""
     absences: list[Absence] = []
     dated_sites: list[str] | None = None
     """The connected sites that read their certificate only once. None from an aggregator that does so too."""

@@ -18,6 +18,7 @@ _PIECE_BYTES = 2**16
 _RETRIES = 6
 _BACKOFF_SECONDS = 0.5
 """It doubles with each retry, so they take half a minute in all."""
+_REDIRECTS = 10
 _PASSING_FAULTS = (408, 429, *range(500, 600))
 
 
@@ -36,7 +37,14 @@ def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable
                 raise DownloadFailed("the download was stopped")
 
     retries: urllib3.Retry = Retry(
-        _RETRIES, status_forcelist=_PASSING_FAULTS, backoff_factor=_BACKOFF_SECONDS
+        total=None,
+        connect=_RETRIES,
+        read=_RETRIES,
+        status=_RETRIES,
+        other=_RETRIES,
+        redirect=_REDIRECTS,
+        status_forcelist=_PASSING_FAULTS,
+        backoff_factor=_BACKOFF_SECONDS,
     )
     try:
         with _pool_for(url) as pool:

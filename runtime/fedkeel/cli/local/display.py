@@ -95,7 +95,9 @@ class Display:
             if site.problem:
                 self.warn_once(f"{site.name} failed at {site.problem}")
         for text in (*status.tracebacks.values(), *status.warnings):
-            self.warn_once(text.rstrip())
+            # The closing summary has these.
+            if not (status.phase == "Succeeded" and text in status.doubts_about_best):
+                self.warn_once(text.rstrip())
 
     def break_silence(self) -> None:
         if self._live.disable and self.status and time.monotonic() - self._printed_at >= _QUIET_SECONDS:
@@ -121,6 +123,8 @@ class Display:
                 f"{status.message} in {seconds:.1f} s", style="yellow" if status.absences else "green"
             )
         self._show_absences(status)
+        for doubt in status.doubts_about_best:
+            self.warn(doubt)
         rows = {
             BEST: _describe_best(status.best) if status.best else "the last model",
             LAST: _numbers(status.metrics.evaluate) or f"from round {status.round}",

@@ -56,11 +56,11 @@ class OldRun:
 
     def set_aside(self, code: Path) -> None:
         """`code` is the folder from which the new run's relative paths start."""
-        _require_unneeded(self._paths(), self._spec, code)
+        self._require_unneeded(self._paths(), code)
         # A run that has yet to complete a round does not take the place of the one that it was to replace.
         self.put_back()
         paths = self._paths()
-        _require_unneeded(paths, self._spec, code)
+        self._require_unneeded(paths, code)
         self._move(paths, self._moving)
         if paths:
             self._moving.rename(self.aside)
@@ -103,6 +103,25 @@ class OldRun:
             patterns += _OF_THE_CA
         return [path for pattern in patterns for path in self._output.glob(pattern)]
 
+    def _require_unneeded(self, paths: list[Path], code: Path) -> None:
+        doomed = {path.parent.resolve() / path.name for path in paths}
+        output = self._output.resolve()
+        # A learner that is given one of the run's folders may look for a model in it.
+        holders = {folder for path in doomed for folder in path.parents if folder.is_relative_to(output)}
+        holders.discard(code.resolve())
+        for field, needed in _inputs(self._spec, code):
+            # Unlike Path.exists, this is simply false for text that cannot be a path.
+            if not os.path.exists(needed):  # noqa: PTH110
+                continue
+            real = needed.resolve()
+            if real in holders or not doomed.isdisjoint(
+                [real, *real.parents, needed.parent.resolve() / needed.name]
+            ):
+                raise CannotReplace(
+                    f"{field} needs {needed}, where --fresh would delete the run's files, so nothing was "
+                    "deleted; name a copy that is elsewhere, or choose another --output"
+                )
+
     def _move(self, paths: list[Path], folder: Path) -> None:
         for path in paths:
             target = folder / path.relative_to(self._output)
@@ -118,20 +137,6 @@ def _merge(source: Path, target: Path) -> None:
         else:
             shutil.move(path, target / path.name)
     source.rmdir()
-
-
-def _require_unneeded(paths: list[Path], spec: FederationSpec, code: Path) -> None:
-    doomed = {path.parent.resolve() / path.name for path in paths}
-    for field, needed in _inputs(spec, code):
-        # Unlike Path.exists, this is simply false for text that cannot be a path.
-        if not os.path.exists(needed):  # noqa: PTH110
-            continue
-        real = needed.resolve()
-        if not doomed.isdisjoint([real, *real.parents, needed.parent.resolve() / needed.name]):
-            raise CannotReplace(
-                f"{field} needs {needed}, which --fresh would delete, so nothing was deleted; "
-                "copy it elsewhere first, or choose another --output"
-            )
 
 
 def _inputs(spec: FederationSpec, code: Path) -> Iterator[tuple[str, Path]]:
