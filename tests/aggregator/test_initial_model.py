@@ -1,3 +1,4 @@
+import base64
 import functools
 import json
 import threading
@@ -8,10 +9,12 @@ import pytest
 from safetensors.numpy import save
 
 from fedkeel.rounds.tasks import Kind
+from fedkeel.storage.sources import read_model
 from tests.builders import assert_identical
 
 OWN = {"w": np.zeros(2, np.float32), "n": np.array(0)}
 START = {"w": np.float32([1, 2]), "n": np.array(3)}
+UNREACHABLE = "http://127.0.0.1:9"
 FLOAT8 = json.dumps({"w": {"dtype": "F8_E4M3", "shape": [2], "data_offsets": [0, 2]}}).encode()
 
 
@@ -30,6 +33,8 @@ def web(tmp_path):
             target.write(source.read()[: -5 if is_cut else None])
 
         def do_GET(self):
+            if self.headers["Proxy-Authorization"] == f"Basic {base64.b64encode(b'me:a@b').decode()}":
+                self.path = self.path.removeprefix(UNREACHABLE)
             if "shaky" in self.path and Files.outages:
                 Files.outages -= 1
                 return self.send_error(503)
@@ -113,6 +118,13 @@ async def test_the_files_names_may_differ_by_a_wrappers_prefix(stage, in_file, i
     await stage.start(prefixed(in_learner, OWN), initialModel={"url": str(stage.folder / "start")})
     await stage.a.order(Kind.TRAIN, 1)
     assert_identical(stage.last_model(), prefixed(in_learner, START))
+
+
+def test_a_download_goes_through_the_environments_proxy(web, tmp_path, monkeypatch):
+    (tmp_path / "start").write_bytes(save(START))
+    monkeypatch.setenv("http_proxy", f"http://me:a%40b@{web}")
+    monkeypatch.setenv("no_proxy", "")
+    assert_identical(read_model(f"{UNREACHABLE}/start?cut", tmp_path, tmp_path, threading.Event()), START)
 
 
 async def test_a_token_in_the_url_is_not_stored_and_may_be_renewed(stage, web):
