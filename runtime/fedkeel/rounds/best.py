@@ -58,11 +58,9 @@ def best_in(history: Iterable[HistoryLine], rule: BestRule | None) -> Best | Non
 
 def passed_over(progress: Progress) -> list[str]:
     """The sites that are out of order, and so had no say in which model is the best."""
-    return [
-        site
-        for site, count in progress.gaps_in_a_row.items()
-        if count >= _GAPS_WHEN_OUT_OF_ORDER and site not in (*progress.best_sites, *progress.diverged_sites)
-    ]
+    with_a_say = {*progress.best_sites, *progress.diverged_sites}
+    gaps = progress.gaps_in_a_row
+    return [site for site in gaps if gaps[site] >= _GAPS_WHEN_OUT_OF_ORDER and site not in with_a_say]
 
 
 def beats(scores: Mapping[str, float], best: Mapping[str, float], rule: BestRule | None) -> bool:
