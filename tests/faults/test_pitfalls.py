@@ -81,9 +81,10 @@ async def test_nothing_but_the_history_piles_up_over_hundreds_of_rounds(stage):
             await until(lambda: len(list(stage.folder.glob("store/models/*"))) <= 5)
             gc.collect()
             files = [path for path in stage.folder.rglob("*") if path.parent.name != "commits"]
-            held.append((len(files), psutil.Process().num_fds(), tracemalloc.get_traced_memory()[0]))
-    # pathlib interns the names of files, and Python's table of those may double once.
-    assert (np.subtract(held[1], held[0]) <= (0, 0, 100 * model["w"].nbytes)).all(), held
+            # pathlib interns the names of files, and Python's table of those is one block, which may grow.
+            blocks = sorted(trace.size for trace in tracemalloc.take_snapshot().traces)
+            held.append((len(files), psutil.Process().num_fds(), sum(blocks[:-1])))
+    assert (np.subtract(held[1], held[0]) <= (0, 0, 25 * model["w"].nbytes)).all(), held
 
 
 def test_a_model_over_2_gb_in_one_tensor_travels_and_is_saved(request, project):

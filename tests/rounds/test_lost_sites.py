@@ -21,7 +21,8 @@ def test_a_site_that_cannot_build_does_not_fail_a_run_in_which_nobody_evaluates(
 
 def test_the_next_site_makes_model_0_if_the_first_cannot():
     run = Run(sites="abc", learner=ONE_TRY)
-    run.answer("a", Kind.INITIALIZE, Outcome.EXCEPTION, message="no data")
+    run.present.remove("b")
+    run.answer("a", Kind.INITIALIZE, Outcome.EXCEPTION, message="no data", traceback="in build")
     run.answer("b", Kind.INITIALIZE)
     assert run.effects == [Adopt("b")]
     assert run.machine.progress.line.sites["a"]["initialize"].message == "no data"
@@ -31,7 +32,7 @@ def test_a_fault_at_every_site_inside_does_not_wait_for_an_absent_external_one()
     run = Run(sites=["a", "b", {"name": "c", "external": True}], learner=ONE_TRY)
     run.present.remove("c")
     for site in "ab":
-        run.answer(site, Kind.INITIALIZE, Outcome.EXCEPTION, message="a typo")
+        run.answer(site, Kind.INITIALIZE, Outcome.EXCEPTION, message="a typo", traceback="in build")
     assert run.machine.ending.message == "a and 1 more failed 1 attempt at making the initial model: a typo"
 
 

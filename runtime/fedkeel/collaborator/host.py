@@ -47,8 +47,8 @@ class LearnerHost:
         self._seats = dict.fromkeys(self.inboxes, _Seat())
         self._build_seconds = build_seconds
         self._task_seconds: dict[tuple[str, Kind], float] = {}
-        self._ends_orphans = ends_orphans
-        self._spared = orphans.adopt() if ends_orphans else set()
+        self._ends_orphans = ends_orphans and orphans.can_be_found()
+        self._spared = orphans.adopt() if self._ends_orphans else set()
         """The children that are no orphans."""
         self._census = asyncio.Lock()
         """Keeps a process that is just starting from being taken for an orphan."""

@@ -1,7 +1,8 @@
 """Ends the processes that a learner leaves behind.
 
 A process group would miss those that start a session of their own. Instead, Linux is asked to make every
-orphan among our descendants a child of ours, however its parent ended. Elsewhere orphans are not found.
+orphan among our descendants a child of ours, however its parent ended. Only `kill_group` works
+where `can_be_found` is false.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Collection
+from pathlib import Path
 
 import psutil
 
@@ -20,10 +22,17 @@ _GRACE_SECONDS = 1
 """multiprocessing's resource tracker ignores SIGTERM, and uses this time to free shared memory."""
 
 
+def can_be_found() -> bool:
+    """/proc may be missing, or be that of another PID namespace, whose numbers mean other processes."""
+    try:
+        return sys.platform == "linux" and Path("/proc/self").readlink().name == str(os.getpid())
+    except OSError:
+        return False
+
+
 def adopt() -> set[int]:
     """Return the children that this process has already, as when a script has replaced itself with it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     return {child.pid for child in psutil.Process().children()}
 
 
@@ -49,7 +58,7 @@ def kill_group(group_id: int) -> None:
         os.killpg(group_id, signal.SIGSTOP)
     except (ProcessLookupError, PermissionError):
         return
-    for process in psutil.process_iter():
+    for process in psutil.process_iter() if can_be_found() else ():
         with contextlib.suppress(psutil.Error, OSError):
             if os.getpgid(process.pid) == group_id:
                 for descendant in process.children(recursive=True):
@@ -61,8 +70,6 @@ def kill_group(group_id: int) -> None:
 
 def reap(spared: Collection[int]) -> None:
     """Collect the orphans that have ended by themselves, which would otherwise pile up as zombies."""
-    if sys.platform != "linux":
-        return
     with contextlib.suppress(ChildProcessError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             if ended.si_pid in spared:

@@ -130,8 +130,9 @@ def _end_children_if_abandoned() -> None:
     if os.getppid() != _COLLABORATOR_ID:
         from fedkeel.collaborator import orphans
 
-        orphans.adopt()
-        orphans.end(spared=())
+        if orphans.can_be_found():
+            orphans.adopt()
+            orphans.end(spared=())
 
 
 if __name__ == "__main__":

@@ -23,10 +23,10 @@ class Supplier:
         # An exception may come from one site's data. A model that is refused would be so from any site.
         if failure.outcome is not Outcome.EXCEPTION:
             return False
-        # A fault in the code must not wait days for an external site to join and meet it too.
-        return self._choose(
-            site for site, member in self._members.items() if site in present or not member.entry.external
-        )
+        # With no traceback the learner's code never ran, as after a typo in the entrypoint. That must not
+        # wait for an absent site to meet it too, and no fault may wait days for an external one to join.
+        inside = {site for site, member in self._members.items() if not member.entry.external}
+        return self._choose(present | inside if failure.traceback else present)
 
     def replace_if_late(self, present: Set[str], unbuilt: Set[str]) -> bool:
         """Return whether a site that is further along has taken over."""
