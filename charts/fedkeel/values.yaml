@@ -1,4 +1,4 @@
-# Replaces the registry of both images, for example registry.example.org:5000.
+# Replaces the registry of both images, for example registry.example.org:5000. So does global.imageRegistry.
 imageRegistry: ""
 
 # The operator's image, and the aggregators' default. An empty tag means the chart's appVersion.
@@ -7,6 +7,8 @@ image:
   repository: localhost/fedkeel
   tag: ""
   digest: ""
+  # For both images, wherever they run. Empty means Kubernetes' default.
+  pullPolicy: ""
 
 # The collaborators' default image.
 torchImage:
@@ -26,6 +28,15 @@ defaultResources:
     requests: {cpu: 100m, memory: 256Mi}
   collaborator:
     requests: {cpu: 100m, memory: 256Mi}
+
+# Leaves user and group IDs out of every pod, so that OpenShift's restricted-v2 can assign them.
+openShift: false
+
+networkPolicy:
+  # Two for each Federation. Nothing reaches its sites, and only they and the operator reach its aggregator.
+  enabled: true
+  # Sites in the cluster may then reach only their aggregator and DNS.
+  limitSiteEgress: false
 
 # text or json, for the operator and the Federations' pods.
 logFormat: text
@@ -65,3 +76,20 @@ resources:
     memory: 192Mi
 nodeSelector: {}
 tolerations: []
+affinity: {}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+# These two are merged into settings that pass the restricted Pod Security level.
+podSecurityContext: {}
+securityContext: {}
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+serviceAccount:
+  # false if you make it yourself. The chart still gives it its role.
+  create: true
+  # Default: RELEASE-operator.
+  name: ""
+  annotations: {}

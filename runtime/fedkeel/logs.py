@@ -1,6 +1,6 @@
 """Log lines as text, or with FEDKEEL_LOG_FORMAT=json as one object each.
 
-It is a variable rather than a flag, so that an operator can set it on an older image.
+It is a variable rather than a flag, so that child processes have it too.
 """
 
 import json

@@ -21,12 +21,12 @@ def call(*command, given=None, check=True):
 
 
 class Namespace:
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, kubeconfig=None):
+        self.name, self._flags = name, [f"--kubeconfig={kubeconfig}"] if kubeconfig else []
 
     def kubectl(self, *arguments, **options):
-        # The flag comes last because kubectl takes none before a plugin's name.
-        return call("kubectl", *arguments, f"--namespace={self.name}", **options)
+        # The flags come last because kubectl takes none before a plugin's name.
+        return call("kubectl", *arguments, f"--namespace={self.name}", *self._flags, **options)
 
     def kubeconfig(self, folder):
         """The path of one in which this is the current namespace."""

@@ -1,13 +1,64 @@
+# Replaces the registry of both images, for example registry.example.org:5000.
+imageRegistry: ""
+
+# The operator's image, and the aggregators' default. An empty tag means the chart's appVersion.
+# A digest (sha256:...) takes the tag's place.
 image:
   repository: localhost/fedkeel
   tag: ""
+  digest: ""
+
+# The collaborators' default image.
 torchImage:
   repository: localhost/fedkeel-torch
   tag: ""
+  digest: ""
+
+# A list of {name: ...}, for the operator and for every Federation in whose namespace the Secret exists.
 imagePullSecrets: []
+
+# Empty: watch every namespace. Otherwise only these, with Roles alone; crd.install still needs cluster rights.
+watchNamespaces: []
+
+# A Federation's podTemplate overrides these, and a request of its own lifts the default limit.
+defaultResources:
+  aggregator:
+    requests: {cpu: 100m, memory: 256Mi}
+  collaborator:
+    requests: {cpu: 100m, memory: 256Mi}
+
+# text or json, for the operator and the Federations' pods.
+logFormat: text
+
+# How long a finished aggregator goes on serving metrics. Keep it above the scrape interval.
 lingerSeconds: 45
+
 crd:
+  # false if you apply crds/ yourself. The CRD is upgraded with the chart, and survives uninstall.
   install: true
+
+userRoles:
+  # RELEASE-viewer and RELEASE-editor.
+  create: true
+  # Adds them to the built-in view, edit and admin roles. Only when every namespace is watched.
+  aggregate: false
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor:
+    enabled: false
+    interval: 15s
+  alerts:
+    enabled: false
+    # How long a run may go without a commit. Keep it above your longest round.
+    stalledSeconds: 3600
+  # A ConfigMap that Grafana's sidecar picks up.
+  dashboard:
+    enabled: false
+  # On all three. kube-prometheus-stack selects by {release: ITS-RELEASE-NAME}.
+  labels: {}
+
+# Of the operator's own pod.
 resources:
   requests:
     cpu: 50m

@@ -23,6 +23,7 @@ from fedkeel.process import Exit
 from fedkeel.reports.figures import Figure
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.spec.schema import VERSION
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.status.history import HistoryLine
 from fedkeel.storage.records import CommitRecord
@@ -31,6 +32,7 @@ from fedkeel.transport import federation_pb2
 from fedkeel_operator import plugin
 from fedkeel_operator.controller import metrics as operator_metrics
 from fedkeel_operator.controller import reporting
+from fedkeel_operator.manifests.frozen import frozen_paths
 from fedkeel_operator.manifests.status import FederationStatus
 from tests.builders import ROOT, federation
 from tests.operator.test_manifests import build
@@ -56,6 +58,7 @@ def surface():
             for v in crd["versions"]
             for line in fields(v["schema"]["openAPIV3Schema"], f"crd {v['name']}")
         ),
+        *(f"crd {VERSION}.spec.{path}{DEMAND}frozen" for path in frozen_paths()),
         *fields(SiteFile.model_json_schema(), "file site.yaml"),
         *fields(HistoryLine.model_json_schema(), "file history.jsonl"),
         *fields(json.loads((ROOT / "charts/fedkeel/values.schema.json").read_text()), "chart values"),

@@ -30,3 +30,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.federation }} is degraded; its status says why"
+      - alert: FedkeelFederationNotReady
+        # One that has failed has ended, and would be named for as long as it exists.
+        expr: >-
+          max by (namespace, federation) (fedkeel_operator_federation_ready) == 0
+          unless on (namespace, federation) fedkeel_operator_federation_phase{phase="Failed"}
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.federation }} has not trained for 30 minutes; its status says what it waits for"

@@ -35,8 +35,8 @@ spec:
       type: string
       jsonPath: .status.best.metric
     - name: Best
-      type: number
-      jsonPath: .status.best.value
+      type: string
+      jsonPath: .status.bestRounded
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
@@ -69,6 +69,12 @@ spec:
                 maximum: 1000000
                 minimum: 1
                 type: integer
+              runId:
+                maxLength: 63
+                pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
+                type: string
+                description: On a cluster, changing it starts a new run, and frozen fields may change in the same
+                  edit. The earlier run's results stay.
               seed:
                 description: Reaches learners as site.seed, and determines every task.seed.
                 maximum: 4294967295
@@ -197,54 +203,16 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
+                  jobLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: For every collaborator's Job, such as the name of a Kueue queue.
                 required:
                 - entrypoint
                 x-kubernetes-validations:
                 - message: a schedule needs a learningRate to start from
                   rule: '!has(self.schedule) || has(self.learningRate)'
-                - rule: has(self.entrypoint) == has(oldSelf.entrypoint) && (!has(self.entrypoint) || self.entrypoint
-                    == oldSelf.entrypoint)
-                  fieldPath: .entrypoint
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
-                  fieldPath: .code
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.config) == has(oldSelf.config) && (!has(self.config) || self.config == oldSelf.config)
-                  fieldPath: .config
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.learningRate) == has(oldSelf.learningRate) && (!has(self.learningRate) || self.learningRate
-                    == oldSelf.learningRate)
-                  fieldPath: .learningRate
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.schedule) == has(oldSelf.schedule) && (!has(self.schedule) || self.schedule ==
-                    oldSelf.schedule)
-                  fieldPath: .schedule
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.optimizerState) == has(oldSelf.optimizerState) && (!has(self.optimizerState) ||
-                    self.optimizerState == oldSelf.optimizerState)
-                  fieldPath: .optimizerState
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.localTensors) == has(oldSelf.localTensors) && (!has(self.localTensors) || self.localTensors
-                    == oldSelf.localTensors)
-                  fieldPath: .localTensors
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.maxAttempts) == has(oldSelf.maxAttempts) && (!has(self.maxAttempts) || self.maxAttempts
-                    == oldSelf.maxAttempts)
-                  fieldPath: .maxAttempts
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: '!has(oldSelf.stateStorage) || (has(self.stateStorage) == has(oldSelf.stateStorage) && (!has(self.stateStorage)
-                    || self.stateStorage == oldSelf.stateStorage))'
-                  fieldPath: .stateStorage
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
               collaborators:
                 description: The sites. Nobody else can take part.
                 items:
@@ -284,6 +252,11 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                       default: {}
+                    jobLabels:
+                      additionalProperties:
+                        type: string
+                      type: object
+                      description: For this site's Job, after learner.jobLabels.
                     external:
                       type: boolean
                       description: 'Whether the site runs elsewhere, and joins with an invite. Default: false.'
@@ -307,10 +280,6 @@ spec:
                   - message: credentialGeneration cannot go down, which would undo a revocation; keep it
                     rule: '!has(oldSelf.credentialGeneration) || !has(self.external) || !self.external || (has(self.credentialGeneration)
                       ? self.credentialGeneration : 1) >= oldSelf.credentialGeneration'
-                  - rule: has(self.config) == has(oldSelf.config) && (!has(self.config) || self.config == oldSelf.config)
-                    fieldPath: .config
-                    reason: FieldValueForbidden
-                    message: cannot change during a run; undo the edit, or create another Federation
                 maxItems: 256
                 minItems: 1
                 type: array
@@ -734,31 +703,6 @@ spec:
                     description: Whether at the end each site scores every site's best model, and the global ones.
                     type: boolean
                     default: false
-                x-kubernetes-validations:
-                - rule: has(self.best) == has(oldSelf.best) && (!has(self.best) || self.best == oldSelf.best)
-                  fieldPath: .best
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.everyRounds) == has(oldSelf.everyRounds) && (!has(self.everyRounds) || self.everyRounds
-                    == oldSelf.everyRounds)
-                  fieldPath: .everyRounds
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.patience) == has(oldSelf.patience) && (!has(self.patience) || self.patience ==
-                    oldSelf.patience)
-                  fieldPath: .patience
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.locallyTuned) == has(oldSelf.locallyTuned) && (!has(self.locallyTuned) || self.locallyTuned
-                    == oldSelf.locallyTuned)
-                  fieldPath: .locallyTuned
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.crossSite) == has(oldSelf.crossSite) && (!has(self.crossSite) || self.crossSite
-                    == oldSelf.crossSite)
-                  fieldPath: .crossSite
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
                 default:
                   everyRounds: 1
                   locallyTuned: false
@@ -816,7 +760,8 @@ spec:
                     maxLength: 32
                     pattern: ^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$
                     type: string
-                    description: 'Allow for five copies of the model. Default: 10Gi.'
+                    description: 'Allow for five copies of the model. It can grow, if the class allows that. Default:
+                      10Gi.'
                   reclaimPolicy:
                     description: Whether the results claim and the sites' claims go with the Federation.
                     enum:
@@ -834,7 +779,7 @@ spec:
                     maxLength: 512
                     pattern: ^(s3|gs|az)://[a-z0-9][-a-z0-9._]*(/[A-Za-z0-9_=][-A-Za-z0-9_.=]*)*/?$
                     type: string
-                    description: An s3://, gs:// or az:// prefix, instead of a claim. NAME-UID is added to it.
+                    description: An s3://, gs:// or az:// prefix, instead of a claim. A folder for the run is added.
                   secretName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
@@ -848,29 +793,6 @@ spec:
                 - message: reclaimPolicy Delete is only for a claim that fedkeel makes, not for existingClaim or
                     url
                   rule: self.reclaimPolicy == 'Retain' || !(has(self.existingClaim) || has(self.url))
-                - rule: has(self.storageClassName) == has(oldSelf.storageClassName) && (!has(self.storageClassName)
-                    || self.storageClassName == oldSelf.storageClassName)
-                  fieldPath: .storageClassName
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.size) == has(oldSelf.size) && (!has(self.size) || self.size == oldSelf.size)
-                  fieldPath: .size
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.existingClaim) == has(oldSelf.existingClaim) && (!has(self.existingClaim) || self.existingClaim
-                    == oldSelf.existingClaim)
-                  fieldPath: .existingClaim
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.url) == has(oldSelf.url) && (!has(self.url) || self.url == oldSelf.url)
-                  fieldPath: .url
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
-                - rule: has(self.secretName) == has(oldSelf.secretName) && (!has(self.secretName) || self.secretName
-                    == oldSelf.secretName)
-                  fieldPath: .secretName
-                  reason: FieldValueForbidden
-                  message: cannot change during a run; undo the edit, or create another Federation
                 default:
                   reclaimPolicy: Retain
               aggregator:
@@ -888,6 +810,11 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                     default: {}
+                  jobLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                    description: For the aggregator's Job.
                   service:
                     description: A second Service, through which external sites come in. It has no metrics port.
                     type: object
@@ -980,24 +907,97 @@ spec:
             - message: under Central privacy a round counts whoever was drawn, even nobody; remove minResults
               rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || self.participation.minResults ==
                 1'
+            - message: storage.size can grow but not shrink; undo the edit, or change runId too, which starts a
+                new run
+              rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || !quantity(has(self.storage.size) ? self.storage.size : ''10Gi'').isLessThan(quantity(has(oldSelf.storage.size)
+                ? oldSelf.storage.size : ''10Gi''))'
+            - message: with a new runId, storage.existingClaim would continue the last run; remove it, or name another
+              rule: '!(!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId)))
+                || !has(self.storage.existingClaim) || !(has(self.storage.existingClaim) == has(oldSelf.storage.existingClaim)
+                && (!has(self.storage.existingClaim) || self.storage.existingClaim == oldSelf.storage.existingClaim))'
             - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
               rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
                 has(c.replicas) ? c.replicas : 1).sum() <= 256)'
             - message: the sites have claims already, which adding stateStorage would not change; resize those
-              rule: 'has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage) || !(self.evaluation.crossSite
+              rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage) || !(self.evaluation.crossSite
                 || size(self.learner.localTensors) > 0 || self.learner.optimizerState == ''ContinueLocal'' || (has(self.privacy)
                 && self.privacy.mode == ''Local'') || (self.compression.upload.codec != ''Lossless'' && (has(self.compression.errorFeedback)
                 ? self.compression.errorFeedback : self.compression.upload.codec != ''EDEN'')))'
-            - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .seed
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.entrypoint) == has(oldSelf.learner.entrypoint) && (!has(self.learner.entrypoint)
+                || self.learner.entrypoint == oldSelf.learner.entrypoint))'
               reason: FieldValueForbidden
-              message: cannot change during a run; undo the edit, or create another Federation
-            - rule: has(self.initialModel) == has(oldSelf.initialModel) && (!has(self.initialModel) || self.initialModel
-                == oldSelf.initialModel)
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.entrypoint
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.code) == has(oldSelf.learner.code) && (!has(self.learner.code) || self.learner.code
+                == oldSelf.learner.code))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.code
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.config) == has(oldSelf.learner.config) && (!has(self.learner.config) || self.learner.config
+                == oldSelf.learner.config))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.config
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.learningRate) == has(oldSelf.learner.learningRate) && (!has(self.learner.learningRate)
+                || self.learner.learningRate == oldSelf.learner.learningRate))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.learningRate
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.schedule) == has(oldSelf.learner.schedule) && (!has(self.learner.schedule)
+                || self.learner.schedule == oldSelf.learner.schedule))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.schedule
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.optimizerState) == has(oldSelf.learner.optimizerState) && (!has(self.learner.optimizerState)
+                || self.learner.optimizerState == oldSelf.learner.optimizerState))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.optimizerState
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.localTensors) == has(oldSelf.learner.localTensors) && (!has(self.learner.localTensors)
+                || self.learner.localTensors == oldSelf.learner.localTensors))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.localTensors
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.maxAttempts) == has(oldSelf.learner.maxAttempts) && (!has(self.learner.maxAttempts)
+                || self.learner.maxAttempts == oldSelf.learner.maxAttempts))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.maxAttempts
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (!has(oldSelf.learner.stateStorage) || (has(self.learner.stateStorage) == has(oldSelf.learner.stateStorage)
+                && (!has(self.learner.stateStorage) || self.learner.stateStorage == oldSelf.learner.stateStorage)))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.stateStorage
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (self.collaborators.all(new, oldSelf.collaborators.all(old, old.name != new.name || (has(new.config)
+                == has(old.config) && (!has(new.config) || new.config == old.config)))))'
+              reason: FieldValueForbidden
+              message: collaborators[].config cannot change during a run; undo the edit, or change spec.runId too,
+                which starts a new run
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.initialModel) == has(oldSelf.initialModel) && (!has(self.initialModel) || self.initialModel
+                == oldSelf.initialModel))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .initialModel
-              reason: FieldValueForbidden
-              message: cannot change during a run; undo the edit, or create another Federation
-            - rule: 'has(self.aggregation.method) == has(oldSelf.aggregation.method) && (!has(self.aggregation.method)
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.aggregation.method) == has(oldSelf.aggregation.method) && (!has(self.aggregation.method)
                 || self.aggregation.method == oldSelf.aggregation.method) && has(self.aggregation.trimFraction)
                 == has(oldSelf.aggregation.trimFraction) && (!has(self.aggregation.trimFraction) || self.aggregation.trimFraction
                 == oldSelf.aggregation.trimFraction) && has(self.aggregation.byzantine) == has(oldSelf.aggregation.byzantine)
@@ -1009,19 +1009,75 @@ spec:
                 && (!has(self.aggregation.optimizer) || self.aggregation.optimizer == oldSelf.aggregation.optimizer)
                 && (has(self.aggregation.buffers) ? self.aggregation.buffers : (has(self.privacy) ? ''Frozen'' :
                 ''Combine'')) == (has(oldSelf.aggregation.buffers) ? oldSelf.aggregation.buffers : (has(oldSelf.privacy)
-                ? ''Frozen'' : ''Combine''))'
+                ? ''Frozen'' : ''Combine'')))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .aggregation
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.compression) == has(oldSelf.compression) && (!has(self.compression) || self.compression
+                == oldSelf.compression))'
               reason: FieldValueForbidden
-              message: cannot change during a run; undo the edit, or create another Federation
-            - rule: has(self.compression) == has(oldSelf.compression) && (!has(self.compression) || self.compression
-                == oldSelf.compression)
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .compression
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.evaluation.best) == has(oldSelf.evaluation.best) && (!has(self.evaluation.best) ||
+                self.evaluation.best == oldSelf.evaluation.best))'
               reason: FieldValueForbidden
-              message: cannot change during a run; undo the edit, or create another Federation
-            - rule: has(self.privacy) == has(oldSelf.privacy) && (!has(self.privacy) || self.privacy == oldSelf.privacy)
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .evaluation.best
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.evaluation.everyRounds) == has(oldSelf.evaluation.everyRounds) && (!has(self.evaluation.everyRounds)
+                || self.evaluation.everyRounds == oldSelf.evaluation.everyRounds))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .evaluation.everyRounds
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.evaluation.patience) == has(oldSelf.evaluation.patience) && (!has(self.evaluation.patience)
+                || self.evaluation.patience == oldSelf.evaluation.patience))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .evaluation.patience
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.evaluation.locallyTuned) == has(oldSelf.evaluation.locallyTuned) && (!has(self.evaluation.locallyTuned)
+                || self.evaluation.locallyTuned == oldSelf.evaluation.locallyTuned))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .evaluation.locallyTuned
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.evaluation.crossSite) == has(oldSelf.evaluation.crossSite) && (!has(self.evaluation.crossSite)
+                || self.evaluation.crossSite == oldSelf.evaluation.crossSite))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .evaluation.crossSite
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.privacy) == has(oldSelf.privacy) && (!has(self.privacy) || self.privacy == oldSelf.privacy))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .privacy
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.storage.storageClassName) == has(oldSelf.storage.storageClassName) && (!has(self.storage.storageClassName)
+                || self.storage.storageClassName == oldSelf.storage.storageClassName))'
               reason: FieldValueForbidden
-              message: cannot change during a run; undo the edit, or create another Federation
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .storage.storageClassName
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.storage.existingClaim) == has(oldSelf.storage.existingClaim) && (!has(self.storage.existingClaim)
+                || self.storage.existingClaim == oldSelf.storage.existingClaim))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .storage.existingClaim
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.storage.url) == has(oldSelf.storage.url) && (!has(self.storage.url) || self.storage.url
+                == oldSelf.storage.url))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .storage.url
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.storage.secretName) == has(oldSelf.storage.secretName) && (!has(self.storage.secretName)
+                || self.storage.secretName == oldSelf.storage.secretName))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .storage.secretName
             description: What to train, and where.
           status:
             type: object
@@ -1042,12 +1098,13 @@ spec:
                 description: The generation that this status describes.
                 type: integer
               conditions:
-                description: Ready, Complete, Failed and Degraded.
+                description: Ready, Complete, Failed, Stalled and Degraded.
                 items:
                   type: object
                   properties:
                     type:
-                      description: Ready (training can go on), Complete, Failed or Degraded.
+                      description: 'Ready (the run is as its spec asks: training, suspended or complete), Complete,
+                        Failed, Stalled (it cannot go on without a change) or Degraded.'
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -1080,6 +1137,9 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              runId:
+                type: string
+                description: The spec.runId of the run that this status describes.
               round:
                 description: How many rounds are committed.
                 type: integer
@@ -1124,6 +1184,9 @@ spec:
                 - metric
                 - goal
                 - value
+              bestRounded:
+                type: string
+                description: The best model's score in four digits, for tables.
               epsilon:
                 type: number
                 description: The privacy spent so far, for spec.privacy.delta.
@@ -1160,6 +1223,9 @@ spec:
                         problem:
                           type: string
                           description: Why its last task failed.
+                        device:
+                          type: string
+                          description: Where its torch module is, such as cpu or cuda:0.
                       required:
                       - name
                       - connected
@@ -1210,4 +1276,8 @@ spec:
                 - generation
                 - digest
             description: How the run stands.
+            default:
+              phase: Pending
+              message: The operator has not seen it yet; is it watching this namespace?
+              observedGeneration: 0
 {{- end }}

@@ -1,4 +1,10 @@
 {{- $image := include "fedkeel.image" (list .Values.image .) }}
+{{- $pullSecrets := include "fedkeel.pullSecrets" . | fromJsonArray }}
+{{- $hasPolicies := dig "networkPolicy" "enabled" true .Values.AsMap }}
+{{- $limitsEgress := dig "networkPolicy" "limitSiteEgress" false .Values.AsMap }}
+{{- if and $limitsEgress (not $hasPolicies) }}
+{{- fail "networkPolicy.limitSiteEgress needs networkPolicy.enabled; set both, or neither" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,19 +20,34 @@ spec:
     matchLabels: {{- include "fedkeel.selector" . | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "fedkeel.labels" . | nindent 8 }}
+      labels: {{- merge (include "fedkeel.labels" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
-      serviceAccountName: {{ include "fedkeel.name" . }}
-      imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
+      serviceAccountName: {{ include "fedkeel.serviceAccount" . }}
+      {{- with $pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
+      tolerations: {{- include "fedkeel.tolerations" . | nindent 8 }}
+      {{- $restricted := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+      securityContext: {{- mergeOverwrite $restricted (.Values.podSecurityContext | default dict) | toYaml | nindent 8 }}
       containers:
         - name: operator
           image: {{ $image | quote }}
+          {{- with .Values.image.pullPolicy }}
+          imagePullPolicy: {{ . }}
+          {{- end }}
           command: [python, -m, fedkeel_operator.controller]
           args:
             - --aggregator-image={{ $image }}
@@ -37,8 +58,19 @@ spec:
             {{- range .Values.watchNamespaces }}
             - --namespace={{ . }}
             {{- end }}
-            {{- range .Values.imagePullSecrets }}
-            - {{ printf "--pull-secret=%s" .name | quote }}
+            {{- range $pullSecrets }}
+            - {{ printf "--pull-secret=%s" . | quote }}
+            {{- end }}
+            {{- with .Values.image.pullPolicy }}
+            - --pull-policy={{ . }}
+            {{- end }}
+            {{- if .Values.openShift }}
+            - --openshift
+            {{- end }}
+            {{- if $limitsEgress }}
+            - --isolation=egress
+            {{- else if not $hasPolicies }}
+            - --isolation=none
             {{- end }}
           env:
             - name: FEDKEEL_LOG_FORMAT
@@ -48,6 +80,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - name: health
               containerPort: 8080
@@ -64,14 +99,17 @@ spec:
             timeoutSeconds: 10
             periodSeconds: 20
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]
+          {{- $confined := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) }}
+          securityContext: {{- mergeOverwrite $confined (.Values.securityContext | default dict) | toYaml | nindent 12 }}
           volumeMounts:
             - name: tmp
               mountPath: /tmp
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
         - name: tmp
           emptyDir: {}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,9 +1,14 @@
+{{- if dig "serviceAccount" "create" true .Values.AsMap }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "fedkeel.name" . }}
+  name: {{ include "fedkeel.serviceAccount" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "fedkeel.labels" . | nindent 4 }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations: {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
 {{- range $namespace := .Values.watchNamespaces | default (list "") }}
 {{- $kind := ternary "ClusterRole" "Role" (empty $namespace) }}
 ---
@@ -24,7 +29,7 @@ rules:
     verbs: [patch]
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [list, watch, create, delete]
   # It patches a pod's Secret to replace the certificate in it. It cannot list or delete Secrets.
   - apiGroups: [""]
     resources: [secrets]
@@ -38,10 +43,16 @@ rules:
     verbs: [get, create, patch, delete]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
-    verbs: [get, create, patch]
+    verbs: [get, create, patch, delete]
+  # It notes a pod's image on it, ends one that a sidecar keeps alive, and keeps one that failed for its log.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list]
+    verbs: [list, patch, delete]
+  {{- if empty $namespace }}
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  {{- end }}
   - apiGroups: [""]
     resources: [events]
     verbs: [create, list]
@@ -60,6 +71,6 @@ roleRef:
   name: {{ include "fedkeel.name" $ }}
 subjects:
   - kind: ServiceAccount
-    name: {{ include "fedkeel.name" $ }}
+    name: {{ include "fedkeel.serviceAccount" $ }}
     namespace: {{ $.Release.Namespace | quote }}
 {{- end }}

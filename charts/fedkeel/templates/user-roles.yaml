@@ -22,11 +22,22 @@ rules:
   - apiGroups: [""]
     resources: [pods, pods/log, events]
     verbs: [get, list, watch]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch]
   {{- if eq $role "editor" }}
+  # Deleting a Job that has failed is how to try it again.
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [delete]
+  # For the learner's code.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, update, patch, delete]
   - apiGroups: [fedkeel.io]
     resources: [federations]
     verbs: [create, update, patch, delete]
-  # For `kubectl fedkeel fetch`. Creating a Federation can run any pod already.
+  # For `kubectl fedkeel fetch` and `delete-run`. Creating a Federation can run any pod already.
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, delete]
@@ -34,8 +45,8 @@ rules:
     resources: [pods/exec]
     verbs: [get, create]
   - apiGroups: [""]
-    resources: [persistentvolumeclaims, configmaps]
-    verbs: [get, list]
+    resources: [persistentvolumeclaims]
+    verbs: [get, list, watch, delete]
   {{- end }}
 {{- end }}
 {{- end }}

@@ -8,7 +8,7 @@ import asyncio
 import json
 import logging
 import os
-from typing import Any
+from typing import Any, get_args
 
 import click
 import kopf
@@ -18,7 +18,7 @@ from fedkeel.spec.schema import GROUP, PLURAL, VERSION
 from fedkeel_operator.controller.api import Api
 from fedkeel_operator.controller.health import Health
 from fedkeel_operator.controller.workers import Workers
-from fedkeel_operator.manifests.defaults import Defaults
+from fedkeel_operator.manifests.defaults import Defaults, Isolation
 from fedkeel_operator.manifests.names import FEDERATION_LABEL
 from fedkeel_operator.manifests.status import Images
 
@@ -66,6 +66,14 @@ async def job_changed(meta: kopf.Meta, memo: kopf.Memo, **_: Any) -> None:
 @click.option("--namespace", "namespaces", multiple=True, help="Watch only these.  [default: all]")
 @click.option("--pull-secret", "pull_secrets", multiple=True, help="For pods in whose namespace it exists.")
 @click.option("--resources", type=json.loads, default="{}", help="JSON: default resources by container name.")
+@click.option("--pull-policy", help="For the two images above.")
+@click.option("--openshift", is_flag=True, help="Let the cluster assign the pods' user and group IDs.")
+@click.option(
+    "--isolation",
+    type=click.Choice(get_args(Isolation)),
+    default="ingress",
+    help="What NetworkPolicies limit.",
+)
 def main(
     aggregator_image: str,
     collaborator_image: str,
@@ -74,6 +82,9 @@ def main(
     namespaces: tuple[str, ...],
     pull_secrets: tuple[str, ...],
     resources: dict[str, Any],
+    pull_policy: str | None,
+    openshift: bool,
+    isolation: Isolation,
 ) -> None:
     """Turn Federations into pods."""
     logs.configure("%(asctime)s %(levelname)s %(name)s %(message)s")
@@ -86,7 +97,9 @@ def main(
     settings.watching.label_selectors["batch", "v1", "jobs"] = FEDERATION_LABEL
     images = Images(aggregator=aggregator_image, collaborator=collaborator_image)
     log_format = os.environ.get(logs.FORMAT_VARIABLE, "text")
-    defaults = Defaults(images, linger_seconds, pull_secrets, resources, log_format)
+    defaults = Defaults(
+        images, linger_seconds, pull_secrets, resources, log_format, pull_policy, openshift, isolation
+    )
     memo = kopf.Memo(defaults=defaults, namespaces=namespaces, liveness=liveness)
     kopf.run(settings=settings, memo=memo, standalone=True, clusterwide=not namespaces, namespaces=namespaces)
 

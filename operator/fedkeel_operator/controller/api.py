@@ -24,6 +24,7 @@ _BUSY = (429, 502, 503, 504)
 _RESOURCES = {
     "ConfigMap": ("/api/v1", "configmaps"),
     "Event": ("/api/v1", "events"),
+    "Node": ("/api/v1", "nodes"),
     "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
     "Pod": ("/api/v1", "pods"),
     "Secret": ("/api/v1", "secrets"),
@@ -90,11 +91,9 @@ class Api:
     async def patch(self, kind: str, namespace: str, name: str, changes: Object) -> None:
         await self._call("PATCH", _path(kind, namespace, name), changes, {}, "application/merge-patch+json")
 
-    async def delete(self, kind: str, namespace: str, name: str) -> None:
-        """The object stays until its pods have gone, so a replacement never runs beside them."""
-        await self._unless_missing(
-            "DELETE", _path(kind, namespace, name), {"propagationPolicy": "Foreground"}
-        )
+    async def delete(self, kind: str, namespace: str, name: str, *, after_its_pods: bool = False) -> None:
+        policy = "Foreground" if after_its_pods else "Background"
+        await self._unless_missing("DELETE", _path(kind, namespace, name), {"propagationPolicy": policy})
 
     async def _unless_missing(self, method: str, path: str, body: Object | None = None) -> Object | None:
         try:

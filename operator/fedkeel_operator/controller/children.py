@@ -1,5 +1,6 @@
 """Brings a Federation's children in line with what the manifests want."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -7,7 +8,9 @@ from datetime import datetime, timedelta
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
+from fedkeel_operator.controller.states import created_at, has_ended, has_failed, is_going, site_of
 from fedkeel_operator.manifests import claims, names, network, secrets
+from fedkeel_operator.manifests.defaults import Isolation
 from fedkeel_operator.manifests.jobs import (
     GENERATION_ANNOTATION,
     INPUTS_ANNOTATION,
@@ -17,7 +20,10 @@ from fedkeel_operator.manifests.jobs import (
 )
 from fedkeel_operator.manifests.names import Object
 
-_OUTCOME_DELAY = timedelta(seconds=10)
+log = logging.getLogger(__name__)
+
+_JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
+OUTCOME_DELAY = timedelta(seconds=10)
 """By this long after a Job completes, the outcome that ended it has reached the operator."""
 
 
@@ -35,6 +41,11 @@ class Children:
         meta = self.federation.metadata
         found = await self.api.find("Job", meta.namespace, f"{names.FEDERATION_LABEL}={meta.name}")
         return {job["metadata"]["name"]: job for job in found if names.is_owned(job, self.federation)}
+
+    async def pods(self, *selectors: str) -> list[Object]:
+        meta = self.federation.metadata
+        selector = ",".join((f"{names.FEDERATION_LABEL}={meta.name}", *selectors))
+        return await self.api.find("Pod", meta.namespace, selector)
 
     async def authority(self) -> Authority | None:
         name = secrets.authority_secret_name(self.federation)
@@ -64,17 +75,21 @@ class Children:
             wanted = secrets.kept_authority_secret(federation, authority, results)
             await self._ensure("Secret", wanted["metadata"]["name"], wanted.copy)
 
-    async def apply_network(self) -> None:
+    async def apply_network(self, isolation: Isolation) -> None:
         federation = self.federation
-        external = network.external_service(federation)
+        policies = network.network_policies(federation, isolation)
         for wanted in filter(
-            None, (network.network_policy(federation), network.service(federation), external)
+            None, (*policies, network.service(federation), network.external_service(federation))
         ):
             kind, meta = wanted["kind"], wanted["metadata"]
             found = await self.api.get(kind, meta["namespace"], meta["name"])
-            if found and not names.is_owned(found, federation):
+            is_ours = bool(found and names.is_owned(found, federation))
+            if wanted in policies and isolation == "none":
+                if is_ours:
+                    await self.api.delete(kind, meta["namespace"], meta["name"])
+            elif found and not is_ours:
                 raise NameTaken(_taken(kind, meta["name"]))
-            if not _contains(found, wanted):
+            elif not _contains(found, wanted):
                 await self.api.apply(wanted)
 
     async def delete_services(self, *, only_unwanted: bool = False) -> None:
@@ -126,16 +141,51 @@ class Children:
             raise
 
     async def delete_job(self, job: Object, keep_manifest: str | None = None) -> None:
+        """It stays until its pods have gone, so its replacement never runs beside them."""
         meta = job["metadata"]
-        if "deletionTimestamp" not in meta:
+        if not is_going(job):
             manifest = meta.get("annotations", {}).get(MANIFEST_ANNOTATION)
             if manifest not in (None, keep_manifest):
                 await self.api.delete("ConfigMap", meta["namespace"], manifest)
-            await self.api.delete("Job", meta["namespace"], meta["name"])
+            await self.api.delete("Job", meta["namespace"], meta["name"], after_its_pods=True)
 
     async def stop_job(self, job: Object) -> None:
-        meta = job["metadata"]
-        await self.api.patch("Job", meta["namespace"], meta["name"], {"spec": {"suspend": True}})
+        """Delete it, and keep the last pod that failed. A queue would undo a mere suspension."""
+        if not is_going(job):
+            own = await self.pods(f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}")
+            if failed := list(filter(has_failed, own)):
+                await self.keep_pod(max(failed, key=created_at))
+            await self.delete_job(job)
+
+    async def abandon_job(self, job: Object) -> None:
+        """For one whose pod is lost. Should that still run, the store and the aggregator fence it off."""
+        await self.api.delete("Job", job["metadata"]["namespace"], job["metadata"]["name"])
+
+    async def keep_pod(self, pod: Object) -> None:
+        """Take a failed pod from its Job, in place of the last that was kept for the same site."""
+        await self.delete_kept_pods(like=pod)
+        marks = {
+            "ownerReferences": names.metadata(self.federation, "")["ownerReferences"],
+            "labels": {names.KEPT_LABEL: "true"},
+            # The Job controller removes its finalizer only from pods that are a Job's, or nobody's.
+            "finalizers": [name for name in pod["metadata"].get("finalizers", ()) if name != _JOB_FINALIZER],
+        }
+        await self.patch_pod(pod, {"metadata": marks})
+
+    async def delete_kept_pods(self, like: Object | None = None) -> None:
+        """All, or those of the site that a Job or a pod belongs to."""
+        for pod in await self.pods(names.KEPT_LABEL):
+            if names.is_owned(pod, self.federation) and (like is None or site_of(pod) == site_of(like)):
+                await self.api.delete("Pod", pod["metadata"]["namespace"], pod["metadata"]["name"])
+
+    async def patch_pod(self, pod: Object, changes: Object) -> None:
+        """The pod may have gone, and a policy that forbids this must not stop the run."""
+        meta = pod["metadata"]
+        try:
+            await self.api.patch("Pod", meta["namespace"], meta["name"], changes)
+        except Refused as error:
+            if error.code != 404:
+                log.warning("Cannot change the pod %s/%s: %s", meta["namespace"], meta["name"], error)
 
     def needs_replacing(self, job: Object, workload: Workload, *, run_goes_on: bool) -> bool:
         """A Job cannot be edited or run again, so it is replaced for either."""
@@ -150,7 +200,7 @@ class Children:
         # A site can be told to stop by the aggregator of the generation before.
         completed = job.get("status", {}).get("completionTime")
         return bool(
-            run_goes_on and completed and self.now - datetime.fromisoformat(completed) > _OUTCOME_DELAY
+            run_goes_on and completed and self.now - datetime.fromisoformat(completed) > OUTCOME_DELAY
         )
 
     async def _results(self) -> Object | None:
@@ -164,22 +214,6 @@ class Children:
         return await self.api.get(kind, self.federation.metadata.namespace, name) or await self.api.create(
             build()
         )
-
-
-def has_condition(job: Object, *types: str) -> bool:
-    conditions = job.get("status", {}).get("conditions", ())
-    return any(condition["type"] in types and condition["status"] == "True" for condition in conditions)
-
-
-def has_ended(job: Object) -> bool:
-    return bool(job["spec"].get("suspend")) or has_condition(job, "Complete", "Failed")
-
-
-def waits_after_eviction(job: Object) -> bool:
-    """For a Job that has had a pod: whether that pod is gone though it neither failed nor succeeded."""
-    status = job.get("status", {})
-    signs_of_life = ("active", "terminating", "failed", "succeeded", "uncountedTerminatedPods")
-    return not has_ended(job) and not any(status.get(sign) for sign in signs_of_life)
 
 
 def _contains(found: object, wanted: object) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from fedkeel_operator.controller.states import holds
 from fedkeel_operator.manifests.names import Object
 
 _FEDERATION = ["namespace", "federation"]
@@ -17,6 +18,7 @@ _PHASE = Gauge("fedkeel_operator_federation_phase", "1 for a Federation's phase.
 _DEGRADED = Gauge(
     "fedkeel_operator_federation_degraded", "1 while a Federation is Degraded.", [*_FEDERATION, "reason"]
 )
+_READY = Gauge("fedkeel_operator_federation_ready", "1 while a Federation is Ready, else 0.", _FEDERATION)
 for _outcome in ("ok", "error"):
     PASSES.labels(_outcome)
 
@@ -24,9 +26,11 @@ for _outcome in ("ok", "error"):
 def show(federations: Iterable[Object]) -> None:
     _PHASE.clear()
     _DEGRADED.clear()
+    _READY.clear()
     for federation in federations:
         meta, status = federation["metadata"], federation.get("status", {})
         _PHASE.labels(meta["namespace"], meta["name"], status.get("phase", "Pending")).set(1)
+        _READY.labels(meta["namespace"], meta["name"]).set(holds(federation, "Ready"))
         for condition in status.get("conditions", ()):
             if (condition["type"], condition["status"]) == ("Degraded", "True"):
                 _DEGRADED.labels(meta["namespace"], meta["name"], condition["reason"]).set(1)

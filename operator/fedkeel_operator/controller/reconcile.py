@@ -8,24 +8,26 @@ from datetime import datetime, timedelta
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.fields import MAX_NAME_CHARS
 from fedkeel.spec.loader import ManifestError, parse_federation
-from fedkeel.spec.schema import KIND, Federation, Metadata
-from fedkeel.status.live import FINAL_PHASES, WAITING_FOR_STORAGE, RunStatus
+from fedkeel.spec.schema import KIND, Federation, FederationSpec, Metadata
+from fedkeel.status.live import FINAL_PHASES, WAITING_FOR_STORAGE
 from fedkeel_operator.controller import custody, reporting
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.controller.certificates import Certificates
-from fedkeel_operator.controller.children import Children, NameTaken, has_ended
-from fedkeel_operator.controller.diagnosis import PULL_FAILED, Diagnosis
+from fedkeel_operator.controller.children import Children, NameTaken
+from fedkeel_operator.controller.images import ImageNotes
 from fedkeel_operator.controller.link import Link
 from fedkeel_operator.controller.mending import Mender
 from fedkeel_operator.controller.publishing import publish
+from fedkeel_operator.controller.recovery import Recovery, let_go_of_lost_pods
 from fedkeel_operator.controller.reporting import Finding
+from fedkeel_operator.controller.states import has_ended, is_going, is_ready
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
+from fedkeel_operator.manifests.jobs import RUN_ANNOTATION
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.status import INVALID_SPEC, Applied, FederationStatus, StorageStatus
 
 RESYNC = timedelta(seconds=10)
-_DIAGNOSIS_LASTS = timedelta(seconds=4)
 _STRAGGLER_GRACE = timedelta(seconds=30)
 
 
@@ -33,18 +35,27 @@ class Reconciler:
     """Losing what it holds between passes costs only time."""
 
     def __init__(
-        self, api: Api, defaults: Defaults, namespace: str, name: str, wake: Callable[[], None]
+        self,
+        api: Api,
+        defaults: Defaults,
+        namespace: str,
+        name: str,
+        wake: Callable[[], None],
+        open_link: Callable[[str, Authority, Callable[[], None]], Link] = Link,
     ) -> None:
         self._api = api
         self._defaults = defaults
         self._namespace = namespace
         self._name = name
         self._wake = wake
+        self._open_link = open_link
         self._link: Link | None = None
-        self._uid, self._mender, self._reclaimed_for = "", Mender(), 0
-        self._certificates = Certificates()
-        self._diagnosed: dict[str, Finding] = {}
-        self._diagnosed_at: datetime | None = None
+        self._begin("")
+
+    def _begin(self, identity: str) -> None:
+        self._identity, self._reclaimed_for = identity, 0
+        self._mender, self._recovery = Mender(), Recovery()
+        self._certificates, self._image_notes = Certificates(), ImageNotes()
 
     async def close(self) -> None:
         link, self._link = self._link, None
@@ -59,7 +70,7 @@ class Reconciler:
             return await self._pass_over(body, now)
         except Refused:
             # Writes are refused once the Federation has gone. A new one of its name gets a pass of its own.
-            if (current := await self._read()) and current["metadata"]["uid"] == self._uid:
+            if (current := await self._read()) and current["metadata"]["uid"] == body["metadata"]["uid"]:
                 raise
             return None
 
@@ -68,38 +79,40 @@ class Reconciler:
         return None if body is None or "deletionTimestamp" in body["metadata"] else body
 
     async def _pass_over(self, body: Object, now: datetime) -> timedelta | None:
-        if body["metadata"]["uid"] != self._uid:
-            # A new Federation of the same name must not be given the old one's outcome.
+        if claims.identity_of(body) != self._identity:
+            # A new run of the same name must not be given the old one's outcome.
             await self.close()
-            self._uid, self._mender, self._reclaimed_for = body["metadata"]["uid"], Mender(), 0
-            self._certificates = Certificates()
+            self._begin(claims.identity_of(body))
         generation = body["metadata"]["generation"]
-        before = FederationStatus.model_validate(body.get("status", {}))
+        shown = FederationStatus.model_validate(body.get("status", {}))
         try:
             federation = parse_federation(body)
         except ManifestError as error:
             trouble = Finding(INVALID_SPEC, str(error))
-            after = reporting.next_status(before, generation, None, trouble, now)
-            await publish(self._api, body, before, after, [trouble])
-            return await self._keep_pods_going(body, now)
+            after = reporting.next_status(shown, generation, None, trouble, now)
+            await publish(self._api, body, shown, after, [trouble])
+            return await self._keep_pods_going(body, shown.run_id, now)
+        run_id = federation.spec.run_id
+        before = shown if shown.run_id == run_id else FederationStatus(run_id=run_id)
         applied = _applied(federation, before)
-        is_unchanged = (
-            applied == before.applied if before.applied else before.observed_generation == generation
-        )
-        is_over = is_unchanged and before.phase in FINAL_PHASES
+        is_over = applied == before.applied and before.phase in FINAL_PHASES
         # The children know only the generation that last changed the run.
         meta = federation.metadata.model_copy(update={"generation": applied.generation})
         children = Children(self._api, federation.model_copy(update={"metadata": meta}), now)
         jobs = await children.jobs()
+        await let_go_of_lost_pods(children, list(jobs.values()))
+        if earlier := [job for job in jobs.values() if _run_id_of(job) != run_id]:
+            await _delete_pods(children, earlier)
+            jobs = await children.jobs()
         if self._reclaimed_for != generation:
             await custody.apply_reclaim_policy(self._api, federation)
             self._reclaimed_for = generation
         # Suspending a failed run, and then resuming it, is how to try again with the same spec.
         if federation.spec.suspend and not (is_over and before.phase == "Succeeded"):
             await self.close()
-            for job in jobs.values():
-                await children.delete_job(job)
-            await publish(self._api, body, before, reporting.suspended(before, generation, len(jobs), now))
+            self._recovery = Recovery()
+            await _delete_pods(children, list(jobs.values()))
+            await publish(self._api, body, shown, reporting.suspended(before, generation, len(jobs), now))
             return RESYNC if jobs else None
         findings: list[Finding] = []
         if is_over:
@@ -107,81 +120,68 @@ class Reconciler:
         else:
             after, findings = await self._advance(before, generation, children, jobs)
         after = after.model_copy(update={"applied": applied})
-        await publish(self._api, body, before, after, findings)
+        if after.phase != before.phase:
+            await custody.note_outcome(self._api, federation, after)
+        await publish(self._api, body, shown, after, findings)
         return await self._wind_down(children, jobs, after) if after.phase in FINAL_PHASES else RESYNC
 
-    async def _keep_pods_going(self, body: Object, now: datetime) -> timedelta | None:
+    async def _keep_pods_going(self, body: Object, run_id: str | None, now: datetime) -> timedelta | None:
         """Those of the last valid spec go on training."""
         meta = Metadata.model_construct(
             name=self._name, namespace=self._namespace, uid=body["metadata"]["uid"]
         )
-        without_spec = Federation.model_construct(metadata=meta)  # type: ignore[call-arg]
-        children = Children(self._api, without_spec, now)
+        spec = FederationSpec.model_construct(run_id=run_id)  # type: ignore[call-arg]
+        bare = Federation.model_construct(metadata=meta, spec=spec)  # type: ignore[call-arg]
+        children = Children(self._api, bare, now)
         # A name that is too long for a label has never had pods.
         jobs = await children.jobs() if len(self._name) <= MAX_NAME_CHARS else {}
-        await self._certificates.tend(children, jobs, None)
+        await self._certificates.tend(children, jobs)
         return None if all(map(has_ended, jobs.values())) else RESYNC
 
     async def _advance(
         self, before: FederationStatus, generation: int, children: Children, jobs: dict[str, Object]
     ) -> tuple[FederationStatus, list[Finding]]:
-        federation = children.federation
-        if (authority := self._mender.authority) and _is_ready(jobs.get(names.aggregator_name(federation))):
+        federation, listed = children.federation, list(jobs.values())
+        if (authority := self._mender.authority) and is_ready(jobs.get(names.aggregator_name(federation))):
             await self._connect(children, authority)
         seen = self._link.status_for(federation.metadata.generation) if self._link else None
-        diagnosed = await self._diagnose(jobs, seen, children.now)
-        cannot_pull = [uid for uid, finding in diagnosed.items() if finding.reason == PULL_FAILED]
+        is_ending = seen is not None and seen.phase in FINAL_PHASES
+        await self._image_notes.tend(children, listed)
+        verdicts = await self._recovery.tend(children, [] if is_ending else listed, before.round, seen)
         # The chart's images are pinned, unless they have been wrong from the start.
-        images = (
-            before.images if before.images and (before.round or not cannot_pull) else self._defaults.images
-        )
+        is_pinned = before.round or not verdicts.cannot_pull
+        images = before.images if before.images and is_pinned else self._defaults.images
+        defaults = replace(self._defaults, images=images)
         try:
             trouble = await self._mender.mend(
                 children,
                 jobs,
-                replace(self._defaults, images=images),
+                defaults,
                 before.round,
-                is_training=seen is not None and seen.phase not in FINAL_PHASES,
-                cannot_pull=cannot_pull,
+                verdicts,
+                is_training=seen is not None and not is_ending,
             )
         except (Refused, NameTaken) as error:
             trouble = Finding(reporting.CHILD_REFUSED, str(error))
-        await self._certificates.tend(children, jobs, seen)
+        await self._certificates.tend(children, jobs)
         trouble = trouble or self._certificates.trouble
-        if seen and seen.phase not in FINAL_PHASES:
-            seen = seen.model_copy(update={"warnings": [*seen.warnings, *self._certificates.warnings]})
         if not authority and self._mender.authority:
             self._wake()
+        others = [*verdicts.earlier, *self._mender.findings]
         after = reporting.next_status(
-            before, generation, seen, trouble, children.now, list(diagnosed.values())
+            before, generation, seen, trouble, children.now, verdicts.findings, others
         )
         url = claims.results_url(federation)
         storage = StorageStatus(url=url, claim_name=None if url else claims.results_claim_name(federation))
-        findings = [*filter(None, [trouble]), *diagnosed.values(), *reporting.missed_rounds(seen)]
+        findings = [*filter(None, [trouble]), *verdicts.findings, *others, *reporting.missed_rounds(seen)]
         if seen and seen.reason == WAITING_FOR_STORAGE:
             findings.append(Finding(seen.reason, seen.message))
         return after.model_copy(update={"images": images, "storage": storage}), findings
 
-    async def _diagnose(
-        self, jobs: dict[str, Object], seen: RunStatus | None, now: datetime
-    ) -> dict[str, Finding]:
-        live = {
-            job["metadata"]["uid"]: job for job in jobs.values() if "deletionTimestamp" not in job["metadata"]
-        }
-        suspects = [job for job in live.values() if not _is_ready(job) or job["status"].get("failed")]
-        if not suspects or (seen and seen.phase in FINAL_PHASES):
-            self._diagnosed = {}
-        elif not self._diagnosed_at or now - self._diagnosed_at >= _DIAGNOSIS_LASTS:
-            # The aggregator's comes first, because no site can work without it.
-            suspects.sort(key=lambda job: names.SITE_LABEL in job["metadata"]["labels"])
-            self._diagnosed = await Diagnosis(self._api, self._namespace, self._name, now).of(suspects)
-            self._diagnosed_at = now
-        return {uid: finding for uid, finding in self._diagnosed.items() if uid in live}
-
     async def _wind_down(
         self, children: Children, jobs: dict[str, Object], status: FederationStatus
     ) -> timedelta | None:
-        """The outcome is recorded, so the aggregator may go. Pods that never heard of the end are stopped."""
+        """The outcome is recorded, so the aggregator may go. Pods that never heard of the end are deleted."""
         running = {name: job for name, job in jobs.items() if not has_ended(job)}
         age = children.now - reporting.ended_at(status)
         if age > timedelta(seconds=self._defaults.linger_seconds) + _STRAGGLER_GRACE:
@@ -198,14 +198,15 @@ class Reconciler:
         if age < timedelta(seconds=ttl):
             return timedelta(seconds=ttl) - age
         await children.delete_services()
-        for job in jobs.values():
-            await children.delete_job(job)
+        await _delete_pods(children, list(jobs.values()))
         return None
 
     async def _connect(self, children: Children, authority: Authority) -> Link:
         if self._link is None or self._link.authority != authority:
             await self.close()
-            self._link = Link(network.aggregator_address(children.federation), authority, self._wake)
+            self._link = self._open_link(
+                network.aggregator_address(children.federation), authority, self._wake
+            )
         return self._link
 
 
@@ -216,5 +217,13 @@ def _applied(federation: Federation, status: FederationStatus) -> Applied:
     return Applied(generation=federation.metadata.generation, digest=digest)
 
 
-def _is_ready(job: Object | None) -> bool:
-    return bool(job and job.get("status", {}).get("ready"))
+def _run_id_of(job: Object) -> str | None:
+    return job["metadata"].get("annotations", {}).get(RUN_ANNOTATION) or None
+
+
+async def _delete_pods(children: Children, jobs: list[Object]) -> None:
+    """Those of these Jobs, and those that were kept for their logs."""
+    if not jobs or not all(map(is_going, jobs)):
+        await children.delete_kept_pods()
+    for job in jobs:
+        await children.delete_job(job)

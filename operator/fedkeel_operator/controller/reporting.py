@@ -6,7 +6,7 @@ from datetime import datetime
 
 from fedkeel.limits import MAX_MESSAGE_CHARS
 from fedkeel.status.live import FINAL_PHASES, TRAINING, WAITING_FOR_SITES, WAITING_FOR_STORAGE, RunStatus
-from fedkeel_operator.manifests.status import Condition, FederationPhase, FederationStatus
+from fedkeel_operator.manifests.status import Condition, FederationPhase, FederationStatus, is_stuck
 
 CHILD_REFUSED = "ChildRefused"
 RESULTS_LOST = "ResultsLost"
@@ -14,6 +14,7 @@ CLAIM_IN_USE = "ClaimInUse"
 CLAIM_UNBOUND = "ClaimUnbound"
 TASK_FAILED = "TaskFailed"
 ROUNDS_MISSED = "RoundsMissed"
+QUEUED = "Queued"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
 MAX_FINDINGS = 5
 _PROGRESS_EVENTS = 10
@@ -52,10 +53,12 @@ def next_status(
     trouble: Finding | None,
     now: datetime,
     diagnosed: Sequence[Finding] = (),
+    others: Sequence[Finding] = (),
 ) -> FederationStatus:
     """Only the aggregator's word, `seen`, ends a run. Otherwise the operator's own trouble comes first.
 
     What is `diagnosed` of the pods explains a wait, and only degrades a run that goes on without them.
+    The `others` only degrade it.
     """
     phase = seen.phase if seen else before.phase if before.phase == "Running" else "Pending"
     is_waiting = seen is None or seen.reason == WAITING_FOR_SITES
@@ -63,7 +66,8 @@ def next_status(
     if seen and (phase in FINAL_PHASES or not cause):
         cause = Finding(seen.reason, seen.message)
     cause = cause or Finding(WAITING_FOR_AGGREGATOR, "Waiting for the aggregator's pod to answer")
-    findings = [] if phase in FINAL_PHASES else [*filter(None, [trouble]), *diagnosed]
+    faults = [finding for finding in diagnosed if finding.reason != QUEUED]
+    findings = [] if phase in FINAL_PHASES else [*filter(None, [trouble]), *faults, *others]
     if seen and seen.reason == WAITING_FOR_STORAGE:
         findings.append(Finding(seen.reason, seen.message))
     if seen and phase != "Succeeded":
@@ -71,7 +75,9 @@ def next_status(
         findings += [Finding(TASK_FAILED, f"{site.name} failed at {site.problem}") for site in problems]
     findings += missed_rounds(seen)
     after = _with_conditions(before, generation, phase, cause, findings, now)
-    return after.model_copy(update={name: getattr(seen, name) for name in _FROM_THE_AGGREGATOR if seen})
+    return _rounded(
+        after.model_copy(update={name: getattr(seen, name) for name in _FROM_THE_AGGREGATOR if seen})
+    )
 
 
 def missed_rounds(seen: RunStatus | None) -> list[Finding]:
@@ -94,10 +100,14 @@ def suspended(before: FederationStatus, generation: int, jobs_left: int, now: da
 
 
 def observed_again(before: FederationStatus, generation: int) -> FederationStatus:
-    """For an edit that leaves a finished run finished."""
-    change = {"observed_generation": generation}
-    conditions = [condition.model_copy(update=change) for condition in before.conditions]
-    return before.model_copy(update={**change, "conditions": conditions})
+    """For an edit that leaves a finished run finished. The first release's conditions become today's."""
+    ending = next(c for c in before.conditions if c.type in ("Complete", "Failed") and c.status == "True")
+    same = before.model_copy(update={"observed_generation": generation})
+    cause = Finding(ending.reason, ending.message)
+    after = _with_conditions(same, generation, before.phase, cause, (), ended_at(before))
+    degraded = next(c for c in before.conditions if c.type == "Degraded")
+    conditions = [*after.conditions[:-1], degraded.model_copy(update={"observed_generation": generation})]
+    return _rounded(after.model_copy(update={"conditions": conditions}))
 
 
 def ended_at(status: FederationStatus) -> datetime:
@@ -107,6 +117,10 @@ def ended_at(status: FederationStatus) -> datetime:
 def events_for(
     before: FederationStatus, after: FederationStatus, rounds: int, findings: Sequence[Finding] = ()
 ) -> Iterator[Event]:
+    if before.run_id != after.run_id and before.observed_generation:
+        name = f"run {after.run_id}" if after.run_id else "the run with no runId"
+        yield Event("Normal", "RunChanged", f"Going over to {name}; see kubectl fedkeel runs for the others")
+        before = FederationStatus()
     if not before.images and after.images:
         yield Event("Normal", "Created", "Creating the certificates, the claim, the Service and the Jobs")
     if before.phase != after.phase == "Suspended":
@@ -160,9 +174,11 @@ def _with_conditions(
     if len(findings) > MAX_FINDINGS:
         lines += f"\nand {len(findings) - MAX_FINDINGS} more"
     holds = {
-        "Ready": cause.reason == TRAINING,
+        # Helm and Flux wait for Ready, and give up at Stalled.
+        "Ready": cause.reason == TRAINING or phase in ("Succeeded", "Suspended"),
         "Complete": phase == "Succeeded",
         "Failed": phase == "Failed",
+        "Stalled": phase == "Failed" or is_stuck(cause.reason, cause.message),
         "Degraded": bool(findings),
     }
     said = {kind: cause if true or kind == "Ready" else Finding(phase, "") for kind, true in holds.items()}
@@ -185,6 +201,10 @@ def _with_conditions(
     ]
     changes = {"phase": phase, "message": cause.message, "observed_generation": generation}
     return before.model_copy(update=changes | {"conditions": conditions})
+
+
+def _rounded(status: FederationStatus) -> FederationStatus:
+    return status.model_copy(update={"best_rounded": status.best and f"{status.best.value:.4g}"})
 
 
 def _line(finding: Finding) -> str:

@@ -1,18 +1,31 @@
-"""Where a run keeps things: the results claim or URL, and the sites' claims. All are named by a UID."""
+"""Where a run keeps things: the results claim or URL, and the sites' claims. Each run has its own."""
 
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel.spec.storage import DEFAULT_STORAGE_SIZE
-from fedkeel_operator.manifests.names import Object, child_name, metadata
+from fedkeel_operator.manifests.names import Object, child_name, metadata, run_key
 
 STORE_PATH = "/var/lib/fedkeel/store"
 ORIGIN_ANNOTATION = f"{GROUP}/origin"
-"""NAME/UID of the Federation that began the run. One that continues it finds the sites' claims by this."""
+"""The identity under which the run began. A Federation that continues it finds the sites' claims by this."""
 USER_ANNOTATION = f"{GROUP}/used-by"
-"""NAME/UID of the Federation that last used a results claim."""
+"""The identity under which the results were last used."""
+OUTCOME_ANNOTATION = f"{GROUP}/outcome"
+"""PHASE: MESSAGE, on the results of a run that has ended."""
 
 
 def identity(federation: Federation) -> str:
-    return f"{federation.metadata.name}/{federation.metadata.uid}"
+    """NAME/UID, or NAME/UID/RUN-ID."""
+    return f"{federation.metadata.name}/{run_key(federation)}"
+
+
+def identity_of(body: Object) -> str:
+    """The same for a Federation as the API server has it, whose spec may be invalid."""
+    meta = body["metadata"]
+    return "/".join(filter(None, (meta["name"], meta["uid"], body["spec"].get("runId"))))
+
+
+def run_id_in(identity: str) -> str:
+    return identity.partition("/")[2].partition("/")[2]
 
 
 def last_user(results: Object) -> str | None:
@@ -22,14 +35,12 @@ def last_user(results: Object) -> str | None:
 
 def results_claim_name(federation: Federation) -> str:
     """With a URL, this names the ConfigMap that says where the results are."""
-    return federation.spec.storage.existing_claim or child_name(
-        federation, "results", federation.metadata.uid
-    )
+    return federation.spec.storage.existing_claim or child_name(federation, "results", run_key(federation))
 
 
 def results_url(federation: Federation) -> str | None:
-    url, meta = federation.spec.storage.url, federation.metadata
-    return url and f"{url.rstrip('/')}/{meta.name}-{meta.uid}"
+    url = federation.spec.storage.url
+    return url and f"{url.rstrip('/')}/{identity(federation).replace('/', '-')}"
 
 
 def results(federation: Federation, origin: str, annotations: dict[str, str]) -> Object:
@@ -44,9 +55,9 @@ def results(federation: Federation, origin: str, annotations: dict[str, str]) ->
 def state_claim(federation: Federation, origin: str, site: str) -> Object | None:
     if (storage := federation.spec.site_claim) is None:
         return None
-    name, _, uid = origin.partition("/")
+    name, _, key = origin.partition("/")
     first = federation.model_copy(update={"metadata": federation.metadata.model_copy(update={"name": name})})
-    meta = _metadata(federation, child_name(first, f"{site}-state", uid), site, origin)
+    meta = _metadata(federation, child_name(first, f"{site}-state", key), site, origin)
     return _claim(meta, storage.storage_class_name, storage.size)
 
 

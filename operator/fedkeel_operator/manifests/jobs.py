@@ -1,14 +1,14 @@
 """The aggregator's and the collaborators' Jobs, each with the objects that it mounts."""
 
 import contextlib
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from fedkeel import logs
 from fedkeel.pki.authority import Authority
 from fedkeel.process import Exit
 from fedkeel.spec.members import Member, members
-from fedkeel.spec.pods import WITHOUT_STORAGE_VARIABLE
+from fedkeel.spec.pods import IMAGE_FILE_VARIABLE, WITHOUT_STORAGE_VARIABLE
 from fedkeel.spec.schema import GROUP, Federation, LearnerSpec
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
@@ -22,12 +22,16 @@ INPUTS_ANNOTATION = f"{GROUP}/inputs"
 PULL_ANNOTATION = f"{GROUP}/pull"
 """A digest of the images and pull secrets. A Job that cannot pull is replaced when they change."""
 GENERATION_ANNOTATION = f"{GROUP}/generation"
+RUN_ANNOTATION = f"{GROUP}/run-id"
+IMAGE_ANNOTATION = f"{GROUP}/image"
+"""On a site's pod: the digest of the image that it runs. A pod can learn that in no other way."""
 MANIFEST_ANNOTATION = f"{GROUP}/manifest"
 """The ConfigMap that is deleted with this Job when the Job is replaced."""
 
 _CREDENTIALS_PATH = "/etc/fedkeel/tls"
 _AUTHORITY_PATH = "/etc/fedkeel/ca"
 _MANIFEST_PATH = "/etc/fedkeel/manifest"
+_IMAGE_PATH = "/etc/fedkeel/image"
 _STATE_PATH = "/var/lib/fedkeel/state"
 _CODE_PATH = "/opt/fedkeel/code"
 
@@ -44,7 +48,7 @@ class Workload:
 def workloads(
     federation: Federation, authority: Authority, defaults: Defaults, origin: str
 ) -> list[Workload]:
-    """`origin` is the NAME/UID of the Federation that began the run."""
+    """`origin` is the identity under which the run began."""
     inside = [member for member in members(federation.spec).values() if not member.entry.external]
     sites = [_collaborator(federation, authority, defaults, origin, member) for member in inside]
     without_storage = {
@@ -133,8 +137,10 @@ def _aggregator(
     ours = container_named(AGGREGATOR, template)
     if spec.storage.secret_name and isinstance(sources := ours.get("envFrom", []), list):
         ours["envFrom"] = [*sources, {"secretRef": {"name": spec.storage.secret_name}}]
-    inputs = names.digest(authority.fingerprint, meta.generation)
-    job = _job(federation, names.aggregator_name(federation), None, template, inputs)
+    inputs = [authority.fingerprint, meta.generation]
+    job = _job(
+        federation, names.aggregator_name(federation), None, template, inputs, spec.aggregator.job_labels or {}
+    )
     job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
     notes = reader_annotations(image, spec.aggregator.pod_template, template, ours if url else {})
     return Workload(None, job, [manifest, claims.results(federation, origin, notes)])
@@ -146,9 +152,11 @@ def _collaborator(
     learner, site = federation.spec.learner, member.name
     claim = claims.state_claim(federation, origin, site)
     state = {"persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} if claim else {"emptyDir": {}}
+    digest = {"fieldPath": f"metadata.annotations['{IMAGE_ANNOTATION}']"}
     mounts = {
         "fedkeel-tls": _credentials_mount(federation, authority, site),
         "fedkeel-state": (_STATE_PATH, state),
+        "fedkeel-image": (_IMAGE_PATH, {"downwardAPI": {"items": [{"path": "digest", "fieldRef": digest}]}}),
     }
     code_arguments, code_mount = _code(learner)
     mounts |= code_mount
@@ -164,9 +172,12 @@ def _collaborator(
         ],
     }
     overlays = [learner.pod_template, member.entry.pod_template]
-    template = _template(federation, defaults, site, container, mounts, overlays)
-    inputs = names.digest(authority.fingerprint, learner.image, overlays)
-    job = _job(federation, names.child_name(federation, site, COLLABORATOR), site, template, inputs)
+    variable = {"name": IMAGE_FILE_VARIABLE, "value": f"{_IMAGE_PATH}/digest"}
+    own = {"spec": {"containers": [{"name": COLLABORATOR, "env": [variable]}]}}
+    template = _template(federation, defaults, site, container, mounts, [own, *overlays])
+    inputs = [authority.fingerprint, learner.image, overlays]
+    labels = (learner.job_labels or {}) | (member.entry.job_labels or {})
+    job = _job(federation, names.child_name(federation, site, COLLABORATOR), site, template, inputs, labels)
     return Workload(site, job, [claim] if claim else [])
 
 
@@ -183,6 +194,7 @@ def _template(
     logging = {"name": role, "env": [{"name": key, "value": value} for key, value in variables.items()]}
     layers = [defaults.overlay, {"spec": {"containers": [logging]}}, *overlays]
     sized = container | {"resources": default_resources(role, defaults.resources_of(role), overlays)}
+    sized |= defaults.pulling_of(container["image"])
     return pod_template(sized, mounts, names.labels(name, role, site), layers)
 
 
@@ -199,7 +211,14 @@ def _credentials_mount(federation: Federation, authority: Authority, site: str |
     return _CREDENTIALS_PATH, {"secret": {"secretName": credentials_secret_name(federation, authority, site)}}
 
 
-def _job(federation: Federation, name: str, site: str | None, template: Object, inputs: str) -> Object:
+def _job(
+    federation: Federation,
+    name: str,
+    site: str | None,
+    template: Object,
+    inputs: Sequence[object],
+    labels: dict[str, str],
+) -> Object:
     def exits(action: str, code: Exit) -> Object:
         container = COLLABORATOR if site else AGGREGATOR
         return {
@@ -207,14 +226,19 @@ def _job(federation: Federation, name: str, site: str | None, template: Object, 
             "onExitCodes": {"containerName": container, "operator": "In", "values": [code]},
         }
 
-    annotations = {INPUTS_ANNOTATION: inputs, GENERATION_ANNOTATION: str(federation.metadata.generation)}
+    meta = names.metadata(federation, name, site)
+    annotations = {
+        INPUTS_ANNOTATION: names.digest(*inputs, *sorted(labels.items())),
+        GENERATION_ANNOTATION: str(federation.metadata.generation),
+        RUN_ANNOTATION: federation.spec.run_id or "",
+    }
     image = container_named(COLLABORATOR if site else AGGREGATOR, template).get("image")
     secrets = template["spec"].get("imagePullSecrets") if image else None
     annotations[PULL_ANNOTATION] = names.digest(image, secrets)
     return {
         "apiVersion": "batch/v1",
         "kind": "Job",
-        "metadata": names.metadata(federation, name, site) | {"annotations": annotations},
+        "metadata": meta | {"labels": labels | meta["labels"], "annotations": annotations},
         "spec": {
             "backoffLimit": 1_000_000,
             "podFailurePolicy": {

@@ -12,6 +12,8 @@ Object = dict[str, Any]
 
 FEDERATION_LABEL = f"{GROUP}/federation"
 SITE_LABEL = f"{GROUP}/site"
+KEPT_LABEL = f"{GROUP}/kept"
+"""On a pod that has ended, and is kept for its log after its Job has been replaced."""
 APP_LABEL = "app.kubernetes.io/name"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 APP = "fedkeel"
@@ -33,6 +35,11 @@ def child_name(federation: Federation, role: str, *unique_to: object) -> str:
     return f"{readable[: MAX_NAME_CHARS - _DIGEST_CHARS - 1].rstrip('-')}-{digest(name, role, *unique_to)}"
 
 
+def run_key(federation: Federation) -> str:
+    """Tells a run from every other of the same name: UID, or UID/RUN-ID."""
+    return "/".join(filter(None, (federation.metadata.uid, federation.spec.run_id)))
+
+
 def plain_name(federation: Federation, role: str) -> str:
     """People type it, so it has no digest when it can do without."""
     plain = f"{federation.metadata.name}-{role}"
@@ -40,7 +47,7 @@ def plain_name(federation: Federation, role: str) -> str:
 
 
 def aggregator_name(federation: Federation) -> str:
-    """Of the Job, the Service and the NetworkPolicy."""
+    """Of its Job, its Service and its NetworkPolicy."""
     return plain_name(federation, AGGREGATOR)
 
 

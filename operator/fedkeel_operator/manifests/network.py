@@ -1,11 +1,17 @@
-"""The aggregator's Services, and the policy that closes every other way into a federation's pods."""
+"""The aggregator's Services, and the policies that close every other way into a federation's pods."""
 
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import names
+from fedkeel_operator.manifests.defaults import Isolation
 from fedkeel_operator.manifests.names import Object
 
 GRPC_PORT = 7443
 METRICS_PORT = 9090
+_MESH_PORT = 15008
+"""An ambient mesh tunnels all of a pod's traffic through this port."""
+_DNS_PORTS = (53, 5353)
+"""OpenShift's DNS pods listen on the second."""
+_NODE_PORTS = range(30000, 32768)
 _KEYS_ANNOTATION = f"{GROUP}/annotations"
 
 
@@ -42,6 +48,7 @@ def external_service(federation: Federation) -> Object | None:
     if not (wanted := aggregator.service):
         return None
     port = int(aggregator.external_address.rpartition(":")[2]) if aggregator.external_address else GRPC_PORT
+    on_nodes = {"nodePort": port} if wanted.type == "NodePort" and port in _NODE_PORTS else {}
     meta = names.metadata(federation, external_service_name(federation))
     return {
         "apiVersion": "v1",
@@ -52,29 +59,47 @@ def external_service(federation: Federation) -> Object | None:
         "spec": {
             "type": wanted.type,
             "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
-            "ports": [{"name": "tls", "port": port, "targetPort": GRPC_PORT}],
+            "ports": [{"name": "tls", "port": port, "targetPort": GRPC_PORT, **on_nodes}],
         },
     }
 
 
-def network_policy(federation: Federation) -> Object:
-    has_outsiders = any(entry.external for entry in federation.spec.collaborators)
-    members = {"matchLabels": {names.FEDERATION_LABEL: federation.metadata.name}}
+def network_policies(federation: Federation, isolation: Isolation) -> list[Object]:
+    """Ports are numbers, because some network plugins drop a rule that names one."""
+    name = federation.metadata.name
+    aggregator, sites = (
+        {"matchLabels": names.labels(name, role)} for role in (names.AGGREGATOR, names.COLLABORATOR)
+    )
     operators = {"matchLabels": {names.APP_LABEL: names.APP, names.COMPONENT_LABEL: "operator"}}
-    return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": names.metadata(federation, names.aggregator_name(federation)),
-        "spec": {
-            "podSelector": members,
+    has_outsiders = any(entry.external for entry in federation.spec.collaborators)
+    ways_in = [
+        {
+            "ports": _ports(GRPC_PORT),
+            "from": [{"podSelector": sites}, {"namespaceSelector": {}, "podSelector": operators}],
+        },
+        {"ports": _ports(METRICS_PORT, _MESH_PORT, *([GRPC_PORT] if has_outsiders else []))},
+    ]
+    of_sites: Object = {"podSelector": sites, "policyTypes": ["Ingress"]}
+    if isolation == "egress":
+        ways_out = [
+            {"ports": _ports(GRPC_PORT, _MESH_PORT), "to": [{"podSelector": aggregator}]},
+            # A cluster's DNS may be a pod, a cache on the node, or the cloud's own.
+            {"ports": [*_ports(*_DNS_PORTS), *_ports(*_DNS_PORTS, protocol="UDP")]},
+        ]
+        of_sites |= {"policyTypes": ["Ingress", "Egress"], "egress": ways_out}
+    specs = {
+        names.plain_name(federation, "sites"): of_sites,
+        names.aggregator_name(federation): {
+            "podSelector": aggregator,
             "policyTypes": ["Ingress"],
-            # Only the aggregator has ports with these names, so nothing reaches a collaborator.
-            "ingress": [
-                {
-                    "ports": [{"port": "tls"}],
-                    "from": [{"podSelector": members}, {"namespaceSelector": {}, "podSelector": operators}],
-                },
-                {"ports": [{"port": "metrics"}, *([{"port": "tls"}] if has_outsiders else [])]},
-            ],
+            "ingress": ways_in,
         },
     }
+    kind = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy"}
+    return [
+        kind | {"metadata": names.metadata(federation, name), "spec": spec} for name, spec in specs.items()
+    ]
+
+
+def _ports(*numbers: int, protocol: str = "TCP") -> list[Object]:
+    return [{"port": number, "protocol": protocol} for number in numbers]

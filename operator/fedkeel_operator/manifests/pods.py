@@ -7,7 +7,7 @@ from typing import Any
 from fedkeel.spec.pods import Mounts, restricted_pod
 from fedkeel_operator.manifests.names import Object
 
-_DELETE = {"$patch": "delete"}
+DELETE = {"$patch": "delete"}
 """Removes a key. A null cannot: `kubectl apply` drops nulls on the way, and `kubectl create` does not."""
 _MERGE_KEYS = {
     **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
@@ -55,7 +55,7 @@ def _merge(base: Any, overlay: Any, field: str = "") -> Any:
     if isinstance(overlay, dict):
         merged = dict(base) if isinstance(base, dict) else {}
         for name, value in overlay.items():
-            if value == _DELETE:
+            if value == DELETE:
                 merged.pop(name, None)
             elif value is not None:
                 merged[name] = _merge(merged.get(name), value, name)

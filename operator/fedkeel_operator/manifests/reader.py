@@ -6,11 +6,12 @@ How to start it is noted on the claim, or on a ConfigMap that names the URL. Bot
 import json
 from typing import Any
 
+from fedkeel.spec.pods import FIXED_IDS
 from fedkeel.spec.schema import GROUP
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.claims import STORE_PATH
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.pods import container_named, pod_template
+from fedkeel_operator.manifests.pods import DELETE, container_named, pod_template
 
 READER = "reader"
 _ANNOTATION = f"{GROUP}/reader"
@@ -28,7 +29,7 @@ _INHERITED = {
         )
     ),
 }
-_INHERITED_BY_CONTAINER = {"securityContext": None, "resources": {"limits": {"cpu": None, "memory": None}}}
+_INHERITED_BY_CONTAINER = {"imagePullPolicy": None, "resources": {"limits": {"cpu": None, "memory": None}}}
 
 
 def reader_annotations(
@@ -45,17 +46,25 @@ def reader_annotations(
         for m in _entries(credentials.get("volumeMounts"))
         if any(m.get("name") == v.get("name") for v in files)
     ]
+    from_the_chart = _pick(finished, {"spec": {"imagePullSecrets": None, "securityContext": None}})
+    if isinstance(context := from_the_chart.get("spec", {}).get("securityContext"), dict):
+        from_the_chart["spec"]["securityContext"] = dict.fromkeys(FIXED_IDS, DELETE) | context
     settings = {
         "image": image,
         "pod": _pick(aggregator_template, _INHERITED),
-        "container": _pick(container_named(names.AGGREGATOR, aggregator_template), _INHERITED_BY_CONTAINER)
+        "container": _pick(container_named(names.AGGREGATOR, aggregator_template), {"securityContext": None})
+        | _pick(container_named(names.AGGREGATOR, finished), _INHERITED_BY_CONTAINER)
         | _pick(credentials, {"env": None, "envFrom": None}),
-        "pulling": _pick(finished, {"spec": {"imagePullSecrets": None}}),
+        "pulling": from_the_chart,
         "files": {"spec": {"volumes": files, "containers": [{"name": READER, "volumeMounts": mounts}]}}
         if files
         else {},
     }
     return {_ANNOTATION: json.dumps(settings, sort_keys=True)}
+
+
+def holds_results(record: Object) -> bool:
+    return _ANNOTATION in record["metadata"].get("annotations", {})
 
 
 def reader_pod(claim: Object, node: str | None) -> Object:

@@ -2,15 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
+from fedkeel_operator.manifests.frozen import frozen_paths
 from fedkeel_operator.manifests.names import Object
 
 _HEAD = """# Field reference
 
 <!-- Generated from the schema by `make generate`. Do not edit. -->
 
-Every field of a `Federation`. A frozen one, with all that is under it, cannot change during a run.
+Every field of a `Federation`. A frozen one, with all that is under it, cannot change during a run:
+change `runId` with it.
 """
 _BOUNDS = {"minimum": "at least", "maximum": "at most"}
 _OPEN_BOUNDS = {"minimum": "above", "maximum": "below"}
@@ -18,17 +20,15 @@ _OPEN_BOUNDS = {"minimum": "above", "maximum": "below"}
 
 def reference_page(schema: Object) -> str:
     parts = [_HEAD]
-    for name in ("spec", "status"):
-        rows = "".join(f"| {' | '.join(row)} |\n" for row in _rows(schema["properties"][name], ""))
+    for name, frozen in (("spec", frozen_paths()), ("status", set[str]())):
+        rows = "".join(f"| {' | '.join(row)} |\n" for row in _rows(schema["properties"][name], "", frozen))
         parts.append(f"## {name}\n\n| Field | Type | Notes | Meaning |\n|---|---|---|---|\n{rows}")
     return "\n".join(parts)
 
 
-def _rows(parent: Object, prefix: str) -> Iterator[tuple[str, ...]]:
-    rules = parent.get("x-kubernetes-validations", ())
-    frozen = {rule["fieldPath"][1:] for rule in rules if "fieldPath" in rule}
+def _rows(parent: Object, prefix: str, frozen: Set[str]) -> Iterator[tuple[str, ...]]:
     for name, node in parent.get("properties", {}).items():
-        notes = ["required"] * (name in parent.get("required", ())) + ["frozen"] * (name in frozen)
+        notes = ["required"] * (name in parent.get("required", ())) + ["frozen"] * (prefix + name in frozen)
         if "default" in node and "properties" not in node:
             notes.append(f"default `{json.dumps(node['default'])}`")
         for bound, words in _BOUNDS.items():
@@ -37,7 +37,7 @@ def _rows(parent: Object, prefix: str) -> Iterator[tuple[str, ...]]:
                 notes.append(f"{_OPEN_BOUNDS[bound] if is_open else words} {node[bound]:,}")
         meaning = re.sub(r"([*|<])", r"\\\1", node["description"])
         yield f"`{prefix}{name}`", _type(node), "; ".join(notes), meaning
-        yield from _rows(node.get("items", node), f"{prefix}{name}{'[]' * ('items' in node)}.")
+        yield from _rows(node.get("items", node), f"{prefix}{name}{'[]' * ('items' in node)}.", frozen)
 
 
 def _type(node: Object) -> str:

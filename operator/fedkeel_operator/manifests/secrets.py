@@ -5,11 +5,12 @@ from base64 import b64decode, b64encode
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import Credentials
 from fedkeel.spec.schema import Federation
-from fedkeel_operator.manifests.names import AGGREGATOR, Object, child_name, metadata
+from fedkeel_operator.manifests.names import AGGREGATOR, Object, child_name, metadata, run_key
 
 
 def authority_secret_name(federation: Federation) -> str:
-    return child_name(federation, "ca", federation.metadata.uid)
+    """Each run has its own, so no pod or external site of an earlier run can reach a later one."""
+    return child_name(federation, "ca", run_key(federation))
 
 
 def authority_secret(federation: Federation, authority: Authority) -> Object:
@@ -36,7 +37,7 @@ def read_authority(secret: Object) -> Authority:
 
 
 def credentials_secret_name(federation: Federation, authority: Authority, site: str | None) -> str:
-    # Jobs of an earlier operator mount immutable Secrets, whose names lack the last part.
+    # The running Jobs of the first release mount these names, so no part of them may change.
     return child_name(federation, f"{site or AGGREGATOR}-tls", site, authority.fingerprint, "reissued")
 
 

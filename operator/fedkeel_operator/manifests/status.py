@@ -11,14 +11,28 @@ from fedkeel.status.live import Collaborators, Metrics
 FederationPhase = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed"]
 INVALID_SPEC = "InvalidSpec"
 JOB_FAILED = "JobFailed"
+UNSEEN = {
+    "phase": "Pending",
+    "message": "The operator has not seen it yet; is it watching this namespace?",
+    "observedGeneration": 0,
+}
+"""The API server's default. With no status at all, Helm and Flux would take a new Federation for ready."""
 
 
 def job_failed(site: str | None) -> str:
     return f"The Job of {f'site {site}' if site else 'the aggregator'} has failed"
 
 
+def is_stuck(reason: str | None, message: str) -> bool:
+    """Whether a run cannot end until someone acts. It may well end without one of its sites."""
+    return reason == INVALID_SPEC or (reason == JOB_FAILED and message.startswith(job_failed(None)))
+
+
 class Condition(Record):
-    type: str = Field(description="Ready (training can go on), Complete, Failed or Degraded.")
+    type: str = Field(
+        description="Ready (the run is as its spec asks: training, suspended or complete), Complete, Failed, "
+        "Stalled (it cannot go on without a change) or Degraded."
+    )
     status: Literal["True", "False", "Unknown"] = Field(description="Whether the condition holds.")
     reason: str = Field(description="The cause, in one CamelCase word.")
     message: str = Field(description="The cause, for people.")
@@ -47,13 +61,15 @@ class FederationStatus(Record):
     observed_generation: int = Field(0, description="The generation that this status describes.")
     conditions: list[Condition] = Field(
         [],
-        description="Ready, Complete, Failed and Degraded.",
+        description="Ready, Complete, Failed, Stalled and Degraded.",
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
+    run_id: str | None = Field(None, description="The spec.runId of the run that this status describes.")
     round: int = Field(0, description="How many rounds are committed.")
     seconds_per_round: float | None = Field(None, description="The median of the last 15 rounds.")
     metrics: Metrics | None = Field(None, description="The latest metrics, by task.")
     best: Best | None = Field(None, description="The best model so far.")
+    best_rounded: str | None = Field(None, description="The best model's score in four digits, for tables.")
     epsilon: float | None = Field(None, description="The privacy spent so far, for spec.privacy.delta.")
     collaborators: Collaborators | None = Field(
         None, description="The sites, as the aggregator last saw them."

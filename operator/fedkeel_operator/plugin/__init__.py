@@ -8,12 +8,13 @@ from click.shell_completion import ShellComplete
 from fedkeel_operator.plugin.fetch import fetch
 from fedkeel_operator.plugin.invitations import invite, revoke
 from fedkeel_operator.plugin.logs import logs
+from fedkeel_operator.plugin.runs import delete_run, runs
 from fedkeel_operator.plugin.status import status
 from fedkeel_operator.plugin.suspension import resume, suspend
 
 
 @click.group(
-    commands=[status, logs, suspend, resume, fetch, invite, revoke],
+    commands=[status, logs, suspend, resume, fetch, runs, delete_run, invite, revoke],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fedkeel")

@@ -1,25 +1,19 @@
-import contextlib
-import json
 import shutil
 import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 from typing import IO
 
 import click
 
 from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST, RESULT_FILES, SPEC, STORE, note_failure
-from fedkeel_operator.manifests import names
-from fedkeel_operator.manifests.claims import STORE_PATH
+from fedkeel_operator.manifests.claims import OUTCOME_ANNOTATION
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.reader import READER, reader_pod
 from fedkeel_operator.plugin.following import progress_line, wait_until_ended
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
-
-_START_TIMEOUT_SECONDS = 300
-_HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
+from fedkeel_operator.plugin.reading import on_store
+from fedkeel_operator.plugin.stored import CLAIMS, StoredRun, pick_run, stored_runs
 
 
 @click.command()
@@ -28,8 +22,9 @@ _HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "
     "--output", "-o", type=click.Path(path_type=Path), metavar="DIR", help="[default: ./FEDERATION]"
 )
 @click.option("--wait", is_flag=True, help="First follow the run to its end. Exits 1 if it failed.")
+@click.option("--run", metavar="RUN", help="An earlier run: its runId, or a name that `runs` lists.")
 @with_kubectl
-def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool) -> None:
+def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, run: str | None) -> None:
     """Copy last.safetensors, best.safetensors and history.jsonl to this machine.
 
     It works during a run, after it, and after the Federation has been deleted.
@@ -39,20 +34,24 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool) ->
       kubectl fedkeel fetch digits --wait --output results
     """
     folder, found = output or Path(federation), kubectl.get(FEDERATIONS, federation)
+    picked = None if run is None else pick_run(kubectl, federation, run)
+    if picked and not picked.is_current_run_of(found):
+        found = None
     if found and wait:
         found = wait_until_ended(kubectl, found)
     elif found:
         click.echo(progress_line(found), err=True)
-    status = (found or {}).get("status", {})
-    failure = status["message"] if status.get("phase") == "Failed" else None
     try:
-        results, node = _find_results(kubectl, federation, found)
+        stored = picked or _latest_run(kubectl, federation, found)
+        if not stored.is_readable:
+            raise click.ClickException(f"{stored.place} is not bound yet; see kubectl get pvc")
+        failure = _failure(stored, found)
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / STORE).exists():
             warning = f"{folder} holds a local run; its result files are replaced until that is run again"
             click.echo(f"Warning: {warning}", err=True)
         with tempfile.TemporaryFile(dir=folder) as archive:
-            _read_through(kubectl, reader_pod(results, node), results.get("data", {}).get("url"), archive)
+            on_store(kubectl, stored, "export", archive)
             _unpack(archive, folder)
         note_failure(folder, failure)
     except click.ClickException as error:
@@ -83,73 +82,38 @@ def _warn_of_absences(history: Path) -> None:
         click.echo(f"Warning: {warning}", err=True)
 
 
-def _find_results(kubectl: Kubectl, name: str, federation: Object | None) -> tuple[Object, str | None]:
-    """The claim, or the ConfigMap that names the URL, and the node on which the claim is in use."""
-    labels = names.labels(name, names.AGGREGATOR)
+def _failure(run: StoredRun, federation: Object | None) -> str | None:
+    phase, _, message = run.note(OUTCOME_ANNOTATION).partition(": ")
+    if federation:
+        phase, message = federation["status"]["phase"], federation["status"]["message"]
+    return message if phase == "Failed" else None
+
+
+def _latest_run(kubectl: Kubectl, name: str, federation: Object | None) -> StoredRun:
+    found = stored_runs(kubectl, name)
     if federation is None:
-        found = [r for r in kubectl.find("persistentvolumeclaims", labels) if _is_usable(r)]
-        with contextlib.suppress(click.ClickException):
-            found += [r for r in kubectl.find("configmaps", labels) if "url" in r.get("data", {})]
-        if not found:
+        if not (readable := [run for run in found if run.is_readable]):
             raise click.ClickException(
                 f"no Federation {name}, and no results of one, in this namespace; try -n"
             )
-        newest = max(found, key=lambda results: results["metadata"]["creationTimestamp"])
-        place = newest["data"]["url"] if "data" in newest else f"claim, {newest['metadata']['name']}"
-        click.echo(f"Federation {name} is gone; reading its newest {place}", err=True)
-        return newest, None
-    if not (storage := federation.get("status", {}).get("storage")):
-        raise click.ClickException(f"the operator has not set up Federation {name} yet; see kubectl describe")
+        click.echo(f"Federation {name} is gone; reading its newest run, in {readable[-1].place}", err=True)
+        return readable[-1]
+    status = federation.get("status", {})
+    if not (storage := status.get("storage")) or status.get("runId") != federation["spec"].get("runId"):
+        raise click.ClickException(
+            f"the operator has not set up this run of {name} yet; see kubectl fedkeel status {name}"
+        )
     if url := storage.get("url"):
-        for record in kubectl.find("configmaps", labels):
-            if record.get("data", {}).get("url") == url:
-                return record, None
+        if run := next((run for run in found if run.url == url), None):
+            return run
         raise click.ClickException(
             f"the ConfigMap that says how to read {url} is gone; run fedkeel export {url}"
         )
-    claim = kubectl.get("persistentvolumeclaims", storage["claimName"])
-    if not (claim and _is_usable(claim)):
-        raise click.ClickException(
-            f"claim {storage['claimName']} is not bound yet, or is deleted; see kubectl get pvc"
-        )
-    nodes = [p["spec"]["nodeName"] for p in kubectl.find("pods", labels) if p["status"]["phase"] == "Running"]
-    return claim, next(iter(nodes), None)
-
-
-def _is_usable(claim: Object) -> bool:
-    return claim["status"].get("phase") == "Bound" and "deletionTimestamp" not in claim["metadata"]
-
-
-def _read_through(kubectl: Kubectl, wanted: Object, url: str | None, archive: IO[bytes]) -> None:
-    pod = json.loads(kubectl.run("create", "--filename=-", "--output=json", given=wanted))["metadata"]["name"]
-    try:
-        _wait_until_running(kubectl, pod)
-        kubectl.run(
-            "exec", pod, f"--container={READER}", "--", "fedkeel", "export", url or STORE_PATH, output=archive
-        )
-    finally:
-        kubectl.run("delete", "pod", pod, "--ignore-not-found")
-
-
-def _wait_until_running(kubectl: Kubectl, pod: str) -> None:
-    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
-    while True:
-        with contextlib.suppress(click.ClickException):
-            kubectl.run("wait", f"pod/{pod}", "--for=condition=Ready", "--timeout=5s")
-            return
-        status = json.loads(kubectl.run("get", "pod", pod, "--output=json"))["status"]
-        waits = [container["state"].get("waiting", {}) for container in status.get("containerStatuses", ())]
-        hopeless = status["phase"] == "Failed" or any(wait.get("reason") in _HOPELESS for wait in waits)
-        if hopeless or time.monotonic() > deadline:
-            why = next(
-                (
-                    part["message"]
-                    for part in (*waits, status, *status.get("conditions", ()))
-                    if "message" in part
-                ),
-                status["phase"],
-            )
-            raise click.ClickException(f"the pod that reads the results does not start: {why}")
+    # A claim that another Federation has taken over is under that one's name.
+    claim = kubectl.get(CLAIMS, storage["claimName"])
+    if not claim or "deletionTimestamp" in claim["metadata"]:
+        raise click.ClickException(f"claim {storage['claimName']} is deleted; see kubectl get pvc")
+    return StoredRun(claim)
 
 
 def _unpack(archive: IO[bytes], folder: Path) -> None:

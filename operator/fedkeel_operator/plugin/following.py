@@ -7,22 +7,20 @@ import click
 from fedkeel.status.live import FINAL_PHASES
 from fedkeel.text import printable
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.status import INVALID_SPEC, JOB_FAILED, job_failed
+from fedkeel_operator.manifests.status import UNSEEN, is_stuck
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl
 
 _LOOK_SECONDS = 2
 
 
 def progress_line(federation: Object) -> str:
-    if not (status := federation.get("status")):
-        return "Pending: the operator has not seen it yet"
+    status = federation.get("status", UNSEEN)
     return printable(f"{status['phase']}: {status['message']}")
 
 
 def _is_stuck(status: Object) -> bool:
-    """A run may well end without one of its sites."""
     reason = next((c["reason"] for c in status.get("conditions", ()) if c["type"] == "Ready"), None)
-    return reason == INVALID_SPEC or (reason == JOB_FAILED and status["message"].startswith(job_failed(None)))
+    return is_stuck(reason, status["message"])
 
 
 def wait_until_ended(kubectl: Kubectl, federation: Object) -> Object:
@@ -31,7 +29,7 @@ def wait_until_ended(kubectl: Kubectl, federation: Object) -> Object:
     while True:
         status = federation.get("status", {})
         is_current = status.get("observedGeneration") == federation["metadata"]["generation"]
-        if status and not is_current:
+        if status.get("observedGeneration") and not is_current:
             line = "The operator has not yet seen the last edit"
         if line != said:
             click.echo(said := line, err=True)

@@ -16,7 +16,7 @@ from fedkeel_operator.plugin.kubectl import Kubectl, federation_argument, select
 def logs(
     kubectl: Kubectl, federation: str, site: str | None, aggregator: bool, follow: bool, tail: int
 ) -> None:
-    """Print the logs of a run's pods, or of one site's. Pods that crashed are included.
+    """Print the logs of a run's pods, or of one site's. Sidecars and pods that crashed are included.
 
     \b
     Example:
@@ -35,10 +35,14 @@ def logs(
         raise click.ClickException(
             f"{whose}{federation} has no started pod; see kubectl fedkeel status {federation}"
         )
+    streams = sum(
+        len(pod["spec"].get(kind, ())) for pod in started for kind in ("initContainers", "containers")
+    )
     flags = [
         f"--tail={tail}",
         f"--follow={follow}",
-        f"--max-log-requests={len(started) + 5}",
+        f"--max-log-requests={streams + 5}",
+        "--all-containers",
         "--ignore-errors",
     ]
     kubectl.become("logs", selector(labels), f"--prefix={not (site or aggregator)}", *flags)

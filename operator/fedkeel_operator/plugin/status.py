@@ -2,8 +2,11 @@ from datetime import timedelta
 
 import click
 
+from fedkeel.status.live import TRAINING
 from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.status import UNSEEN
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
+from fedkeel_operator.plugin.tables import table
 
 _BAR_CHARS = 20
 
@@ -28,15 +31,20 @@ def status(kubectl: Kubectl, federation: str, output: str | None) -> None:
 
 
 def describe(federation: Object) -> str:
-    meta, rounds, found = federation["metadata"], federation["spec"]["rounds"], federation.get("status", {})
+    meta, rounds, found = (
+        federation["metadata"],
+        federation["spec"]["rounds"],
+        federation.get("status", UNSEEN),
+    )
     done, storage, best = found.get("round", 0), found.get("storage", {}), found.get("best")
     filled = min(_BAR_CHARS, _BAR_CHARS * done // rounds)
     facts = [
         ("Federation", f"{meta['namespace']}/{meta['name']}"),
+        ("Run", found.get("runId")),
         ("Phase", found.get("phase", "Pending")),
         ("Progress", f"[{'#' * filled:.<{_BAR_CHARS}}] round {done} of {rounds}"),
         ("Time left", _time_left(found, rounds - done)),
-        ("Now", found.get("message", "The operator has not seen it yet; is it watching this namespace?")),
+        ("Now", found["message"]),
         *((task.capitalize(), _numbers(means)) for task, means in sorted(found.get("metrics", {}).items())),
         ("Best", best and f"{best['metric']} {best['value']:.4g}, in round {best['round']}"),
         ("Epsilon", f"{found['epsilon']:.4g}" if "epsilon" in found else ""),
@@ -44,14 +52,15 @@ def describe(federation: Object) -> str:
         *(("Problem", line) for line in _problems(found) if line != found["message"]),
         *(("Warning", warning) for warning in found.get("warnings", ())),
     ]
-    if found and found["observedGeneration"] != meta["generation"]:
+    if found["observedGeneration"] not in (0, meta["generation"]):
         facts.append(("Warning", "The operator has not yet seen the last edit"))
-    lines = _table([(f"{name}:", value) for name, value in facts if value])
+    lines = table([(f"{name}:", value) for name, value in facts if value])
     return "\n".join([*lines, *_sites(found)])
 
 
 def _time_left(found: Object, rounds_left: int) -> str:
-    if found.get("phase") != "Running" or not (seconds := found.get("secondsPerRound")):
+    is_training = any((c["type"], c["reason"]) == ("Ready", TRAINING) for c in found.get("conditions", ()))
+    if not is_training or not (seconds := found.get("secondsPerRound")):
         return ""
     return f"about {timedelta(seconds=round(seconds * max(0, rounds_left)))}, at {seconds:.3g} s a round"
 
@@ -76,18 +85,14 @@ def _sites(found: Object) -> list[str]:
             ("yes" if site["connected"] else "no") if is_live else "-",
             site.get("task", "-"),
             f"{site['lastTask']}: {site['lastOutcome']}" if "lastTask" in site else "-",
+            site.get("device", "-"),
         )
         for site in collaborators["sites"]
     ]
     more = collaborators["total"] - len(rows)
     rest = [f"and {more} more; {collaborators['connected']} of all were last connected"] if more else []
-    return ["", *_table([("SITE", "CONNECTED", "WAITED FOR", "LAST TASK"), *rows]), *rest]
+    return ["", *table([("SITE", "CONNECTED", "WAITED FOR", "LAST TASK", "DEVICE"), *rows]), *rest]
 
 
 def _numbers(means: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in list(means.items())[:8])
-
-
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -59,6 +59,19 @@ def about_the_best_model(
         yield f"The best model is chosen without {some(sites)}, from which no {metric} has come lately"
 
 
+def about_mixed_code(progress: Progress | None) -> Iterator[str]:
+    if not (mixed := progress and progress.mixed_code):
+        return
+    users: dict[str | None, list[str]] = {}
+    for use in mixed.software:
+        users.setdefault(use.code, []).extend(use.sites)
+    versions = [f"{code:.19} at {some(sorted(sites), 1)}" for code, sites in users.items()]
+    yield (
+        f"Round {mixed.round} was the first to mix versions of the learner's code: {some(versions)}. "
+        "If that was not meant, give every site the same code and restart it, or start a new run"
+    )
+
+
 def about_credentials(members: Mapping[str, Member], floors: Mapping[str, int]) -> Iterator[str]:
     if sites := [
         s for s, floor in floors.items() if s in members and 0 < members[s].entry.generation < floor

@@ -46,7 +46,6 @@ from fedkeel.tensors.key import AGGREGATOR
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import Region
 from fedkeel.text import printable
-from fedkeel.transport.messages import RENEW
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -79,7 +78,6 @@ class Coordinator:
         self.changed = asyncio.Event()
         """Set, and replaced by a new event, whenever the status may have changed."""
         self._ledger = Ledger()
-        self._dated: set[str] = set()
         self._not_scoring: set[str] = set()
         self._step_id = self.machine.step_id
         self._warnings: list[str] = []
@@ -158,10 +156,6 @@ class Coordinator:
         if is_new_process:
             self._ledger.restarted(site)
         self._not_scoring.discard(site)
-        if RENEW in features:
-            self._dated.discard(site)
-        else:
-            self._dated.add(site)
         if Kind.CONFIGURE in features:
             self._unconfigured.add(site)
         else:
@@ -233,7 +227,6 @@ class Coordinator:
         )
         return status.model_copy(
             update={
-                "dated_sites": sorted(self._dated & self.roster.present),
                 "doubts_about_best": self._doubts_about_best(),
                 "epsilon": self._epsilon(),
                 "resumed_round": self._resumed_round,
@@ -254,6 +247,7 @@ class Coordinator:
             *cautions.about_frozen_buffers(spec, self.keeper.layout),
             *self._doubts_about_best(),
             *cautions.about_the_spec(spec),
+            *cautions.about_mixed_code(progress),
             *cautions.about_state_generations(self.members, progress),
             *cautions.about_state_in_pods(self._ledger.with_state, self._state_in_pods),
         ]

@@ -75,6 +75,7 @@ def summarize(
                     last_task=latest[site].order.kind if site in latest else None,
                     last_outcome=latest[site].outcome if site in latest else None,
                     problem=f"{problems[site].order}: {problems[site].message}" if site in problems else None,
+                    device=latest[site].software.device or None if site in latest else None,
                 )
                 for site in listed
             ],

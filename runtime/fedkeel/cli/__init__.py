@@ -5,6 +5,7 @@ import click
 from fedkeel.cli.aggregator import aggregator
 from fedkeel.cli.collaborator import collaborator
 from fedkeel.cli.completion import completion
+from fedkeel.cli.erase import erase
 from fedkeel.cli.export import export
 from fedkeel.cli.init import init
 from fedkeel.cli.join import join
@@ -15,7 +16,7 @@ from fedkeel.cli.validate import validate
 
 
 @click.group(
-    commands=[init, run, report, validate, join, schema, completion, aggregator, collaborator, export],
+    commands=[init, run, report, validate, join, schema, completion, aggregator, collaborator, export, erase],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fedkeel")

@@ -11,7 +11,6 @@ from fedkeel.cli.inputs import ABSOLUTE_PATH, load_or_exit
 @click.command(hidden=True)
 @click.argument("file", type=ABSOLUTE_PATH)
 @click.option("--store", type=ABSOLUTE_PATH, help="The folder of the run's commits.")
-# A flag of its own, because an older image would take a URL for a folder's name.
 @click.option("--store-url", metavar="URL", help="A prefix of an object store, instead.")
 @click.option(
     "--credentials", type=ABSOLUTE_PATH, required=True, help="A folder with ca.crt, tls.crt and tls.key."

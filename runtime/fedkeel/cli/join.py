@@ -20,6 +20,8 @@ from fedkeel.cli.inputs import ABSOLUTE_PATH, refuse, warn
 )
 @click.option("--print-manifest", is_flag=True, help="Print Kubernetes objects that run this site.")
 @click.option("--image", help="For --print-manifest: an image with fedkeel and the learner.")
+@click.option("--name", help="For --print-manifest: the objects' name.  [default: fedkeel-SITE]")
+@click.option("--openshift", is_flag=True, help="For --print-manifest: let the cluster assign the user's ID.")
 @click.option("--state-dir", type=ABSOLUTE_PATH, help="In place of stateDir in site.yaml.")
 @click.option(
     "--code",
@@ -32,6 +34,8 @@ def join(
     check: bool,
     print_manifest: bool,
     image: str | None,
+    name: str | None,
+    openshift: bool,
     state_dir: Path | None,
     code: Path | None,
 ) -> None:
@@ -46,6 +50,8 @@ def join(
     """
     if print_manifest != bool(image) or (print_manifest and (check or not invite)):
         raise click.UsageError("--print-manifest goes with --image and an INVITE, and not with --check")
+    if (name or openshift) and not print_manifest:
+        raise click.UsageError("--name and --openshift go with --print-manifest")
 
     from fedkeel.process import exit_when_terminated
 
@@ -62,7 +68,7 @@ def join(
     try:
         file, found = load_site_file(site_file, warn), read_invite(invite) if invite else None
         if found and image:
-            click.echo(manifest(file, found, image), nl=False)
+            click.echo(manifest(file, found, image, name, is_for_openshift=openshift), nl=False)
             return
         state_dir = state_dir or site_file.parent / Path(file.state_dir).expanduser()
         membership = Keyring(state_dir).membership(found)

@@ -16,10 +16,11 @@ from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.parts import Parts
 from fedkeel.collaborator.releases import Releases, Withheld
 from fedkeel.collaborator.results import BadResult
+from fedkeel.collaborator.software import code_hash, software_of
 from fedkeel.collaborator.state import DiskFull, SiteState, StateLost
 from fedkeel.rounds.best import beats
 from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import WITHHELD, Kind, Order, Outcome, Report, task_seed
+from fedkeel.rounds.tasks import WITHHELD, Kind, Order, Outcome, Report, Software, task_seed
 from fedkeel.status.history import GLOBAL_BEST
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.results import BEST, LAST
@@ -69,10 +70,10 @@ class Executor:
         layout = self._layout if request.layout or request.has_same_layout else None
         with notices.collected_in(self._notices):
             done = _guarded(request.order, lambda: self._run(request.order, layout, signals))
-        if not self._notices:
-            return done
+        software = software_of(self._ready[0], self._build.source) if self._ready else Software()
         # Every report has them all, because an aggregator that restarts has forgotten them.
-        return replace(done, report=screen(replace(done.report, notices=tuple(self._notices))))
+        report = replace(done.report, notices=tuple(self._notices), software=software)
+        return replace(done, report=screen(report))
 
     def close(self) -> None:
         if self._ready:
@@ -85,6 +86,8 @@ class Executor:
         if self._ready is None:
             learner = build_learner(self._build)
             self._ready = learner, Parts(self._settings, learner)
+            # Now, because the files may change under a running pod.
+            code_hash(self._build.source.entrypoint, self._build.source.code)
         return self._ready
 
     def _run(self, order: Order, layout: Layout | None, signals: Signals) -> Done:

@@ -112,6 +112,7 @@ class _Site:
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
         self._has_waited = False
+        self._device = ""
         self._assignment = Assignment()
         self._changed = asyncio.Event()
         self._answered: set[tuple[str, Order]] = set()
@@ -184,6 +185,9 @@ class _Site:
                     await self._client.submit(await self._terms.clear(Report(order, Outcome.ABORTED), None))
             return
         (report, tensors), assignment = outcome, self._assignment
+        if (device := report.software.device) not in ("", self._device):
+            self._device = device
+            self.log.info("The learner's module is on the device %s", device)
         cleared = await self._terms.clear(report, tensors)
         receipt = await self._persist(lambda: self._client.submit(cleared, tensors))
         if report.lacks_room:

@@ -11,7 +11,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedkeel.rounds.tasks import DISK_FULL, STATE_LOST, STATE_LOST_ADVICE, WITHHELD, Kind, Outcome, Report
+from fedkeel.rounds.tasks import (
+    DISK_FULL,
+    STATE_LOST,
+    STATE_LOST_ADVICE,
+    WITHHELD,
+    Kind,
+    Outcome,
+    Report,
+    Software,
+)
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Welcome
@@ -84,6 +93,7 @@ class OwnTerms(Terms):
             message=_without_details(report),
             traceback="",
             notices=(),
+            software=Software(code=report.software.code),
             tuned=report.tuned and self._trimmed(report.tuned),
         )
 
@@ -144,6 +154,7 @@ def _content(report: Report) -> dict[str, Any]:
         "message": report.message,
         "notFinite": report.not_finite,
         "localTensors": report.local_tensors,
+        "code": report.software.code,
         "locallyTuned": report.tuned and _content(report.tuned),
     }
     return found | {name: value for name, value in extras.items() if value}

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
 import numpy as np
@@ -257,4 +258,9 @@ class TorchLearner(Learner):
 def _placed(module: torch.nn.Module, device: torch.device | str | None) -> torch.nn.Module:
     is_on_cpu = all(tensor.device.type == "cpu" for tensor in module.parameters())
     device = device or ("cuda" if is_on_cpu and torch.cuda.is_available() else None)
+    if is_on_cpu and not device and any(Path("/dev").glob("nvidia[0-9]*")):
+        notices.give(
+            "The site has an NVIDIA GPU that torch cannot use, so it trains on the CPU. Install a CUDA build "
+            'of torch and put the driver on LD_LIBRARY_PATH, or pass device="cpu"'
+        )
     return module.to(device) if device else module

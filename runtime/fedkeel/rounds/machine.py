@@ -34,7 +34,7 @@ from fedkeel.rounds.epilogue import Epilogue, Serve, epilogue, is_over
 from fedkeel.rounds.first_model import Supplier
 from fedkeel.rounds.notes import Notes
 from fedkeel.rounds.orders import Planner, Sampler
-from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.progress import MixedCode, Progress
 from fedkeel.rounds.resets import after_resets, due_resets
 from fedkeel.rounds.scoring import weighted_means
 from fedkeel.rounds.step import Step, site_result
@@ -225,6 +225,7 @@ class RoundMachine:
             locally_tuned=weighted_means(tuned.values()) or None,
             sites=sites,
             state_reset=self._resets or None,
+            software=self._step.software() or None,
             bytes_up=self._step.bytes_up,
             seconds=round(now - self._started_at, 6),
             epsilon=budget.spent_epsilon(self._spec, before),
@@ -244,6 +245,7 @@ class RoundMachine:
             "previous": before.line,
             "skipped": before.skipped + bool(note),
             "state_rounds": before.state_rounds | saved,
+            "mixed_code": before.mixed_code or MixedCode.found_in(line),
         }
         return self._propose(before.model_copy(update=changes))
 

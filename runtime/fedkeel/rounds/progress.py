@@ -1,6 +1,8 @@
 """The round machine's durable state: what it hands to a commit, and resumes from."""
 
-from fedkeel.status.history import Best, HistoryLine, Record, SiteResult
+from typing import Self
+
+from fedkeel.status.history import Best, HistoryLine, Record, SiteResult, SoftwareUse
 
 
 class Candidate(Record):
@@ -12,6 +14,16 @@ class Candidate(Record):
     """By site, the weight and the value that it gave."""
     gaps: list[str]
     """The sites that answered without a score."""
+
+
+class MixedCode(Record):
+    round: int
+    software: list[SoftwareUse]
+
+    @classmethod
+    def found_in(cls, line: HistoryLine) -> Self | None:
+        known = [use for use in line.software or () if use.code]
+        return cls(round=line.round, software=known) if len({use.code for use in known}) > 1 else None
 
 
 class Progress(Record):
@@ -51,6 +63,8 @@ class Progress(Record):
     """The sites whose state has no storage but their pod."""
     privacy_spent: list[tuple[float, int]] | None = None
     """Sampling rates, each with the number of rounds that were made known at it."""
+    mixed_code: MixedCode | None = None
+    """The first round in which the sites ran different code."""
 
     @property
     def round(self) -> int:

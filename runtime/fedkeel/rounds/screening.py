@@ -4,14 +4,18 @@ import math
 from dataclasses import replace
 
 from fedkeel import limits
-from fedkeel.rounds.tasks import Outcome, Report
+from fedkeel.rounds.tasks import Outcome, Report, Software
 from fedkeel.text import printable
+
+_MAX_SOFTWARE_CHARS = 135
+"""Enough for a SHA-512 digest."""
 
 
 def screen(report: Report) -> Report:
     """Refuse a bad weight or bad metric names, leave out non-finite metrics, and bound the text."""
     notices = tuple(map(_one_line, report.notices[: limits.MAX_NOTICES]))
-    return replace(_screen_result(report), notices=notices)
+    software = Software(*(_one_line(text[:_MAX_SOFTWARE_CHARS]) for text in vars(report.software).values()))
+    return replace(_screen_result(report), notices=notices, software=software)
 
 
 def _screen_result(report: Report) -> Report:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from fedkeel.limits import MAX_MESSAGE_CHARS
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Software
 from fedkeel.spec.participation import share_rounded_up
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.status.history import NOT_FINITE, SiteResult
+from fedkeel.status.history import NOT_FINITE, SiteResult, SoftwareUse
 
 
 class Step:
@@ -139,6 +139,18 @@ class Step:
 
     def tuned_results(self) -> dict[str, SiteResult]:
         return {site: site_result(r.tuned) for site, r in sorted(self.reports[Kind.TRAIN].items()) if r.tuned}
+
+    def software(self) -> list[SoftwareUse]:
+        """What the sites whose tasks ended well have run."""
+        users: dict[Software, set[str]] = {}
+        for reports in self.reports.values():
+            for site, report in reports.items():
+                if report.outcome is Outcome.OK and report.software != Software():
+                    users.setdefault(report.software, set()).add(site)
+        return [
+            SoftwareUse(**{part: text or None for part, text in vars(used).items()}, sites=sorted(sites))
+            for used, sites in sorted(users.items())
+        ]
 
     def _answers(self, kind: Kind) -> int:
         return self._outcomes[kind, Outcome.OK] + self._outcomes[kind, Outcome.UNSUPPORTED]

@@ -116,6 +116,17 @@ class Order:
         return f"a task of the kind {self.kind.value!r:.40}"
 
 
+@dataclass(frozen=True, order=True)
+class Software:
+    """What a site runs. What is not known is empty."""
+
+    code: str = ""
+    """A hash of the learner's source files."""
+    image: str = ""
+    """The digest of its pod's image."""
+    device: str = ""
+
+
 @dataclass(frozen=True)
 class Report:
     """How a task ended. Its tensors travel beside it."""
@@ -137,6 +148,7 @@ class Report:
     """What the user should know about the site's learner."""
     local_tensors: tuple[str, ...] = ()
     """With the initial model: the tensors of `initialModel` that stay on the site."""
+    software: Software = Software()
 
     @property
     def has_tensors(self) -> bool:

@@ -25,12 +25,12 @@ class Section(BaseModel):
 
 @dataclass(frozen=True)
 class Frozen:
-    """Marks a field that cannot change during a run: CEL refuses the edit."""
+    """Marks a field that cannot change during a run: CEL refuses the edit, unless `runId` changes too."""
 
     shapes_result: bool = True
     """Whether resuming from a commit made with another value is refused too."""
     rule: str = ""
-    """The CEL rule, if plain equality will not do."""
+    """The CEL rule, on the section that holds the field, if plain equality will not do."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,9 @@ def unchanged(path: str) -> str:
     return f"has({new}) == has({old}) && (!has({new}) || {new} == {old})"
 
 
+IS_NEW_RUN = f"!({unchanged('runId')})"
+"""In CEL, on the spec."""
+
 MAX_NAME_CHARS = 63
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 LABEL_PATTERN = rf"^{LABEL}$"
@@ -83,6 +86,7 @@ SIZE_PATTERN = r"^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$"
 _PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 ADDRESS_PATTERN = rf"^{LABEL}(\.{LABEL})*:{_PORT}$"
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
+RUN_ID_PATTERN = r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
 IMAGE_PATTERN = r"^[^\s]*$"
 BUCKET_PATTERN = r"^(s3|gs|az)://[a-z0-9][-a-z0-9._]*(/[A-Za-z0-9_=][-A-Za-z0-9_.=]*)*/?$"
 
@@ -94,6 +98,7 @@ PATTERN_HINTS = {
     SUBDOMAIN_PATTERN: "lower-case letters, digits, '-' and '.', starting and ending with a letter or digit",
     ENTRYPOINT_PATTERN: "module:callable, such as digits:build for the function build in digits.py",
     SIZE_PATTERN: "a size with a unit, such as 500Mi or 10Gi",
+    RUN_ID_PATTERN: "letters, digits and -_., starting and ending with a letter or digit",
     IMAGE_PATTERN: "an image name with no spaces",
 }
 
@@ -102,3 +107,5 @@ ObjectName = Annotated[str, Field(pattern=SUBDOMAIN_PATTERN, max_length=253)]
 Size = Annotated[str, Field(pattern=SIZE_PATTERN, max_length=32)]
 Image = Annotated[str, Field(pattern=IMAGE_PATTERN, max_length=512)]
 FreeForm = dict[str, Any]
+JobLabels = dict[str, str] | None
+"""The API server must fill in no default, which the first release's operator and plugin would refuse."""

@@ -12,6 +12,7 @@ from fedkeel.spec.fields import (
     FreeForm,
     Frozen,
     Image,
+    JobLabels,
     Section,
     cel,
 )
@@ -47,6 +48,7 @@ class Collaborator(Section):
     tasks: Tasks = Field(["Train", "Evaluate"], description="What the site may be asked to do.")
     config: Annotated[FreeForm, Frozen()] = Field({}, description="Overlaid, key by key, on learner.config.")
     pod_template: FreeForm = Field({}, description="Merged into this site's pod, after learner.podTemplate.")
+    job_labels: JobLabels = Field(None, description="For this site's Job, after learner.jobLabels.")
     external: bool | None = Field(
         None, description="Whether the site runs elsewhere, and joins with an invite. Default: false."
     )
@@ -96,6 +98,7 @@ class AggregatorSpec(Section):
     pod_template: FreeForm = Field(
         {}, description="Merged into the aggregator's pod. The container is named aggregator."
     )
+    job_labels: JobLabels = Field(None, description="For the aggregator's Job.")
     service: Service | None = Field(
         None, description="A second Service, through which external sites come in. It has no metrics port."
     )

@@ -10,7 +10,12 @@ Mounts = Mapping[str, tuple[str, Object]]
 WITHOUT_STORAGE_VARIABLE = "FEDKEEL_WITHOUT_STORAGE"
 """Tells the aggregator which collaborators keep their state in their pod. An older image refuses a flag."""
 
-_USER_ID = 65532
+IMAGE_FILE_VARIABLE = "FEDKEEL_IMAGE_FILE"
+"""Names a file in which a collaborator's image digest appears soon after its pod has started."""
+
+FIXED_IDS = dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), 65532)
+"""OpenShift refuses a pod that has these, and assigns its own."""
+
 _HOME = "/home/fedkeel"
 
 
@@ -41,9 +46,7 @@ def restricted_pod(container: Object, mounts: Mounts) -> Object:
             "enableServiceLinks": False,
             "securityContext": {
                 "runAsNonRoot": True,
-                "runAsUser": _USER_ID,
-                "runAsGroup": _USER_ID,
-                "fsGroup": _USER_ID,
+                **FIXED_IDS,
                 "fsGroupChangePolicy": "OnRootMismatch",
                 "seccompProfile": {"type": "RuntimeDefault"},
             },

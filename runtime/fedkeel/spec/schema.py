@@ -9,13 +9,16 @@ from fedkeel import limits
 from fedkeel.spec.aggregation import Aggregation, Schedule
 from fedkeel.spec.compression import Compression
 from fedkeel.spec.fields import (
+    IS_NEW_RUN,
     LABEL_PATTERN,
     MAX_NAME_CHARS,
+    RUN_ID_PATTERN,
     SUBDOMAIN_PATTERN,
     Entrypoint,
     FreeForm,
     Frozen,
     Image,
+    JobLabels,
     ObjectName,
     Section,
     cel,
@@ -24,7 +27,7 @@ from fedkeel.spec.fields import (
 from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_head_count
 from fedkeel.spec.parties import AggregatorSpec, Collaborator
 from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
-from fedkeel.spec.storage import InitialModel, StateStorage, Storage
+from fedkeel.spec.storage import STORAGE_RULES, InitialModel, StateStorage, Storage
 
 GROUP = "fedkeel.io"
 VERSION = "v1alpha1"
@@ -99,6 +102,9 @@ class LearnerSpec(Section):
     pod_template: FreeForm = Field(
         {}, description="Merged into every collaborator's pod. The container is named collaborator."
     )
+    job_labels: JobLabels = Field(
+        None, description="For every collaborator's Job, such as the name of a Kueue queue."
+    )
 
     @model_validator(mode="after")
     def _give_the_schedule_a_rate(self) -> Self:
@@ -136,7 +142,7 @@ class Evaluation(Section):
 
 
 def _same_aggregation() -> str:
-    """Earlier CRDs filled in `buffers`, so leaving it out has to equal its default."""
+    """The default of `buffers` depends on privacy, and spelling it out is no change."""
 
     def buffers(spec: str) -> str:
         default = f"(has({spec}.privacy) ? 'Frozen' : 'Combine')"
@@ -151,6 +157,7 @@ class FederationSpec(Section):
         json_schema_extra=cel(
             *HEAD_COUNT_RULES,
             *PRIVACY_RULES,
+            *STORAGE_RULES,
             (
                 "!self.evaluation.crossSite || (self.collaborators.exists(c, 'Evaluate' in c.tasks)"
                 f" && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
@@ -158,7 +165,7 @@ class FederationSpec(Section):
                 _NO_MATRIX,
             ),
             (
-                "has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage)"
+                f"{IS_NEW_RUN} || has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage)"
                 f" || !({_HAS_SITE_CLAIMS})",
                 "the sites have claims already, which adding stateStorage would not change; resize those",
             ),
@@ -167,6 +174,13 @@ class FederationSpec(Section):
 
     rounds: int = Field(
         ge=1, le=limits.MAX_ROUNDS, description="How many rounds to train. Raising it continues a run."
+    )
+    run_id: str | None = Field(
+        None,
+        pattern=RUN_ID_PATTERN,
+        max_length=MAX_NAME_CHARS,
+        description="On a cluster, changing it starts a new run, and frozen fields may change in the same "
+        "edit. The earlier run's results stay.",
     )
     seed: Annotated[int, Frozen()] = Field(
         0, ge=0, le=2**32 - 1, description="Reaches learners as site.seed, and determines every task.seed."
@@ -318,6 +332,11 @@ class Federation(Section):
 
     def to_json(self) -> str:
         """The manifest that an aggregator is given. Defaults are left out, so an older image can read it."""
-        only_for_the_operator = {"storage", "suspend", "ttl_seconds_after_finished"}
-        left_out = {"metadata": {"labels", "annotations"}, "spec": only_for_the_operator}
+        only_for_the_operator: dict[str, Any] = {
+            **dict.fromkeys(("run_id", "storage", "suspend", "ttl_seconds_after_finished"), True),
+            "learner": {"job_labels"},
+            "aggregator": {"job_labels"},
+            "collaborators": {"__all__": {"job_labels"}},
+        }
+        left_out: dict[str, Any] = {"metadata": {"labels", "annotations"}, "spec": only_for_the_operator}
         return self.model_dump_json(by_alias=True, exclude_defaults=True, exclude=left_out)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from fedkeel import limits
-from fedkeel.spec.fields import BUCKET_PATTERN, Frozen, ObjectName, Section, Size, cel
+from fedkeel.spec.fields import BUCKET_PATTERN, IS_NEW_RUN, Frozen, ObjectName, Section, Size, cel, unchanged
 
 DEFAULT_STORAGE_SIZE = "10Gi"
 BUCKET_SCHEMES = ("s3://", "gs://", "az://")
@@ -15,6 +15,21 @@ _BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES
 _ONE_PLACE = "give only one of: size and storageClassName, existingClaim, or url"
 _NOT_OURS = "reclaimPolicy Delete is only for a claim that fedkeel makes, not for existingClaim or url"
 _FIXED = Frozen(shapes_result=False)
+_NEW_SIZE, _OLD_SIZE = (
+    f"quantity(has({spec}.storage.size) ? {spec}.storage.size : '{DEFAULT_STORAGE_SIZE}')"
+    for spec in ("self", "oldSelf")
+)
+STORAGE_RULES = (
+    (
+        f"{IS_NEW_RUN} || !{_NEW_SIZE}.isLessThan({_OLD_SIZE})",
+        "storage.size can grow but not shrink; undo the edit, or change runId too, which starts a new run",
+    ),
+    (
+        f"!({IS_NEW_RUN}) || !has(self.storage.existingClaim) || !({unchanged('storage.existingClaim')})",
+        "with a new runId, storage.existingClaim would continue the last run; remove it, or name another",
+    ),
+)
+"""On the spec. They are about edits, which only the API server sees."""
 
 
 class Storage(Section):
@@ -33,8 +48,10 @@ class Storage(Section):
         None, description="Default: the cluster's default class."
     )
     # Not defaulted by the API server, whose rules could then never tell whether a size was asked for.
-    size: Annotated[Size | None, _FIXED] = Field(
-        None, description=f"Allow for five copies of the model. Default: {DEFAULT_STORAGE_SIZE}."
+    size: Size | None = Field(
+        None,
+        description="Allow for five copies of the model. It can grow, if the class allows that. "
+        f"Default: {DEFAULT_STORAGE_SIZE}.",
     )
     reclaim_policy: Literal["Retain", "Delete"] = Field(
         "Retain", description="Whether the results claim and the sites' claims go with the Federation."
@@ -46,7 +63,7 @@ class Storage(Section):
         None,
         pattern=BUCKET_PATTERN,
         max_length=512,
-        description="An s3://, gs:// or az:// prefix, instead of a claim. NAME-UID is added to it.",
+        description="An s3://, gs:// or az:// prefix, instead of a claim. A folder for the run is added.",
     )
     secret_name: Annotated[ObjectName | None, _FIXED] = Field(
         None,

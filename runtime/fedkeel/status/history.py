@@ -52,6 +52,15 @@ class SiteResult(Record):
         return data | {"notFinite": message.removeprefix(NOT_FINITE).split(", ")}
 
 
+class SoftwareUse(Record):
+    """What some sites ran in a round."""
+
+    code: str | None = None
+    image: str | None = None
+    device: str | None = None
+    sites: list[str]
+
+
 class HistoryLine(Record):
     """Model `round`: the training that made it, and how it then scored."""
 
@@ -63,6 +72,7 @@ class HistoryLine(Record):
     share_config: dict[str, SiteResult] | None = None
     state_reset: dict[str, str] | None = None
     """By site, why its state was reset."""
+    software: list[SoftwareUse] | None = None
     bytes_up: int = 0
     bytes_down: int = 0
     seconds: float = 0

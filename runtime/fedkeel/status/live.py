@@ -30,6 +30,7 @@ class SiteStatus(Record):
     last_task: str | None = Field(None, description="The task on which it last reported.")
     last_outcome: str | None = Field(None, description="How that task ended.")
     problem: str | None = Field(None, description="Why its last task failed.")
+    device: str | None = Field(None, description="Where its torch module is, such as cpu or cuda:0.")
 
 
 class Collaborators(Record):
@@ -61,5 +62,5 @@ class RunStatus(Record):
     doubts_about_best: list[str] = []
     """Those of the warnings that belong beside the best model too."""
     absences: list[Absence] = []
-    dated_sites: list[str] | None = None
-    """The connected sites that read their certificate only once. None from an aggregator that does so too."""
+    dated_sites: list[str] = []
+    """The first release's operator restarts the pods of an aggregator that leaves this out."""

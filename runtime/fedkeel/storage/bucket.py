@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +17,17 @@ from fedkeel.storage.records import StorageError
 _PARTS_AT_ONCE = 4
 _MAX_PARTS = 9000
 _MIN_PART_BYTES = 8 * 2**20
-_TRANSIENT = re.compile(
-    r"status code: (408|409|429|5\d\d)|RequestTimeout|HTTP error|timed out|connection", re.IGNORECASE
+_SILENCE_SECONDS = 60
+_MAX_UPLOAD_SECONDS = 3600
+_SIGN_IN_SECONDS = 20
+"""A new pod's identity service may take some seconds to answer."""
+_BUSY = re.compile(
+    r"status code: (408|409|429|50[02-9]|5[1-9]\d)|<Code>(RequestTimeout|InternalError|SlowDown)"
 )
+_ANSWERED = re.compile(r"status code: \d|Server returned error response")
+_SILENT = re.compile(r"HTTP error|timed out|(^|\s)connection\s", re.IGNORECASE)
+_ASKED_FOR_IDENTITY = re.compile(r"/latest/(api/token|meta-data)|/computeMetadata/|/metadata/identity/")
+_KEY_VARIABLES = re.compile("AWS_ACCESS_KEY_ID|GOOGLE_.*(ACCOUNT|CREDENTIALS)|AZURE_.*(KEY|TOKEN|SECRET)")
 _OWN_404 = "has no such object"
 _NO_CONDITION = (
     "{} cannot create an object only if it is absent, so two aggregators could both commit a round; "
@@ -30,11 +39,17 @@ class Unreachable(OSError):
     """The object store does not answer for now."""
 
 
+class _NoCredentials(StorageError):
+    pass
+
+
 class Bucket:
     def __init__(self, url: str, scratch: Path) -> None:
         self.root = url.rstrip("/")
         self._scratch = scratch
         self._is_vetted = False
+        self._is_signed_in = False
+        self._upload_seconds = _SILENCE_SECONDS
 
     def names(self, kind: str) -> list[str]:
         with self._errors():
@@ -64,8 +79,16 @@ class Bucket:
         with self._draft(name) as path:
             write(path)
             part_bytes = max(_MIN_PART_BYTES, path.stat().st_size // _MAX_PARTS)
-            with self._expecting_an_answer(), self._errors():
-                self._store.put(name, path, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
+            started_at = time.monotonic()
+            try:
+                with self._expecting_an_answer(), self._errors():
+                    self._uploader.put(name, path, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
+            except Unreachable:
+                # The library's limit on silence also bounds the sending of a part, however steady that is.
+                if time.monotonic() - started_at >= self._upload_seconds:
+                    self._upload_seconds = min(4 * self._upload_seconds, _MAX_UPLOAD_SECONDS)
+                    del self._uploader
+                raise
 
     def create(self, name: str, content: bytes) -> None:
         self._vet()
@@ -123,6 +146,10 @@ class Bucket:
         try:
             with self._errors():
                 yield
+        except FileExistsError:
+            raise StorageError(
+                f"{self.root} will not give out {name}; if it is archived, restore it"
+            ) from None
         except FileNotFoundError as error:
             if not error.args[-1].endswith(_OWN_404):
                 raise Unreachable(f"{self.root} answers 404 for {name}, but not as an object store") from None
@@ -135,16 +162,49 @@ class Bucket:
 
     @cached_property
     def _store(self) -> Any:
+        store = self._connect(_SILENCE_SECONDS)
+        if not any(map(_KEY_VARIABLES.match, os.environ)):
+            self._wait_for_an_identity(store)
+        self._is_signed_in = True
+        return store
+
+    @cached_property
+    def _uploader(self) -> Any:
+        return (
+            self._store if self._upload_seconds == _SILENCE_SECONDS else self._connect(self._upload_seconds)
+        )
+
+    def _wait_for_an_identity(self, store: Any) -> None:
+        """With no keys, the library asks the machine for an identity. Having none is no outage."""
+        give_up_at = time.monotonic() + _SIGN_IN_SECONDS
+        while True:
+            try:
+                with self._errors():
+                    store.head("probes/identity")
+            except _NoCredentials:
+                if time.monotonic() > give_up_at:
+                    raise
+                time.sleep(1)
+                continue
+            except (OSError, StorageError):
+                # The request that this one stands in for will say what else is wrong.
+                pass
+            return
+
+    def _connect(self, silence_seconds: float) -> Any:
         from obstore.store import from_url
 
+        # Some S3 servers cannot delete several objects in one request, and we never ask for that.
+        config: Any = {"disable_bulk_delete": True} if self.root.startswith("s3://") else None
         endpoints = (value for name, value in os.environ.items() if re.match("(AWS|AZURE)_.*ENDPOINT", name))
         return from_url(
             self.root,
+            config=config,
             client_options={
                 "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
                 # The default bounds a whole download at 30 s.
                 "timeout": timedelta(days=1),
-                "read_timeout": timedelta(seconds=60),
+                "read_timeout": timedelta(seconds=silence_seconds),
             },
             # The run goes on trying after these, and says that it is waiting.
             retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=15)},
@@ -161,7 +221,7 @@ class Bucket:
         except (exceptions.AlreadyExistsError, exceptions.PreconditionError):
             raise FileExistsError(self.root) from None
         except (FileNotFoundError, exceptions.NotFoundError) as error:
-            if "NoSuchBucket" in str(error):
+            if re.search("NoSuchBucket|ContainerNotFound", str(error)):
                 raise StorageError(f"the bucket of {self.root} does not exist; create it") from None
             is_own = re.search("NoSuchKey|BlobNotFound", str(error))
             raise FileNotFoundError(f"{self.root} {_OWN_404 if is_own else 'answers 404'}") from None
@@ -169,7 +229,13 @@ class Bucket:
             raise StorageError(_NO_CONDITION.format(self.root)) from None
         except exceptions.BaseError as error:
             text = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            if _TRANSIENT.search(text) and not re.search(r"status code: (40[134]|501)", text):
+            if _ASKED_FOR_IDENTITY.search(text) and not (self._is_signed_in or _BUSY.search(text)):
+                raise _NoCredentials(
+                    f"there are no credentials for {self.root}: the environment has no keys, and the machine "
+                    "has no identity. Set variables such as AWS_ACCESS_KEY_ID, or spec.storage.secretName; "
+                    "profiles in ~/.aws are not read"
+                ) from None
+            if _BUSY.search(text) or (_SILENT.search(text) and not _ANSWERED.search(text)):
                 raise Unreachable(f"{self.root} does not answer: {text:.400}") from None
             fix = "check the URL, the bucket and the credentials"
             raise StorageError(f"{self.root} refused a request; {fix}: {text:.500}") from None

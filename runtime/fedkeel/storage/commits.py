@@ -5,8 +5,8 @@ That one step is the commit, and it also decides between two aggregators. Record
 deleted: together they are the history, and a number that stays taken cannot be won by a stale writer.
 """
 
-import contextlib
 import hashlib
+import logging
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +28,8 @@ from fedkeel.storage.store import Store
 from fedkeel.storage.tensor_files import read_tensors, write_tensors
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.layout import Layout
+
+log = logging.getLogger(__name__)
 
 _RECORD = re.compile(r"commits/(\d+)\.json")
 _MODEL = re.compile(r"models/(\d+)-.*")
@@ -136,8 +138,10 @@ class CommitLog:
     def prune(self) -> None:
         """Call after each commit. It is apart, because the next round need not wait for it."""
         # The commit stands, and the next one prunes what this leaves.
-        with contextlib.suppress(OSError):
+        try:
             self._prune(self._next_number)
+        except (OSError, StorageError) as error:
+            log.warning("Earlier models stay in the store for now: %s", error)
 
     def is_superseded(self) -> bool:
         return self.folder.exists(self._next_record())

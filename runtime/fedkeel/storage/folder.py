@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import shutil
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -23,11 +22,16 @@ class Folder:
         return self.root / name
 
     def names(self, kind: str) -> list[str]:
-        folder = self.path(kind)
-        return sorted(f"{kind}/{file.name}" for file in folder.iterdir()) if folder.exists() else []
+        files = self.path(kind).iterdir() if self.exists(kind) else ()
+        return sorted(f"{kind}/{file.name}" for file in files)
 
     def exists(self, name: str) -> bool:
-        return self.path(name).exists()
+        # From Python 3.14, Path.exists() takes any error for absence, and a store would then read as new.
+        try:
+            self.path(name).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def read(self, name: str) -> bytes:
         return self.path(name).read_bytes()
@@ -45,11 +49,7 @@ class Folder:
         self.put_if_absent(name, lambda draft: draft.write_bytes(content))
 
     def delete(self, name: str) -> None:
-        # Earlier releases made their drafts in folders.
-        if (path := self.path(name)).is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+        self.path(name).unlink(missing_ok=True)
 
     def settle(self, kind: str) -> None:
         folder = self.path(kind)

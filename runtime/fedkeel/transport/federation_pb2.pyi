@@ -81,7 +81,7 @@ class Order(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors")
+    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors", "software")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +100,7 @@ class Report(_message.Message):
     IS_LASTING_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    SOFTWARE_FIELD_NUMBER: _ClassVar[int]
     order: Order
     outcome: str
     weight: float
@@ -111,7 +112,18 @@ class Report(_message.Message):
     is_lasting: bool
     notices: _containers.RepeatedScalarFieldContainer[str]
     local_tensors: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ...) -> None: ...
+    software: Software
+    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ..., software: _Optional[_Union[Software, _Mapping]] = ...) -> None: ...
+
+class Software(_message.Message):
+    __slots__ = ("code", "image", "device")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    code: str
+    image: str
+    device: str
+    def __init__(self, code: _Optional[str] = ..., image: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
     __slots__ = ("model_id", "held_model_id")

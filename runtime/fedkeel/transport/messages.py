@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
+from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Software, Verdict
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.framing import frame, unframe
@@ -134,6 +134,7 @@ def write_report(report: Report) -> pb.Report:
         is_lasting=report.is_lasting,
         notices=report.notices,
         local_tensors=report.local_tensors,
+        software=pb.Software(**vars(report.software)),
     )
 
 
@@ -160,6 +161,7 @@ def _read_report(message: pb.Report, order: Order) -> Report:
         is_lasting=message.is_lasting,
         notices=tuple(message.notices),
         local_tensors=tuple(message.local_tensors),
+        software=Software(message.software.code, message.software.image, message.software.device),
     )
 
 

@@ -100,7 +100,7 @@ class SiteClient:
             line.calls -= 1
 
     async def _keep_beating(self) -> None:
-        """No answer is waited for: it may queue behind a download, and an older aggregator has none."""
+        """No answer is waited for: it may queue behind a download."""
         with contextlib.suppress(grpc.aio.UsageError):
             await asyncio.sleep(messages.BEAT_SECONDS)
             while True:
@@ -146,12 +146,12 @@ class SiteClient:
     async def _raise_if_refused(self, line: _Line) -> None:
         """If a call ends during a write, grpc.aio puts INTERNAL in place of the reason that was given.
 
-        A beat gets the same checks of its caller as an upload. An older aggregator has none.
+        A beat gets the same checks of its caller as an upload.
         """
         try:
             await line.beat(pb.BeatRequest(), metadata=self._metadata, timeout=messages.BEAT_SECONDS)
         except grpc.aio.AioRpcError as error:
-            if error.code() not in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.DEADLINE_EXCEEDED):
+            if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise
 
 

@@ -1,19 +1,29 @@
 """The objects that run an external site in its own cluster, where there is no operator."""
 
+import hashlib
 import json
 
 import yaml
 
 from fedkeel.pki.invites import Invite
 from fedkeel.process import Exit
-from fedkeel.spec.pods import Object, restricted_pod
+from fedkeel.spec.pods import FIXED_IDS, Object, restricted_pod
 from fedkeel.spec.site_file import SiteFile
 
 _FILES, _STATE = "/etc/fedkeel/site", "/var/lib/fedkeel/state"
+_HEAD = """\
+# The claim {name} will hold the run's models and the log of what this site has sent.
+# `kubectl delete -f` deletes it too. To take part in another run beside it, print again with --name.
+"""
 
 
-def manifest(file: SiteFile, invite: Invite, image: str) -> str:
-    name = f"fedkeel-{file.name}"[:52].rstrip("-")
+def manifest(file: SiteFile, invite: Invite, image: str, name: str | None, *, is_for_openshift: bool) -> str:
+    name = name or f"fedkeel-{file.name}"[:52].rstrip("-")
+    # A Job's template cannot change, so applying another invite under the same name is refused aloud.
+    notes = {"fedkeel.io/for-another-invite-use-another-name-or-delete-this-job": _fingerprint(invite)}
+    pod = _pod(name, image)
+    for field in FIXED_IDS if is_for_openshift else ():
+        del pod["spec"]["securityContext"][field]
     meta = {"name": name, "labels": {"app.kubernetes.io/name": "fedkeel-site", "fedkeel.io/site": file.name}}
     files = {"invite": invite.to_text(), "site.yaml": file.model_dump_json(by_alias=True, exclude_unset=True)}
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "10Gi"}}}
@@ -26,7 +36,7 @@ def manifest(file: SiteFile, invite: Invite, image: str) -> str:
                 {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2, int(Exit.RETRY)]}},
             ]
         },
-        "template": {"metadata": {"labels": meta["labels"]}, **_pod(name, image)},
+        "template": {"metadata": {"labels": meta["labels"], "annotations": notes}, **pod},
     }
     objects = [
         {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "stringData": files},
@@ -34,7 +44,11 @@ def manifest(file: SiteFile, invite: Invite, image: str) -> str:
         {"apiVersion": "batch/v1", "kind": "Job", "metadata": meta, "spec": job},
     ]
     # Through JSON, or values that appear twice would be written as YAML anchors.
-    return yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
+    return _HEAD.format(name=name) + yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
+
+
+def _fingerprint(invite: Invite) -> str:
+    return hashlib.sha256(invite.token.certificate).hexdigest()[:16]
 
 
 def _pod(name: str, image: str) -> Object:

@@ -2,27 +2,27 @@
 
 import json
 import re
+import uuid
 
 import pytest
 import yaml
 
+from fedkeel.limits import MAX_COLLABORATOR_ENTRIES
 from fedkeel.spec.loader import load_federation, parse_federation
 from tests.builders import manifest, wait_until
-from tests.cluster.kube import call, restricted_namespace
+from tests.cluster.kube import SYSTEM, Namespace
 from tests.spec.cases import BAD_FILES, BAD_MANIFESTS, EDGE_MANIFESTS, SAVED_FORMS, YAML_SCALARS
 
 DRY_RUN = "--dry-run=server"
-# The learner's image is invalid, so that nothing is pulled or run.
-STORED = manifest(
-    learner={"config": {"deep": {"a": 1}}, "image": "INVALID"}, sites=[{"name": "a", "config": {"x": 1}}]
-)
+STORED = manifest(learner={"config": {"deep": {"a": 1}}}, sites=[{"name": "a", "config": {"x": 1}}])
 
 
 @pytest.fixture(scope="module")
-def namespace(system):
-    with restricted_namespace() as namespace:
-        namespace.apply(STORED | {"metadata": {"name": "stored"}})
-        yield namespace
+def namespace(kubeconfig):
+    namespace = Namespace(f"schema-{uuid.uuid4().hex[:8]}", kubeconfig)
+    namespace.kubectl("create", "namespace", namespace.name)
+    namespace.apply(STORED | {"metadata": {"name": "stored"}})
+    return namespace
 
 
 @pytest.mark.parametrize("document", [document for document, _ in BAD_MANIFESTS.values()], ids=BAD_MANIFESTS)
@@ -78,12 +78,13 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
         ({"seed": 1}, "spec.seed"),
         ({"learner": {"config": {"deep": {"a": 2}}}}, "spec.learner.config"),
         ({"learner": {"learningRate": 1}}, "spec.learner.learningRate"),
-        ({"collaborators": [{"name": "a", "config": {"x": 2}}]}, "spec.collaborators[0].config"),
+        ({"collaborators": [{"name": "a", "config": {"x": 2}}]}, "collaborators[].config"),
         ({"aggregation": {"optimizer": {"name": "Yogi"}}}, "spec.aggregation"),
         ({"aggregation": {"buffers": "Frozen"}}, "spec.aggregation"),
         ({"aggregation": {"buffers": "Combine"}}, None),
         ({"privacy": {"mode": "Local", "clipNorm": 1, "noiseMultiplier": 1}}, "spec.privacy"),
-        ({"storage": {"size": "1Ti"}}, "spec.storage.size"),
+        ({"storage": {"size": "1Ti"}}, None),
+        ({"learner": {"entrypoint": "other:build", "code": {"configMap": "other"}}}, "spec.learner.code"),
         ({"storage": {"existingClaim": "other"}}, "spec.storage.existingClaim"),
         ({"storage": {"reclaimPolicy": "Delete"}, "suspend": True, "ttlSecondsAfterFinished": 0}, None),
         ({"compression": {"upload": {"codec": "KC"}}}, "spec.compression"),
@@ -98,12 +99,40 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
     ],
     ids=str,
 )
-def test_only_frozen_fields_refuse_an_edit(namespace, edit, frozen_field):
+def test_only_frozen_fields_refuse_an_edit_and_not_with_a_new_run_id(namespace, edit, frozen_field):
+    error = refusal_of(namespace, edit)
+    if frozen_field is None:
+        assert error == ""
+    else:
+        assert re.search(f"{re.escape(frozen_field)}(: Forbidden:)? cannot change during a run", error), error
+        assert refusal_of(namespace, edit | {"runId": "next"}) == ""
+
+
+def refusal_of(namespace, edit, name="stored"):
     patch = json.dumps({"spec": edit})
-    error = namespace.kubectl(
-        "patch", "federation/stored", "--type=merge", "-p", patch, DRY_RUN, check=False
+    return namespace.kubectl(
+        "patch", f"federation/{name}", "--type=merge", "-p", patch, DRY_RUN, check=False
     ).stderr
-    assert f"{frozen_field}: Forbidden: cannot change during a run" in error if frozen_field else error == ""
+
+
+def test_storage_cannot_shrink_within_a_run(namespace):
+    assert "can grow but not shrink" in refusal_of(namespace, {"storage": {"size": "10G"}})
+    assert refusal_of(namespace, {"storage": {"size": "10G"}, "runId": "next"}) == ""
+
+
+def test_a_new_run_cannot_be_kept_in_the_claim_of_the_last(namespace):
+    namespace.apply(manifest("continued", storage={"existingClaim": "mine"}))
+    assert "would continue the last run" in refusal_of(namespace, {"runId": "next"}, "continued")
+
+
+def test_the_longest_list_of_sites_can_be_edited(namespace):
+    """The API server bounds what a rule may cost, and this one compares every entry with every other."""
+    sites = [
+        {"name": f"{'s' * 58}-{number:04}", "config": {"x": number}}
+        for number in range(MAX_COLLABORATOR_ENTRIES)
+    ]
+    namespace.apply(manifest("many", sites))
+    assert refusal_of(namespace, {"rounds": 3}, "many") == ""
 
 
 def test_state_storage_is_refused_where_adding_it_would_do_nothing(namespace):
@@ -113,9 +142,9 @@ def test_state_storage_is_refused_where_adding_it_would_do_nothing(namespace):
     assert "the sites have claims already" in refusal.stderr
 
 
-def test_kubectl_explains_a_field():
-    explain = ("kubectl", "explain", "federation.spec.learner.entrypoint")
-    assert "module:callable" in wait_until(lambda: call(*explain, check=False).stdout)
+def test_kubectl_explains_a_field(namespace):
+    explain = ("explain", "federation.spec.learner.entrypoint")
+    assert "module:callable" in wait_until(lambda: namespace.kubectl(*explain, check=False).stdout)
 
 
 @pytest.mark.parametrize(
@@ -127,10 +156,11 @@ def test_kubectl_explains_a_field():
         ("delete secrets", False),
         ("patch federations.fedkeel.io", False),
         ("create pods", False),
+        ("patch nodes", False),
     ],
 )
-def test_the_operator_has_only_the_rights_it_needs(system, namespace, action, allowed):
-    operator = f"--as=system:serviceaccount:{system.name}:fedkeel-test-operator"
+def test_the_operator_has_only_the_rights_it_needs(namespace, action, allowed):
+    operator = f"--as=system:serviceaccount:{SYSTEM}:fedkeel-test-operator"
     answer = namespace.kubectl("auth", "can-i", *action.split(), operator, check=False).stdout
     assert answer.split()[0] == ("yes" if allowed else "no")
 
