@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+from fedkeel.process import Exit
+
 DIGEST = f"sha256:{'ab' * 32}"
 
 
@@ -55,6 +57,8 @@ class Kubelet:
             if pod["spec"].get("nodeName") in self._dead:
                 continue
             if "deletionTimestamp" in pod["metadata"]:
+                if pod["status"]["phase"] in ("Pending", "Running"):
+                    self.end(pod, Exit.TERMINATED)
                 self._client.delete(f"pods/{pod['metadata']['name']}", gracePeriodSeconds=0)
             elif pod["status"]["phase"] == "Pending" and site_of(pod) not in self.left_pending:
                 self.bind(pod)

@@ -127,7 +127,7 @@ class World:
 
     def until(self, condition, seconds=0, name="test"):
         """Make passes until the condition holds, `seconds` apart by the reconciler's clock."""
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 40
         while True:
             self.kubelet.tick()
             self.step(seconds, name)

@@ -101,7 +101,7 @@ def suspended(before: FederationStatus, generation: int, jobs_left: int, now: da
 
 def observed_again(before: FederationStatus, generation: int) -> FederationStatus:
     """For an edit that leaves a finished run finished. The first release's conditions become today's."""
-    ending = next(c for c in before.conditions if c.type in ("Complete", "Failed") and c.status == "True")
+    ending = _ending(before)
     same = before.model_copy(update={"observed_generation": generation})
     cause = Finding(ending.reason, ending.message)
     after = _with_conditions(same, generation, before.phase, cause, (), ended_at(before))
@@ -111,7 +111,7 @@ def observed_again(before: FederationStatus, generation: int) -> FederationStatu
 
 
 def ended_at(status: FederationStatus) -> datetime:
-    return max(c.last_transition_time for c in status.conditions if c.type in ("Complete", "Failed"))
+    return _ending(status).last_transition_time
 
 
 def events_for(
@@ -201,6 +201,10 @@ def _with_conditions(
     ]
     changes = {"phase": phase, "message": cause.message, "observed_generation": generation}
     return before.model_copy(update=changes | {"conditions": conditions})
+
+
+def _ending(status: FederationStatus) -> Condition:
+    return next(c for c in status.conditions if c.type in ("Complete", "Failed") and c.status == "True")
 
 
 def _rounded(status: FederationStatus) -> FederationStatus:

@@ -139,7 +139,12 @@ def _aggregator(
         ours["envFrom"] = [*sources, {"secretRef": {"name": spec.storage.secret_name}}]
     inputs = [authority.fingerprint, meta.generation]
     job = _job(
-        federation, names.aggregator_name(federation), None, template, inputs, spec.aggregator.job_labels or {}
+        federation,
+        names.aggregator_name(federation),
+        None,
+        template,
+        inputs,
+        spec.aggregator.job_labels or {},
     )
     job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
     notes = reader_annotations(image, spec.aggregator.pod_template, template, ours if url else {})
