@@ -4,10 +4,12 @@ BIN := .venv/bin
 WORKERS = 4
 MARKS =
 REPORT = tests
+WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py outside privacy reports
+PIP_INSTALL = $(BIN)/pip install --quiet --constraint images.lock
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint local-test cluster-test cluster-demo cluster-tools generate bench
-.PHONY: bench-more simulate kills fuzz
+.PHONY: quick slow-test lock bench-more simulate kills fuzz
 .NOTPARALLEL:
 
 demo: .venv/.demo
@@ -17,6 +19,12 @@ demo: .venv/.demo
 test: .venv/.dev
 	tools/run-tests
 
+quick: lint
+	$(BIN)/pytest --quiet --numprocesses 3 --dist worksteal $(addprefix --ignore tests/,$(WITH_PROCESSES))
+
+slow-test: .venv/.dev
+	tools/cluster run $(BIN)/pytest --cluster --slow -m slow
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,7 +32,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 local-test: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/cluster
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/cluster --junit-xml build/local.xml
 
 # Runs against whatever KUBECONFIG names, and installs the chart there.
 cluster-test: .venv/.dev
@@ -44,6 +52,11 @@ generate: .venv/.dev build/protoc/.done
 		fedkeel/transport/federation.proto
 	$(BIN)/python -m tests.surface
 
+lock: .venv/.dev
+	mkdir -p build
+	$(BIN)/python tools/lock.py >build/images.lock
+	mv build/images.lock images.lock
+
 bench: .venv/.dev build/flower/.done
 	$(BIN)/python benchmarks/compare.py --flower-python build/flower/bin/python
 
@@ -60,14 +73,14 @@ fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz -max_total_time=600
 
-.venv/.demo: pyproject.toml
+.venv/.demo: pyproject.toml images.lock
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -e $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[torch,examples,report]'
+	$(PIP_INSTALL) torch==2.13.0 --editable '.[torch,examples,report]'
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install --quiet --editable '.[operator,buckets,flower,lora,tensorboard,dev]'
+	$(PIP_INSTALL) --editable '.[operator,buckets,flower,lora,tensorboard,dev]'
 	touch $@
 
 # Generated code refuses a protobuf older than its generator's, so this is the oldest that we support.

@@ -9,6 +9,7 @@ nodes:
         nodeRegistration: {taints: []}
   # Only pods that tolerate its taint run here, so a test may kill it while others go on.
   - role: worker
+    labels: {fedkeel.io/test: worker}
     kubeadmConfigPatches:
       - |
         kind: JoinConfiguration

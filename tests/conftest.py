@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["tests.slow"]
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite(
-    "tests.builders", "tests.cluster.kube", "tests.faults.rig", "tests.faults.kills", "tests.reconciler.world"
+    "tests.builders", "tests.cluster.kube", "tests.cluster.undisturbed", "tests.faults.rig", "tests.faults.kills", "tests.reconciler.world"
 )
 # With no endpoint and no key, an S3 client would ask the machine's metadata service, and then Amazon.
 os.environ |= {
@@ -26,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cluster", action="store_true", help="install the chart in KUBECONFIG's cluster and test it"
     )
+    parser.addoption("--slow", action="store_true", help="add the slow tests whose inputs have not changed")
     parser.addoption("--heavy", action="store_true", help="add the tests that need 20 GB or many minutes")
 
 

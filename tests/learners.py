@@ -40,6 +40,15 @@ class Counter(Learner):
         print("the learner was closed")
 
 
+class Seeded(Counter):
+    """Its result depends on the task's seed, and it keeps no state."""
+
+    def train(self, model, task):
+        trained = super().train(model, task).model
+        noise = np.random.default_rng(task.seed).standard_normal(model["w"].shape, np.float32)
+        return Result(model={**trained, "w": trained["w"] * noise})
+
+
 class Noisy(Counter):
     """Its result depends on the task's seed, on its own state, and on the order of summing."""
 

@@ -20,3 +20,6 @@ cached() (
   find "$CACHE" -maxdepth 1 -name "$1-*.done" -mtime +30 | while read -r unused; do rm -rf "$unused" "${unused%.done}"; done
   echo "$folder"
 )
+
+# link_or_copy FOLDER NEW: hard links are far quicker, but do not cross file systems.
+link_or_copy() { cp --archive --link "$1" "$2" 2>/dev/null || { rm -rf "$2" && cp --archive "$1" "$2"; }; }

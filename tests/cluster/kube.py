@@ -1,17 +1,27 @@
 """kubectl and Helm, against whatever KUBECONFIG names."""
 
+import functools
 import json
 import os
+import re
 import shlex
 import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager
+
+from safetensors.numpy import load_file
 
 from tests.builders import ROOT, manifest, wait_until
 
 SYSTEM = "fedkeel-test-system"
 RELEASE = "fedkeel-test"
 TIMEOUT = "--timeout=150s"
+SITES = "--selector=app.kubernetes.io/component=collaborator"
+AGGREGATOR = "--selector=app.kubernetes.io/component=aggregator"
+HELD = {"holdAt": 2, "gate": "/tmp"}
+"""With this config a site stays in round 2 until `let_go`."""
+_HELM_ARGS = shlex.split(os.environ.get("HELM_ARGS", ""))
+"""They can name other images, for a cluster that pulls them from a registry."""
 
 
 def call(*command, given=None, check=True):
@@ -28,12 +38,13 @@ class Namespace:
         # The flags come last because kubectl takes none before a plugin's name.
         return call("kubectl", *arguments, f"--namespace={self.name}", *self._flags, **options)
 
-    def kubeconfig(self, folder):
-        """The path of one in which this is the current namespace."""
-        (path := folder / "kubeconfig").write_text(
-            call("kubectl", "config", "view", "--flatten", "--minify").stdout
-        )
-        self.kubectl("config", "set-context", "--current", f"--kubeconfig={path}")
+    def editors_kubeconfig(self, folder):
+        """The path of one for a user who has the chart's editor role in this namespace, and nothing else."""
+        self.kubectl("create", "rolebinding", "editor", f"--clusterrole={RELEASE}-editor", "--user=editor")
+        config = json.loads(call("kubectl", "config", "view", "--flatten", "--minify", "-o=json").stdout)
+        config["contexts"][0]["context"]["namespace"] = self.name
+        config["users"][0]["user"]["as"] = "editor"
+        (path := folder / "kubeconfig").write_text(json.dumps(config))
         return str(path)
 
     def get(self, *arguments):
@@ -44,26 +55,34 @@ class Namespace:
         text = document if isinstance(document, str) else json.dumps(document)
         return self.kubectl("apply", "--filename=-", *flags, given=text, **options)
 
-    def federate(
-        self, entrypoint="learners:Counter", config=None, learner=None, files=None, image=None, **options
-    ):
-        """Apply a Federation of tests/learners.py. They need only numpy, so the small image serves."""
-        code = {"learners.py": (ROOT / "tests/learners.py").read_text()}
-        content = {"metadata": {"name": "code"}, "data": code, "binaryData": files or {}}
-        self.apply({"apiVersion": "v1", "kind": "ConfigMap", **content})
-        if image is None:
-            (operator,) = Namespace(SYSTEM).get("deployments")
-            image = operator["spec"]["template"]["spec"]["containers"][0]["image"]
-        defaults = {
-            "entrypoint": entrypoint,
-            "config": config or {},
-            "code": {"configMap": "code"},
-            "image": image,
-        }
-        self.apply(manifest(learner=defaults | (learner or {}), **options))
+    def federate(self, *arguments, files=None, **options):
+        """Apply a Federation of tests/learners.py, and the ConfigMap that has them."""
+        self.apply({"apiVersion": "v1", "kind": "List", "items": [code(files), in_pods(*arguments, **options)]})
+
+    def patch(self, name, changes, **options):
+        return self.kubectl("patch", name, "--type=merge", f"--patch={json.dumps(changes)}", **options)
+
+    def let_go(self, *selectors):
+        for pod in self.get("pods", ",".join((SITES, *selectors)), "--field-selector=status.phase=Running"):
+            call("kubectl", "exec", "-n", self.name, pod["metadata"]["name"], "--", "touch", "/tmp/go")
+
+    def fetch(self, folder, name="test", *flags):
+        """Return the last model and the history."""
+        self.kubectl("fedkeel", "fetch", name, "--output", folder, *flags)
+        return results_in(folder)
+
+    def uids(self, *query):
+        return {found["metadata"]["uid"] for found in self.get(*query)}
 
     def status(self, name="test"):
         return self.get("federation", name).get("status", {})
+
+    def degradation(self, name="test"):
+        return next((c["message"] for c in self.status(name).get("conditions", ()) if c["type"] == "Degraded"), "")
+
+    def wait_for_round(self, round, name="test"):
+        """Return the last that is committed, which may be a later one."""
+        return wait_until(lambda: (found := self.status(name).get("round", 0)) >= round and found)
 
     def wait_for(self, condition, name="test"):
         self.kubectl("wait", f"federation/{name}", f"--for=condition={condition}", TIMEOUT)
@@ -80,6 +99,28 @@ class Namespace:
             return all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in pods) and pods
 
         return wait_until(ended)
+
+
+def code(files=None):
+    content = {"data": {"learners.py": (ROOT / "tests/learners.py").read_text()}, "binaryData": files or {}}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, **content}
+
+
+def in_pods(entrypoint="learners:Counter", config=None, learner=None, image=None, **options):
+    """These learners need only numpy, so the small image serves."""
+    usual = {"entrypoint": entrypoint, "config": config or {}, "code": {"configMap": "code"}}
+    return manifest(learner=usual | {"image": image or small_image()} | (learner or {}), **options)
+
+
+@functools.cache
+def small_image():
+    flags = ("--kube-version=1.31.0", "--show-only=templates/deployment.yaml", *_HELM_ARGS)
+    return re.search('image: "(.*)"', call("helm", "template", "charts/fedkeel", *flags).stdout)[1]
+
+
+def results_in(folder):
+    history = [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
+    return load_file(folder / "last.safetensors"), history
 
 
 @contextmanager
@@ -101,10 +142,8 @@ def restricted_namespace(name=None):
 
 
 def helm_install(*flags, chart="charts/fedkeel", namespace=SYSTEM):
-    """HELM_ARGS can name other images, for a cluster that pulls them from a registry."""
-    extra = shlex.split(os.environ.get("HELM_ARGS", ""))
     usual = ("--reset-values", "--wait", TIMEOUT, "--set=lingerSeconds=5", f"--namespace={namespace}")
-    call("helm", "upgrade", "--install", RELEASE, chart, *usual, *extra, *flags)
+    call("helm", "upgrade", "--install", RELEASE, chart, *usual, *_HELM_ARGS, *flags)
 
 
 @contextmanager

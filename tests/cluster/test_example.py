@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 
 from tests.builders import ROOT, assert_identical
 from tests.cluster.demo import run_example
+from tests.cluster.kube import Namespace
 from tests.digits import EXAMPLE, load_network
 from tests.manual.pages import run, script
 
@@ -14,7 +15,9 @@ from tests.manual.pages import run, script
 def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     system, namespace, local_digits, tmp_path
 ):
-    outcome, rounds = run_example(namespace, tmp_path), EXAMPLE.spec.rounds
+    """It is done with the editor role alone."""
+    kubeconfig, rounds = namespace.editors_kubeconfig(tmp_path), EXAMPLE.spec.rounds
+    outcome = run_example(Namespace(namespace.name, kubeconfig), tmp_path)
 
     for name in ("last.safetensors", "best.safetensors"):
         load_network(tmp_path / name)
@@ -35,7 +38,7 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
 
     row = dict(zip(*(line.split() for line in outcome.table.splitlines()), strict=True))
     assert [row[name] for name in ("PHASE", "ROUND", "METRIC")] == ["Succeeded", str(rounds), "accuracy"]
-    assert float(row["BEST"]) == max(accuracy)
+    assert row["BEST"] == f"{max(accuracy):.4g}"
     assert {"Created", "Succeeded"} <= {reason for reason, _ in namespace.events()}
     assert [pod["status"]["phase"] for pod in outcome.pods] == ["Succeeded"] * 5
     assert len(namespace.get("pods")) == 5
@@ -48,4 +51,4 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     commands = "\n".join(
         script(page, on_cluster=True) for page in ("README.md", "docs/kubernetes.md", "docs/operations.md")
     )
-    assert "round 20 of 20" in run(commands, tmp_path, KUBECONFIG=namespace.kubeconfig(tmp_path))
+    assert "round 20 of 20" in run(commands, tmp_path, KUBECONFIG=kubeconfig)

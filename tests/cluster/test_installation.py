@@ -3,22 +3,17 @@
 import json
 import re
 import shlex
-import shutil
 
 import pytest
 
-from tests.builders import ROOT, wait_until
-from tests.cluster.kube import RELEASE, SYSTEM, TIMEOUT, call, helm_install, restricted_namespace
-from tests.cluster.test_lifecycle import HELD, let_go, uids
+from tests.builders import STATEFUL, wait_until
+from tests.cluster.kube import HELD, RELEASE, SYSTEM, TIMEOUT, call, helm_install, restricted_namespace, small_image
+from tests.cluster.nodes import on_first_node
+from tests.cluster.undisturbed import assert_as_if_undisturbed
 
 pytestmark = [pytest.mark.alone, pytest.mark.timeout(600)]
 OPERATOR = f"deployment/{RELEASE}-operator"
-
-
-def on_node(*command):
-    """In the one-node cluster the tests are on the node already. kind's node is a container."""
-    is_kind = "kind" in call("kubectl", "config", "current-context").stdout
-    return call(*(("docker", "exec", "fedkeel-control-plane") if is_kind else ()), *command)
+NEXT = "registry.example/fedkeel:next"
 
 
 def operator_pod(system):
@@ -41,35 +36,35 @@ def restored_chart():
     helm_install()
 
 
-def test_an_upgrade_restarts_no_training_pod_and_reaches_new_federations(
+def test_an_upgrade_from_the_first_release_restarts_no_training_pod_and_reaches_new_federations(
     system, namespace, tmp_path, restored_chart
 ):
-    namespace.federate(config=HELD, rounds=3)
-    wait_until(lambda: namespace.status().get("round") == 1)
-    pods, old = uids(namespace, "pods"), operator_pod(system)["spec"]["containers"][0]["image"]
-    on_node("ctr", "-n", "k8s.io", "images", "tag", "--force", old, "registry.example/fedkeel:next")
-    chart = shutil.copytree(ROOT / "charts/fedkeel", tmp_path / "chart")
-    (chart / "templates/crd.yaml").write_text(
-        (chart / "templates/crd.yaml").read_text().replace("- fed\n", "- feds\n")
-    )
+    call("helm", "uninstall", RELEASE, f"--namespace={SYSTEM}", "--wait")
+    call("kubectl", "delete", "crd", "federations.fedkeel.io")
+    helm_install(chart="build/release/charts/fedkeel")
+    released = operator_pod(system)["spec"]["containers"][0]["image"]
+    assert released != small_image()
+    sites = [{"name": "a", "config": HELD}, "b"]
+    namespace.federate(**STATEFUL, sites=sites, rounds=3, image=released)
+    namespace.wait_for_round(1)
+    pods = namespace.uids("pods")
+    on_first_node("ctr", "-n", "k8s.io", "images", "tag", "--force", small_image(), NEXT)
     values = "imageRegistry=registry.example,image.tag=next,imagePullSecrets[0].name=pull,logFormat=json"
-    helm_install(f"--set={values},defaultResources.aggregator.limits.memory=2Gi", chart=chart)
-    assert (
-        call("kubectl", "get", "crd/federations.fedkeel.io", "-o=jsonpath={.spec.names.shortNames[0]}").stdout
-        == "feds"
-    )
+    helm_install(f"--set={values},defaultResources.aggregator.limits.memory=2Gi")
+    assert "runId" in call("kubectl", "get", "crd/federations.fedkeel.io", "-o=json").stdout
+    wait_until(lambda: "Stalled" in [condition["type"] for condition in namespace.status()["conditions"]])
 
     namespace.kubectl(
         "create", "secret", "docker-registry", "pull", "--docker-username=u", "--docker-password=p"
     )
-    namespace.federate(name="new", sites="a")
-    let_go(namespace, "test")
+    namespace.let_go()
+    namespace.federate(name="new", sites="a", image=NEXT)
     for name in ("test", "new"):
         namespace.wait_for("Complete", name)
-    assert uids(namespace, "pods", "--selector=fedkeel.io/federation=test") == pods
+    assert namespace.uids("pods", "--selector=fedkeel.io/federation=test") == pods
     new = [pod["spec"] for pod in namespace.get("pods", "--selector=fedkeel.io/federation=new")]
     assert [(p["imagePullSecrets"], p["containers"][0]["image"]) for p in new] == [
-        ([{"name": "pull"}], "registry.example/fedkeel:next")
+        ([{"name": "pull"}], NEXT)
     ] * 2
     assert {p["containers"][0]["name"]: p["containers"][0]["resources"].get("limits") for p in new} == {
         "aggregator": {"memory": "2Gi"},
@@ -81,7 +76,17 @@ def test_an_upgrade_restarts_no_training_pod_and_reaches_new_federations(
         (x.get("federation"), x.get("site"), x.get("round")) for x in lines
     }
 
+    # The Jobs that this operator makes have to work with the images that the run began with.
+    namespace.patch("federation/test", {"spec": {"rounds": 4}})
+    namespace.fetch(tmp_path, "test", "--wait")
+    assert_as_if_undisturbed(tmp_path, **STATEFUL, rounds=4)
+    later = namespace.get("pods", "--selector=fedkeel.io/federation=test")
+    assert {pod["spec"]["containers"][0]["image"] for pod in later} == {released}
 
+
+@pytest.mark.slow(
+    *(f"operator/fedkeel_operator/controller/{name}.py" for name in ("__main__", "api", "health", "workers")), "charts/fedkeel/templates/deployment.yaml"
+)
 def test_an_idle_operator_writes_nothing_and_one_cut_off_for_a_minute_recovers(system, namespace):
     namespace.federate(config=HELD, sites="a")
     wait_until(lambda: namespace.status().get("message") == "Round 2 of 2: waiting for results from a")
@@ -108,14 +113,14 @@ def test_an_idle_operator_writes_nothing_and_one_cut_off_for_a_minute_recovers(s
     rule = shlex.split(
         f"INPUT --source {operator_pod(system)['status']['podIP']} -p tcp --dport 6443 -j DROP"
     )
-    on_node("iptables", "--insert", *rule)
+    on_first_node("iptables", "--insert", *rule)
     try:
-        let_go(namespace)
+        namespace.let_go()
         namespace.federate(name="meanwhile", sites="a")
         wait_until(lambda: "ServiceUnavailable" in from_operator(system, "healthz").stderr)
-        assert (namespace.status()["round"], namespace.status("meanwhile")) == (1, {})
+        assert (namespace.status()["round"], namespace.status("meanwhile")["observedGeneration"]) == (1, 0)
     finally:
-        on_node("iptables", "--delete", *rule)
+        on_first_node("iptables", "--delete", *rule)
     for name in ("test", "meanwhile"):
         namespace.wait_for("Complete", name)
     wait_until(lambda: from_operator(system, "healthz").stdout == "ok")
@@ -128,11 +133,9 @@ def test_with_roles_alone_it_works_and_its_namespace_deletes_once_it_is_gone(sys
         own.kubectl("create", "rolebinding", "admin", "--clusterrole=cluster-admin", "--user=tenant")
         values = f"--set=watchNamespaces={{{own.name}}},crd.install=false"
         helm_install(values, "--kube-as-user=tenant", namespace=own.name)
-        own.federate(
-            image=own.get("deployments")[0]["spec"]["template"]["spec"]["containers"][0]["image"], sites="a"
-        )
+        own.federate(sites="a")
         own.wait_for("Complete")
         assert not re.search(" (ERROR|WARNING) ", own.kubectl("logs", OPERATOR).stdout)
-        assert other.status() == {}
+        assert other.status()["observedGeneration"] == 0
         own.kubectl("delete", OPERATOR, "--cascade=foreground")
         call("kubectl", "delete", "namespace", own.name, TIMEOUT)

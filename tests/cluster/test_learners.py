@@ -5,9 +5,7 @@ import sys
 from safetensors.numpy import load_file
 
 from tests.builders import ROOT, assert_identical, manifest, wait_until
-from tests.cluster.kube import call
-
-SITES = "--selector=app.kubernetes.io/component=collaborator"
+from tests.cluster.kube import SITES, call
 
 
 def test_a_deleted_pods_replacement_goes_on_from_the_next_batch(namespace, tmp_path):
@@ -25,7 +23,9 @@ def test_a_deleted_pods_replacement_goes_on_from_the_next_batch(namespace, tmp_p
     namespace.kubectl("delete", "pods", SITES)
     namespace.wait_for("Complete")
     assert "Resuming round 2 at epoch 1, batch 1" in namespace.kubectl("logs", SITES, "--tail=-1").stdout
-    assert namespace.status()["collaborators"]["sites"][0]["lastOutcome"] == "ok"
+    assert "module is on the device cpu" in namespace.kubectl("logs", SITES, "--tail=-1").stdout
+    (site,) = namespace.status()["collaborators"]["sites"]
+    assert (site["lastOutcome"], site["device"]) == ("ok", "cpu")
 
     pods, local = tmp_path / "pods", tmp_path / "local"
     namespace.kubectl("fedkeel", "fetch", "test", "--output", pods)

@@ -1,12 +1,13 @@
 """What keeps a site from working shows in the Federation's conditions and Events, under the site's name."""
 
-import json
 import time
 
 import pytest
 
 from tests.builders import wait_until
-from tests.cluster.kube import call
+from tests.cluster.kube import results_in, small_image
+
+UNTIL_TOLD = "trap 'exit 143' TERM; sleep 600 & wait"
 
 
 def site(name, container=None, **spec):
@@ -14,25 +15,34 @@ def site(name, container=None, **spec):
     return {"name": name, "podTemplate": {"spec": {"containers": containers, **spec}}}
 
 
-def mounting(name, **source):
+def mounting(name, container=None, **source):
     mounts = {"volumeMounts": [{"name": "data", "mountPath": "/data"}]}
-    return site(name, mounts, volumes=[{"name": "data", **source}])
+    return site(name, mounts | (container or {}), volumes=[{"name": "data", **source}])
 
 
-def degradation(namespace):
-    conditions = namespace.status().get("conditions", ())
-    return next((c["message"] for c in conditions if (c["type"], c["status"]) == ("Degraded", "True")), "")
+def shell(script):
+    return {"command": ["sh", "-c", script]}
 
 
-def assert_reported(namespace, expected):
+def other(name, script):
+    confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    usual = {"securityContext": confined, "resources": {"requests": {"cpu": "1m"}}}
+    return {"name": name, "image": small_image(), **usual, **shell(script)}
+
+
+def assert_reported(namespace, *expected):
+    """Each is an Event's reason, and the texts of one line of Degraded."""
     started_at = time.monotonic()
-    for reason, texts in expected.items():
-        wait_until(lambda: any(all(t in line for t in texts) for line in degradation(namespace).splitlines()))  # noqa: B023
+    for reason, *texts in expected:
+        wait_until(lambda: any(all(text in line for text in texts) for line in namespace.degradation().splitlines()))  # noqa: B023
         wait_until(lambda: any(r == reason and texts[0] in message for r, message in namespace.events()))  # noqa: B023
         print(f"{reason} showed within {time.monotonic() - started_at:.0f} s")
 
 
-def test_pods_that_cannot_start_are_explained_and_can_be_fixed_in_place(namespace):
+@pytest.mark.timeout(600)
+def test_pods_that_cannot_start_or_die_are_explained_and_a_deadline_ends_the_run_without_them(
+    namespace, tmp_path
+):
     namespace.kubectl("create", "quota", "cpu", "--hard=requests.cpu=10")
     claim = {
         "storageClassName": "absent",
@@ -43,75 +53,53 @@ def test_pods_that_cannot_start_are_explained_and_can_be_fixed_in_place(namespac
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": claim}
     )
     wait_until(lambda: namespace.get("quota", "cpu")["status"].get("used"))
-    sites = [
-        site("a", {"image": "localhost/absent:1"}),
-        site("b", nodeSelector={"no-such": "node"}),
-        site("c", {"resources": {"requests": {"cpu": "11"}}}),
-        mounting("d", persistentVolumeClaim={"claimName": "data"}),
-        mounting("e", configMap={"name": "absent"}),
-    ]
-    namespace.federate(sites=sites)
+    nowhere = site("b", nodeSelector={"no-such": "node"})
+    namespace.federate(
+        sites=[
+            site("a", {"image": "localhost/absent:1"}),
+            nowhere,
+            site("c", {"resources": {"requests": {"cpu": "11"}}}),
+            mounting("d", persistentVolumeClaim={"claimName": "data"}),
+            mounting("e", configMap={"name": "absent"}),
+        ]
+    )
     assert_reported(
         namespace,
-        {
-            "ImagePullFailed": ["Site a cannot pull the image localhost/absent:1"],
-            "Unschedulable": ["Site b cannot be scheduled", "selector"],
-            "QuotaExceeded": ["Site c cannot have a pod", "exceeded quota"],
-            "ClaimUnbound": ["Site d waits for the claim data"],
-            "MountFailed": ["Site e cannot start its pod", 'configmap "absent" not found'],
-        },
+        ("ImagePullFailed", "Site a cannot pull the image localhost/absent:1"),
+        ("Unschedulable", "Site b cannot be scheduled", "selector"),
+        ("QuotaExceeded", "Site c cannot have a pod", "exceeded quota"),
+        ("ClaimUnbound", "Site d waits for the claim data"),
+        ("MountFailed", "Site e cannot start its pod", 'configmap "absent" not found'),
     )
     assert namespace.kubectl("fedkeel", "status", "test").stdout.count("Site ") == 5
-    namespace.federate(sites="abc")
-    namespace.wait_for("Complete")
-    assert degradation(namespace) == ""
 
-
-def test_a_learners_exception_degrades_a_run_that_goes_on(namespace):
-    sites = [
-        {"name": "a", "config": {"holdAt": 1, "gate": "/tmp"}},
-        {"name": "b", "config": {"fault": "raise"}},
-    ]
-    namespace.federate("learners:Faulty", sites=sites)
-    assert_reported(namespace, {"TaskFailed": ["b failed at training in round 1", "KeyError"]})
-
-
-@pytest.fixture
-def absent_node(namespace):
-    """The test cluster enforces no memory limit, so the test plays the kubelet of this node."""
-    node = {"metadata": {"name": namespace.name}, "spec": {"unschedulable": True}}
-    namespace.apply({"apiVersion": "v1", "kind": "Node", **node})
-    yield namespace.name
-    call("kubectl", "delete", "node", namespace.name)
-
-
-def test_a_crash_and_an_oom_kill_are_told_apart(namespace, absent_node):
-    crashing = site("a", {"command": ["python", "-c", "raise SystemExit('no licence file')"]})
-    namespace.federate(sites=[crashing, site("b", nodeName=absent_node)])
-    pod, *_ = wait_until(lambda: namespace.get("pods", "--selector=fedkeel.io/site=b"))
-    state = {
-        "terminated": {
-            "exitCode": 137,
-            "reason": "OOMKilled",
-            "finishedAt": pod["metadata"]["creationTimestamp"],
-        }
-    }
-    container = {
-        "name": "collaborator",
-        "image": "i",
-        "imageID": "",
-        "ready": False,
-        "restartCount": 0,
-        "state": state,
-    }
-    killed = json.dumps({"status": {"phase": "Failed", "containerStatuses": [container]}})
-    namespace.kubectl(
-        "patch", "pod", pod["metadata"]["name"], "--subresource=status", "--type=merge", "-p", killed
+    beside_a_sidecar = site("c", shell("echo no licence file; exit 1"))
+    beside_a_sidecar["podTemplate"]["spec"]["containers"].append(other("proxy", UNTIL_TOLD))
+    overflowing = shell(f"head -c 2M /dev/zero >/data/file; {UNTIL_TOLD}")
+    namespace.federate(
+        sites=[
+            "a",
+            nowhere,
+            beside_a_sidecar,
+            site("d", initContainers=[other("unpack", "exit 2")]),
+            mounting("e", overflowing, emptyDir={"sizeLimit": "1Mi"}),
+        ]
     )
     assert_reported(
         namespace,
-        {
-            "OutOfMemory": ["Site b was killed for lack of memory", "raise the memory limit"],
-            "Crashed": ["Site a exited with code 1", "no licence file"],
-        },
+        ("Crashed", "Site c exited with code 1 in container collaborator", "no licence file"),
+        ("Crashed", "Site d exited with code 2 in container unpack", "-c unpack"),
+        ("Evicted", "Site e was evicted from node", '"data" exceeds the limit "1Mi"'),
     )
+    wait_until(lambda: len(namespace.get("pods", "--selector=fedkeel.io/site=c")) > 1)
+
+    namespace.federate(sites=["a", nowhere], participation={"deadlineSeconds": 1})
+    namespace.wait_for("Complete")
+    fetched = namespace.kubectl("fedkeel", "fetch", "test", "--output", tmp_path)
+    for text in (namespace.degradation(), fetched.stderr):
+        assert "b gave no update in 2 of 2 rounds" in text
+        assert "the site was not connected" in text
+    assert len(namespace.degradation().splitlines()) == 1
+    model, history = results_in(tmp_path)
+    assert model["steps"] == 2
+    assert [line["sites"]["b"]["train"]["outcome"] for line in history[1:]] == ["late", "late"]

@@ -54,6 +54,7 @@ def test_sklearn_learns_without_torch(tmp_path, monkeypatch):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow("examples/lora/*", "runtime/fedkeel/learning/*.py")
 def test_lora_lowers_the_held_out_loss_and_sends_only_its_adapters(tmp_path):
     from huggingface_hub import hf_hub_download
 

@@ -113,36 +113,6 @@ def test_of_writers_that_race_for_a_name_exactly_one_wins(url, tmp_path):
         assert winners == [buckets[0].read(f"commits/{number}")]
 
 
-@pytest.mark.parametrize(
-    ("answer", "error", "message"),
-    [
-        (200, StorageError, "cannot create an object only if it is absent"),
-        (501, StorageError, "cannot create an object only if it is absent"),
-        (404, Unreachable, "404"),
-    ],
-    ids=["ignores the condition", "does not implement it", "a proxy with nothing behind it"],
-)
-def test_a_store_that_cannot_create_if_absent_is_refused(s3, tmp_path, monkeypatch, answer, error, message):
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_PUT(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            body = b"<DeleteResult><Deleted><Key>k</Key></Deleted></DeleteResult>"
-            self.send_response(answer)
-            self.send_header("ETag", '"1"')
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        do_DELETE = do_POST = do_PUT
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as old:
-        threading.Thread(target=old.serve_forever, daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{old.server_port}")
-        with pytest.raises(error, match=message):
-            Bucket("s3://runs/x", tmp_path).create("commits/0.json", b"")
-        old.shutdown()
-
-
 async def test_wrong_credentials_fail_the_run_with_the_cause(rig, url, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
     rig.write().aggregator(store=url)

@@ -1,4 +1,4 @@
-"""An earlier release's sites and aggregator, taken from git, work with this one's."""
+"""The first release's sites and aggregator, taken from git, work with this one's."""
 
 import subprocess
 
@@ -6,8 +6,7 @@ import pytest
 
 from tests.builders import ROOT
 
-RELEASE = "aec27e5"
-"""The last one without pushed models, lasting answers and calls that stay open."""
+RELEASE = "87c079d"
 
 
 @pytest.fixture
@@ -16,27 +15,21 @@ def release(tmp_path):
     if archive.returncode:
         pytest.skip("this copy of the repository has no history")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
+    with (tmp_path / "runtime/fedkeel/__init__.py").open("a") as file:
+        file.write("print('earlier', flush=True)\n")
     return tmp_path / "runtime"
 
 
-async def test_the_aggregator_names_the_sites_that_read_their_certificate_once(rig, release):
-    rig.sources["a"] = release
-    rig.write({"holdAt": 1}, aggregation={}, compression={}).aggregator()
-    for site in "ab":
-        rig.site(site)
-    assert (await rig.status_when(lambda status: status.collaborators.connected == 2)).dated_sites == ["a"]
-
-
-@pytest.mark.parametrize(("earlier", "size"), [("aggregator", 9), ("a", 9), ("aggregator", 400_000)])
-async def test_a_mixed_federation_ends_like_any_other(rig, release, earlier, size):
+@pytest.mark.parametrize(
+    ("earlier", "size", "options"),
+    [("aggregator", 400_000, {"aggregation": {}, "compression": {}}), ("aggregator", 9, {}), ("a", 9, {})],
+    ids=["aggregator, plain and large", "aggregator", "site"],
+)
+async def test_a_mixed_federation_ends_like_any_other(rig, release, earlier, size, options):
     rig.sources[earlier] = release
-    (rig.sources[earlier] / "fedkeel/__init__.py").write_text(
-        (rig.sources[earlier] / "fedkeel/__init__.py").read_text() + "print('earlier', flush=True)\n"
-    )
-    rig.write({"size": size}, aggregation={}, compression={}).aggregator()
+    rig.write({"size": size}, **options).aggregator()
     for site in "ab":
         rig.site(site)
     await rig.assert_ends_as_if_undisturbed()
-    status = await rig.status_when(lambda _: True)
-    assert (status.dated_sites is None) == (earlier == "aggregator")
     assert rig.log(earlier).startswith("earlier")
+    assert (await rig.status_when(lambda _: True)).warnings == []

@@ -34,7 +34,7 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow(".gitignore"))])
 def test_the_base_install_runs_a_federation_without_torch_or_kopf(project, tmp_path, source):
     scripts = tmp_path / "venv/bin"
     venv.create(scripts.parent, with_pip=True)

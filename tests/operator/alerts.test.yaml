@@ -14,7 +14,12 @@ tests:
       - {series: 'fedkeel_updates_total{namespace="n", federation="stuck", outcome="refused"}', values: 0x15 3x25}
       - {series: 'fedkeel_updates_total{namespace="n", federation="fine", outcome="ok"}', values: 0+1x40}
       - {series: 'fedkeel_operator_federation_degraded{namespace="n", federation="stuck", reason="Crashed"}', values: 1x40}
+      - {series: 'fedkeel_operator_federation_ready{namespace="n", federation="stuck"}', values: 0x40}
+      - {series: 'fedkeel_operator_federation_ready{namespace="n", federation="fine"}', values: 0x3 1x37}
+      - {series: 'fedkeel_operator_federation_ready{namespace="n", federation="over"}', values: 0x40}
+      - {series: 'fedkeel_operator_federation_phase{namespace="n", federation="over", phase="Failed"}', values: 1x40}
     alert_rule_test:
+      - {eval_time: 29m, alertname: FedkeelFederationNotReady}
       - {eval_time: 9m, alertname: FedkeelRunStalled}
       - {eval_time: 9m, alertname: FedkeelSiteDown}
       - {eval_time: 9m, alertname: FedkeelUpdatesRefused}
@@ -40,3 +45,8 @@ tests:
         exp_alerts:
           - exp_labels: *stuck
             exp_annotations: {summary: n/stuck is degraded; its status says why}
+      - eval_time: 35m
+        alertname: FedkeelFederationNotReady
+        exp_alerts:
+          - exp_labels: *stuck
+            exp_annotations: {summary: n/stuck has not trained for 30 minutes; its status says what it waits for}

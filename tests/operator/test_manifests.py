@@ -119,7 +119,15 @@ def test_the_aggregator_and_the_reader_of_a_bucket_share_one_identity():
 
 
 def test_an_older_aggregator_is_given_no_field_that_only_the_operator_knows():
-    newer = build(suspend=True, ttlSecondsAfterFinished=1, storage={"reclaimPolicy": "Delete"})
+    labels = {"jobLabels": {"team": "x"}}
+    newer = build(
+        suspend=True,
+        ttlSecondsAfterFinished=1,
+        storage={"reclaimPolicy": "Delete"},
+        runId="second",
+        learner=labels,
+        sites=[{"name": "a", **labels}, "b"],
+    )
     assert newer[None].mounted[0]["data"] == build()[None].mounted[0]["data"]
 
 
@@ -141,3 +149,29 @@ def test_the_aggregator_is_told_whose_state_lasts_only_as_long_as_the_pod():
     sites = [{"name": "a", "replicas": 2}, {"name": "b", "podTemplate": own}, {"name": "c", "external": True}]
     assert without_storage(sites=sites) == "a"
     assert without_storage(sites=sites, learner={"stateStorage": {}}) == ""
+
+
+def every_pod(**options):
+    found = build(**options)
+    return [*(w.job["spec"]["template"] for w in found.values()), reader_pod(found[None].mounted[1], None)]
+
+
+@pytest.mark.parametrize(("is_openshift", "ids"), [(True, 0), (False, 3)])
+def test_on_openshift_no_pod_names_a_user_or_a_group(is_openshift, ids):
+    for pod in every_pod(chart={"is_openshift": is_openshift}):
+        assert len(re.findall("runAsUser|runAsGroup|fsGroup'", str(pod["spec"]))) == ids
+        assert pod["spec"]["securityContext"]["runAsNonRoot"]
+
+
+def test_the_reader_has_the_charts_limits_so_that_a_quota_admits_it():
+    limits = {"cpu": 1, "memory": "2Gi"}
+    reader = every_pod(chart={"resources": {"aggregator": {"limits": limits}}})[-1]
+    assert reader["spec"]["containers"][0]["resources"]["limits"] == limits
+
+
+def test_a_jobs_labels_are_the_sites_over_the_learners_and_never_replace_ours():
+    shared, own = {"queue": "all", "team": "x"}, {"queue": "own", "fedkeel.io/site": "other"}
+    found = build(learner={"jobLabels": shared}, sites=[{"name": "a", "jobLabels": own}])
+    expected = {"queue": "own", "team": "x", "fedkeel.io/site": "a"}
+    assert found["a"].job["metadata"]["labels"].items() >= expected.items()
+    assert "team" not in found[None].job["metadata"]["labels"]

@@ -2,20 +2,17 @@ import json
 import re
 import shutil
 import subprocess
-from importlib.metadata import version
+from importlib.metadata import requires, version
 
 import lupa
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from fedkeel_operator.manifests.crd import generated_files
 from tests.builders import ROOT
-
-
-def tool(name, *arguments):
-    if not shutil.which(name):
-        pytest.skip(f"needs {name}: run make cluster-tools")
-    return subprocess.run([name, *arguments], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+from tests.operator.tools import tool
 
 
 @pytest.mark.parametrize("path", generated_files())
@@ -32,69 +29,6 @@ def test_every_field_has_a_description():
     crd = yaml.safe_load(next((ROOT / "crds").iterdir()).read_text())
     root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     assert list(undescribed(root, "")) == [".apiVersion", ".kind", ".metadata", ".metadata.name"]
-
-
-def test_the_chart_has_the_packages_version():
-    chart = yaml.safe_load((ROOT / "charts/fedkeel/Chart.yaml").read_text())
-    assert chart["version"] == chart["appVersion"] == version("fedkeel")
-
-
-def test_the_charts_values_reach_the_operator():
-    tool("helm", "lint", "--strict", "charts/fedkeel")
-    values = "image.tag=7,torchImage.repository=mine,crd.install=false,nodeSelector.disk=ssd"
-    rendered = tool("helm", "template", "charts/fedkeel", "--kube-version=1.31.0", "--set", values)
-    objects = {document["kind"]: document for document in yaml.safe_load_all(rendered)}
-    pod = objects["Deployment"]["spec"]["template"]["spec"]
-    images = ["--aggregator-image=localhost/fedkeel:7", f"--collaborator-image=mine:{version('fedkeel')}"]
-    assert (pod["containers"][0]["args"][:2], pod["nodeSelector"]) == (images, {"disk": "ssd"})
-    assert "CustomResourceDefinition" not in objects
-
-
-def render(values):
-    text = tool("helm", "template", "charts/fedkeel", "--kube-version=1.31.0", "--set", values)
-    return [document for document in yaml.safe_load_all(text) if document]
-
-
-def test_a_registry_and_a_digest_reach_both_images():
-    digest = f"sha256:{'0' * 64}"
-    objects = render(f"imageRegistry=r.example:5000,image.digest={digest},torchImage.repository=team/torch")
-    (container,) = next(o for o in objects if o["kind"] == "Deployment")["spec"]["template"]["spec"][
-        "containers"
-    ]
-    assert [container["image"], *(argument.partition("=")[2] for argument in container["args"][:2])] == [
-        *[f"r.example:5000/fedkeel@{digest}"] * 2,
-        f"r.example:5000/team/torch:{version('fedkeel')}",
-    ]
-
-
-@pytest.mark.parametrize(
-    "values", ["watchNamespace={a}", "logFormat=xml", "image.digest=abc", "lingerSeconds=-1"]
-)
-def test_a_mistaken_value_is_refused(values):
-    with pytest.raises(subprocess.CalledProcessError):
-        render(values)
-
-
-def test_the_first_releases_values_still_render_as_with_reuse_values(tmp_path):
-    chart = shutil.copytree(ROOT / "charts/fedkeel", tmp_path / "chart")
-    shutil.copy(ROOT / "tests/operator/first-values.yaml", chart / "values.yaml")
-    rendered = tool(
-        "helm", "template", chart, "--kube-version=1.31.0", "--set=monitoring.alerts.enabled=true"
-    )
-    assert all(text in rendered for text in ('"--resources={}"', "release-name-editor", "> 3600"))
-
-
-def test_the_alerts_pass_promtool(tmp_path):
-    objects = render(
-        "monitoring.alerts.enabled=true,monitoring.alerts.stalledSeconds=600,monitoring.dashboard.enabled=true"
-    )
-    kinds = {found["kind"]: found for found in objects}
-    (tmp_path / "rules.json").write_text(json.dumps(kinds["PrometheusRule"]["spec"]))
-    assert "SUCCESS" in tool(
-        "promtool", "test", "rules", shutil.copy(ROOT / "tests/operator/alerts.test.yaml", tmp_path)
-    )
-    assert kinds["ConfigMap"]["metadata"]["labels"]["grafana_dashboard"] == "1"
-    assert json.loads(kinds["ConfigMap"]["data"]["fedkeel.json"])["panels"]
 
 
 @pytest.mark.parametrize(
@@ -123,5 +57,19 @@ def test_the_manuals_argo_cd_health_check(status, health):
     assert lua.execute(*yaml.safe_load(block).values())["status"] == health
 
 
-def test_the_workflow_passes_actionlint():
-    assert tool("actionlint", ".github/workflows/test.yaml") == ""
+@pytest.mark.parametrize("name", ["test", "release"])
+def test_the_workflows_pass_actionlint(name):
+    assert tool("actionlint", f".github/workflows/{name}.yaml") == ""
+
+
+def test_the_lock_pins_all_that_the_images_install_but_torch():
+    def needed_by(name, extras):
+        for wanted in map(Requirement, requires(name) or ()):
+            if not wanted.marker or any(wanted.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+                yield wanted
+                yield from needed_by(wanted.name, wanted.extras)
+
+    pins = dict(line.split("==") for line in (ROOT / "images.lock").read_text().splitlines()[1:])
+    for wanted in needed_by("fedkeel", ("operator", "buckets", "torch", "examples")):
+        if not re.fullmatch("torch|triton|(nvidia|cuda)-.*", name := canonicalize_name(wanted.name)):
+            assert wanted.specifier.contains(pins.get(name, "0")) and name in pins, f"{wanted}: run make lock"

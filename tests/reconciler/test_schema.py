@@ -142,6 +142,11 @@ def test_state_storage_is_refused_where_adding_it_would_do_nothing(namespace):
     assert "the sites have claims already" in refusal.stderr
 
 
+def test_state_storage_cannot_be_resized(namespace):
+    namespace.apply(manifest("sized", learner={"stateStorage": {}}))
+    assert "cannot change during a run" in refusal_of(namespace, {"learner": {"stateStorage": {"size": "2Gi"}}}, "sized")
+
+
 def test_kubectl_explains_a_field(namespace):
     explain = ("explain", "federation.spec.learner.entrypoint")
     assert "module:callable" in wait_until(lambda: namespace.kubectl(*explain, check=False).stdout)
