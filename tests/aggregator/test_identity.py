@@ -151,22 +151,6 @@ async def test_a_refusal_that_arrives_during_a_write_keeps_its_reason(stage):
         await writing_too_late(stage.site("c")).send(FIRST_ORDER, MODEL)
 
 
-async def test_an_upload_cut_during_a_write_is_no_refusal_if_the_aggregator_has_no_beats(stage):
-    async def end(_, context):
-        await context.abort(grpc.StatusCode.UNAVAILABLE, "stopping")
-
-    older, port = bind_server("127.0.0.1:0", lambda: stage.authority.issue_server(["127.0.0.1"], NOW))
-    methods = {"Submit": grpc.stream_stream_rpc_method_handler(end)}
-    older.add_generic_rpc_handlers(
-        [grpc.method_handlers_generic_handler(messages.AGGREGATOR_SERVICE, methods)]
-    )
-    await older.start()
-    stage.stack.push_async_callback(older.stop, 0)
-    stage.address = f"127.0.0.1:{port}"
-    with pytest.raises(CallFailed, match="cut short"):
-        await writing_too_late(stage.site("a")).send(FIRST_ORDER, MODEL)
-
-
 async def test_another_protocol_version_is_refused_with_the_fix(stage, monkeypatch):
     await stage.start()
     request = pb.JoinRequest(protocol_version=messages.PROTOCOL_VERSION + 1)

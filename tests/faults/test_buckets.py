@@ -125,6 +125,6 @@ async def test_wrong_credentials_fail_the_run_with_the_cause(rig, url, monkeypat
 
 def test_the_initial_model_may_be_an_object(project, s3):
     s3.bucket().put("start here/é.safetensors", save({"w": np.full(3, 7, np.float32), "steps": np.array(0)}))
-    assert "has no object 'absent'" in project.write(initialModel={"url": "s3://runs/absent"}).run(1)
-    project.write(initialModel={"url": "s3://runs/start here/é.safetensors"}).run()
+    assert "has no object 'absent'" in project.write(initialModel={"url": "s3://runs/absent"}).play("Failed")
+    project.write(initialModel={"url": "s3://runs/start here/é.safetensors"}, sites="a").run()
     assert project.model()["w"].tolist() == [9, 9, 9]

@@ -74,11 +74,11 @@ async def test_a_site_that_crash_loops_is_named_and_a_deadline_lets_the_other_go
     ids=["truncated record", "altered state"],
 )
 def test_a_run_falls_back_from_a_damaged_commit_says_so_and_ends_the_same(project, pattern, damage):
-    project.write(**STATEFUL, rounds=3).run()
+    project.write(**STATEFUL, rounds=3).play()
     expected = project.model()
     newest = max((project.output / "store").glob(pattern))
     newest.write_bytes(damage(newest.read_bytes()))
     (project.output / "last.safetensors").unlink()
-    assert f"fell back to round {3 if 'commits' in pattern else 2}" in project.run()
+    assert f"fell back to round {3 if 'commits' in pattern else 2}" in project.play()
     assert_identical(project.model(), expected)
     assert [line["round"] for line in project.history()] == [0, 1, 2, 3]

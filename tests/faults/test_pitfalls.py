@@ -34,7 +34,7 @@ async def test_a_variance_stays_positive_under_a_server_optimizer_that_overshoot
 
 def test_views_tied_weights_and_odd_names_come_back_right_through_a_codec(project):
     float16 = {"codec": "Float16"}
-    project.write("learners:Awkward", compression={"upload": float16, "download": float16}).run()
+    project.write("learners:Awkward", compression={"upload": float16, "download": float16}).play()
     assert_identical(project.model(), {n: t + 2 for n, t in Awkward.initial_model(None).items()})
 
 
@@ -58,7 +58,7 @@ def test_clipping_an_update_that_equals_the_model_divides_by_no_zero(project):
     shutil.copy(ROOT / "examples/clipping/clipping.py", project.folder)
     project.write(
         config={"step": 0}, aggregation={"method": "Custom", "entrypoint": "clipping:clipped_mean"}
-    ).run()
+    ).play()
     assert (project.model()["w"].tolist(), [line.get("note") for line in project.history()]) == (
         [0] * 3,
         [None] * 3,

@@ -12,6 +12,7 @@ import yaml
 from safetensors.numpy import load_file
 
 from tests.builders import ROOT, manifest, wait_until
+from tests.local import in_process
 
 
 class Project:
@@ -44,6 +45,13 @@ class Project:
 
     def run(self, expect=0, *arguments):
         return self.finish(self.start(*arguments), expect)
+
+    def play(self, expect="Succeeded"):
+        """A quick stand-in for `run`. It returns what the launcher would say of the last status."""
+        status = in_process.play(self.folder, self.output)
+        said = "\n".join([*status.tracebacks.values(), *status.warnings, status.message])
+        assert status.phase == expect, said
+        return said
 
     def finish(self, process, expect=0):
         output, _ = process.communicate()

@@ -1,4 +1,4 @@
-"""Codecs through `fedkeel run`, first of all on cases computed by other libraries."""
+"""Codecs in whole runs, first of all on cases computed by other libraries."""
 
 import json
 from itertools import pairwise
@@ -31,7 +31,7 @@ def test_reference_case(project, case):
         upload = {"codec": "STC", "keep": 1 - parameters["sparsity"]}
     deltas = inputs.get("deltas") or [inputs["tensors"]]
     options = {"sites": "a", "rounds": len(deltas), "compression": {"upload": upload}}
-    project.write("learners:Scripted", {"deltas": deltas}, **options).run()
+    project.write("learners:Scripted", {"deltas": deltas}, **options).play()
     models = [np.load(project.folder / f"model-{round}.npz") for round in range(len(deltas) + 1)]
     found = [{name: new[name] - old[name] for name in new} for old, new in pairwise(models)]
     wanted = expected.get("sent") or [expected["tensors"]]
@@ -46,7 +46,7 @@ def test_reference_case(project, case):
 def test_without_error_feedback_what_is_left_out_is_lost_and_no_state_is_kept(project):
     compression = {"upload": {"codec": "STC", "keep": 0.5}, "errorFeedback": False}
     deltas = [{"w": [4, 1]}, {"w": [0, 0]}]
-    project.write("learners:Scripted", {"deltas": deltas}, sites="a", compression=compression).run()
+    project.write("learners:Scripted", {"deltas": deltas}, sites="a", compression=compression).play()
     assert project.model()["w"].tolist() == [4, 0]
     assert not (project.output / "sites/a/state").exists()
 
@@ -60,7 +60,7 @@ def test_residuals_in_both_directions_survive_killing_every_process(project, new
     project.let_go()
     project.run()
     calm = new_project().write(config={"size": 5000}, **BOTH_WAYS)
-    calm.run()
+    calm.play()
     assert_identical(project.model(), calm.model())
     whole = calm.history()[0]["bytesDown"]
     assert max(line[name] for line in calm.history()[1:] for name in ("bytesUp", "bytesDown")) < whole / 8

@@ -9,8 +9,8 @@ RULE = {"method": "Custom", "entrypoint": "rule:combine"}
 
 def test_a_rules_state_is_committed_with_its_round(project):
     aggregation = {"method": "Custom", "entrypoint": "learners:add_history"}
-    project.write(aggregation=aggregation, rounds=2).run()
-    project.write(aggregation=aggregation, rounds=3).run()
+    project.write(aggregation=aggregation, rounds=2).play()
+    project.write(aggregation=aggregation, rounds=3).play()
     assert project.model()["w"].tolist() == [3 + 1 + 3 + 6] * 3
 
 
@@ -36,18 +36,24 @@ def combine(model, updates, state, round):
             "pass\ndel combine",
             "rule.py has no function or class 'combine'; check spec.aggregation.entrypoint",
         ),
-        ("return 1 / 0", 'rule.py", line 2, in combine'),
         ("return {'w': model['w']}", "rule:combine: tensor 'steps' is missing"),
         ("state['me'] = state; return model", "RecursionError"),
         ("state['seen'] = {1}; return model", "['seen'] is a set"),
     ],
-    ids=["absent", "raises", "incomplete", "circular", "unsavable"],
+    ids=["absent", "incomplete", "circular", "unsavable"],
 )
 def test_a_faulty_rule_fails_the_run_with_the_cause(project, body, expected):
     (project.folder / "rule.py").write_text(f"def combine(model, updates, state, round):\n    {body}")
-    output = project.write(aggregation=RULE).run(1)
-    assert "Failed: The aggregation rule failed" in output
+    output = project.write(aggregation=RULE).play("Failed")
+    assert "The aggregation rule failed" in output
     assert expected in output
+
+
+def test_a_rule_that_raises_has_its_traceback_shown(project):
+    (project.folder / "rule.py").write_text("def combine(model, updates, state, round):\n    return 1 / 0")
+    output = project.write(aggregation=RULE, sites="a").run(1)
+    assert "Failed: The aggregation rule failed" in output
+    assert 'rule.py", line 2, in combine' in output
 
 
 def test_state_comes_back_in_its_stored_form_even_without_a_restart(project):
@@ -58,11 +64,11 @@ def combine(model, updates, state, round):
     state["a"] += 1
     return {**model, "w": state["b"]}
 """)
-    project.write(aggregation=RULE, rounds=3).run()
+    project.write(aggregation=RULE, rounds=3).play()
     assert project.model()["w"].tolist() == [1, 1, 1]
 
 
 def test_the_clipping_example_finds_the_honest_sites_centre(project):
     shutil.copytree(ROOT / "examples/clipping", project.folder, dirs_exist_ok=True)
-    project.run()
+    project.play()
     assert project.model()["centre"] == pytest.approx([5, 5], abs=0.5)

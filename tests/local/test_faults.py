@@ -69,7 +69,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_model(project, 
         assert "Traceback" not in output
     assert project.model()["steps"] == 2
     project.let_go()
-    project.run()
+    project.run(0, "--workers=1")
     assert_same_as_undisturbed(project, new_project())
 
 
@@ -94,6 +94,6 @@ def test_an_aggregator_that_dies_after_the_end_is_not_waited_for(project):
 
 
 def assert_same_as_undisturbed(project, other):
-    other.write(**NOISY).run()
+    other.write(**NOISY).play()
     assert_identical(project.model(), other.model())
     assert [line["round"] for line in project.history()] == list(range(6))

@@ -93,7 +93,7 @@ def test_the_old_run_outlasts_a_fresh_one_that_is_stopped_before_its_first_round
 
 
 def test_a_launcher_that_was_killed_while_it_moved_the_old_run_leaves_it_whole(project):
-    project.write(sites="a").run()
+    project.write(sites="a").play()
     (project.output / ".moving/store").mkdir(parents=True)
     (project.output / "store/commits").rename(project.output / ".moving/store/commits")
     assert "Nothing was trained" in project.run()

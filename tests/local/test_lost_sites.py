@@ -58,13 +58,13 @@ def test_a_killed_learner_or_site_takes_its_descendants_along(project, victim):
 
 
 def test_a_site_that_has_lost_its_state_is_named_everywhere_and_can_come_back(project):
-    def run(rounds, **of_b):
-        return project.write("learners:Noisy", sites=["a", {"name": "b", **of_b}], rounds=rounds).run()
+    def write(rounds, **of_b):
+        return project.write("learners:Noisy", sites=["a", {"name": "b", **of_b}], rounds=rounds)
 
-    run(1)
+    write(1).play()
     shutil.rmtree(project.output / "sites/b/state")
-    assert "raise the site's stateGeneration" in run(3)
-    shown = run(5, stateGeneration=2)
+    assert "raise the site's stateGeneration" in write(3).run()
+    shown = write(5, stateGeneration=2).run()
     assert "The state of b was reset: stateGeneration was raised to 2" in shown
     history = project.history()
     assert [line["round"] for line in history if "stateReset" in line] == [4]

@@ -5,14 +5,16 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.builders import ROOT
+from tests.local import in_process
 
 
 @pytest.mark.parametrize("stored", ["plain-headers", "checked-headers"])
 def test_a_stored_run_of_format_1_goes_on_with_all_its_state(project, stored):
     shutil.copytree(ROOT / "tests/storage/format-1-run", project.folder, dirs_exist_ok=True)
     (project.folder / stored).rename(project.output)
-    output = project.run()
-    assert ("Resuming from model 2" in output, "damaged" in output) == (True, False)
+    status = in_process.play(project.folder, project.output)
+    assert status.resumed_round == 2
+    assert "damaged" not in str(status.warnings)
     for name, expected in load_file(project.folder / "expected.safetensors").items():
         np.testing.assert_allclose(project.model()[name], expected, rtol=1e-6)
     history = project.history()

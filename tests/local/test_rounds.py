@@ -1,4 +1,4 @@
-"""Participation, evaluation and the initial model, through `fedkeel run`."""
+"""Participation, evaluation and the initial model, in whole runs."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ def test_a_straggler_is_aborted_and_its_state_does_not_advance(project, particip
 def test_sampled_sites_beside_a_holdout_stop_when_patience_runs_out(project):
     sites = [{"name": "s", "replicas": 2, "tasks": ["Train"]}, {"name": "holdout", "tasks": ["Evaluate"]}]
     options = {"participation": {"sampleFraction": 0.5}, "evaluation": {"patience": 2, "everyRounds": 2}}
-    output = project.write(config={"peak": 4}, sites=sites, rounds=50, **options).run()
+    output = project.write(config={"peak": 4}, sites=sites, rounds=50, **options).play()
     history = project.history()
     assert [line["evaluate"].get("loss") for line in history] == [4, None, 2, None, 0, None, 2, None, 4]
     assert [sum("train" in tasks for tasks in line["sites"].values()) for line in history] == [0] + [1] * 8
@@ -47,7 +47,7 @@ def test_a_run_starts_from_a_file_beside_the_manifest_and_reads_it_only_once(pro
     start = project.folder / "start.safetensors"
     save_file({"w": np.float32([1, 2, 3]), "steps": np.array(10)}, start)
     options = {"sites": "a", "initialModel": {"url": start.name}}
-    project.write(entrypoint, rounds=1, **options).run()
+    project.write(entrypoint, rounds=1, **options).play()
     start.unlink()
-    project.write(entrypoint, rounds=2, **options).run()
+    project.write(entrypoint, rounds=2, **options).play()
     assert_identical(project.model(), {"w": np.float32([3, 4, 5]), "steps": np.array(12)})

@@ -39,7 +39,7 @@ def test_a_site_is_told_its_place_its_config_and_the_rate(project):
     sites = [{"name": "s", "replicas": 2, "config": {"own": 2}}]
     project.write(
         "learners:Echo", {"shared": 1, "own": 1}, {"learningRate": 0.5}, sites=sites, seed=7, rounds=1
-    ).run()
+    ).play()
     results = project.history()[1]["sites"]["s-1"]
     assert results["train"]["metrics"] == {
         "index": 1,
@@ -53,7 +53,7 @@ def test_a_site_is_told_its_place_its_config_and_the_rate(project):
 
 
 def test_raising_rounds_continues_and_a_frozen_change_is_refused(project):
-    project.write(rounds=1).run()
+    project.write(rounds=1).play()
     assert "spec.seed was 0 and is now 5" in project.write(rounds=2, seed=5).run(2)
     assert "Resuming from model 1 in out" in project.write(rounds=3, sites="abc").run()
     assert [line["round"] for line in project.history()] == [0, 1, 2, 3]

@@ -31,7 +31,7 @@ def test_local_tensors_never_leave_and_each_site_saves_its_own_whole_model(proje
     for rounds in (1, 3):
         project.write(
             config={"size": 10_000}, learner={"localTensors": ["[vw]"]}, sites=UNEVEN, rounds=rounds
-        ).run()
+        ).play()
     assert list(project.model()) == ["steps"]
     assert max(line["bytesUp"] for line in project.history()) < 2000
     assert [line["sites"]["b"]["evaluate"]["metrics"]["loss"] for line in project.history()] == [9, 6, 3, 0]
@@ -51,23 +51,25 @@ def test_local_tensors_never_leave_and_each_site_saves_its_own_whole_model(proje
     ids=str,
 )
 def test_a_setting_that_the_learner_cannot_honour_fails_the_run(project, learner, message):
-    assert message in project.write(learner=learner, sites="a").run(1)
+    assert message in project.write(learner=learner, sites="a").play("Failed")
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("ContinueLocal", [2, 6]), ("ContinueGlobal", [4, 4])])
-def test_optimizer_state_goes_on_across_a_restart_and_stays_out_of_the_results(project, mode, expected):
+def test_optimizer_state_goes_on_across_a_restart_and_stays_out_of_the_results(project, caplog, mode, expected):
+    caplog.set_level("INFO")
     sites = [{"name": "a", "config": {"step": 1}}, {"name": "b", "config": {"step": 3}}]
     options = {"learner": {"optimizerState": mode}, "sites": sites, "aggregation": {"buffers": "Frozen"}}
     for rounds in (1, 3):
         project.write(
             "learners:Summing", rounds=rounds, compression={"download": {"codec": "STC"}}, **options
-        ).run()
+        ).play()
     seen = [
         [line["sites"][site]["train"]["metrics"]["sum"] for site in "ab"] for line in project.history()[1:]
     ]
     assert [seen[0], seen[2]] == [[0, 0], expected]
     assert sorted(project.model()) == ["steps", "w"]
-    assert "fetched whole" not in (project.output / "logs/site-a.log").read_text()
+    assert "a: Joined" in caplog.text
+    assert "fetched whole" not in caplog.text
 
 
 def test_every_sites_best_model_and_the_global_ones_are_scored_everywhere(project):
@@ -123,7 +125,7 @@ def test_a_terminated_run_goes_on_from_the_next_batch_to_the_same_tensors(torch_
 
 def test_the_optimizer_state_of_local_tensors_stays_on_the_site_too(torch_project):
     project = torch_project(learner={"localTensors": ["1.*"], "optimizerState": "ContinueGlobal"}, sites="a")
-    project.run()
+    project.play()
     stored = b"".join(file.read_bytes() for file in project.output.glob("store/*/*"))
     assert (b"0.weight/exp_avg" in stored, b"1.weight" in stored) == (True, False)
     assert SiteState(project.output / "sites/a/state").load("optimizer", 2)["1.weight/step"] == 16
@@ -135,6 +137,6 @@ def test_an_alias_of_a_local_tensor_reaches_no_stored_file_although_the_initial_
     project.write(
         "learners:Tied", learner={"localTensors": ["w"]}, sites=UNEVEN, initialModel={"url": "start"}
     )
-    assert "'twin' is 'w'" in project.run()
+    assert "'twin' is 'w'" in project.play()
     assert_identical(project.model(), {"steps": np.array(7)})
     assert load_file(project.output / "sites/b/state/last.safetensors")["twin"][0] == 6

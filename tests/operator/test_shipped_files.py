@@ -49,7 +49,7 @@ def test_every_field_has_a_description():
     ids=str,
 )
 def test_the_manuals_argo_cd_health_check(status, health):
-    block = re.search(r"```yaml\n(resource\.custom.*?)```", (ROOT / "docs/operations.md").read_text(), re.S)[
+    block = re.search(r"```yaml\n(resource\.custom.*?)```", (ROOT / "docs/gitops.md").read_text(), re.S)[
         1
     ]
     lua, found = lupa.LuaRuntime(), {"status": {"observedGeneration": 2, **status}} if status else {}

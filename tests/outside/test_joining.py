@@ -30,7 +30,7 @@ def test_a_run_outlasts_renewals_and_restarts_of_both_sides_and_ends_as_if_all_w
     launcher, invite = host(project, seconds=8, config={"holdAt": 3}, **options)
     hospital, token = new_hospital(entrypoint="learners:Stateful"), invite.read_text()
     site = hospital.start(invite)
-    inside.run()
+    inside.play()
     project.wait_until_held("a", "zurich")
     wait_until(lambda: hospital.log().count("Got a certificate for 8 s") > 4)
     assert "Waiting for the aggregator: " not in hospital.log()

@@ -109,7 +109,7 @@ def test_runs_can_be_hidden_and_opened(show, runs):
         wait_until(lambda: charts(body)["evaluate: loss"]["drawn"] == drawn)  # noqa: B023
     second = body.find_elements(By.CSS_SELECTOR, "details.run")[1]
     second.find_element(By.TAG_NAME, "summary").click()
-    wait_until(lambda: all(chart["drawn"] for chart in charts(second).values()))
+    wait_until(lambda: {bool(chart["drawn"]) for chart in charts(second).values()} == {True})
 
 
 def test_the_users_text_stays_text(show, runs, browser):

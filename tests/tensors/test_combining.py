@@ -64,11 +64,11 @@ def test_folding_out_of_name_order_is_refused():
         db.fold(KEY, "a", 1, WeightedMean)
 
 
-def test_clean_up_keeps_the_newest_round_and_metrics():
-    db, keys = TensorDB(), [model_key("t", 1), model_key("t", 2), model_key("loss", 1)._replace(report=True)]
+def test_clean_up_keeps_the_newest_round():
+    db, keys = TensorDB(), [model_key("t", 1), model_key("t", 2)]
     db.cache({key: stored(np.zeros(1)) for key in keys})
     db.clean_up()
-    assert [db.get(key) is not None for key in keys] == [False, True, True]
+    assert [db.get(key) is not None for key in keys] == [False, True]
 
 
 def test_staging_spills_to_a_file_past_its_budget_and_reuses_memory(tmp_path):

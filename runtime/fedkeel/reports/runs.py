@@ -16,7 +16,7 @@ from fedkeel.status.absences import Absences
 from fedkeel.status.history import Best, HistoryLine, SiteResult
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import StorageError
-from fedkeel.storage.results import CROSS_SITE, FAILURE, HISTORY, SPEC, STORE, newest_spec
+from fedkeel.storage.results import CROSS_SITE, FAILURE, HISTORY, SPEC
 from fedkeel.text import decoded, printable
 
 Matrix = dict[str, dict[str, SiteResult]]
@@ -96,7 +96,8 @@ def _runs_in(folder: Path, warn: Callable[[str], None]) -> list[Path]:
 
 
 def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
-    history, stored, rule = list(read_history(folder / HISTORY)), _stored_spec(folder), None
+    history, rule = list(read_history(folder / HISTORY)), None
+    stored = _parsed(folder / SPEC, TypeAdapter(dict[str, Any]))
     if stored is None and history:
         warn(f"{folder} has no {SPEC}, so its settings are not compared")
     # A newer release's spec is compared as it is.
@@ -127,16 +128,6 @@ def read_history(path: Path) -> Iterator[HistoryLine]:
     # A run that is under way may be writing its last line.
     with contextlib.suppress(ValidationError):
         yield HistoryLine.model_validate_json(last)
-
-
-def _stored_spec(folder: Path) -> dict[str, Any] | None:
-    if spec := _parsed(folder / SPEC, TypeAdapter(dict[str, Any])):
-        return dict(spec)
-    # Earlier releases wrote no such file.
-    try:
-        return newest_spec(Folder(folder / STORE))
-    except (OSError, ValueError, StorageError):
-        return None
 
 
 def _parsed(path: Path, kind: TypeAdapter[Any]) -> Any:

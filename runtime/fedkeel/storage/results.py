@@ -27,12 +27,6 @@ STORE = "store"
 """The folder beside them that holds a local run's commits."""
 
 
-def newest_spec(store: Store) -> dict[str, Any] | None:
-    """Without reading a model."""
-    names = [name for name in store.names("commits") if name.endswith(".json")]
-    return _spec(store, CommitRecord.model_validate(unseal(store.read(names[-1])))) if names else None
-
-
 def note_failure(folder: Path, message: str | None) -> None:
     """No commit records a failure, so whoever follows the run does. None says that it has not failed."""
     if message is None:

@@ -24,7 +24,7 @@ def read_state(path: Path) -> dict[str, Any]:
     arrays, metadata = read_tensors(path)
     header_crc32 = _header_crc32(arrays)
     match label := json.loads(metadata.get("state", "null")):
-        # Earlier releases wrote no checksum of the header.
+        # In format 1 the checksum of the header is optional.
         case {"crc32": crc32, "tree": tree} if (
             crc32 == _crc32(tree, arrays) and label.get("headerCrc32", header_crc32) == header_crc32
         ):

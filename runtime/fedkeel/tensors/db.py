@@ -101,12 +101,12 @@ class TensorDB:
             return result
 
     def clean_up(self, keep_rounds: int = 1) -> None:
-        """Keep the newest `keep_rounds` rounds, and metrics. A negative number keeps everything."""
+        """Keep the newest `keep_rounds` rounds. A negative number keeps everything."""
         if keep_rounds < 0:
             return
         with self._combining, self._lock:
             oldest = max((key.round for key in self._tensors), default=0) - keep_rounds + 1
-            self._tensors = {k: v for k, v in self._tensors.items() if k.round >= oldest or k.report}
+            self._tensors = {k: v for k, v in self._tensors.items() if k.round >= oldest}
             self._partials = {k: v for k, v in self._partials.items() if k.round >= oldest}
 
     def _add(self, key: TensorKey, site: str, weight: float, rule: Rule) -> _Partial:

@@ -19,15 +19,13 @@ class TensorKey(NamedTuple):
     origin: str
     """The node that owns the tensor."""
     round: int
-    report: bool
-    """Marks a metric, which clean-up keeps."""
     tags: frozenset[str]
 
     def with_tag(self, tag: str) -> "TensorKey":
-        return TensorKey(self.name, self.origin, self.round, self.report, self.tags | {tag})
+        return TensorKey(self.name, self.origin, self.round, self.tags | {tag})
 
     def without_tag(self, tag: str) -> "TensorKey":
-        return TensorKey(self.name, self.origin, self.round, self.report, self.tags - {tag})
+        return TensorKey(self.name, self.origin, self.round, self.tags - {tag})
 
     def from_site(self, site: str) -> "TensorKey":
         """One site's contribution to this key. The prefix keeps a site named `model` harmless."""
@@ -35,8 +33,8 @@ class TensorKey(NamedTuple):
 
 
 def model_key(name: str, round: int) -> TensorKey:
-    return TensorKey(name, AGGREGATOR, round, False, frozenset({MODEL}))
+    return TensorKey(name, AGGREGATOR, round, frozenset({MODEL}))
 
 
 def trained_key(name: str, round: int, origin: str = AGGREGATOR) -> TensorKey:
-    return TensorKey(name, origin, round, False, frozenset({TRAINED}))
+    return TensorKey(name, origin, round, frozenset({TRAINED}))

@@ -106,7 +106,7 @@ def parse(content: bytes | memoryview) -> Chunk:
 @lru_cache(4)
 def usual_headers(layout: Layout, tags: frozenset[str]) -> list[pb.TensorHeader]:
     """A whole lossless model's headers, which are the same in every round."""
-    return [_write_header(whole_envelope(TensorKey(i.name, "", 0, False, tags), i)) for i in layout]
+    return [_write_header(whole_envelope(TensorKey(i.name, "", 0, tags), i)) for i in layout]
 
 
 @lru_cache(4)
