@@ -1,7 +1,6 @@
-"""One run, trained in three parts by two Federations, gives the model that local processes give."""
+"""One run, trained in three parts by two Federations, gives the model that a local run gives."""
 
 import base64
-import subprocess
 
 import numpy as np
 from safetensors.numpy import save
@@ -59,6 +58,6 @@ def test_a_run_is_continued_by_more_rounds_and_by_another_federation_and_outlive
     model, history = namespace.fetch(tmp_path / "pods", "next")
     local = Project(tmp_path / "local").write(rounds=6, **OPTIONS)
     (local.folder / "start.safetensors").write_bytes(START)
-    subprocess.run(local.command, cwd=local.folder, check=True)
+    local.play()
     assert_identical(model, local.model())
     assert [line["sites"] for line in history] == [line["sites"] for line in local.history()]

@@ -75,7 +75,7 @@ def test_a_site_behind_a_proxy_passes_renewals_and_ends_in_the_tensors_of_a_loca
     aggregator = {"service": {"type": "NodePort"}, "certificateSeconds": 6}
     namespace.federate(config={"seconds": 1.5}, sites=["a", "b", ZURICH], aggregator=aggregator, **options)
     local = Project(tmp_path / "local").write(sites=["a", "b", "zurich"], **options)
-    subprocess.run(local.command, cwd=local.folder, check=True)
+    local.play()
     wait_until(lambda: exists(namespace, "service", "test-external"))
     assert (
         "set spec.aggregator.externalAddress"

@@ -166,3 +166,13 @@ def test_a_parameter_that_is_frozen_at_one_site_only_is_named():
     ours = learner(linear(), share="trainable")
     with pytest.raises(ValueError, match="'bias' is trainable at some sites only"):
         train(ours, {"weight": ours.initial_model()["weight"]})
+
+
+def test_a_gpu_that_torch_cannot_use_is_told_unless_the_cpu_is_asked_for(monkeypatch, tmp_path):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr("fedkeel.learning.torch._DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="an NVIDIA GPU that torch cannot use") as told:
+        for device in (None, "cpu"):
+            learner(linear(), device=device)
+    assert len(told) == 1

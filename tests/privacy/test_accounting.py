@@ -31,34 +31,34 @@ def test_epsilon_is_the_reference_librarys(case):
 @pytest.mark.parametrize("mode", ["Central", "Local"])
 def test_a_run_stops_within_its_budget_and_raising_rounds_buys_nothing(project, mode):
     privacy = SETTINGS | {"mode": mode, "maxEpsilon": (spent((1, 3)) + spent((1, 4))) / 2}
-    project.write(privacy=privacy, rounds=2).run()
+    project.write(privacy=privacy, rounds=2).play()
     project.write(privacy=privacy, rounds=9)
     forecast = subprocess.check_output(
         [sys.executable, "-m", "fedkeel", "validate", project.folder / "federation.yaml"]
     )
     assert f"run 3 of them, and spend epsilon {spent((1, 3)):.4g}" in forecast.decode()
     assert "Stopped after 3 rounds (epsilon is" in project.run()
-    assert "Stopped after 3 rounds" in project.write(privacy=privacy, rounds=99).run()
+    assert "Stopped after 3 rounds" in project.write(privacy=privacy, rounds=99).play()
     assert [line["epsilon"] for line in project.history()] == [spent((1, count)) for count in range(4)]
     assert project.history()[-1]["evaluate"]
 
 
 def test_a_budget_too_small_for_one_round_fails_the_run(project):
-    assert "Even one round would pass" in project.write(privacy=SETTINGS | {"maxEpsilon": 0.1}).run(1)
+    assert "Even one round would pass" in project.write(privacy=SETTINGS | {"maxEpsilon": 0.1}).play("Failed")
 
 
 def test_each_round_is_charged_at_its_own_rate_and_a_damaged_one_stays_charged(project):
-    project.write(privacy=SETTINGS, participation={"sampleFraction": 0.5}, rounds=2).run()
-    project.write(privacy=SETTINGS, participation={"sampleFraction": 0.25}, rounds=3).run()
+    project.write(privacy=SETTINGS, participation={"sampleFraction": 0.5}, rounds=2).play()
+    project.write(privacy=SETTINGS, participation={"sampleFraction": 0.25}, rounds=3).play()
     assert project.history()[-1]["epsilon"] == spent((0.5, 2), (0.25, 1))
     max((project.output / "store/models").iterdir()).write_bytes(b"damaged")
-    project.run()
+    project.play()
     assert project.history()[-1]["round"] == 3
     assert project.history()[-1]["epsilon"] == pytest.approx(spent((0.5, 2), (1, 1), (0.25, 1)))
 
 
 def test_under_local_the_round_that_patience_drops_is_charged(project):
-    project.write(privacy=SETTINGS | {"mode": "Local"}, evaluation={"patience": 1}, rounds=50).run()
+    project.write(privacy=SETTINGS | {"mode": "Local"}, evaluation={"patience": 1}, rounds=50).play()
     last = project.history()[-1]
     assert last["epsilon"] == spent((1, last["round"] + 1))
 

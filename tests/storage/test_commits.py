@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+from fedkeel.cli import main
 from fedkeel.rounds.progress import Candidate, Progress
 from fedkeel.status.history import Best, HistoryLine
 from fedkeel.storage.commits import CommitLog, Superseded
@@ -174,3 +176,16 @@ def test_a_model_that_may_yet_become_the_best_is_kept(tmp_path, is_damaged):
     assert log.open().record.progress.held == (None if is_damaged else held)
     if not is_damaged:
         assert commit(log, 5, best=1).best_model == records[1].model
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_a_new_store(tmp_path):
+    (tmp_path / "commits").symlink_to("commits")
+    with pytest.raises(OSError, match="symbolic links"):
+        Folder(tmp_path).names("commits")
+
+
+def test_erasing_a_store_spares_what_is_not_of_the_run(tmp_path):
+    commit(CommitLog(Folder(tmp_path)), 0)
+    (own := tmp_path / "models/notes.txt").touch()
+    assert CliRunner().invoke(main, ["erase", str(tmp_path)]).exit_code == 0
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [own]

@@ -33,6 +33,7 @@ __all__ = ["TorchLearner"]
 _Scores = torch.Tensor | Mapping[str, Any]
 _SCALER = "gradient scaler"
 """A key of the site's state."""
+_DEVICE_FILES = Path("/dev")
 
 
 class TorchLearner(Learner):
@@ -258,7 +259,7 @@ class TorchLearner(Learner):
 def _placed(module: torch.nn.Module, device: torch.device | str | None) -> torch.nn.Module:
     is_on_cpu = all(tensor.device.type == "cpu" for tensor in module.parameters())
     device = device or ("cuda" if is_on_cpu and torch.cuda.is_available() else None)
-    if is_on_cpu and not device and any(Path("/dev").glob("nvidia[0-9]*")):
+    if is_on_cpu and not device and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
         notices.give(
             "The site has an NVIDIA GPU that torch cannot use, so it trains on the CPU. Install a CUDA build "
             'of torch and put the driver on LD_LIBRARY_PATH, or pass device="cpu"'
