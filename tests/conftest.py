@@ -11,7 +11,12 @@ pytest_plugins = ["tests.slow"]
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite(
-    "tests.builders", "tests.cluster.kube", "tests.cluster.undisturbed", "tests.faults.rig", "tests.faults.kills", "tests.reconciler.world"
+    "tests.builders",
+    "tests.cluster.kube",
+    "tests.cluster.undisturbed",
+    "tests.faults.rig",
+    "tests.faults.kills",
+    "tests.reconciler.world",
 )
 # With no endpoint and no key, an S3 client would ask the machine's metadata service, and then Amazon.
 os.environ |= {

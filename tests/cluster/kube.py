@@ -57,7 +57,9 @@ class Namespace:
 
     def federate(self, *arguments, files=None, **options):
         """Apply a Federation of tests/learners.py, and the ConfigMap that has them."""
-        self.apply({"apiVersion": "v1", "kind": "List", "items": [code(files), in_pods(*arguments, **options)]})
+        self.apply(
+            {"apiVersion": "v1", "kind": "List", "items": [code(files), in_pods(*arguments, **options)]}
+        )
 
     def patch(self, name, changes, **options):
         return self.kubectl("patch", name, "--type=merge", f"--patch={json.dumps(changes)}", **options)
@@ -78,7 +80,9 @@ class Namespace:
         return self.get("federation", name).get("status", {})
 
     def degradation(self, name="test"):
-        return next((c["message"] for c in self.status(name).get("conditions", ()) if c["type"] == "Degraded"), "")
+        return next(
+            (c["message"] for c in self.status(name).get("conditions", ()) if c["type"] == "Degraded"), ""
+        )
 
     def wait_for_round(self, round, name="test"):
         """Return the last that is committed, which may be a later one."""

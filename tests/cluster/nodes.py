@@ -13,7 +13,9 @@ PREFERS_THE_WORKER = {
         "tolerations": [{"key": "fedkeel.io/test", "operator": "Exists"}],
         "affinity": {
             "nodeAffinity": {
-                "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "preference": _PREFERENCE}]
+                "preferredDuringSchedulingIgnoredDuringExecution": [
+                    {"weight": 100, "preference": _PREFERENCE}
+                ]
             }
         },
     }

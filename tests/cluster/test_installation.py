@@ -7,7 +7,16 @@ import shlex
 import pytest
 
 from tests.builders import STATEFUL, wait_until
-from tests.cluster.kube import HELD, RELEASE, SYSTEM, TIMEOUT, call, helm_install, restricted_namespace, small_image
+from tests.cluster.kube import (
+    HELD,
+    RELEASE,
+    SYSTEM,
+    TIMEOUT,
+    call,
+    helm_install,
+    restricted_namespace,
+    small_image,
+)
 from tests.cluster.nodes import on_first_node
 from tests.cluster.undisturbed import assert_as_if_undisturbed
 
@@ -85,7 +94,8 @@ def test_an_upgrade_from_the_first_release_restarts_no_training_pod_and_reaches_
 
 
 @pytest.mark.slow(
-    *(f"operator/fedkeel_operator/controller/{name}.py" for name in ("__main__", "api", "health", "workers")), "charts/fedkeel/templates/deployment.yaml"
+    *(f"operator/fedkeel_operator/controller/{name}.py" for name in ("__main__", "api", "health", "workers")),
+    "charts/fedkeel/templates/deployment.yaml",
 )
 def test_an_idle_operator_writes_nothing_and_one_cut_off_for_a_minute_recovers(system, namespace):
     namespace.federate(config=HELD, sites="a")

@@ -48,7 +48,10 @@ def test_a_run_is_continued_by_more_rounds_and_by_another_federation_and_outlive
     namespace.kubectl("delete", "federation", LONGEST, "--cascade=foreground", TIMEOUT)
     federate("next", 6, storage=storage, aggregator={"podTemplate": OWN_TEMPLATE})
     namespace.wait_for("Complete", "next")
-    assert "runAsUser" not in namespace.get("job", "next-aggregator")["spec"]["template"]["spec"]["securityContext"]
+    assert (
+        "runAsUser"
+        not in namespace.get("job", "next-aggregator")["spec"]["template"]["spec"]["securityContext"]
+    )
     namespace.kubectl("delete", "federation/next", "--cascade=foreground", TIMEOUT)
     wait_until(lambda: not namespace.get("jobs,pods,services,secrets,networkpolicies"))
     assert len(namespace.get("pvc")) == 3

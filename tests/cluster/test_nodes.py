@@ -49,7 +49,9 @@ def test_runs_go_on_to_the_same_tensors_unless_a_claim_holds_them_to_the_dead_no
         namespace.let_go("fedkeel.io/site=a")
         for name in ("site", "aggregator"):
             namespace.wait_for("Complete", name)
-            print(f"The run that lost its {name} had ended {time.monotonic() - killed_at:.0f} s after the kill")
+            print(
+                f"The run that lost its {name} had ended {time.monotonic() - killed_at:.0f} s after the kill"
+            )
         held = f"Site b is held to the lost node {worker()} by the claim claim-b-"
         wait_until(lambda: held in namespace.degradation("claim"))
         assert doomed | survivors <= namespace.uids("pods")

@@ -86,7 +86,9 @@ def suspend_and_resume(namespace):
 
 def have_a_certificate_replaced_under_the_running_pod(namespace):
     (own,), (pod,) = namespace.get("secrets", OF_A), namespace.get("pods", OF_A)
-    (authority,) = (secrets.read_authority(s) for s in namespace.get("secrets") if "-ca-" in s["metadata"]["name"])
+    (authority,) = (
+        secrets.read_authority(s) for s in namespace.get("secrets") if "-ca-" in s["metadata"]["name"]
+    )
     aged = authority.issue_client("a", datetime.now(UTC) - timedelta(days=2))
     own["stringData"] = {name: content.decode() for name, content in aged.files().items()}
     namespace.kubectl("replace", "--filename=-", given=json.dumps(own))
@@ -97,7 +99,9 @@ def have_a_certificate_replaced_under_the_running_pod(namespace):
 
 
 def swap_site_b_for_one_with_newer_code(namespace):
-    namespace.patch("configmap/code", {"data": {"learners.py": code()["data"]["learners.py"] + "NEWER = 1\n"}})
+    namespace.patch(
+        "configmap/code", {"data": {"learners.py": code()["data"]["learners.py"] + "NEWER = 1\n"}}
+    )
     namespace.patch("federation/test", {"spec": {"collaborators": [{"name": "a"}, {"name": "c"}]}})
     wait_until(lambda: "mix versions of the learner's code" in dict(namespace.events()).get("RunWarning", ""))
     namespace.wait_for_round(namespace.status()["round"] + 1)

@@ -1,6 +1,7 @@
 """What keeps a site from working shows in the Federation's conditions and Events, under the site's name."""
 
 import time
+from functools import partial
 
 import pytest
 
@@ -33,9 +34,14 @@ def other(name, script):
 def assert_reported(namespace, *expected):
     """Each is an Event's reason, and the texts of one line of Degraded."""
     started_at = time.monotonic()
+
+    def is_reported(reason, texts):
+        lines = namespace.degradation().splitlines()
+        is_a_line = any(all(text in line for text in texts) for line in lines)
+        return is_a_line and any(r == reason and texts[0] in message for r, message in namespace.events())
+
     for reason, *texts in expected:
-        wait_until(lambda: any(all(text in line for text in texts) for line in namespace.degradation().splitlines()))  # noqa: B023
-        wait_until(lambda: any(r == reason and texts[0] in message for r, message in namespace.events()))  # noqa: B023
+        wait_until(partial(is_reported, reason, texts))
         print(f"{reason} showed within {time.monotonic() - started_at:.0f} s")
 
 

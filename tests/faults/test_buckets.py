@@ -1,7 +1,6 @@
 """Runs whose store is on S3."""
 
 import asyncio
-import http.server
 import io
 import os
 import signal
@@ -15,8 +14,7 @@ import pytest
 from safetensors.numpy import save
 
 from fedkeel.process import Exit
-from fedkeel.storage.bucket import Bucket, Unreachable
-from fedkeel.storage.records import StorageError
+from fedkeel.storage.bucket import Bucket
 from tests.faults.proxy import Proxy
 from tests.faults.rig import free_port, until
 from tests.s3 import running_s3

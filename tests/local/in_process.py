@@ -80,7 +80,9 @@ async def _play(federation, code, output):
         )
 
     output.mkdir(exist_ok=True)
-    settings = Settings(store=output / "store", scratch=output, export=output, listen="127.0.0.1:0", code=code)
+    settings = Settings(
+        store=output / "store", scratch=output, export=output, listen="127.0.0.1:0", code=code
+    )
     own_keys = authority.issue_server(["127.0.0.1"], now)
     async with serve(federation, lambda: own_keys, settings) as server:
         address, sites = f"127.0.0.1:{server.port}", list(members(federation.spec))

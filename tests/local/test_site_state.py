@@ -55,7 +55,9 @@ def test_a_setting_that_the_learner_cannot_honour_fails_the_run(project, learner
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("ContinueLocal", [2, 6]), ("ContinueGlobal", [4, 4])])
-def test_optimizer_state_goes_on_across_a_restart_and_stays_out_of_the_results(project, caplog, mode, expected):
+def test_optimizer_state_goes_on_across_a_restart_and_stays_out_of_the_results(
+    project, caplog, mode, expected
+):
     caplog.set_level("INFO")
     sites = [{"name": "a", "config": {"step": 1}}, {"name": "b", "config": {"step": 3}}]
     options = {"learner": {"optimizerState": mode}, "sites": sites, "aggregation": {"buffers": "Frozen"}}

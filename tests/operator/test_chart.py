@@ -46,7 +46,14 @@ def test_a_registry_and_a_digest_reach_both_images():
 
 
 @pytest.mark.parametrize(
-    "values", ["watchNamespace={a}", "logFormat=xml", "image.digest=abc", "lingerSeconds=-1", "networkPolicy.enabled=false,networkPolicy.limitSiteEgress=true"]
+    "values",
+    [
+        "watchNamespace={a}",
+        "logFormat=xml",
+        "image.digest=abc",
+        "lingerSeconds=-1",
+        "networkPolicy.enabled=false,networkPolicy.limitSiteEgress=true",
+    ],
 )
 def test_a_mistaken_value_is_refused(values):
     with pytest.raises(subprocess.CalledProcessError):
@@ -93,8 +100,13 @@ def test_the_usual_values_reach_the_operators_pod():
     assert (spec["serviceAccountName"], spec["imagePullSecrets"]) == ("own", [{"name": "pull"}])
     assert spec["securityContext"].items() >= {"runAsUser": 7, "runAsNonRoot": True}.items()
     assert container["securityContext"].items() >= {"runAsGroup": 8, "readOnlyRootFilesystem": True}.items()
-    assert (container["image"], container["imagePullPolicy"]) == (f"r.example/fedkeel:{version('fedkeel')}", "Always")
-    assert [found[-1]["name"] for found in (container["env"], container["volumeMounts"], spec["volumes"])] == ["MINE", "ca", "ca"]
+    assert (container["image"], container["imagePullPolicy"]) == (
+        f"r.example/fedkeel:{version('fedkeel')}",
+        "Always",
+    )
+    assert [
+        found[-1]["name"] for found in (container["env"], container["volumeMounts"], spec["volumes"])
+    ] == ["MINE", "ca", "ca"]
 
 
 @pytest.mark.parametrize(

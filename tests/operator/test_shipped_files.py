@@ -1,8 +1,5 @@
-import json
 import re
-import shutil
-import subprocess
-from importlib.metadata import requires, version
+from importlib.metadata import requires
 
 import lupa
 import pytest
@@ -49,9 +46,7 @@ def test_every_field_has_a_description():
     ids=str,
 )
 def test_the_manuals_argo_cd_health_check(status, health):
-    block = re.search(r"```yaml\n(resource\.custom.*?)```", (ROOT / "docs/gitops.md").read_text(), re.S)[
-        1
-    ]
+    block = re.search(r"```yaml\n(resource\.custom.*?)```", (ROOT / "docs/gitops.md").read_text(), re.S)[1]
     lua, found = lupa.LuaRuntime(), {"status": {"observedGeneration": 2, **status}} if status else {}
     lua.globals().obj = lua.table_from({"metadata": {"generation": 2}, **found}, recursive=True)
     assert lua.execute(*yaml.safe_load(block).values())["status"] == health

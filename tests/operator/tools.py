@@ -10,5 +10,3 @@ def tool(name, *arguments):
     if not shutil.which(name):
         pytest.skip(f"needs {name}: run make cluster-tools")
     return subprocess.run([name, *arguments], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-

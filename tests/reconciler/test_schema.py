@@ -144,7 +144,9 @@ def test_state_storage_is_refused_where_adding_it_would_do_nothing(namespace):
 
 def test_state_storage_cannot_be_resized(namespace):
     namespace.apply(manifest("sized", learner={"stateStorage": {}}))
-    assert "cannot change during a run" in refusal_of(namespace, {"learner": {"stateStorage": {"size": "2Gi"}}}, "sized")
+    assert "cannot change during a run" in refusal_of(
+        namespace, {"learner": {"stateStorage": {"size": "2Gi"}}}, "sized"
+    )
 
 
 def test_kubectl_explains_a_field(namespace):

@@ -68,7 +68,10 @@ def test_a_store_that_cannot_create_if_absent_is_refused(store, tmp_path, status
 
 @pytest.mark.parametrize("code", ["InternalError", "SlowDown"])
 def test_an_error_inside_a_200_is_a_passing_fault(store, vetted, code):
-    store.answer = lambda method, path: (200, PARTS if "uploads" in path else error(code) * (method == "POST"))
+    store.answer = lambda method, path: (
+        200,
+        PARTS if "uploads" in path else error(code) * (method == "POST"),
+    )
     with pytest.raises(Unreachable, match=code):
         vetted.put("models/large", lambda path: path.write_bytes(bytes(9 * 2**20)))
 

@@ -5,7 +5,13 @@ from fedkeel.transport.proxies import Proxy
 
 @pytest.mark.parametrize(
     ("address", "is_proxied"),
-    [("10.1.2.3:443", False), ("[fd00::1]:443", False), ("fl.inside.test:443", False), ("11.1.2.3:443", True), ("fl.test:443", True)],
+    [
+        ("10.1.2.3:443", False),
+        ("[fd00::1]:443", False),
+        ("fl.inside.test:443", False),
+        ("11.1.2.3:443", True),
+        ("fl.test:443", True),
+    ],
 )
 def test_no_proxy_takes_names_and_ranges(monkeypatch, address, is_proxied):
     monkeypatch.setenv("https_proxy", "http://127.0.0.1:9")

@@ -14,8 +14,6 @@ from fedkeel.spec.overrides import shown
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.absences import Absences
 from fedkeel.status.history import Best, HistoryLine, SiteResult
-from fedkeel.storage.folder import Folder
-from fedkeel.storage.records import StorageError
 from fedkeel.storage.results import CROSS_SITE, FAILURE, HISTORY, SPEC
 from fedkeel.text import decoded, printable
 
