@@ -14,7 +14,7 @@ LONGEST = "0.a-long-name-with-dots-".ljust(63, "x")
 OPTIONS = {
     "entrypoint": "learners:Noisy",
     "config": {"size": 500},
-    "sites": [{"name": "s" * 61, "replicas": 2}],
+    "sites": [{"name": "s" * 58, "replicas": 2}],
     "initialModel": {"url": "start.safetensors"},
     # Error feedback brings the sites' claims by itself.
     "compression": {"upload": {"codec": "SKC"}, "download": {"codec": "EDEN", "bits": 2}},
