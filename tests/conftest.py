@@ -48,8 +48,10 @@ def pytest_sessionstart(session):
 
 @pytest.fixture(scope="session")
 def local_digits(tmp_path_factory):
-    """The output folder of the example, run as the README says."""
+    """The output folder of the example, run as the README says but in one worker, which loads torch once."""
     output = tmp_path_factory.mktemp("digits")
     manifest = Path(__file__).parent.parent / "examples/digits/federation.yaml"
-    subprocess.run([sys.executable, "-m", "fedkeel", "run", manifest, "--output", output], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "fedkeel", "run", manifest, "--output", output, "--workers=1"], check=True
+    )
     return output

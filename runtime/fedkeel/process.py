@@ -1,9 +1,11 @@
 """How aggregator and collaborator processes end, for them and for whatever supervises them."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import signal
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
 from enum import IntEnum
 from typing import TypeVar
 
@@ -22,6 +24,17 @@ class Exit(IntEnum):
 def exit_when_terminated() -> None:
     """Call before slow imports: a container's first process ignores SIGTERM until it has a handler."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(Exit.TERMINATED))
+
+
+@contextlib.contextmanager
+def importing_for_good() -> Iterator[None]:
+    """What is imported stays, so the garbage collector need not go through it, now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def describe_exit(returncode: int) -> str:

@@ -4,10 +4,10 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
+from fedkeel.spec.loader import load_federation
 from tests.builders import ROOT, assert_identical
 from tests.cluster.demo import run_example
 from tests.cluster.kube import Namespace
-from tests.digits import EXAMPLE, load_network
 from tests.manual.pages import run, script
 
 
@@ -16,11 +16,11 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     system, namespace, local_digits, tmp_path
 ):
     """It is done with the editor role alone."""
-    kubeconfig, rounds = namespace.editors_kubeconfig(tmp_path), EXAMPLE.spec.rounds
+    kubeconfig = namespace.editors_kubeconfig(tmp_path)
+    rounds = load_federation(ROOT / "examples/digits/federation.yaml").spec.rounds
     outcome = run_example(Namespace(namespace.name, kubeconfig), tmp_path)
 
     for name in ("last.safetensors", "best.safetensors"):
-        load_network(tmp_path / name)
         assert_identical(load_file(tmp_path / name), load_file(local_digits / name))
     accuracy = [
         json.loads(line)["evaluate"]["accuracy"]

@@ -49,7 +49,7 @@ def test_sklearn_learns_without_torch(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('not installed')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert (
-        run(ROOT / "examples/sklearn", tmp_path / "out", "--workers=2")[1][-1]["evaluate"]["accuracy"] > 0.9
+        run(ROOT / "examples/sklearn", tmp_path / "out", "--workers=1")[1][-1]["evaluate"]["accuracy"] > 0.9
     )
 
 

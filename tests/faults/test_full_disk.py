@@ -34,8 +34,8 @@ def test_a_full_disk_is_waited_out_and_changes_nothing(project, small, message):
     }
     project.write(**STATEFUL | {"learner": learner}, rounds=3)
     (project.folder / small).mkdir(parents=True)
-    plain, script = project.command, f'mount -t tmpfs -o size=20m tmpfs {small} && "$@" && cp -r out kept'
-    project.command = [*_UNSHARE, "sh", "-c", script, "sh", *plain]
+    script = f'mount -t tmpfs -o size=20m tmpfs {small} && "$@" && cp -r out kept'
+    project.command = [*_UNSHARE, "sh", "-c", script, "sh", *project.command]
     process = project.start()
     project.wait_until_held("a", "b")
     ballast = Path(f"/proc/{process.pid}/root{project.folder}", small, "ballast")
@@ -48,8 +48,8 @@ def test_a_full_disk_is_waited_out_and_changes_nothing(project, small, message):
 
     project.output = project.folder / "kept"
     found, history = project.model(), project.history()
-    project.command, project.output = plain, project.folder / "calm"
-    project.run(0, "--output", "calm")
+    project.output = project.folder / "calm"
+    project.play()
     assert_identical(found, project.model())
     assert [line["sites"] for line in history] == [line["sites"] for line in project.history()]
 

@@ -13,6 +13,7 @@ def test_the_example_scores_at_least_95_percent_on_images_that_no_site_trained_o
     images, labels = (torch.cat(parts) for parts in zip(*(test.tensors for _, test in splits), strict=True))
     accuracy = (load_network(local_digits / "last.safetensors")(images).argmax(1) == labels).float().mean()
     assert accuracy >= 0.95
+    load_network(local_digits / "best.safetensors")
     assert sum(len(part) for split in splits for part in split) == 1797
     for train, _ in splits:
         counts = train.tensors[1].bincount()

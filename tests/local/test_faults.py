@@ -26,7 +26,7 @@ NOISY = {
 )
 def test_a_learner_that_cannot_be_built_ends_with_the_users_own_traceback(project, source, expected):
     (project.folder / "mine.py").write_text(source)
-    output = project.write("mine:build").run(1)
+    output = project.write("mine:build").run(1, "--workers=1")
     assert all(text in output for text in expected), output
     assert output.count('File "') == 1
 
@@ -40,7 +40,7 @@ def test_a_learner_that_cannot_be_built_ends_with_the_users_own_traceback(projec
     ],
 )
 def test_a_learner_that_fails_everywhere_ends_the_run(project, fault, expected):
-    output = project.write("learners:Faulty", {"fault": fault}).run(1)
+    output = project.write("learners:Faulty", {"fault": fault}).run(1, "--workers=1")
     assert expected in output
     assert "Failed: No site succeeded in training in round 1" in output
     assert output.count("Traceback") <= 1

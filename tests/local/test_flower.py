@@ -58,34 +58,34 @@ def test_unchanged_clients_end_in_the_model_of_flowers_own_fedavg(project):
 
 
 def test_a_client_class_takes_its_arguments_from_the_config(project):
-    project.write("flower_clients:Regression", {"partition": 2, "other": 1}, sites="a", rounds=1).run()
+    project.write("flower_clients:Regression", {"partition": 2, "other": 1}, sites="a", rounds=1).play()
     assert project.history()[1]["sites"]["a"]["train"]["weight"] == 50
 
 
-def test_a_contexts_state_outlives_the_process(project):
+def test_a_contexts_state_outlives_the_learner(project):
     for rounds in (1, 3):
-        project.write("flower_clients:counting_client_fn", {"step": 2}, sites="a", rounds=rounds).run()
+        project.write("flower_clients:counting_client_fn", {"step": 2}, sites="a", rounds=rounds).play()
     assert [line["train"]["fits"] for line in project.history()[1:]] == [2, 4, 6]
     assert project.history()[1]["sites"]["a"]["evaluate"]["outcome"] == "unsupported"
 
 
 def test_a_client_app_is_refused_with_the_fix(project):
-    assert "name its client_fn instead" in project.write("flower_clients:app", sites="a").run(1)
+    assert "name its client_fn instead" in project.write("flower_clients:app", sites="a").play("Failed")
 
 
 def test_an_older_client_fn_gets_its_index_as_text(project):
-    project.write("flower_clients:numbered_client_fn", sites="a", rounds=1).run()
+    project.write("flower_clients:numbered_client_fn", sites="a", rounds=1).play()
     assert project.history()[1]["sites"]["a"]["train"]["weight"] == 35
 
 
 def test_a_torch_client_with_no_get_parameters_starts_from_its_module(project):
-    project.write("flower_clients:quickstart_client_fn", sites="a").run()
+    project.write("flower_clients:quickstart_client_fn", sites="a").play()
     assert (len(project.model()), project.model()["00006"]) == (7, 2)
 
 
 def test_a_file_whose_names_give_no_order_is_refused(project):
     save_file({"weight": np.zeros(1), "bias": np.ones(1)}, project.folder / "start")
-    output = project.write("flower_clients:FitOnly", sites="a", initialModel={"url": "start"}).run(1)
+    output = project.write("flower_clients:FitOnly", sites="a", initialModel={"url": "start"}).play("Failed")
     assert "takes arrays by position" in output
 
 

@@ -29,7 +29,7 @@ def editor():
 def test_a_flower_project_learns(project):
     """tests/manual runs the other two."""
     fedkeel("init", project.folder, "--learner=flower")
-    project.run()
+    project.run(0, "--workers=1")
     assert project.history()[-1]["evaluate"]["accuracy"] > 0.9
 
 

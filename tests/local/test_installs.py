@@ -37,15 +37,14 @@ def git_url(folder):
 @pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow(".gitignore"))])
 def test_the_base_install_runs_a_federation_without_torch_or_kopf(project, tmp_path, source):
     scripts = tmp_path / "venv/bin"
-    venv.create(scripts.parent, with_pip=True)
-    call(scripts / "pip", "install", "--no-compile", source(tmp_path / "source"))
-    installed = {
-        line.split("==")[0].lower() for line in call(scripts / "pip", "list", "--format=freeze").split()
-    }
+    venv.create(scripts.parent, symlinks=True)
+    pip = (sys.executable, "-m", "pip", "--python", scripts / "python")
+    call(*pip, "install", "--no-compile", source(tmp_path / "source"))
+    installed = {line.split("==")[0].lower() for line in call(*pip, "list", "--format=freeze").split()}
     assert "fedkeel" in installed
     assert not installed & {"torch", "kopf", "kubernetes"}
     project.command[:3] = [scripts / "fedkeel"]
-    project.write().run()
+    project.write(sites="a").run()
     assert project.model()["steps"] == 2
     project.command[1:] = ["init", "new"]
     project.run()

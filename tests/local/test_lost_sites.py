@@ -63,8 +63,8 @@ def test_a_site_that_has_lost_its_state_is_named_everywhere_and_can_come_back(pr
 
     write(1).play()
     shutil.rmtree(project.output / "sites/b/state")
-    assert "raise the site's stateGeneration" in write(3).run()
-    shown = write(5, stateGeneration=2).run()
+    assert "raise the site's stateGeneration" in write(3).run(0, "--workers=1")
+    shown = write(5, stateGeneration=2).run(0, "--workers=1")
     assert "The state of b was reset: stateGeneration was raised to 2" in shown
     history = project.history()
     assert [line["round"] for line in history if "stateReset" in line] == [4]

@@ -55,11 +55,11 @@ def test_a_site_is_told_its_place_its_config_and_the_rate(project):
 def test_raising_rounds_continues_and_a_frozen_change_is_refused(project):
     project.write(rounds=1).play()
     assert "spec.seed was 0 and is now 5" in project.write(rounds=2, seed=5).run(2)
-    assert "Resuming from model 1 in out" in project.write(rounds=3, sites="abc").run()
+    assert "Resuming from model 1 in out" in project.write(rounds=3, sites="abc").run(0, "--workers=1")
     assert [line["round"] for line in project.history()] == [0, 1, 2, 3]
     assert list(project.history()[3]["sites"]) == ["a", "b", "c"]
     (project.output / "last.safetensors").write_bytes(b"overwritten")
-    assert "Completed 3 rounds" in project.run()
+    assert "Completed 3 rounds" in project.run(0, "--workers=1")
     assert project.model()["steps"] == 3
 
 

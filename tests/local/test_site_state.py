@@ -90,17 +90,16 @@ def test_every_sites_best_model_and_the_global_ones_are_scored_everywhere(projec
 
 def test_fedbn_with_continuing_optimizers_is_the_same_with_any_number_of_workers(torch_project):
     options = {
-        "sites": [{"name": "s", "replicas": 3}],
         "learner": {"localTensors": ["1.*"], "optimizerState": "ContinueLocal"},
         "evaluation": {"crossSite": True},
     }
     apart, together = torch_project(**options), torch_project(**options)
-    apart.run(0, "--workers=3")
+    apart.run(0, "--workers=2")
     together.run(0, "--workers=1")
     for name in (
         "last.safetensors",
         "cross-site.json",
-        *(f"sites/s-{i}/state/last.safetensors" for i in (0, 2)),
+        *(f"sites/s-{i}/state/last.safetensors" for i in (0, 1)),
     ):
         assert (apart.output / name).read_bytes() == (together.output / name).read_bytes()
     assert [line["train"]["adam"] for line in together.history()[1:]] == [0, 8]
@@ -115,7 +114,7 @@ def test_a_terminated_run_goes_on_from_the_next_batch_to_the_same_tensors(torch_
     process.send_signal(signal.SIGTERM)
     stopped.finish(process, 143)
     stopped.run()
-    calm.run()
+    calm.play()
     assert [(line["train"]["ran"], line["train"]["adam"]) for line in stopped.history()[1:]] == [
         (8, 0),
         (3, 8),

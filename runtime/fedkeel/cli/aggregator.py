@@ -47,16 +47,16 @@ def aggregator(
     if not (location := store or store_url) or (store_url and (store or export)):
         raise click.UsageError("give either --store, or --store-url without --export")
 
-    from fedkeel.process import Exit, exit_when_terminated
+    from fedkeel.process import Exit, exit_when_terminated, importing_for_good
 
     exit_when_terminated()
-
-    from fedkeel import logs
-    from fedkeel.aggregator.server import Settings, serve
-    from fedkeel.cli.serving import serve_and_exit
-    from fedkeel.pki.authority import Authority
-    from fedkeel.pki.credentials import CredentialsFolder
-    from fedkeel.spec.pods import WITHOUT_STORAGE_VARIABLE
+    with importing_for_good():
+        from fedkeel import logs
+        from fedkeel.aggregator.server import Settings, serve
+        from fedkeel.cli.serving import serve_and_exit
+        from fedkeel.pki.authority import Authority
+        from fedkeel.pki.credentials import CredentialsFolder
+        from fedkeel.spec.pods import WITHOUT_STORAGE_VARIABLE
 
     federation = load_or_exit(file, exit_code=Exit.FATAL)
     logs.context["federation"] = federation.metadata.name

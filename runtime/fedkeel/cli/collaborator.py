@@ -38,14 +38,14 @@ def collaborator(
     if not len(site) == len(credentials) == len(state_dir) == len(cache_dir):
         raise click.UsageError("give --credentials, --state-dir and --cache-dir once for each --site")
 
-    from fedkeel.process import exit_when_terminated
+    from fedkeel.process import exit_when_terminated, importing_for_good
 
     exit_when_terminated()
-
-    from fedkeel.cli.serving import serve_and_exit
-    from fedkeel.collaborator.exchange import LearnerSource
-    from fedkeel.collaborator.host import LearnerHost
-    from fedkeel.collaborator.loop import collaborate
+    with importing_for_good():
+        from fedkeel.cli.serving import serve_and_exit
+        from fedkeel.collaborator.exchange import LearnerSource
+        from fedkeel.collaborator.host import LearnerHost
+        from fedkeel.collaborator.loop import collaborate
 
     sources = [
         LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)

@@ -53,17 +53,17 @@ def join(
     if (name or openshift) and not print_manifest:
         raise click.UsageError("--name and --openshift go with --print-manifest")
 
-    from fedkeel.process import exit_when_terminated
+    from fedkeel.process import exit_when_terminated, importing_for_good
 
     exit_when_terminated()
-
-    from fedkeel.cli.outside.membership import Keyring, read_invite
-    from fedkeel.cli.outside.objects import manifest
-    from fedkeel.cli.outside.visit import Visit
-    from fedkeel.cli.serving import serve_and_exit
-    from fedkeel.spec.loader import ManifestError
-    from fedkeel.spec.site_file import load_site_file
-    from fedkeel.transport.proxies import Proxy
+    with importing_for_good():
+        from fedkeel.cli.outside.membership import Keyring, read_invite
+        from fedkeel.cli.outside.objects import manifest
+        from fedkeel.cli.outside.visit import Visit
+        from fedkeel.cli.serving import serve_and_exit
+        from fedkeel.spec.loader import ManifestError
+        from fedkeel.spec.site_file import load_site_file
+        from fedkeel.transport.proxies import Proxy
 
     try:
         file, found = load_site_file(site_file, warn), read_invite(invite) if invite else None

@@ -73,14 +73,16 @@ def run(
       fedkeel run federation.yaml --set learner.learningRate=0.01 --fresh
     """
     try:
+        from fedkeel.process import importing_for_good
+
+        with importing_for_good():
+            from fedkeel.cli.local.commands import Plan
+            from fedkeel.cli.local.launcher import launch
+            from fedkeel.spec.overrides import folder_name
+
         federation = load_or_exit(file, overrides)
         if tensorboard:
             require_packages("--tensorboard", "tensorboard", "tensorboard")
-
-        from fedkeel.cli.local.commands import Plan
-        from fedkeel.cli.local.launcher import launch
-        from fedkeel.spec.overrides import folder_name
-
         plan = Plan(
             federation=federation,
             code=file.absolute().parent,

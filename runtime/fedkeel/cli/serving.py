@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import resource
@@ -36,8 +35,6 @@ def serve_and_exit(
     except OSError as error:
         log.error("Cannot read the credentials: %s", error)
         sys.exit(Exit.FATAL)
-    # What has been imported stays for good, and the collector need not go through it again and again.
-    gc.freeze()
     if exit_with_stdin:
         threading.Thread(target=_terminate_at_end_of_input, daemon=True).start()
     try:
