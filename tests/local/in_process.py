@@ -79,7 +79,7 @@ async def _play(federation, code, output):
             cache_dir=output / "sites" / site / "cache",
         )
 
-    output.mkdir(exist_ok=True)
+    (output / "store").mkdir(parents=True, exist_ok=True)
     settings = Settings(
         store=output / "store", scratch=output, export=output, listen="127.0.0.1:0", code=code
     )

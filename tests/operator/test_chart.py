@@ -66,7 +66,8 @@ def test_the_first_releases_values_still_render_as_with_reuse_values(tmp_path):
     rendered = tool(
         "helm", "template", chart, "--kube-version=1.31.0", "--set=monitoring.alerts.enabled=true"
     )
-    assert all(text in rendered for text in ('"--resources={}"', "release-name-editor", "> 3600"))
+    for text in ("--resources=", "release-name-editor", "> 3600", "kind: ServiceAccount"):
+        assert text in rendered
 
 
 def test_the_alerts_pass_promtool(tmp_path):

@@ -47,7 +47,8 @@ def test_a_failed_job_or_a_silent_aggregator_does_not_end_the_run():
 
 def test_an_edit_reopens_a_finished_run():
     reopened = next_status(DONE, 2, None, None, LATER)
-    assert (true_conditions(DONE), reopened.phase, true_conditions(reopened)) == (["Complete"], "Pending", [])
+    assert true_conditions(DONE) == ["Ready", "Complete"]
+    assert (reopened.phase, true_conditions(reopened)) == ("Pending", [])
     assert ended_at(next_status(DONE, 2, seen("Succeeded", "RoundsCompleted"), None, LATER)) == LATER
 
 
@@ -88,7 +89,7 @@ def test_a_run_in_which_a_site_missed_many_rounds_stays_degraded_and_has_one_eve
         )
         before, status = status, next_status(status, 1, found, None, NOW)
         events += events_for(before, status, 9, missed_rounds(found))
-    assert true_conditions(status) == ["Complete", "Degraded"]
+    assert true_conditions(status) == ["Ready", "Complete", "Degraded"]
     assert (
         status.conditions[-1].message
         == "Site b has missed rounds: b gave no update in 5 of 9 rounds: KeyError"

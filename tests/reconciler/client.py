@@ -49,7 +49,8 @@ class Client:
         url = f"{self._server}/{_PATHS.get(resource, 'api/v1')}/{scope}{what}"
         headers = self._headers | {"Content-Type": content_type}
         response = self._pool.request(method, url, body=body and json.dumps(body), headers=headers)
-        if response.status == 404:
+        # A pod may be deleted while it is being bound.
+        if response.status == 404 or (response.status == 409 and what.endswith("/binding")):
             return None
         assert response.status < 300, response.data.decode()
         return response.json()

@@ -61,16 +61,18 @@ class Kubelet:
                     self.end(pod, Exit.TERMINATED)
                 self._client.delete(f"pods/{pod['metadata']['name']}", gracePeriodSeconds=0)
             elif pod["status"]["phase"] == "Pending" and site_of(pod) not in self.left_pending:
-                self.bind(pod)
+                if not self.bind(pod):
+                    continue
                 running = [container(spec["name"], running={}) for spec in pod["spec"]["containers"]]
                 ready = conditions(Ready=True, ContainersReady=True)
                 self.write(pod, phase="Running", conditions=ready, containerStatuses=running)
 
     def bind(self, pod):
-        if "nodeName" not in pod["spec"]:
-            self._client.create(
-                f"pods/{pod['metadata']['name']}/binding", pod["metadata"]["name"], target={"name": self.node}
-            )
+        """Return whether it has a node now."""
+        name = pod["metadata"]["name"]
+        return "nodeName" in pod["spec"] or self._client.create(
+            f"pods/{name}/binding", name, target={"name": self.node}
+        )
 
     def write(self, pod, **status):
         self._client.patch(f"pods/{pod['metadata']['name']}/status", status=status)

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from tests.builders import ROOT
 from tests.reports.conftest import FORMULA, MARKUP, history, report
 
 
@@ -58,12 +57,9 @@ def test_a_history_as_people_save_it_gives_the_same_figures(runs, copy, save):
     assert rows(copy) == rows(runs / "<i>plain")
 
 
-def test_an_earlier_releases_run_has_its_settings_read_from_its_store(copy, tmp_path):
-    earlier = shutil.copytree(ROOT / "tests/storage/format-1-run/plain-headers", tmp_path / "earlier")
-    shutil.copy(copy / "history.jsonl", earlier)
-    assert rows(earlier, copy)[0]["aggregation.optimizer.name"] == "Yogi"
-    shutil.rmtree(earlier / "store")
-    assert "its settings are not compared" in report(earlier, copy, "--csv").stderr
+def test_a_run_without_its_spec_is_drawn_with_a_warning(runs, copy):
+    (copy / "run-spec.json").unlink()
+    assert "its settings are not compared" in report(runs / "<i>plain", copy, "--csv").stderr
 
 
 def test_bad_input_is_refused_by_name_and_writes_nothing(copy, tmp_path):

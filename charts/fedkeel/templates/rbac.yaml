@@ -1,3 +1,4 @@
+{{- /* With --reuse-values, a value that an earlier chart lacked has no default. */}}
 {{- if dig "serviceAccount" "create" true .Values.AsMap }}
 apiVersion: v1
 kind: ServiceAccount

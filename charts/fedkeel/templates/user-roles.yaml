@@ -1,5 +1,4 @@
-{{- /* With --reuse-values, a value that an earlier chart lacked has no default. */}}
-{{- if dig "userRoles" "create" true .Values.AsMap }}
+{{- if .Values.userRoles.create }}
 {{- range $namespace := .Values.watchNamespaces | default (list "") }}
 {{- range $role := list "viewer" "editor" }}
 ---
@@ -12,7 +11,7 @@ metadata:
   {{- end }}
   labels:
     {{- include "fedkeel.labels" $ | nindent 4 }}
-    {{- if and (dig "userRoles" "aggregate" false $.Values.AsMap) (empty $namespace) }}
+    {{- if and $.Values.userRoles.aggregate (empty $namespace) }}
     rbac.authorization.k8s.io/aggregate-to-{{ ternary "view" "edit" (eq $role "viewer") }}: "true"
     {{- end }}
 rules:
