@@ -19,7 +19,9 @@ def test_a_deleted_pods_replacement_goes_on_from_the_next_batch(namespace, tmp_p
     wait_until(lambda: "holding" in namespace.kubectl("logs", SITES, check=False).stdout)
     (pod,) = namespace.get("pods", SITES)
     words = ("-n", namespace.name, pod["metadata"]["name"], "--", "sh", "-c", "cat /proc/[0-9]*/environ")
-    assert "OMP_WAIT_POLICY=PASSIVE" in call("kubectl", "exec", *words, check=False).stdout
+    environment = call("kubectl", "exec", *words, check=False).stdout
+    assert "OMP_WAIT_POLICY=PASSIVE" in environment
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in environment
     namespace.kubectl("delete", "pods", SITES)
     namespace.wait_for("Complete")
     assert "Resuming round 2 at epoch 1, batch 1" in namespace.kubectl("logs", SITES, "--tail=-1").stdout

@@ -69,5 +69,8 @@ def test_runs_go_on_to_the_same_tensors_unless_a_claim_holds_them_to_the_dead_no
 
     s3.bucket().put(f"{folder}/notes.txt", b"mine")
     stored = namespace.kubectl("fedkeel", "runs", "aggregator").stdout.splitlines()[1].split()[0]
-    namespace.kubectl("fedkeel", "delete-run", "aggregator", stored, "--yes")
+    deletion = ("fedkeel", "delete-run", "aggregator", stored, "--yes")
+    too_old = namespace.kubectl(*deletion, "--image=localhost/fedkeel:0.1.0", check=False)
+    assert "name a newer one with --image" in too_old.stderr
+    namespace.kubectl(*deletion)
     assert s3.names(folder) == [f"{folder}/notes.txt"]

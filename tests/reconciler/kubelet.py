@@ -44,6 +44,8 @@ class Kubelet:
         """Where new pods go."""
         self.left_pending = set()
         """The sites whose new pods are left to the test. None is the aggregator."""
+        self.cannot_end = set()
+        """The names of the pods that stay when they are deleted."""
         self._dead = set()
 
     def add_node(self, name):
@@ -54,7 +56,7 @@ class Kubelet:
 
     def tick(self):
         for pod in self._client.get("pods"):
-            if pod["spec"].get("nodeName") in self._dead:
+            if pod["spec"].get("nodeName") in self._dead or pod["metadata"]["name"] in self.cannot_end:
                 continue
             if "deletionTimestamp" in pod["metadata"]:
                 if pod["status"]["phase"] in ("Pending", "Running"):

@@ -157,3 +157,29 @@ def test_a_fatal_exit_of_the_aggregator_stalls_the_run_and_ends_a_wait_for_it(wo
     assert "cannot end until" in world.plugin("fetch", "test", "--wait", "--output", tmp_path, expect=1)
     assert "holds is from before" in world.plugin("fetch", "test", "--output", tmp_path, expect=1)
     assert (tmp_path / "history.jsonl").read_text() == "earlier"
+
+
+def test_the_first_crash_of_a_run_does_not_slow_a_deletion_in_the_same_round(world):
+    world.start(round=0)
+    world.step(10)
+    assert lose_pod(world, "a", 1)[1]
+    assert lose_pod(world, "a")[1]
+
+
+@pytest.mark.parametrize("is_suspended", [False, True])
+def test_a_pod_that_a_healthy_node_cannot_end_is_not_waited_for(world, is_suspended):
+    world.start()
+    name, uid = world.pod("a")["metadata"]["name"], world.job_uid("a")
+    world.kubelet.cannot_end.add(name)
+    world.client.delete(f"pods/{name}")
+    world.edit(suspend=is_suspended)
+    world.until(lambda: not (world.job("a") or {"status": {}})["status"].get("ready"))
+    world.step(60)
+    assert world.job_uid("a") == uid
+    if is_suspended:
+        world.until(lambda: world.status()["phase"] == "Suspended", 10)
+    else:
+        world.assert_reported(
+            "PodStuck", f"Site a has a pod that does not end on node {world.kubelet.node}", name
+        )
+        world.wait_for_a_new_job("a", uid)

@@ -43,10 +43,23 @@ def test_a_run_that_the_first_release_saw_succeed_becomes_ready_and_stays_finish
     released = [c | {"status": "False"} if c["type"] == "Ready" else c for c in world.status()["conditions"]]
     earlier = {"conditions": [c for c in released if c["type"] != "Stalled"], "bestRounded": None}
     world.client.patch("federations/test/status", status=earlier)
+    claim = f"persistentvolumeclaims/{world.status()['storage']['claimName']}"
+    world.client.patch(claim, metadata={"annotations": {"fedkeel.io/outcome": None}})
     world.restart_operator()
     world.step(5)
+    assert world.get(claim)["metadata"]["annotations"]["fedkeel.io/outcome"].startswith("Succeeded")
     assert (kstatus(world), len(world.events("Succeeded"))) == ("Current", 1)
     assert " 0.9921 " in world.namespace.kubectl("get", "federations").stdout
+
+
+def test_a_job_that_the_first_release_stopped_is_replaced_when_the_run_goes_on(world):
+    world.start()
+    job = world.job("a")["metadata"]
+    stopped = {"metadata": {"annotations": {"fedkeel.io/run-id": None}}, "spec": {"suspend": True}}
+    world.client.patch(f"jobs/{job['name']}", **stopped)
+    world.edit(rounds=30)
+    world.wait_for_a_new_job("a", job["uid"])
+    assert not world.job("a")["spec"]["suspend"]
 
 
 def test_the_status_shows_devices_and_problems_and_the_time_left_only_while_it_trains(world):

@@ -48,7 +48,7 @@ def test_the_last_runs_pods_end_even_if_the_new_runs_are_refused(world):
     world.start()
     world.edit(runId="second", aggregator={"podTemplate": {"spec": {"nodeSelectr": {}}}})
     world.until(lambda: not world.pods(None))
-    assert "nodeSelectr" in world.degradation()
+    world.assert_reported("ChildRefused", "nodeSelectr")
 
 
 def test_an_earlier_run_is_deleted_with_its_sites_claims_but_not_unasked_and_not_the_current_one(world):
@@ -64,6 +64,22 @@ def test_an_earlier_run_is_deleted_with_its_sites_claims_but_not_unasked_and_not
     world.plugin("delete-run", "test", "first", given="y\n")
     assert world.uids(CLAIMS).keys() == kept
     assert [row[1] for row in listed(world)] == ["second"]
+
+
+def test_a_claim_that_a_federation_names_or_a_user_brought_is_not_deleted(world):
+    world.federate()
+    world.step()
+    made = results(world)
+    world.client.delete("federations/test")
+    world.federate("next", storage={"existingClaim": made}, suspend=True)
+    assert "current run of Federation next" in world.plugin("delete-run", "test", made, "--yes", expect=1)
+
+    world.client.create(CLAIMS, "mine", spec=world.get(f"{CLAIMS}/{made}")["spec"])
+    world.federate(storage={"existingClaim": "mine"})
+    world.step()
+    world.client.delete("federations/test")
+    assert "did not make the claim mine" in world.plugin("delete-run", "test", "mine", "--yes", expect=1)
+    assert world.uids(CLAIMS).keys() == {made, "mine"}
 
 
 def test_a_run_id_that_two_federations_have_had_is_not_guessed_at(world):

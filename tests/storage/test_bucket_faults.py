@@ -101,6 +101,7 @@ def test_having_no_credentials_is_an_error_that_says_how_to_give_some(store, vet
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     monkeypatch.setattr(bucket, "_SIGN_IN_SECONDS", 0)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "for another cloud")
     paths = []
     store.answer = lambda _, path: paths.append(path) or (404, "")
     with pytest.raises(StorageError, match=r"no credentials for s3://runs/x.*AWS_ACCESS_KEY_ID"):

@@ -8,13 +8,14 @@ from datetime import datetime, timedelta
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
-from fedkeel_operator.controller.states import created_at, has_ended, has_failed, is_going, site_of
+from fedkeel_operator.controller.states import created_at, has_ended, has_failed, is_going, is_queued, site_of
 from fedkeel_operator.manifests import claims, names, network, secrets
 from fedkeel_operator.manifests.defaults import Isolation
 from fedkeel_operator.manifests.jobs import (
     GENERATION_ANNOTATION,
     INPUTS_ANNOTATION,
     MANIFEST_ANNOTATION,
+    RUN_ANNOTATION,
     Workload,
     keeps_state_in_its_pod,
 )
@@ -195,7 +196,11 @@ class Children:
         # `stateStorage` has been added. It is not among the inputs, or an upgrade would replace Jobs.
         if keeps_state_in_its_pod(job) and not keeps_state_in_its_pod(workload.job):
             return True
-        if has_ended(job) and found.get(GENERATION_ANNOTATION) != wanted[GENERATION_ANNOTATION]:
+        # The first release ended a Job by suspending it.
+        was_stopped = is_queued(job) and RUN_ANNOTATION not in found
+        if (has_ended(job) or was_stopped) and found.get(GENERATION_ANNOTATION) != wanted[
+            GENERATION_ANNOTATION
+        ]:
             return True
         # A site can be told to stop by the aggregator of the generation before.
         completed = job.get("status", {}).get("completionTime")

@@ -49,7 +49,9 @@ class Diagnosis:
         if states.is_queued(job):
             return _queued(job)
         if lost := self._survey.lost_pod(job):
-            return _node_lost(lost)
+            return (
+                _stuck(lost) if lost["spec"]["nodeName"] in self._survey.answering_nodes else _node_lost(lost)
+            )
         pods = [pod for pod in self._survey.pods(job) if not states.is_going(pod)]
         if live := [pod for pod in pods if states.is_live(pod)]:
             if states.end_beside_a_sidecar(live[-1]):
@@ -132,6 +134,15 @@ def _node_lost(pod: Object) -> Cause:
     node = pod["spec"]["nodeName"]
     advice = "the pod is replaced unless it still works or is pinned there; bring the node back, or delete it"
     return Cause(NODE_LOST, f"lost its node {node}", advice, pod["metadata"]["uid"])
+
+
+def _stuck(pod: Object) -> Cause:
+    meta, node = pod["metadata"], pod["spec"]["nodeName"]
+    advice = (
+        "it is replaced unless it is pinned there; look for a hung mount or driver on the node, "
+        f"and then run kubectl delete pod {meta['name']} --force"
+    )
+    return Cause("PodStuck", f"has a pod that does not end on node {node}", advice, meta["uid"])
 
 
 def _held(pod: Object, left_behind: Object) -> Cause:

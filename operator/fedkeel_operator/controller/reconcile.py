@@ -120,7 +120,8 @@ class Reconciler:
         else:
             after, findings = await self._advance(before, generation, children, jobs)
         after = after.model_copy(update={"applied": applied})
-        if after.phase != before.phase:
+        # The first release noted no outcome, and its conditions change in the first pass after an upgrade.
+        if after.phase != before.phase or (is_over and after.conditions != before.conditions):
             await custody.note_outcome(self._api, federation, after)
         await publish(self._api, body, shown, after, findings)
         return await self._wind_down(children, jobs, after) if after.phase in FINAL_PHASES else RESYNC

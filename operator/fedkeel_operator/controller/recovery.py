@@ -82,7 +82,8 @@ class Recovery:
         # The aggregator's comes first, because no site can work without it.
         jobs = sorted(jobs, key=lambda job: states.site_of(job) is not None)
         for job in jobs:
-            past = self._pasts.setdefault(states.site_of(job), _Past(round))
+            # A first loss counts as the first since a commit.
+            past = self._pasts.setdefault(states.site_of(job), _Past(round - 1))
             if states.is_queued(job):
                 past.started_job = ""
             elif job.get("status", {}).get("active") or job.get("status", {}).get("failed"):
@@ -157,7 +158,7 @@ class Recovery:
 
 
 async def let_go_of_lost_pods(children: Children, jobs: list[Object]) -> None:
-    """A Job that is being deleted waits for its pods, which on a dead node never end."""
+    """A Job that is being deleted waits for its pods, which never end if they are lost."""
     going = [job for job in jobs if states.is_going(job)]
     stuck = [
         job

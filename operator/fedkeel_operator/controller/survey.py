@@ -12,6 +12,8 @@ from fedkeel_operator.manifests.names import COMPONENT_LABEL, Object
 
 _OVERDUE = timedelta(seconds=15)
 """After a pod's grace period. A kubelet that runs has ended the pod by then."""
+_STUCK = timedelta(seconds=45)
+"""The same on a node that answers, where a hung mount or driver may keep a pod from ending."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,8 @@ class Survey:
     _pods: dict[tuple[str, str | None], list[Object]]
     """By component and site, oldest first."""
     _lost: set[str]
-    """The UIDs of the pods that no kubelet answers for."""
+    """The UIDs of the pods that no kubelet answers for, or that their kubelet cannot end."""
+    answering_nodes: set[str]
 
     @classmethod
     async def of(cls, children: Children, jobs: Collection[Object]) -> Self:
@@ -33,7 +36,9 @@ class Survey:
             name: await _answers(children.api, name) for name in {pod["spec"]["nodeName"] for pod in placed}
         }
         lost = [pod for pod in placed if _is_lost(pod, answers[pod["spec"]["nodeName"]], children.now)]
-        return cls(pods, {pod["metadata"]["uid"] for pod in lost})
+        return cls(
+            pods, {pod["metadata"]["uid"] for pod in lost}, {name for name in answers if answers[name]}
+        )
 
     def pods(self, job: Object) -> list[Object]:
         """Oldest first."""
@@ -71,9 +76,12 @@ async def _answers(api: Api, node: str) -> bool | None:
 
 
 def _is_lost(pod: Object, node_answers: bool | None, now: datetime) -> bool:
+    delay = (
+        now - datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) if is_going(pod) else timedelta()
+    )
     if node_answers is not None:
-        return not node_answers
-    if is_going(pod) and now - datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) > _OVERDUE:
+        return not node_answers or delay > _STUCK
+    if delay > _OVERDUE:
         return True
     # Kubernetes marks the pods of a silent node as not ready, and leaves the rest as its kubelet wrote it.
     reasons = ["ContainersReady", *(gate["conditionType"] for gate in pod["spec"].get("readinessGates", ()))]

@@ -2,7 +2,7 @@
 
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel.spec.storage import DEFAULT_STORAGE_SIZE
-from fedkeel_operator.manifests.names import Object, child_name, metadata, run_key
+from fedkeel_operator.manifests.names import Object, child_name, digest, metadata, run_key
 
 STORE_PATH = "/var/lib/fedkeel/store"
 ORIGIN_ANNOTATION = f"{GROUP}/origin"
@@ -36,6 +36,13 @@ def last_user(results: Object) -> str | None:
 def results_claim_name(federation: Federation) -> str:
     """With a URL, this names the ConfigMap that says where the results are."""
     return federation.spec.storage.existing_claim or child_name(federation, "results", run_key(federation))
+
+
+def is_the_users_own(results: Object) -> bool:
+    """Whether someone brought this claim as `existingClaim`. The operator names its own by their origin."""
+    meta = results["metadata"]
+    name, _, key = meta["annotations"][ORIGIN_ANNOTATION].partition("/")
+    return not meta["name"].endswith(digest(name, "results", key))
 
 
 def results_url(federation: Federation) -> str | None:

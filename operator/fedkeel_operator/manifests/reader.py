@@ -67,13 +67,13 @@ def holds_results(record: Object) -> bool:
     return _ANNOTATION in record["metadata"].get("annotations", {})
 
 
-def reader_pod(claim: Object, node: str | None) -> Object:
+def reader_pod(claim: Object, node: str | None, image: str | None = None) -> Object:
     """`claim` may be a ConfigMap that names a URL. `node` is where the claim is in use now."""
     meta = claim["metadata"]
     settings = json.loads(meta["annotations"][_ANNOTATION])
     container = {
         "name": READER,
-        "image": settings["image"],
+        "image": image or settings["image"],
         "command": ["sleep", str(_LIFETIME_SECONDS)],
         "resources": {"requests": {"cpu": "10m", "memory": "128Mi"}},
     }

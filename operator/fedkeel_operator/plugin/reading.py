@@ -16,8 +16,10 @@ _START_TIMEOUT_SECONDS = 300
 _HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "InvalidImageName")
 
 
-def on_store(kubectl: Kubectl, run: StoredRun, verb: str, output: IO[bytes] | None = None) -> None:
-    wanted = reader_pod(run.record, None if run.url else _node_with(kubectl, run))
+def on_store(
+    kubectl: Kubectl, run: StoredRun, verb: str, output: IO[bytes] | None = None, image: str | None = None
+) -> None:
+    wanted = reader_pod(run.record, None if run.url else _node_with(kubectl, run), image)
     pod = json.loads(kubectl.run("create", "--filename=-", "--output=json", given=wanted))["metadata"]["name"]
     try:
         _wait_until_running(kubectl, pod)

@@ -1,5 +1,7 @@
 """`runs` and `delete-run`."""
 
+import json
+
 import click
 
 from fedkeel.text import printable
@@ -35,8 +37,9 @@ def runs(kubectl: Kubectl, federation: str) -> None:
 @federation_argument
 @click.argument("run")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@click.option("--image", help="For a run in an object store: the image that deletes it.  [default: its own]")
 @with_kubectl
-def delete_run(kubectl: Kubectl, federation: str, run: str, yes: bool) -> None:
+def delete_run(kubectl: Kubectl, federation: str, run: str, yes: bool, image: str | None) -> None:
     """Delete an earlier run's results, and its sites' claims, for good.
 
     RUN is a runId, or a name that `runs` lists.
@@ -46,10 +49,7 @@ def delete_run(kubectl: Kubectl, federation: str, run: str, yes: bool) -> None:
       kubectl fedkeel delete-run digits first-try
     """
     found = pick_run(kubectl, federation, run)
-    if found.is_current_run_of(kubectl.get(FEDERATIONS, federation)):
-        raise click.ClickException(
-            f"{run} is the current run of Federation {federation}; change its runId, or delete it, first"
-        )
+    _refuse_if_needed(kubectl, found, run)
     states = [
         claim["metadata"]["name"]
         for claim in kubectl.find(CLAIMS, names.labels(federation, names.COLLABORATOR))
@@ -59,20 +59,42 @@ def delete_run(kubectl: Kubectl, federation: str, run: str, yes: bool) -> None:
     if not yes:
         click.confirm(f"Delete {doomed}?", abort=True, err=True)
     if found.url:
-        try:
-            on_store(kubectl, found, "erase")
-        except click.ClickException as error:
-            raise click.ClickException(
-                f"{error.message}\nThe run is still listed. If this lasts, empty {found.url} yourself, "
-                f"and then run kubectl delete configmap {found.name}"
-            ) from None
+        _erase(kubectl, found, image)
     # The record goes last, so that a command that is cut short can be repeated.
     record = f"{'configmaps' if found.url else CLAIMS}/{found.name}"
     kubectl.run("delete", "--wait=false", *(f"{CLAIMS}/{name}" for name in states), record)
     click.echo(f"Deleted {doomed}")
 
 
+def _refuse_if_needed(kubectl: Kubectl, run: StoredRun, called: str) -> None:
+    for federation in json.loads(kubectl.run("get", FEDERATIONS, "--output=json"))["items"]:
+        name = federation["metadata"]["name"]
+        if run.is_current_run_of(federation):
+            raise click.ClickException(
+                f"{called} is the current run of Federation {name}; change its runId, or delete it, first"
+            )
+    if claims.is_the_users_own(run.record):
+        raise click.ClickException(
+            f"fedkeel did not make the claim {run.name}, which may hold other files too; "
+            f"if it does not, run kubectl delete pvc {run.name}"
+        )
+
+
+def _erase(kubectl: Kubectl, run: StoredRun, image: str | None) -> None:
+    try:
+        on_store(kubectl, run, "erase", image=image)
+    except click.ClickException as error:
+        if "No such command" in error.message:
+            raise click.ClickException(
+                "the run's image has fedkeel 0.1.0, which cannot delete a run; name a newer one with --image"
+            ) from None
+        raise click.ClickException(
+            f"{error.message}\nThe run is still listed. If this lasts, empty {run.url} yourself, "
+            f"and then run kubectl delete configmap {run.name}"
+        ) from None
+
+
 def _state(run: StoredRun, federation: Object | None) -> str:
     if federation and run.is_current_run_of(federation):
-        return f"{federation['status']['phase']} (current)"
+        return f"{federation['status'].get('phase', 'Pending')} (current)"
     return printable(run.note(claims.OUTCOME_ANNOTATION).partition(":")[0]) or "Stopped"

@@ -51,7 +51,11 @@ class StoredRun:
         return str(self.record["metadata"].get("annotations", {}).get(annotation, ""))
 
     def is_current_run_of(self, federation: Object | None) -> bool:
-        return federation is not None and self.note(claims.USER_ANNOTATION) == claims.identity_of(federation)
+        if federation is None:
+            return False
+        # The operator notes a claim's new user only once that starts to train.
+        is_named = federation["spec"].get("storage", {}).get("existingClaim") == self.name
+        return is_named or self.note(claims.USER_ANNOTATION) == claims.identity_of(federation)
 
 
 def stored_runs(kubectl: Kubectl, name: str) -> list[StoredRun]:

@@ -27,7 +27,11 @@ _BUSY = re.compile(
 _ANSWERED = re.compile(r"status code: \d|Server returned error response")
 _SILENT = re.compile(r"HTTP error|timed out|(^|\s)connection\s", re.IGNORECASE)
 _ASKED_FOR_IDENTITY = re.compile(r"/latest/(api/token|meta-data)|/computeMetadata/|/metadata/identity/")
-_KEY_VARIABLES = re.compile("AWS_ACCESS_KEY_ID|GOOGLE_.*(ACCOUNT|CREDENTIALS)|AZURE_.*(KEY|TOKEN|SECRET)")
+_KEY_VARIABLES = {
+    "s3": re.compile("AWS_ACCESS_KEY_ID"),
+    "gs": re.compile("GOOGLE_(SERVICE_ACCOUNT|APPLICATION_CREDENTIALS)"),
+    "az": re.compile("AZURE_(STORAGE|CLIENT|FEDERATED)_.*(KEY|TOKEN|SECRET)"),
+}
 _OWN_404 = "has no such object"
 _NO_CONDITION = (
     "{} cannot create an object only if it is absent, so two aggregators could both commit a round; "
@@ -163,7 +167,7 @@ class Bucket:
     @cached_property
     def _store(self) -> Any:
         store = self._connect(_SILENCE_SECONDS)
-        if not any(map(_KEY_VARIABLES.match, os.environ)):
+        if not any(map(_KEY_VARIABLES[self.root.partition(":")[0]].match, os.environ)):
             self._wait_for_an_identity(store)
         self._is_signed_in = True
         return store
