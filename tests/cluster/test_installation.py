@@ -66,7 +66,7 @@ def test_an_upgrade_from_the_first_release_restarts_no_training_pod_and_reaches_
     namespace.kubectl(
         "create", "secret", "docker-registry", "pull", "--docker-username=u", "--docker-password=p"
     )
-    namespace.let_go()
+    namespace.let_go("fedkeel.io/site=a")
     namespace.federate(name="new", sites="a", image=NEXT)
     for name in ("test", "new"):
         namespace.wait_for("Complete", name)

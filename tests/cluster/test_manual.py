@@ -19,7 +19,7 @@ def test_a_new_project_gives_the_same_model_on_the_cluster(namespace, tmp_path, 
     # These choose numpy's matrix kernels, and so the last bit of its products. Pods have none of them.
     for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
         monkeypatch.delenv(name)
-    run("fedkeel init mine && cd mine && fedkeel run federation.yaml", tmp_path)
+    run("fedkeel init mine && cd mine && fedkeel run federation.yaml --workers=1", tmp_path)
     project, kubeconfig = tmp_path / "mine", namespace.editors_kubeconfig(tmp_path)
     if has_image:
         image, path = f"image: localhost/fedkeel-project:{version('fedkeel')}", project / "federation.yaml"

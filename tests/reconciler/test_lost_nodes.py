@@ -22,6 +22,7 @@ def test_its_pods_are_reported_and_replaced_without_waiting_for_them(any_world):
     for who in ("The aggregator", "Site a"):
         assert f"{who} lost its node {dead}" in world.degradation()
     assert len(world.events("NodeLost")) == 2
+    assert world.closed_links == 1
     world.commit(2)
     world.step(60)
     assert world.degradation() == ""

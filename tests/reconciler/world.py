@@ -38,7 +38,7 @@ class PlayedLink:
         self._world.is_released = True
 
     async def close(self):
-        pass
+        self._world.closed_links += 1
 
 
 class World:
@@ -49,6 +49,7 @@ class World:
         self.client.create("namespaces", self.name, metadata=restricted)
         self.kubelet = Kubelet(self.client, self.name)
         self.said, self.is_released = None, False
+        self.closed_links = 0
         self.run, self._close_loop = (runner := asyncio.Runner()).run, runner.close
         self._ahead, self._defaults, self._reconcilers = timedelta(), Defaults(IMAGES, 5), {}
         self.api = self._sign_in(f"{RELEASE}-operator")

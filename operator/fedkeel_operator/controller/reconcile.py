@@ -20,7 +20,7 @@ from fedkeel_operator.controller.mending import Mender
 from fedkeel_operator.controller.publishing import publish
 from fedkeel_operator.controller.recovery import Recovery, let_go_of_lost_pods
 from fedkeel_operator.controller.reporting import Finding
-from fedkeel_operator.controller.states import has_ended, is_going, is_ready
+from fedkeel_operator.controller.states import has_ended, is_going, is_ready, site_of
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.jobs import RUN_ANNOTATION
@@ -149,6 +149,10 @@ class Reconciler:
         is_ending = seen is not None and seen.phase in FINAL_PHASES
         await self._image_notes.tend(children, listed)
         verdicts = await self._recovery.tend(children, [] if is_ending else listed, before.round, seen)
+        if any(job["metadata"]["uid"] in verdicts.to_replace for job in listed if not site_of(job)):
+            # A dead node closes no connection, so the link would keep the old aggregator's last word.
+            await self.close()
+            seen = None
         # The chart's images are pinned, unless they have been wrong from the start.
         is_pinned = before.round or not verdicts.cannot_pull
         images = before.images if before.images and is_pinned else self._defaults.images

@@ -175,7 +175,7 @@ def _with_conditions(
         lines += f"\nand {len(findings) - MAX_FINDINGS} more"
     holds = {
         # Helm and Flux wait for Ready, and give up at Stalled.
-        "Ready": cause.reason == TRAINING or phase in ("Succeeded", "Suspended"),
+        "Ready": (phase == "Running" and cause.reason == TRAINING) or phase in ("Succeeded", "Suspended"),
         "Complete": phase == "Succeeded",
         "Failed": phase == "Failed",
         "Stalled": phase == "Failed" or is_stuck(cause.reason, cause.message),
