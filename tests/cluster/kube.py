@@ -1,5 +1,6 @@
 """kubectl and Helm, against whatever KUBECONFIG names."""
 
+import atexit
 import functools
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 import uuid
 from contextlib import ExitStack, contextmanager
 
+import urllib3
 from safetensors.numpy import load_file
 
 from tests.builders import ROOT, manifest, wait_until
@@ -77,7 +79,9 @@ class Namespace:
         return {found["metadata"]["uid"] for found in self.get(*query)}
 
     def status(self, name="test"):
-        return self.get("federation", name).get("status", {})
+        """Tests ask for this again and again, so it starts no kubectl."""
+        path = f"apis/fedkeel.io/v1alpha1/namespaces/{self.name}/federations/{name}"
+        return urllib3.request("GET", f"http://{api_proxy()}/{path}").json()["status"]
 
     def degradation(self, name="test"):
         return next(
@@ -103,6 +107,16 @@ class Namespace:
             return all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in pods) and pods
 
         return wait_until(ended)
+
+
+@functools.cache
+def api_proxy():
+    """The loopback address of a `kubectl proxy`, which lasts as long as this process."""
+    process = subprocess.Popen(
+        ["kubectl", "proxy", "--port=0"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    )
+    atexit.register(process.kill)
+    return process.stdout.readline().split()[-1]
 
 
 def code(files=None):

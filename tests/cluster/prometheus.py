@@ -15,7 +15,7 @@ from pathlib import Path
 import yaml
 
 from tests.builders import wait_until
-from tests.cluster.kube import RELEASE, SYSTEM, call
+from tests.cluster.kube import RELEASE, SYSTEM, api_proxy, call
 from tests.faults.rig import free_port
 
 _POD = "__meta_kubernetes_pod_"
@@ -40,18 +40,13 @@ class Prometheus:
 def running_prometheus(namespace, by_pod_monitors=False):
     with ExitStack() as stack:
 
-        def start(*command, **streams):
-            process = stack.enter_context(subprocess.Popen(command, text=True, **streams))
+        def start(*command):
+            process = stack.enter_context(subprocess.Popen(command))
             stack.callback(process.terminate)
             return process
 
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        proxy = (
-            start("kubectl", "proxy", "--port=0", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-            .stdout.readline()
-            .split()[-1]
-        )
-        config = (_pod_monitors_config if by_pod_monitors else _config)(proxy, namespace)
+        config = (_pod_monitors_config if by_pod_monitors else _config)(api_proxy(), namespace)
         (folder / "config.json").write_text(json.dumps(config))
         address = f"127.0.0.1:{free_port()}"
         flags = [f"--config.file={folder}/config.json", f"--storage.tsdb.path={folder}", "--log.level=error"]
