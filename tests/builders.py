@@ -63,5 +63,5 @@ def wait_until(condition, seconds=120):
         if value := condition():
             return value
         assert asked_at < deadline, f"still false after {seconds} s: {condition}"
-        # A costly condition, such as a call to an API server, would otherwise take a core from what it waits for.
+        # A costly condition, such as an API call, would otherwise take a core from what it waits for.
         time.sleep(min(0.05 + 30 * (time.monotonic() - asked_at), 1))
