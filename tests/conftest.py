@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from fedkeel.process import importing_for_good
+
 pytest_plugins = ["tests.slow"]
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,6 +28,8 @@ os.environ |= {
 }
 # The tests start many processes, each of which would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# They would also spend much of their short lives on idle threads, and kubectl on collecting garbage.
+os.environ |= {"OPENBLAS_NUM_THREADS": "1", "GOMAXPROCS": "1", "GOGC": "400"}
 
 
 def pytest_addoption(parser):
@@ -44,6 +48,12 @@ def pytest_sessionstart(session):
 
         config.add_cleanup((stack := ExitStack()).close)
         stack.enter_context(installed_chart())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing_for_good():
+        return (yield)
 
 
 @pytest.fixture(scope="session")

@@ -81,7 +81,7 @@ class Namespace:
     def status(self, name="test"):
         """Tests ask for this again and again, so it starts no kubectl."""
         path = f"apis/fedkeel.io/v1alpha1/namespaces/{self.name}/federations/{name}"
-        return urllib3.request("GET", f"http://{api_proxy()}/{path}").json()["status"]
+        return urllib3.request("GET", f"http://{api_proxy()}/{path}").json().get("status", {})
 
     def degradation(self, name="test"):
         return next(

@@ -84,7 +84,7 @@ def disturb(project, chance, kills):
 def trial(folder, kills, kills_per_run, seed):
     rounds, chance, struck = _ROUNDS_PER_KILL * kills_per_run, random.Random(seed), Counter()
     calm = prepared(folder / "calm", rounds)
-    calm.run()
+    calm.play()
     expected, number = results(calm), 0
     assert [line[0] for line in expected[0]] == list(range(rounds + 1))
     while (left := kills - sum(n for (what, _), n in struck.items() if what == "SIGKILL")) > 0:

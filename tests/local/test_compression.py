@@ -58,7 +58,7 @@ def test_residuals_in_both_directions_survive_killing_every_process(project, new
     process.communicate()
     wait_until(lambda: not project.processes())
     project.let_go()
-    project.run()
+    project.play()
     calm = new_project().write(config={"size": 5000}, **BOTH_WAYS)
     calm.play()
     assert_identical(project.model(), calm.model())

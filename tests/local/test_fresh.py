@@ -78,7 +78,7 @@ def test_fresh_loses_nothing_to_a_new_run_that_cannot_work(project):
 
 
 def test_the_old_run_outlasts_a_fresh_one_that_is_stopped_before_its_first_round(project):
-    project.write(sites="a", config={"step": 7}).run()
+    project.write(sites="a", config={"step": 7}).play()
     launcher = project.write(sites="a", config={"holdAt": 1}).start("--fresh")
     project.wait_until_held("a")
     launcher.terminate()

@@ -37,7 +37,7 @@ def test_a_run_stops_within_its_budget_and_raising_rounds_buys_nothing(project, 
         [sys.executable, "-m", "fedkeel", "validate", project.folder / "federation.yaml"]
     )
     assert f"run 3 of them, and spend epsilon {spent((1, 3)):.4g}" in forecast.decode()
-    assert "Stopped after 3 rounds (epsilon is" in project.run()
+    assert "Stopped after 3 rounds (epsilon is" in project.run(0, "--workers=1")
     assert "Stopped after 3 rounds" in project.write(privacy=privacy, rounds=99).play()
     assert [line["epsilon"] for line in project.history()] == [spent((1, count)) for count in range(4)]
     assert project.history()[-1]["evaluate"]
