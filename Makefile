@@ -32,7 +32,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 local-test: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/cluster --junit-xml build/local.xml
+	$(BIN)/pytest --numprocesses 4 --dist worksteal --ignore tests/cluster --junit-xml build/local.xml
 
 # Runs against whatever KUBECONFIG names, and installs the chart there.
 cluster-test: .venv/.dev

@@ -1,8 +1,5 @@
 import os
-import subprocess
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -54,14 +51,3 @@ def pytest_sessionstart(session):
 def pytest_collection():
     with importing_for_good():
         return (yield)
-
-
-@pytest.fixture(scope="session")
-def local_digits(tmp_path_factory):
-    """The output folder of the example, run as the README says but in one worker, which loads torch once."""
-    output = tmp_path_factory.mktemp("digits")
-    manifest = Path(__file__).parent.parent / "examples/digits/federation.yaml"
-    subprocess.run(
-        [sys.executable, "-m", "fedkeel", "run", manifest, "--output", output, "--workers=1"], check=True
-    )
-    return output

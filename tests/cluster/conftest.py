@@ -25,10 +25,12 @@ def turn(request):
 
 
 @pytest.fixture
-def namespace(system):
+def namespace(request, system):
     with restricted_namespace() as namespace:
+        failures = request.session.testsfailed
         yield namespace
-        # pytest shows these only for a test that failed.
+        if request.session.testsfailed == failures:
+            return
         print(namespace.kubectl("get", "federations,jobs,pods,events", "--output=wide").stdout)
         print(namespace.kubectl("logs", "--selector=fedkeel.io/federation", "--prefix", check=False).stdout)
         print(system.kubectl("logs", "deployment/fedkeel-test-operator", "--tail=40", check=False).stdout)

@@ -78,10 +78,13 @@ class Namespace:
     def uids(self, *query):
         return {found["metadata"]["uid"] for found in self.get(*query)}
 
+    def read(self, path, group="api/v1"):
+        """For what tests ask for again and again, so it starts no kubectl."""
+        found = urllib3.request("GET", f"http://{api_proxy()}/{group}/namespaces/{self.name}/{path}").json()
+        return found.get("items", found)
+
     def status(self, name="test"):
-        """Tests ask for this again and again, so it starts no kubectl."""
-        path = f"apis/fedkeel.io/v1alpha1/namespaces/{self.name}/federations/{name}"
-        return urllib3.request("GET", f"http://{api_proxy()}/{path}").json().get("status", {})
+        return self.read(f"federations/{name}", "apis/fedkeel.io/v1alpha1").get("status", {})
 
     def degradation(self, name="test"):
         return next(
@@ -96,14 +99,14 @@ class Namespace:
         self.kubectl("wait", f"federation/{name}", f"--for=condition={condition}", TIMEOUT)
 
     def events(self):
-        found = self.get("events", "--field-selector=involvedObject.kind=Federation")
+        found = self.read("events?fieldSelector=involvedObject.kind=Federation")
         return [(event["reason"], event["message"]) for event in found]
 
     def ended_pods(self):
         """Wait until no pod runs, and return them all."""
 
         def ended():
-            pods = self.get("pods")
+            pods = self.read("pods")
             return all(pod["status"]["phase"] in ("Succeeded", "Failed") for pod in pods) and pods
 
         return wait_until(ended)

@@ -50,7 +50,7 @@ def seconds_to_join(namespace):
 def wait_for_progress(namespace, system):
     """Until the deleted pods are gone, and a round has been committed since."""
     for place in (namespace, system):
-        wait_until(lambda: not any("deletionTimestamp" in pod["metadata"] for pod in place.get("pods")))  # noqa: B023
+        wait_until(lambda: not any("deletionTimestamp" in pod["metadata"] for pod in place.read("pods")))  # noqa: B023
     for _ in range(2):
         namespace.wait_for_round(namespace.status().get("round", 0) + 1)
     return namespace.status()["round"]

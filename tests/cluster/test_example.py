@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import pytest
 from safetensors.numpy import load_file
@@ -7,8 +8,25 @@ from safetensors.numpy import load_file
 from fedkeel.spec.loader import load_federation
 from tests.builders import ROOT, assert_identical
 from tests.cluster.demo import run_example
-from tests.cluster.kube import Namespace
+from tests.cluster.kube import Namespace, call
 from tests.manual.pages import run, script
+
+
+@pytest.fixture
+def local_digits(tmp_path_factory):
+    """The output folder of the example's local run. One worker loads torch only once."""
+    output = tmp_path_factory.mktemp("digits")
+    call(
+        sys.executable,
+        "-m",
+        "fedkeel",
+        "run",
+        "examples/digits/federation.yaml",
+        "--output",
+        output,
+        "--workers=1",
+    )
+    return output
 
 
 @pytest.mark.timeout(600)

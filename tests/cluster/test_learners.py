@@ -16,6 +16,7 @@ def test_a_deleted_pods_replacement_goes_on_from_the_next_batch(namespace, tmp_p
     namespace.kubectl("create", "configmap", "code", f"--from-file={tmp_path / 'torch_learners.py'}")
     in_pods = {"code": {"configMap": "code"}, "config": {"holdAt": 2, "gate": "/tmp"}}
     namespace.apply(manifest(learner=learner | in_pods, **options))
+    namespace.wait_for_round(1)
     wait_until(lambda: "holding" in namespace.kubectl("logs", SITES, check=False).stdout)
     (pod,) = namespace.get("pods", SITES)
     words = ("-n", namespace.name, pod["metadata"]["name"], "--", "sh", "-c", "cat /proc/[0-9]*/environ")

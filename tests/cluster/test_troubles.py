@@ -97,7 +97,7 @@ def test_pods_that_cannot_start_or_die_are_explained_and_a_deadline_ends_the_run
         ("Crashed", "Site d exited with code 2 in container unpack", "-c unpack"),
         ("Evicted", "Site e was evicted from node", '"data" exceeds the limit "1Mi"'),
     )
-    wait_until(lambda: len(namespace.get("pods", "--selector=fedkeel.io/site=c")) > 1)
+    wait_until(lambda: len(namespace.read("pods?labelSelector=fedkeel.io/site=c")) > 1)
 
     namespace.federate(sites=["a", nowhere], participation={"deadlineSeconds": 1})
     namespace.wait_for("Complete")

@@ -78,13 +78,19 @@ def train(host, tmp_path):
         ("return Result(model=model, state=np.zeros(3))", "Result.state is a ndarray; return a dict"),
         ("raise NotImplementedError", "NotImplementedError"),
         ("raise ValueError('bad \\udcff name')", "ValueError: bad ? name"),
-        ("os._exit(7)", "the learner's process exited with code 7"),
     ],
 )
-async def test_a_bad_result_fails_with_the_cause_and_the_fix(train, body, message):
-    report = await train(body)
+def test_a_bad_result_fails_with_the_cause_and_the_fix(project, body, message):
+    model = "return {'w': np.zeros(2, np.float32), 'n': np.array(0)}"
+    code = MODULE.format(textwrap.indent(body, " " * 8)).replace("return {}", model)
+    (project.folder / "mine.py").write_text(code)
+    assert message in project.write("mine:Mine", learner={"maxAttempts": 1}, sites="a").play("Failed")
+
+
+async def test_a_process_that_exits_fails_its_task(train):
+    report = await train("os._exit(7)")
     assert report.outcome.failed
-    assert message in report.message
+    assert "the learner's process exited with code 7" in report.message
 
 
 @pytest.mark.parametrize(

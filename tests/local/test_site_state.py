@@ -113,7 +113,7 @@ def test_a_terminated_run_goes_on_from_the_next_batch_to_the_same_tensors(torch_
     stopped.wait_until_held("a")
     process.send_signal(signal.SIGTERM)
     stopped.finish(process, 143)
-    stopped.run()
+    stopped.play()
     calm.play()
     assert [(line["train"]["ran"], line["train"]["adam"]) for line in stopped.history()[1:]] == [
         (8, 0),
