@@ -25,7 +25,7 @@ with installed_chart() as system, restricted_namespace() as namespace:
         "create", "--filename=-", given=json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
     )
     # Status is written after the children are made.
-    seen = "--output=jsonpath={.items[*].status.phase}"
+    seen = "--output=jsonpath={.items[*].status.images.aggregator}"
     while len(namespace.kubectl("get", "federations", seen).stdout.split()) < COUNT:
         time.sleep(1)
     seconds = time.monotonic() - started_at
