@@ -100,6 +100,7 @@ def test_an_upgrade_from_the_first_release_restarts_no_training_pod_and_reaches_
 def test_an_idle_operator_writes_nothing_and_one_cut_off_for_a_minute_recovers(system, namespace):
     namespace.federate(config=HELD, sites="a")
     wait_until(lambda: namespace.status().get("message") == "Round 2 of 2: waiting for results from a")
+    wait_until(lambda: "fedkeel.io/image-reminder" in json.dumps(namespace.read("pods")))
 
     def calls():
         page = wait_until(lambda: from_operator(system, "metrics").stdout)

@@ -8,10 +8,11 @@ import pytest
 
 from fedkeel_operator.manifests import secrets
 from tests.builders import ROOT, STATEFUL, wait_until
-from tests.cluster.kube import call, code
+from tests.cluster.kube import SITES, call, code
 from tests.cluster.prometheus import running_prometheus
 
 OF_A = "--selector=fedkeel.io/site=a"
+DIGEST_FILE = "/etc/fedkeel/image/digest"
 
 
 @pytest.mark.timeout(600)
@@ -24,6 +25,7 @@ def test_a_long_run_is_watched_suspended_renewed_and_edited(namespace, tmp_path)
     suspend_and_resume(namespace)
     have_a_certificate_replaced_under_the_running_pod(namespace)
     swap_site_b_for_one_with_newer_code(namespace)
+    let_a_round_pass_in_which_the_sites_know_their_image(namespace)
 
     lines = namespace.fetch(tmp_path)[1][1:]
     counts = [line["sites"]["a"]["train"]["metrics"]["count"] for line in lines]
@@ -31,8 +33,9 @@ def test_a_long_run_is_watched_suspended_renewed_and_edited(namespace, tmp_path)
     assert (list(lines[0]["sites"]), list(lines[-1]["sites"])) == (["a", "b"], ["a", "c"])
     (pod,) = namespace.get("pods", OF_A)
     digest = pod["status"]["containerStatuses"][0]["imageID"].rpartition("@")[2]
-    assert [(use["image"], use["sites"]) for use in lines[1]["software"]] == [(digest, ["a", "b"])]
-    assert len({use["code"] for use in lines[-1]["software"]}) == 2
+    uses = lines[-1]["software"]
+    assert sorted((use["image"], use["sites"]) for use in uses) == [(digest, ["a"]), (digest, ["c"])]
+    assert len({use["code"] for use in uses}) == 2
 
 
 def watch_through_the_plugin(namespace):
@@ -107,3 +110,10 @@ def swap_site_b_for_one_with_newer_code(namespace):
     namespace.wait_for_round(namespace.status()["round"] + 1)
     sites = {pod["metadata"]["labels"].get("fedkeel.io/site") for pod in namespace.get("pods")}
     assert sites == {None, "a", "c"}
+
+
+def let_a_round_pass_in_which_the_sites_know_their_image(namespace):
+    for pod in namespace.get("pods", SITES):
+        reading = ("exec", "-n", namespace.name, pod["metadata"]["name"], "--", "cat", DIGEST_FILE)
+        wait_until(lambda reading=reading: call("kubectl", *reading).stdout)
+    namespace.wait_for_round(namespace.status()["round"] + 4)

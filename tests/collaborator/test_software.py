@@ -43,10 +43,19 @@ def test_the_hash_follows_the_code_and_nothing_else(new_project, changes, is_the
     assert (before == after) is is_the_same
 
 
-def test_the_images_digest_is_recorded(project, monkeypatch, tmp_path):
+def test_the_images_digest_is_recorded(project, monkeypatch, tmp_path, caplog):
     (tmp_path / "image").write_text("sha256:abc")
     monkeypatch.setenv(IMAGE_FILE_VARIABLE, str(tmp_path / "image"))
     assert software(project, FILES)["image"] == "sha256:abc"
+    assert "lacks this site's image" not in caplog.text
+
+
+def test_each_site_says_once_that_the_images_digest_is_late(project, monkeypatch, tmp_path, caplog):
+    (tmp_path / "image").touch()
+    monkeypatch.setenv(IMAGE_FILE_VARIABLE, str(tmp_path / "image"))
+    monkeypatch.setattr("fedkeel.collaborator.software._IMAGE_IS_DUE_AT", 0)
+    assert "image" not in software(project, FILES)
+    assert caplog.text.count("lacks this site's image") == 2
 
 
 async def warnings_after_a_round(stage, **code):

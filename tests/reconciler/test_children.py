@@ -49,9 +49,11 @@ def test_a_pass_that_finds_nothing_changed_writes_nothing(world, monkeypatch):
     assert set(methods) == {"GET"}
 
 
-def test_a_sites_pod_is_told_the_digest_of_its_image(world):
+def test_a_sites_pod_is_told_the_digest_of_its_image_and_its_kubelet_is_reminded(world):
     world.start()
-    assert world.pod("a")["metadata"]["annotations"]["fedkeel.io/image"] == DIGEST
+    world.step(3)
+    notes = world.pod("a")["metadata"]["annotations"]
+    assert (notes["fedkeel.io/image"], notes["fedkeel.io/image-reminder"]) == (DIGEST, "sent")
 
 
 def test_a_refused_template_is_reported_and_can_be_fixed(world):

@@ -7,6 +7,7 @@ joins again, and a task is aborted only when an assignment no longer lists it.
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,7 +20,8 @@ from fedkeel.collaborator.terms import Terms
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
 from fedkeel.rounds.step import site_result
-from fedkeel.rounds.tasks import WITHHELD, Order, Outcome, Report, Verdict
+from fedkeel.rounds.tasks import WITHHELD, Order, Outcome, Report, Software, Verdict
+from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
@@ -112,7 +114,7 @@ class _Site:
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
         self._has_waited = False
-        self._device = ""
+        self._software = Software()
         self._assignment = Assignment()
         self._changed = asyncio.Event()
         self._answered: set[tuple[str, Order]] = set()
@@ -185,9 +187,7 @@ class _Site:
                     await self._client.submit(await self._terms.clear(Report(order, Outcome.ABORTED), None))
             return
         (report, tensors), assignment = outcome, self._assignment
-        if (device := report.software.device) not in ("", self._device):
-            self._device = device
-            self.log.info("The learner's module is on the device %s", device)
+        self._log_software(report.software)
         cleared = await self._terms.clear(report, tensors)
         receipt = await self._persist(lambda: self._client.submit(cleared, tensors))
         if report.lacks_room:
@@ -208,6 +208,18 @@ class _Site:
             await self._wait_while(lambda: self._assignment is assignment and order in assignment.orders)
         else:
             self._answered.add((receipt.aggregator_id, order))
+
+    def _log_software(self, software: Software) -> None:
+        if software in (Software(), self._software):
+            return
+        if software.device not in ("", self._software.device):
+            self.log.info("The learner's module is on the device %s", software.device)
+        if os.environ.get(IMAGE_FILE_VARIABLE) and not software.image:
+            self.log.warning(
+                "The history lacks this site's image until the operator has passed its digest to the pod. "
+                "If that takes minutes, see the operator's log"
+            )
+        self._software = software
 
     async def _wait_while(self, holds: Callable[[], bool]) -> None:
         while holds():
