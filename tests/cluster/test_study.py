@@ -116,4 +116,5 @@ def let_a_round_pass_in_which_the_sites_know_their_image(namespace):
     for pod in namespace.get("pods", SITES):
         reading = ("exec", "-n", namespace.name, pod["metadata"]["name"], "--", "cat", DIGEST_FILE)
         wait_until(lambda reading=reading: call("kubectl", *reading).stdout)
+    # The status lags behind the run, and the round under way may have begun without the digest.
     namespace.wait_for_round(namespace.status()["round"] + 4)

@@ -58,6 +58,11 @@ def test_each_site_says_once_that_the_images_digest_is_late(project, monkeypatch
     assert caplog.text.count("lacks this site's image") == 2
 
 
+def test_a_site_that_the_operator_did_not_start_expects_no_digest(project, caplog):
+    assert "image" not in software(project, FILES)
+    assert "lacks this site's image" not in caplog.text
+
+
 async def warnings_after_a_round(stage, **code):
     await stage.start(MODEL, sites="abc")
     for site in (stage.a, stage.site("b"), stage.site("c")):

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from fedkeel.pki.identity import Identity
+from fedkeel_operator.controller.reconcile import RESYNC
 from fedkeel_operator.manifests import secrets
 from tests.reconciler.kubelet import DIGEST, site_of
 
@@ -50,10 +51,16 @@ def test_a_pass_that_finds_nothing_changed_writes_nothing(world, monkeypatch):
 
 
 def test_a_sites_pod_is_told_the_digest_of_its_image_and_its_kubelet_is_reminded(world):
-    world.start()
-    world.step(3)
-    notes = world.pod("a")["metadata"]["annotations"]
-    assert (notes["fedkeel.io/image"], notes["fedkeel.io/image-reminder"]) == (DIGEST, "sent")
+    def notes():
+        return next((pod["metadata"].get("annotations", {}) for pod in world.pods("a")), {})
+
+    world.federate(sites="a")
+    assert world.until(lambda: notes().get("fedkeel.io/image")) == DIGEST
+    # The clock goes back, so that the reminder is not yet due however slow the test is.
+    assert world.step(-60) < RESYNC
+    assert "fedkeel.io/image-reminder" not in notes()
+    assert world.step(63) == RESYNC
+    assert "fedkeel.io/image-reminder" in notes()
 
 
 def test_a_refused_template_is_reported_and_can_be_fixed(world):

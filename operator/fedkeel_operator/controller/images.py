@@ -24,10 +24,16 @@ class ImageNotes:
         self._reminders: list[tuple[datetime, Object]] = []
         """Each has its time and its pod, and the earliest is first."""
 
+    @property
+    def next_pass(self) -> timedelta | None:
+        """How soon it needs one, if it does."""
+        return _REMINDER_DELAY if self._reminders else None
+
     async def tend(self, children: Children, jobs: list[Object]) -> None:
         while self._reminders and self._reminders[0][0] <= children.now:
-            _, pod = self._reminders.pop(0)
+            _, pod = self._reminders[0]
             await children.patch_pod(pod, _REMINDER)
+            del self._reminders[0]
         ready = {
             job["metadata"]["resourceVersion"] for job in jobs if states.site_of(job) and states.is_ready(job)
         }

@@ -124,7 +124,9 @@ class Reconciler:
         if after.phase != before.phase or (is_over and after.conditions != before.conditions):
             await custody.note_outcome(self._api, federation, after)
         await publish(self._api, body, shown, after, findings)
-        return await self._wind_down(children, jobs, after) if after.phase in FINAL_PHASES else RESYNC
+        if after.phase in FINAL_PHASES:
+            return await self._wind_down(children, jobs, after)
+        return self._image_notes.next_pass or RESYNC
 
     async def _keep_pods_going(self, body: Object, run_id: str | None, now: datetime) -> timedelta | None:
         """Those of the last valid spec go on training."""

@@ -216,8 +216,8 @@ class _Site:
             self.log.info("The learner's module is on the device %s", software.device)
         if os.environ.get(IMAGE_FILE_VARIABLE) and not software.image:
             self.log.warning(
-                "The history lacks this site's image until the operator has passed its digest to the pod. "
-                "If that takes minutes, see the operator's log"
+                "The history lacks this site's image until the operator and the kubelet have passed its "
+                "digest to the pod. If that takes minutes, check that the operator runs and may patch pods"
             )
         self._software = software
 
