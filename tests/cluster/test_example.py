@@ -47,12 +47,12 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     assert len(accuracy) == rounds + 1
     assert accuracy[-1] >= 0.95
 
+    # This run may end before Prometheus has found its pod. test_study.py scrapes one that is under way.
     # A model is scored during the next round, and the last one by the closing evaluation.
     assert set(outcome.scraped) <= {(r + 1, value) for r, value in enumerate(accuracy)} | {
         (rounds, accuracy[-1])
     }
     assert outcome.scraped[-1] == (rounds, accuracy[-1])
-    assert len(outcome.scraped) > 1
 
     row = dict(zip(*(line.split() for line in outcome.table.splitlines()), strict=True))
     assert [row[name] for name in ("PHASE", "ROUND", "METRIC")] == ["Succeeded", str(rounds), "accuracy"]
