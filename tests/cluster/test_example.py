@@ -47,7 +47,7 @@ def test_the_example_trains_is_scraped_ends_and_equals_the_local_run(
     assert len(accuracy) == rounds + 1
     assert accuracy[-1] >= 0.95
 
-    # This run may end before Prometheus has found its pod. test_study.py scrapes one that is under way.
+    # Prometheus may see only the end of this short run. test_study.py scrapes one that is under way.
     # A model is scored during the next round, and the last one by the closing evaluation.
     assert set(outcome.scraped) <= {(r + 1, value) for r, value in enumerate(accuracy)} | {
         (rounds, accuracy[-1])
