@@ -11,7 +11,11 @@ import psutil
 import systems
 from workload import WORKLOADS, Workload
 
-ROLES = {"aggregator": "aggregator", "collaborator": "sites' gRPC", "fedkeel.collaborator.worker": "learners"}
+ROLES = {
+    "aggregator": "aggregator",
+    "collaborator": "sites' gRPC",
+    "fedkeel.collaborator.process.worker": "learners",
+}
 
 
 def totals(launcher: psutil.Process, port: str) -> Counter:

@@ -15,7 +15,7 @@ from tests.local.conftest import Project
 MARKS = (20, 200, 1000, 2000)
 WINDOW = 10
 """Rounds on each side of a mark, whose median time stands for it."""
-ROLES = ("run", "aggregator", "collaborator", "fedkeel.collaborator.worker")
+ROLES = ("run", "aggregator", "collaborator", "fedkeel.collaborator.process.worker")
 
 
 def mib(paths) -> float:

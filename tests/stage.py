@@ -13,7 +13,7 @@ from fedkeel.aggregator.server import Settings, serve
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
-from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
 from fedkeel.transport.chunks import Parcel

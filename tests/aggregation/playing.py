@@ -1,6 +1,6 @@
 """Plays whole rounds against a real aggregator."""
 
-from fedkeel.rounds.tasks import Kind
+from fedkeel.protocol.tasks import Kind
 
 
 class Rounds:

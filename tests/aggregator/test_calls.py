@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.room import Room
-from fedkeel.rounds.casting import reserves
-from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
+from fedkeel.aggregator.storage_wait import Room
+from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
+from fedkeel.rounds.selection import reserves
 from fedkeel.spec.members import members
 from fedkeel.storage.results import ResultFolder
 from fedkeel.transport import chunks, messages

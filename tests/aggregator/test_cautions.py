@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.transport import messages
 from fedkeel.transport.site_client import SiteClient
 from tests.builders import assert_identical

@@ -9,9 +9,9 @@ from safetensors.numpy import save
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded
-from fedkeel.collaborator.exchange import SharedBuffer
 from fedkeel.collaborator.inbox import Inbox
-from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.collaborator.process.ipc import SharedBuffer
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.transport import messages
 from fedkeel.transport.channels import Incompatible
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel

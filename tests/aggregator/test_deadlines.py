@@ -1,6 +1,6 @@
 import numpy as np
 
-from fedkeel.rounds.tasks import Kind, Verdict
+from fedkeel.protocol.tasks import Kind, Verdict
 from tests.builders import assert_identical
 
 SOON = {"deadlineSeconds": 0.05}

@@ -10,7 +10,7 @@ import pytest
 
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
-from fedkeel.rounds.tasks import Kind, Order, Verdict
+from fedkeel.protocol.tasks import Kind, Order, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, bind_server

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from fedkeel.rounds.tasks import Kind
+from fedkeel.protocol.tasks import Kind
 from fedkeel.storage.sources import read_model
 from tests.builders import assert_identical
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
+from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import open_channel
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from fedkeel.collaborator.exchange import Done, LearnerSource
-from fedkeel.collaborator.loop import _Site
-from fedkeel.collaborator.terms import Terms
+from fedkeel.collaborator.policy import SitePolicy
+from fedkeel.collaborator.process.ipc import Done, LearnerSource
+from fedkeel.collaborator.session import _Site
 from fedkeel.process import first_finished
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport.messages import Assignment, Receipt, Stop, Welcome
 
@@ -55,7 +55,7 @@ async def test_after_a_late_receipt_a_site_does_what_it_is_asked_next(moment, wa
         SimpleNamespace(join=join, submit=submit),
         SimpleNamespace(run=run, inboxes={"a": None}),
         source,
-        Terms(),
+        SitePolicy(),
         renewer=None,
     )
     await first_finished(site.listen(), site.work())

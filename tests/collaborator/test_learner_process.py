@@ -6,10 +6,10 @@ import textwrap
 import numpy as np
 import pytest
 
-from fedkeel.collaborator.exchange import Build, LearnerSource, Run
-from fedkeel.collaborator.host import LearnerHost, abort_grace
+from fedkeel.collaborator.process.host import LearnerHost, abort_grace
+from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run
 from fedkeel.collaborator.state import SiteState, StateLost
-from fedkeel.rounds.tasks import Kind, Order, Outcome
+from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.layout import Layout
 from tests.builders import wait_until

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedkeel.collaborator.exchange import LearnerSource
-from fedkeel.collaborator.loop import collaborate
-from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.collaborator.process.ipc import LearnerSource
+from fedkeel.collaborator.session import collaborate
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 from tests.builders import ROOT, wait_until

@@ -5,8 +5,8 @@ import pytest
 from torch import nn
 
 from fedkeel import Learner
-from fedkeel.collaborator.parts import Parts
 from fedkeel.collaborator.results import BadResult
+from fedkeel.collaborator.sharing import Parts
 from fedkeel.spec.site_settings import SiteSettings
 from tests.learning.test_torch import learner as torch_learner
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedkeel.rounds.tasks import Kind, Outcome, Report, Software
+from fedkeel.protocol.tasks import Kind, Outcome, Report, Software
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 from fedkeel.transport.chunks import Parcel
 

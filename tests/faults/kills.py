@@ -18,7 +18,7 @@ _MARKS = {
     "launcher": "run",
     "aggregator": "aggregator",
     "site": "collaborator",
-    "learner": "fedkeel.collaborator.worker",
+    "learner": "fedkeel.collaborator.process.worker",
 }
 _ROUNDS_PER_KILL = 4
 

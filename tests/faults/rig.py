@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from safetensors.numpy import load_file
 
-from fedkeel.cli.local.ports import reserve_port
+from fedkeel.launcher.ports import reserve_port
 from fedkeel.pki.authority import LIFETIME, Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.transport.channels import CallFailed

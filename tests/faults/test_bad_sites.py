@@ -11,8 +11,8 @@ import grpc
 import numpy as np
 import pytest
 
-from fedkeel.aggregator import lanes
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
+from fedkeel.aggregator.rpc import transfer_limits
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import open_channel
 from fedkeel.transport.chunks import CHUNK_BYTES
@@ -122,7 +122,7 @@ async def test_a_site_that_opens_many_uploads_holds_only_one_place(stage):
 
 async def test_a_trickle_loses_its_place(stage, monkeypatch):
     channel, order, _ = await round_one(stage)
-    monkeypatch.setattr(lanes, "SECONDS_PER_CHUNK", 1)
+    monkeypatch.setattr(transfer_limits, "SECONDS_PER_CHUNK", 1)
     method = channel.stream_stream("/fedkeel.v1.Aggregator/Submit", None, pb.Receipt.FromString)
 
     async def trickle():
@@ -139,7 +139,7 @@ async def test_a_trickle_loses_its_place(stage, monkeypatch):
 
 
 async def test_a_download_that_is_not_read_gives_up_its_place_and_is_told_why(stage, monkeypatch):
-    monkeypatch.setattr(lanes, "_LARGE_TRANSFERS", 1)
+    monkeypatch.setattr(transfer_limits, "_LARGE_TRANSFERS", 1)
     await stage.start({"w": np.zeros(16 * CHUNK_BYTES, np.float32)})
     request = pb.DownloadRequest(model_id=(await stage.a.order(Kind.TRAIN, 1)).model_id).SerializeToString()
 
@@ -151,7 +151,7 @@ async def test_a_download_that_is_not_read_gives_up_its_place_and_is_told_why(st
         await call.read()
         return call
 
-    monkeypatch.setattr(lanes, "SECONDS_PER_CHUNK", 0.5)
+    monkeypatch.setattr(transfer_limits, "SECONDS_PER_CHUNK", 0.5)
     stalled = await download("a")
     await download("b")
     with pytest.raises(grpc.aio.AioRpcError, match="moved under 1 MiB"):

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from fedkeel.cli.local.certificates import Certificates
+from fedkeel.launcher.certificates import Certificates
 from fedkeel.pki.authority import Authority, is_due
 from fedkeel.pki.credentials import CredentialsFolder
 from fedkeel.pki.identity import Identity

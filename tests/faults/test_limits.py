@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.protocol.screening import screen
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.layout import Layout, TensorInfo
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from safetensors import safe_open
 
-from fedkeel.rounds.tasks import Kind
+from fedkeel.protocol.tasks import Kind
 from tests.aggregation.playing import Rounds
 from tests.builders import ROOT, assert_identical
 from tests.faults.rig import until

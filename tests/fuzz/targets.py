@@ -10,8 +10,8 @@ import numpy as np
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import TensorCodec
-from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.protocol.screening import screen
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.tensors.dtypes import TensorError, dtype_named, is_finite
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout

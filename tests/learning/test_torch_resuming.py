@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from fedkeel import Task
 from fedkeel.collaborator.checkpoints import Checkpoints
 from fedkeel.learning.trainer import Input, Output, Trainer
-from fedkeel.rounds.tasks import Kind, Order
+from fedkeel.protocol.tasks import Kind, Order
 from tests.builders import assert_identical
 from tests.learning.test_torch import INPUTS, LABELS, learner
 from tests.learning.test_torch_modules import Warming, seeded

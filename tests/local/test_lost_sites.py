@@ -45,7 +45,7 @@ def test_a_learner_that_hangs_while_it_is_built_does_not_hold_up_its_neighbours(
     assert project.model()["steps"] == 1
 
 
-@pytest.mark.parametrize("victim", ["fedkeel.collaborator.worker", "collaborator"])
+@pytest.mark.parametrize("victim", ["fedkeel.collaborator.process.worker", "collaborator"])
 def test_a_killed_learner_or_site_takes_its_descendants_along(project, victim):
     sites = [{"name": "a", "config": {"holdAt": 1, "gate": str(project.folder)}}, "b"]
     launcher = project.write("mine:Forking", sites=sites, rounds=1).start()

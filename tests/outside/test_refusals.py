@@ -12,14 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedkeel.aggregator import calls
-from fedkeel.cli.outside.membership import read_invite
+from fedkeel.aggregator.rpc import calls
+from fedkeel.external.membership import read_invite
 from fedkeel.pki import authority as authority_module
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.pki.invites import BadInvite, Invite
 from fedkeel.pki.keys import new_key
-from fedkeel.rounds.tasks import Kind, Verdict
+from fedkeel.protocol.tasks import Kind, Verdict
 from fedkeel.transport import messages, renewal
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.renewal import Renewer

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedkeel.privacy import entropy
-from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from tests.aggregation.playing import Rounds
 from tests.privacy.gaussian import assert_standard_normal, assert_unrelated
 

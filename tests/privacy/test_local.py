@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from fedkeel.collaborator.exchange import Build, LearnerSource, Run, SharedBuffer
 from fedkeel.collaborator.executor import Executor, Signals
 from fedkeel.collaborator.outbox import Outbox
-from fedkeel.rounds.tasks import Kind, Order, Outcome
+from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run, SharedBuffer
+from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.layout import Layout
 from tests.privacy.gaussian import assert_standard_normal, assert_unrelated

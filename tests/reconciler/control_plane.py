@@ -16,7 +16,7 @@ import psutil
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedkeel.cli.local.ports import reserve_port
+from fedkeel.launcher.ports import reserve_port
 from tests.builders import wait_until
 from tests.cluster.kube import RELEASE, SYSTEM, call
 

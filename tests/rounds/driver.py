@@ -1,7 +1,7 @@
+from fedkeel.protocol.screening import screen
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.rounds.epilogue import Serve
 from fedkeel.rounds.machine import Adopt, Combine, Commit, RoundMachine
-from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import Kind, Outcome, Report
 from fedkeel.spec.members import members
 from tests.builders import federation
 

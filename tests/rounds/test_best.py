@@ -5,8 +5,8 @@ import math
 import pytest
 
 from fedkeel.aggregator.cautions import about_the_best_model
+from fedkeel.protocol.tasks import Kind, Outcome
 from fedkeel.rounds.best import best_in
-from fedkeel.rounds.tasks import Kind, Outcome
 from fedkeel.status.history import HistoryLine
 from tests.rounds.driver import Run
 

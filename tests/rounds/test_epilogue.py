@@ -1,8 +1,8 @@
 import pytest
 
+from fedkeel.protocol.tasks import Kind, Outcome
 from fedkeel.rounds.best import beats
 from fedkeel.rounds.machine import RoundMachine
-from fedkeel.rounds.tasks import Kind, Outcome
 from fedkeel.spec.schema import BestRule
 from tests.builders import federation
 from tests.rounds.driver import Run

@@ -1,7 +1,7 @@
 """Sites that cannot build their learner, lose their state, or miss rounds."""
 
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.rounds.machine import Adopt, Commit, RoundMachine
-from fedkeel.rounds.tasks import Kind, Outcome, Report
 from fedkeel.status.absences import MAX_LISTED, Absences
 from fedkeel.status.history import HistoryLine, SiteResult
 from tests.builders import federation

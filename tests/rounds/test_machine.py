@@ -2,9 +2,9 @@ from itertools import permutations
 
 import pytest
 
+from fedkeel.protocol.screening import screen
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict, task_seed
 from fedkeel.rounds.machine import Fold, RoundMachine
-from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict, task_seed
 from tests.builders import federation
 from tests.rounds.driver import Run
 

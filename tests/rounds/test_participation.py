@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.rounds.machine import RoundMachine
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from tests.builders import federation
 from tests.rounds.driver import Run
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fedkeel.aggregator.coordinator import Coordinator
 from fedkeel.collaborator.state import SiteState
-from fedkeel.rounds.tasks import Kind, Verdict
+from fedkeel.protocol.tasks import Kind, Verdict
 from fedkeel.storage.folder import Folder
 
 

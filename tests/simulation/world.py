@@ -9,9 +9,9 @@ from unittest.mock import AsyncMock, patch
 
 from fedkeel.aggregator import server
 from fedkeel.aggregator.metrics import RunMetrics
-from fedkeel.collaborator import loop as site_loop
-from fedkeel.collaborator.exchange import LearnerSource, SharedBuffer
+from fedkeel.collaborator import session
 from fedkeel.collaborator.executor import Executor, Signals
+from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.members import members
 from fedkeel.status.live import FINAL_PHASES
@@ -74,8 +74,8 @@ class World:
                 patch.object(server, "bind_server", network.bind_server),
                 patch.object(site_client, "open_channel", network.open_channel),
                 patch.object(observer, "open_channel", network.open_channel),
-                patch.object(site_loop, "LearnerHost", _Host),
-                patch.object(site_loop.Renewer, "wait_while_expired", AsyncMock()),
+                patch.object(session, "LearnerHost", _Host),
+                patch.object(session.Renewer, "wait_while_expired", AsyncMock()),
                 patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
                 patch.object(uuid, "uuid4", lambda: uuid.UUID(int=random.getrandbits(128))),
                 patch.object(RunMetrics, "show", self._spy(RunMetrics.show, lambda r: r.progress.round)),
@@ -172,7 +172,7 @@ class World:
         entrypoint = f"tests.{self._federation.spec.learner.entrypoint}"
         state, cache = self.folder / site / "state", self.folder / site / "cache"
         source = LearnerSource(site=site, entrypoint=entrypoint, code=None, state_dir=state, cache_dir=cache)
-        await site_loop.collaborate("", [(lambda: site, source)])
+        await session.collaborate("", [(lambda: site, source)])
 
     async def _make_trouble(self):
         """Between system calls too: kill a process, stop it gently, or freeze a site and start its twin."""

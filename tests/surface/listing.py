@@ -20,9 +20,9 @@ from prometheus_client import REGISTRY
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.cli import main
 from fedkeel.process import Exit
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.reports.figures import Figure
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
 from fedkeel.spec.schema import VERSION
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.status.history import HistoryLine

@@ -19,19 +19,19 @@ from fedkeel.aggregation.custom import RuleFailed
 from fedkeel.aggregator import cautions
 from fedkeel.aggregator.downloads import Download
 from fedkeel.aggregator.keeper import ModelKeeper
-from fedkeel.aggregator.ledger import Ledger
 from fedkeel.aggregator.metrics import RunMetrics
-from fedkeel.aggregator.room import Room
 from fedkeel.aggregator.roster import Roster
+from fedkeel.aggregator.site_health import Ledger
+from fedkeel.aggregator.storage_wait import Room
 from fedkeel.aggregator.summary import summarize
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
 from fedkeel.privacy import entropy
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.rounds import budget
 from fedkeel.rounds.endings import Ending
 from fedkeel.rounds.epilogue import Serve
 from fedkeel.rounds.machine import Adopt, Combine, Commit, Effect, Fold, RoundMachine
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.changes import frozen_changes
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation

@@ -16,8 +16,8 @@ from fedkeel.aggregation.round import Round
 from fedkeel.aggregation.server import ServerStep, Unusable, units
 from fedkeel.aggregator.downloads import Deltas, Download, narrow_to_codec
 from fedkeel.codec.tensor_codec import TensorCodec
+from fedkeel.protocol.tasks import Kind, Order
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.tasks import Kind, Order
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.site_settings import SiteSettings

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fedkeel.rounds.tasks import Outcome, Report, Verdict
+from fedkeel.protocol.tasks import Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
 from fedkeel.status.history import HistoryLine, ScoredTask

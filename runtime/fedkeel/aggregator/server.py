@@ -9,11 +9,11 @@ from pathlib import Path
 
 from prometheus_client import start_http_server
 
-from fedkeel.aggregator.control import ControlService
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.issuer import Issuer
 from fedkeel.aggregator.keeper import ModelKeeper
-from fedkeel.aggregator.service import SiteService
+from fedkeel.aggregator.rpc.control import ControlService
+from fedkeel.aggregator.rpc.renewals import Issuer
+from fedkeel.aggregator.rpc.service import SiteService
 from fedkeel.pki.authority import Authority, hosts_in
 from fedkeel.pki.credentials import Credentials, CredentialsSource
 from fedkeel.process import Exit, first_finished

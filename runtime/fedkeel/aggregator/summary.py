@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence, Set
 
-from fedkeel.aggregator.ledger import Ledger
-from fedkeel.aggregator.room import ADVICE
+from fedkeel.aggregator.site_health import Ledger
+from fedkeel.aggregator.storage_wait import ADVICE
 from fedkeel.rounds import budget
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.spec.schema import Federation

@@ -43,9 +43,9 @@ def collaborator(
     exit_when_terminated()
     with importing_for_good():
         from fedkeel.cli.serving import serve_and_exit
-        from fedkeel.collaborator.exchange import LearnerSource
-        from fedkeel.collaborator.host import LearnerHost
-        from fedkeel.collaborator.loop import collaborate
+        from fedkeel.collaborator.process.host import LearnerHost
+        from fedkeel.collaborator.process.ipc import LearnerSource
+        from fedkeel.collaborator.session import collaborate
 
     sources = [
         LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)

@@ -57,10 +57,10 @@ def join(
 
     exit_when_terminated()
     with importing_for_good():
-        from fedkeel.cli.outside.membership import Keyring, read_invite
-        from fedkeel.cli.outside.objects import manifest
-        from fedkeel.cli.outside.visit import Visit
         from fedkeel.cli.serving import serve_and_exit
+        from fedkeel.external.manifest import manifest
+        from fedkeel.external.membership import Keyring, read_invite
+        from fedkeel.external.site import ExternalSite
         from fedkeel.spec.loader import ManifestError
         from fedkeel.spec.site_file import load_site_file
         from fedkeel.transport.proxies import Proxy
@@ -75,5 +75,5 @@ def join(
         proxy = Proxy.for_reaching(membership.address, file.proxy)
     except (ManifestError, ValueError, OSError) as error:
         refuse(error)
-    visit = Visit(file, code or site_file.parent, state_dir, membership, proxy)
-    serve_and_exit(lambda _: visit.check() if check else visit.work(), [], exit_with_stdin=False)
+    site = ExternalSite(file, code or site_file.parent, state_dir, membership, proxy)
+    serve_and_exit(lambda _: site.check() if check else site.work(), [], exit_with_stdin=False)

@@ -70,7 +70,7 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
 
 
 def _write_events(run: "Run") -> None:
-    from fedkeel.cli.local.workspace import is_under_way
+    from fedkeel.launcher.workspace import is_under_way
     from fedkeel.reports.tensorboard import FOLDER, Events, has_events
 
     # A run that is under way may be adding to its file.

@@ -76,8 +76,8 @@ def run(
         from fedkeel.process import importing_for_good
 
         with importing_for_good():
-            from fedkeel.cli.local.commands import Plan
-            from fedkeel.cli.local.launcher import launch
+            from fedkeel.launcher.commands import Plan
+            from fedkeel.launcher.run import launch
             from fedkeel.spec.overrides import folder_name
 
         federation = load_or_exit(file, overrides)

@@ -3,7 +3,7 @@
 import sys
 
 from fedkeel.api import Learner, Site
-from fedkeel.collaborator.exchange import Build
+from fedkeel.collaborator.process.ipc import Build
 from fedkeel.usercode import BadEntrypoint, resolve
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from fedkeel.rounds.tasks import Order
+from fedkeel.protocol.tasks import Order
 from fedkeel.storage.folder import Folder
 
 _NAME = "interrupted/checkpoint"

@@ -10,17 +10,17 @@ from fedkeel.codec.tensor_codec import Envelope, TensorCodec
 from fedkeel.collaborator import results
 from fedkeel.collaborator.building import build_learner
 from fedkeel.collaborator.checkpoints import Checkpoints
-from fedkeel.collaborator.exchange import Build, Done, Run, SharedBuffer
+from fedkeel.collaborator.local_privacy import Releases, Withheld
 from fedkeel.collaborator.noise import warn_of_known_noise
 from fedkeel.collaborator.outbox import Outbox
-from fedkeel.collaborator.parts import Parts
-from fedkeel.collaborator.releases import Releases, Withheld
+from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer
 from fedkeel.collaborator.results import BadResult
+from fedkeel.collaborator.sharing import Parts
 from fedkeel.collaborator.software import code_hash, software_of
 from fedkeel.collaborator.state import DiskFull, SiteState, StateLost
+from fedkeel.protocol.screening import screen
+from fedkeel.protocol.tasks import WITHHELD, Kind, Order, Outcome, Report, Software, task_seed
 from fedkeel.rounds.best import beats
-from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import WITHHELD, Kind, Order, Outcome, Report, Software, task_seed
 from fedkeel.status.history import GLOBAL_BEST
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.results import BEST, LAST

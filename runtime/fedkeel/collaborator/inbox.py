@@ -3,8 +3,8 @@
 import logging
 
 from fedkeel.codec.tensor_codec import TensorCodec
-from fedkeel.collaborator.exchange import SharedBuffer
-from fedkeel.rounds.tasks import Kind, Order
+from fedkeel.collaborator.process.ipc import SharedBuffer
+from fedkeel.protocol.tasks import Kind, Order
 from fedkeel.storage.records import content_id, model_crc32
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout

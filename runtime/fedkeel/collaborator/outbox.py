@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded, Envelope, TensorCodec
-from fedkeel.collaborator.exchange import SharedBuffer
+from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout

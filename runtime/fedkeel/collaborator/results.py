@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fedkeel.api import Result
-from fedkeel.rounds.tasks import Order, Outcome, Report
+from fedkeel.protocol.tasks import Order, Outcome, Report
 from fedkeel.scalars import as_number
 from fedkeel.spec.schema import OptimizerState
 from fedkeel.tensors.dtypes import Bytes, Model

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from fedkeel.api import Learner
 from fedkeel.collaborator.building import is_torch_learner
-from fedkeel.collaborator.exchange import LearnerSource
-from fedkeel.rounds.tasks import Software
+from fedkeel.collaborator.process.ipc import LearnerSource
+from fedkeel.protocol.tasks import Software
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 
 _IMAGE_IS_DUE_AT = time.monotonic() + 5

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedkeel.rounds.tasks import DISK_FULL, STATE_LOST, STATE_LOST_ADVICE
+from fedkeel.protocol.tasks import DISK_FULL, STATE_LOST, STATE_LOST_ADVICE
 from fedkeel.storage.folder import DRAFT, Folder, is_disk_full, try_link
 from fedkeel.storage.state_files import read_state, write_state
 

@@ -8,8 +8,8 @@ from typing import Any
 from plotly import colors
 from plotly import graph_objects as go
 
+from fedkeel.protocol.tasks import Outcome
 from fedkeel.reports.runs import Run
-from fedkeel.rounds.tasks import Outcome
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, HistoryLine, ScoredTask
 
 MAX_POINTS = 1000

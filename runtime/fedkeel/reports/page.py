@@ -11,9 +11,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 from rich.filesize import decimal
 
+from fedkeel.protocol.tasks import Outcome
 from fedkeel.reports import charts
 from fedkeel.reports.runs import Run, differing_settings, shared_settings
-from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.overrides import shown
 from fedkeel.status.absences import Absences
 from fedkeel.status.history import HistoryLine, ScoredTask

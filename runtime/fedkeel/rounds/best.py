@@ -15,9 +15,9 @@ A site that has scored before and then gives NaN or infinity is never passed ove
 
 from collections.abc import Iterable, Mapping, Set
 
+from fedkeel.protocol.tasks import Outcome
 from fedkeel.rounds.progress import Candidate, Progress
 from fedkeel.rounds.scoring import mean, weighted_means
-from fedkeel.rounds.tasks import Outcome
 from fedkeel.spec.goals import goal_of
 from fedkeel.spec.schema import BestRule, Evaluation, Goal
 from fedkeel.status.history import Best, HistoryLine, SiteResult

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from fedkeel.protocol.tasks import Kind, Report
 from fedkeel.rounds import budget
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.tasks import Kind, Report
 from fedkeel.spec.schema import FederationSpec
 
 

@@ -8,10 +8,10 @@ aggregator holds only one at a time. No failure here fails the run, and a crash 
 from collections.abc import Generator, Iterable, Set
 from dataclasses import dataclass, replace
 
+from fedkeel.protocol.tasks import Kind, Outcome
 from fedkeel.rounds.orders import Planner
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.step import Step
-from fedkeel.rounds.tasks import Kind, Outcome
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, SiteResult
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Set
 
-from fedkeel.rounds.tasks import Outcome, Report
+from fedkeel.protocol.tasks import Outcome, Report
 from fedkeel.spec.members import Member
 
 

@@ -27,6 +27,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from fedkeel.aggregation.round import Round
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.rounds import budget
 from fedkeel.rounds.best import with_scores
 from fedkeel.rounds.endings import Ending, failure, success
@@ -38,7 +39,6 @@ from fedkeel.rounds.progress import MixedCode, Progress
 from fedkeel.rounds.resets import after_resets, due_resets
 from fedkeel.rounds.scoring import weighted_means
 from fedkeel.rounds.step import Step, site_result
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine, RecordedTask, SiteResult

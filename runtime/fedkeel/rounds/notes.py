@@ -1,7 +1,7 @@
 """What sites say outside a step's tasks. It goes into the history line that is finished next."""
 
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.rounds.step import site_result
-from fedkeel.rounds.tasks import Kind, Outcome, Report
 from fedkeel.status.history import HistoryLine, SiteResult
 
 

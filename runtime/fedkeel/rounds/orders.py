@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedkeel.aggregation.schedules import scheduled_rate
+from fedkeel.protocol.tasks import Kind, Order, task_seed
 from fedkeel.rounds import budget
-from fedkeel.rounds.casting import cast, reserves
 from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.selection import cast, reserves
 from fedkeel.rounds.step import Step
-from fedkeel.rounds.tasks import Kind, Order, task_seed
 from fedkeel.spec.members import Member
 from fedkeel.spec.schema import FederationSpec
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 
 from fedkeel.limits import MAX_MESSAGE_CHARS
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Software
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Software
 from fedkeel.spec.participation import share_rounded_up
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import NOT_FINITE, SiteResult, SoftwareUse

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from fedkeel.codec.deltas import whole_envelope
 from fedkeel.codec.tensor_codec import Encoded, Envelope, TensorCodec
-from fedkeel.rounds.tasks import Report
+from fedkeel.protocol.tasks import Report
 from fedkeel.tensors.dtypes import Bytes
 from fedkeel.tensors.key import DELTA, TensorKey
 from fedkeel.tensors.layout import ALIGNMENT, Layout, aligned

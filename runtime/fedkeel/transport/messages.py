@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report, Software, Verdict
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Software, Verdict
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.framing import frame, unframe

@@ -11,7 +11,7 @@ import grpc
 
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import first_finished
-from fedkeel.rounds.tasks import Report
+from fedkeel.protocol.tasks import Report
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import CallFailed, Uncertified, open_channel, translated_errors

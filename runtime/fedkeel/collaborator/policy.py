@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedkeel.rounds.tasks import (
+from fedkeel.protocol.tasks import (
     DISK_FULL,
     STATE_LOST,
     STATE_LOST_ADVICE,
@@ -32,7 +32,7 @@ _RETRY_SECONDS = 5
 _TYPE_NAME = re.compile(r"[A-Z]\w*(?=:|$)")
 
 
-class Terms:
+class SitePolicy:
     """Those of a site that the federation's owner runs: there are none."""
 
     patience_seconds: float | None = None
@@ -48,7 +48,7 @@ class Terms:
         return report
 
 
-class OwnTerms(Terms):
+class ExternalSitePolicy(SitePolicy):
     def __init__(self, file: SiteFile, state_dir: Path) -> None:
         self.patience_seconds = file.give_up_after_seconds
         self.saved_models: set[str] = set()

@@ -14,7 +14,8 @@ import traceback
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from fedkeel.collaborator.exchange import (
+from fedkeel.collaborator.executor import Executor, Signals
+from fedkeel.collaborator.process.ipc import (
     ABORT_GRACE_SECONDS,
     BUILT,
     DONE,
@@ -26,8 +27,7 @@ from fedkeel.collaborator.exchange import (
     SharedBuffer,
     Start,
 )
-from fedkeel.collaborator.executor import Executor, Signals
-from fedkeel.collaborator.turns import Turns
+from fedkeel.collaborator.process.site_isolation import Turns
 from fedkeel.storage.folder import is_disk_full
 
 _COLLABORATOR_ID = os.getppid()
@@ -128,7 +128,7 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
 def _end_children_if_abandoned() -> None:
     """The collaborator ends what a learner leaves behind, unless it has been killed itself."""
     if os.getppid() != _COLLABORATOR_ID:
-        from fedkeel.collaborator import orphans
+        from fedkeel.collaborator.process import orphans
 
         if orphans.can_be_found():
             orphans.adopt()

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from fedkeel.limits import MAX_NOTICES
-from fedkeel.rounds.tasks import Kind, Order, Outcome, Report
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.status.absences import Absences
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import asyncio
 
 import grpc
 
-from fedkeel.aggregator.calls import Code, Context, require_name
 from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.rpc.calls import Code, Context, require_name
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from fedkeel.collaborator.exchange import DONE, REQUEST, RESUMABLE, Build, Done, Request, Run, Start
+from fedkeel.collaborator.process.ipc import DONE, REQUEST, RESUMABLE, Build, Done, Request, Run, Start
 from fedkeel.tensors.layout import Rows
 
 _MAX_LINE_BYTES = 2**28
@@ -55,7 +55,14 @@ class Child:
             descriptors = (theirs.fileno(), *buffer_descriptors)
             process = await asyncio.create_subprocess_exec(
                 # -P keeps the working folder off the import path; -u gets the learner's prints to the log.
-                *(sys.executable, "-P", "-u", "-m", "fedkeel.collaborator.worker", *map(str, descriptors)),
+                *(
+                    sys.executable,
+                    "-P",
+                    "-u",
+                    "-m",
+                    "fedkeel.collaborator.process.worker",
+                    *map(str, descriptors),
+                ),
                 env={**_IN_A_POD, **os.environ} if "KUBERNETES_SERVICE_HOST" in os.environ else None,
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=descriptors,

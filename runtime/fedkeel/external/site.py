@@ -8,12 +8,12 @@ from pathlib import Path
 
 import click
 
-from fedkeel.cli.outside.membership import Keyring, Membership
-from fedkeel.cli.outside.path import Blocked, walk
-from fedkeel.collaborator.exchange import LearnerSource
-from fedkeel.collaborator.host import LearnerHost
-from fedkeel.collaborator.loop import GaveUp, take_part
-from fedkeel.collaborator.terms import OwnTerms, agreed_settings, settings_digest
+from fedkeel.collaborator.policy import ExternalSitePolicy, agreed_settings, settings_digest
+from fedkeel.collaborator.process.host import LearnerHost
+from fedkeel.collaborator.process.ipc import LearnerSource
+from fedkeel.collaborator.session import GaveUp, take_part
+from fedkeel.external.membership import Keyring, Membership
+from fedkeel.external.preflight import Blocked, walk
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit
 from fedkeel.spec.site_file import SiteFile
@@ -30,7 +30,7 @@ _RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 15
 
 
 @dataclass(frozen=True)
-class Visit:
+class ExternalSite:
     file: SiteFile
     code: Path
     state_dir: Path
@@ -51,7 +51,7 @@ class Visit:
             return _FAILED
         click.echo(f"ok      {token}: good for the site {self.file.name}")
         click.echo("ok      version: both sides speak the same protocol")
-        objection = OwnTerms(self.file, self.state_dir).objection(welcome)
+        objection = ExternalSitePolicy(self.file, self.state_dir).objection(welcome)
         click.echo(
             f"FAILED  settings: {objection}" if objection else "ok      settings: site.yaml allows them"
         )
@@ -68,12 +68,12 @@ class Visit:
             state_dir=self.state_dir,
             cache_dir=self.state_dir / "cache",
         )
-        host, terms = LearnerHost([site], ends_orphans=True), OwnTerms(self.file, self.state_dir)
+        host, policy = LearnerHost([site], ends_orphans=True), ExternalSitePolicy(self.file, self.state_dir)
         if (self.state_dir / LAST).exists():
             log.info("This site has seen the run end before. There is work only if it has been continued")
         try:
             renewer = replace(self._renewer(await self._get_in()), keep=self._keep_if_possible)
-            stop = await take_part(renewer, host, source, terms)
+            stop = await take_part(renewer, host, source, policy)
         except Blocked as error:
             log.error("Cannot reach the aggregator. %s: %s", error.step, error)
             return _FAILED
@@ -92,13 +92,13 @@ class Visit:
         if stop.failed:
             return _FAILED
         for owner, name in ((GLOBAL_LAST, LAST), (GLOBAL_BEST, BEST)):
-            if owner in terms.saved_models:
+            if owner in policy.saved_models:
                 log.info("Saved %s", self.state_dir / name)
             else:
                 log.error(
                     "This site was away, refused or failed when %s was handed out; ask for a copy", name
                 )
-        return Exit.DONE if terms.saved_models >= {GLOBAL_LAST, GLOBAL_BEST} else _FAILED
+        return Exit.DONE if policy.saved_models >= {GLOBAL_LAST, GLOBAL_BEST} else _FAILED
 
     async def _get_in(self) -> Credentials:
         """Return a renewal certificate that the aggregator has just accepted."""

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from fedkeel.aggregator.calls import Code, Context, identify, presented, refuse
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.joins import welcome_for
+from fedkeel.aggregator.rpc.calls import Code, Context, identify, presented, refuse
+from fedkeel.aggregator.rpc.joins import welcome_for
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import Credentials
 from fedkeel.pki.identity import Identity, Purpose

@@ -5,10 +5,10 @@ import contextlib
 import os
 from collections import Counter
 
-from fedkeel.cli.local.commands import Command
-from fedkeel.cli.local.display import Display
-from fedkeel.cli.local.workspace import LaunchError
-from fedkeel.collaborator import orphans
+from fedkeel.collaborator.process import orphans
+from fedkeel.launcher.commands import Command
+from fedkeel.launcher.display import Display
+from fedkeel.launcher.workspace import LaunchError
 from fedkeel.process import Exit, describe_exit
 from fedkeel.status.live import FINAL_PHASES
 

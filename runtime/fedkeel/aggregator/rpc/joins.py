@@ -3,11 +3,11 @@
 import asyncio
 import logging
 
-from fedkeel.aggregator.calls import Code, Context, authorize, claims, refuse
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.lanes import max_unasked_bytes
 from fedkeel.aggregator.roster import Session
-from fedkeel.rounds.tasks import Order
+from fedkeel.aggregator.rpc.calls import Code, Context, authorize, claims, refuse
+from fedkeel.aggregator.rpc.transfer_limits import max_unasked_bytes
+from fedkeel.protocol.tasks import Order
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages

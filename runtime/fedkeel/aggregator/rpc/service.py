@@ -2,12 +2,12 @@
 
 import grpc
 
-from fedkeel.aggregator.calls import Code, Context, Transfer, authorize
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.issuer import Issuer, Renewals
-from fedkeel.aggregator.joins import Joins
-from fedkeel.aggregator.lanes import Lanes
-from fedkeel.aggregator.uploads import Uploads
+from fedkeel.aggregator.rpc.calls import Code, Context, Transfer, authorize
+from fedkeel.aggregator.rpc.joins import Joins
+from fedkeel.aggregator.rpc.renewals import Issuer, Renewals
+from fedkeel.aggregator.rpc.transfer_limits import Lanes
+from fedkeel.aggregator.rpc.uploads import Uploads
 from fedkeel.tensors.staging import Staging
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages

@@ -5,12 +5,12 @@ import os
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
-from fedkeel.aggregator import room
-from fedkeel.aggregator.calls import Code, Context, Transfer, authorize
+from fedkeel.aggregator import storage_wait
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.lanes import Lanes
-from fedkeel.rounds.screening import screen
-from fedkeel.rounds.tasks import Kind, Outcome, Report, Verdict
+from fedkeel.aggregator.rpc.calls import Code, Context, Transfer, authorize
+from fedkeel.aggregator.rpc.transfer_limits import Lanes
+from fedkeel.protocol.screening import screen
+from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.storage.folder import is_disk_full
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.key import trained_key
@@ -69,7 +69,7 @@ class Uploads:
                     no_room, stays_open = self._note_storage_error(site, error), False
         if no_room:
             # The site sends it again as soon as this call ends.
-            await asyncio.sleep(room.RETRY_SECONDS)
+            await asyncio.sleep(storage_wait.RETRY_SECONDS)
             await context.abort(Code.RESOURCE_EXHAUSTED, "the aggregator's disk is full")
         await authorize(context, self._coordinator, is_under_way=True)
         verdict = coordinator.accept(site, report, upload)

@@ -12,15 +12,15 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from fedkeel.codec.tensor_codec import TensorCodec
-from fedkeel.collaborator.exchange import Build, LearnerSource, Run
-from fedkeel.collaborator.host import LearnerHost
 from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
-from fedkeel.collaborator.terms import Terms
+from fedkeel.collaborator.policy import SitePolicy
+from fedkeel.collaborator.process.host import LearnerHost
+from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
+from fedkeel.protocol.tasks import WITHHELD, Order, Outcome, Report, Software, Verdict
 from fedkeel.rounds.step import site_result
-from fedkeel.rounds.tasks import WITHHELD, Order, Outcome, Report, Software, Verdict
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout
@@ -59,7 +59,7 @@ async def collaborate(
         await host.close()
 
 
-async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, terms: Terms) -> Stop:
+async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, policy: SitePolicy) -> Stop:
     """Work as one site until the run ends. Raises Rejected, Incompatible or GaveUp."""
     client = SiteClient(
         renewer.address,
@@ -68,7 +68,7 @@ async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, 
         renewer.proxy,
         lambda: host.is_building(source.site),
     )
-    site = _Site(client, host, source, terms, renewer)
+    site = _Site(client, host, source, policy, renewer)
     try:
         stop = await first_finished(site.listen(), site.work(), renewer.serve(client))
     finally:
@@ -84,7 +84,7 @@ async def _live(
     log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
     try:
         await take_part(
-            Renewer(address, source.site, credentials(), reread=credentials), host, source, Terms()
+            Renewer(address, source.site, credentials(), reread=credentials), host, source, SitePolicy()
         )
     except Rejected as error:
         log.error("The aggregator at %s turned this site away: %s", address, error)
@@ -102,13 +102,18 @@ class _SiteLog(logging.LoggerAdapter[logging.Logger]):
 
 class _Site:
     def __init__(
-        self, client: SiteClient, host: LearnerHost, source: LearnerSource, terms: Terms, renewer: Renewer
+        self,
+        client: SiteClient,
+        host: LearnerHost,
+        source: LearnerSource,
+        policy: SitePolicy,
+        renewer: Renewer,
     ) -> None:
         self.log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
         self._client = client
         self._host = host
         self._source = source
-        self._terms = terms
+        self._policy = policy
         self._renewer = renewer
         self._objection: str | None = None
         self._inbox = Inbox(client, host.inboxes[source.site])
@@ -122,7 +127,7 @@ class _Site:
 
     async def listen(self) -> Stop:
         """Return when the aggregator says that the run is over."""
-        patience, clock, reason = self._terms.patience_seconds, asyncio.get_running_loop().time, "no answer"
+        patience, clock, reason = self._policy.patience_seconds, asyncio.get_running_loop().time, "no answer"
         try:
             async with asyncio.timeout(patience) as silence:
                 while True:
@@ -151,7 +156,7 @@ class _Site:
             self._changed.set()
             return
         self.log.info("Joined the federation")
-        self._objection, welcome = self._terms.objection(directive), self._terms.adapt(directive)
+        self._objection, welcome = self._policy.objection(directive), self._policy.adapt(directive)
         self._build = Build(
             source=self._source,
             index=welcome.index,
@@ -184,11 +189,11 @@ class _Site:
             if started.is_set():
                 # Only for the record, so it is tried once.
                 with contextlib.suppress(CallFailed):
-                    await self._client.submit(await self._terms.clear(Report(order, Outcome.ABORTED), None))
+                    await self._client.submit(await self._policy.clear(Report(order, Outcome.ABORTED), None))
             return
         (report, tensors), assignment = outcome, self._assignment
         self._log_software(report.software)
-        cleared = await self._terms.clear(report, tensors)
+        cleared = await self._policy.clear(report, tensors)
         receipt = await self._persist(lambda: self._client.submit(cleared, tensors))
         if report.lacks_room:
             self.log.warning("Waiting to repeat %s: %s", order, report.message)

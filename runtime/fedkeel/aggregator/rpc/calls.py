@@ -8,7 +8,7 @@ from typing import Any, Self
 import grpc
 
 from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.lanes import SECONDS_PER_CHUNK, Pace
+from fedkeel.aggregator.rpc.transfer_limits import SECONDS_PER_CHUNK, Pace
 from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.transport import messages
 from fedkeel.transport.messages import ProtocolError

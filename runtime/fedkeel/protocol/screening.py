@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fedkeel import limits
-from fedkeel.rounds.tasks import Outcome, Report, Software
+from fedkeel.protocol.tasks import Outcome, Report, Software
 from fedkeel.text import printable
 
 _MAX_SOFTWARE_CHARS = 135

@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from fedkeel.codec.tensor_codec import Envelope
-from fedkeel.rounds.tasks import Order, Report
+from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.dtypes import Bytes
 from fedkeel.tensors.layout import Rows

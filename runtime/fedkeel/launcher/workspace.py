@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fedkeel.cli.local import outsiders
-from fedkeel.cli.local.certificates import Certificates
-from fedkeel.cli.local.commands import LOOPBACK, Command, Commands, Plan
-from fedkeel.cli.local.fresh import OldRun
-from fedkeel.cli.local.ports import reserve_port
+from fedkeel.launcher import invites
+from fedkeel.launcher.certificates import Certificates
+from fedkeel.launcher.commands import LOOPBACK, Command, Commands, Plan
+from fedkeel.launcher.fresh import OldRun
+from fedkeel.launcher.ports import reserve_port
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.invites import DEFAULT_LIFETIME
 from fedkeel.spec.members import members
@@ -47,10 +47,8 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
     outside_address = spec.aggregator.external_address if len(sites) < spec.site_count else None
     if len(sites) < spec.site_count and not outside_address:
         raise LaunchError("external sites need spec.aggregator.externalAddress, the HOST:PORT that they dial")
-    host, port = plan.listen or (
-        outsiders.usual_listen(outside_address) if outside_address else (LOOPBACK, 0)
-    )
-    near_host = LOOPBACK if host == outsiders.EVERY_INTERFACE else host
+    host, port = plan.listen or (invites.usual_listen(outside_address) if outside_address else (LOOPBACK, 0))
+    near_host = LOOPBACK if host == invites.EVERY_INTERFACE else host
     with ExitStack() as stack:
         _spare_other_results(plan.output)
         lock = _lock(plan.output, stack, warn)
@@ -64,13 +62,11 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         (manifest := private / "federation.json").write_text(plan.federation.to_json(), encoding="utf-8")
         authority_dir = output / "ca" if spec.certificate_seconds else None
-        authority = (
-            outsiders.lasting_authority(authority_dir, now) if authority_dir else Authority.create(now)
-        )
+        authority = invites.lasting_authority(authority_dir, now) if authority_dir else Authority.create(now)
         certificates = Certificates(authority, private, near_host, sites)
         certificates.issue_if_due(now)
         if outside_address:
-            for site, path in outsiders.write_invites(spec, outside_address, authority, plan.output, now):
+            for site, path in invites.write_invites(spec, outside_address, authority, plan.output, now):
                 warn(
                     f"Send {path} to the site {site}, and to nobody else. "
                     f"It works once, for {DEFAULT_LIFETIME.days} days."

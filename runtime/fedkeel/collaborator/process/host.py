@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from fedkeel.collaborator import orphans
-from fedkeel.collaborator.child import Child
-from fedkeel.collaborator.exchange import ABORT_GRACE_SECONDS, Abort, Build, Done, Run, SharedBuffer, Start
+from fedkeel.collaborator.process import orphans
+from fedkeel.collaborator.process.child import Child
+from fedkeel.collaborator.process.ipc import ABORT_GRACE_SECONDS, Abort, Build, Done, Run, SharedBuffer, Start
 from fedkeel.process import describe_exit
-from fedkeel.rounds.tasks import Kind, Outcome, Report
+from fedkeel.protocol.tasks import Kind, Outcome, Report
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ import signal
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fedkeel.cli.local.commands import Plan
-from fedkeel.cli.local.display import Display
-from fedkeel.cli.local.fresh import FAILED_LOGS, CannotReplace, OldRun
-from fedkeel.cli.local.supervisor import KeepsDying, supervise
-from fedkeel.cli.local.workspace import LaunchError, Workspace, open_workspace
+from fedkeel.launcher.commands import Plan
+from fedkeel.launcher.display import Display
+from fedkeel.launcher.fresh import FAILED_LOGS, CannotReplace, OldRun
+from fedkeel.launcher.supervisor import KeepsDying, supervise
+from fedkeel.launcher.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
 from fedkeel.reports.tensorboard import Events, NoPlace
 from fedkeel.status.live import FINAL_PHASES, FROZEN_FIELD_CHANGED

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedkeel.cli.local.certificates import Certificates
+from fedkeel.launcher.certificates import Certificates
 from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.spec.schema import Federation
 from fedkeel.storage.results import STORE

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fedkeel import randomness
-from fedkeel.collaborator.exchange import LearnerSource
+from fedkeel.collaborator.process.ipc import LearnerSource
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 

@@ -1,0 +1,1 @@
+"""What the aggregator and the sites say to each other, as typed values."""
