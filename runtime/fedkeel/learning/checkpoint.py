@@ -1,4 +1,4 @@
-"""A stopped Trainer, and its form as JSON."""
+"""Holds the progress of a stopped Trainer, and converts it to and from JSON."""
 
 import base64
 import json
@@ -16,10 +16,17 @@ from fedkeel.tensors.dtypes import Model
 
 T = TypeVar("T")
 
+_BYTE_ORDER_MARK = "\ufeff"
+_TEMPORARY_FILE_NAME = "its content"
+"""Errors quote the file's name, so it is chosen to read well in a sentence about the checkpoint."""
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Checkpoint:
-    """`epoch` and `batch` name the next batch to run, and `step` counts those that have been."""
+    """Everything that a Trainer needs to go on from where it stopped.
+
+    `epoch` and `batch` name the next batch to run. `step` counts the batches that have run.
+    """
 
     epochs: int | None
     steps_per_epoch: int | None
@@ -31,12 +38,17 @@ class Checkpoint:
     step: int = 0
     model: Model
     state: dict[str, Any] = field(default_factory=dict)
-    """The optimizer's, and whatever else the steps hand on."""
+    """What one step passes to the next besides the model, such as the optimizer's state."""
     _random: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def to_json(self) -> str:
-        """The model is a safetensors file in base64, and so are the state and the random state together."""
-        order, rest = ("order", json.dumps(list(self.model))), {"state": self.state, "random": self._random}
+        """Return the checkpoint as JSON.
+
+        It embeds two safetensors files in base64: one for the model, and one for the state together with
+        the state of the random generators.
+        """
+        order = ("order", json.dumps(list(self.model)))
+        rest = {"state": self.state, "random": self._random}
         return json.dumps(
             {
                 "epochs": self.epochs,
@@ -55,9 +67,11 @@ class Checkpoint:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """Raise ValueError if the text is not a whole checkpoint."""
+        """Read what `to_json` wrote. Raise ValueError if the text is not a whole checkpoint."""
         try:
-            fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            if isinstance(text, str):
+                text = text.removeprefix(_BYTE_ORDER_MARK)
+            fields = json.loads(text)
             tensors, labels = _from_base64(fields["currentModelBase64"], read_tensors)
             rest = _from_base64(fields["stateBase64"], read_state) if "stateBase64" in fields else {}
             order = json.loads(labels["order"]) if "order" in labels else sorted(tensors)
@@ -93,14 +107,16 @@ def _count(fields: dict[str, Any], name: str) -> int | None:
     raise ValueError(f"{name} is {value!r:.40}, not a count")
 
 
-# The library reads bfloat16 only from a file.
 def _to_base64(write: Callable[[Path], None]) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        write(path := Path(folder, "its content"))
+        path = Path(folder, _TEMPORARY_FILE_NAME)
+        write(path)
         return base64.b64encode(path.read_bytes()).decode()
 
 
 def _from_base64(text: str, read: Callable[[Path], T]) -> T:
+    """Decode into a temporary file and read that, because safetensors reads bfloat16 only from a file."""
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "its content")).write_bytes(base64.b64decode(text))
+        path = Path(folder, _TEMPORARY_FILE_NAME)
+        path.write_bytes(base64.b64decode(text))
         return read(path)

@@ -1,4 +1,7 @@
-"""Splits one data set over the `replicas` of an entry, for experiments. Every site draws the same lots."""
+"""Splits one data set over the `replicas` of an entry, for experiments.
+
+Every site computes the same split from `site.seed`, and takes its own share of it.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,20 +23,35 @@ def dirichlet(labels: ArrayLike, site: Site, *, alpha: float) -> NDArray[np.intp
     An `alpha` of 0.1 gives most sites only a few labels, and one of 100 is close to `iid`. No site is left
     without an example. See Yurochkin et al., https://arxiv.org/abs/1905.12022.
     """
-    labels, lots = np.asarray(labels), np.random.default_rng(site.seed)
+    labels = np.asarray(labels)
+    generator = np.random.default_rng(site.seed)
     if labels.ndim != 1:
         raise ValueError(f"labels has shape {labels.shape}; give one label per example")
     if not 0 < alpha < np.inf:
         raise ValueError(f"alpha is {alpha}; give a number above 0")
     _require_enough(len(labels), site)
-    classes = np.unique(labels, return_inverse=True)[1]
     owners = np.empty(len(labels), np.intp)
-    for members in np.split(np.argsort(classes, kind="stable"), np.cumsum(np.bincount(classes))[:-1]):
-        counts = lots.multinomial(len(members), lots.dirichlet(np.full(site.count, alpha)))
-        owners[lots.permutation(members)] = np.repeat(np.arange(site.count), counts)
-    for empty in np.flatnonzero(np.bincount(owners, minlength=site.count) == 0):
-        owners[np.argmax(owners == np.bincount(owners).argmax())] = empty
+    for examples in _indices_by_label(labels):
+        proportions = generator.dirichlet(np.full(site.count, alpha))
+        counts = generator.multinomial(len(examples), proportions)
+        owners[generator.permutation(examples)] = np.repeat(np.arange(site.count), counts)
+    _fill_empty_sites(owners, site.count)
     return np.flatnonzero(owners == site.index)
+
+
+def _indices_by_label(labels: NDArray[np.generic]) -> list[NDArray[np.intp]]:
+    _, classes = np.unique(labels, return_inverse=True)
+    class_ends = np.cumsum(np.bincount(classes))
+    return np.split(np.argsort(classes, kind="stable"), class_ends[:-1])
+
+
+def _fill_empty_sites(owners: NDArray[np.intp], site_count: int) -> None:
+    """Give each site that has no example the first example of the site that has most."""
+    sizes = np.bincount(owners, minlength=site_count)
+    for empty_site in np.flatnonzero(sizes == 0):
+        largest_site = np.bincount(owners).argmax()
+        first_example = np.argmax(owners == largest_site)
+        owners[first_example] = empty_site
 
 
 def _require_enough(size: int, site: Site) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 _InputType = Literal["data", "target", "batchSize", "clientConfigParam", "value", "modelParam", "state"]
 _OutputType = Literal["loss", "metric", "modelParam", "state"]
@@ -10,7 +10,11 @@ _OutputType = Literal["loss", "metric", "modelParam", "state"]
 
 @dataclass(frozen=True)
 class Input:
-    """One argument: the part of `type` at `index`, else the one called `name`, else all of it."""
+    """Declares one argument of the step function.
+
+    `type` says where the argument comes from. `index` picks one part of that source by position. Without an
+    index, `name` picks one by name. With neither, the argument is the whole source.
+    """
 
     type: _InputType
     _: KW_ONLY
@@ -25,7 +29,10 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
-    """One result, by position. A `modelParam` or a `state` feeds the next step."""
+    """Declares one result of the step function. Results are matched to outputs by position.
+
+    A `modelParam` or a `state` is stored, and is what the next step receives.
+    """
 
     type: _OutputType
     _: KW_ONLY
@@ -39,32 +46,41 @@ class Output:
 
 
 def select(wanted: Input, sources: Mapping[str, Any]) -> Any:
+    """Return the argument that `wanted` declares. `sources` has a value for each type of input."""
     if wanted.type == "value":
         return wanted.value
-    if (source := sources[wanted.type]) is None:
+    source = sources[wanted.type]
+    if source is None:
         raise ValueError(f"the step takes {wanted.type}, and the Trainer has none; a loader's batch is data")
     if wanted.index is None and wanted.name is None:
         return source
-    # An array is one part, so that the same inputs serve arrays and loaders.
+    # An array counts as a batch with one part, so that the same inputs work for arrays and for loaders.
     parts = source if isinstance(source, Mapping | list | tuple) else [source]
     return parts[_key(parts, wanted)]
 
 
 def assign(target: dict[str, Any], place: Output, value: Any) -> None:
+    """Store one of the step's results in `target`, which is the model or the state."""
     if place.index is None and place.name is None:
-        if not (
-            isinstance(value, Mapping) or (isinstance(value, list | tuple) and len(value) == len(target))
-        ):
-            raise ValueError(f"an Output of {place.type} with no name or index takes all of it, as a dict")
-        found = value if isinstance(value, Mapping) else dict(zip(target, value, strict=True))
+        _assign_all(target, place, value)
     elif place.type == "state" and place.index is None:
-        found = {place.name: value}
+        # Unlike the model, the state may gain new names.
+        target[cast(str, place.name)] = value
     else:
-        found = {_key(target, place): value}
-    target.update(found)
+        target[_key(target, place)] = value
+
+
+def _assign_all(target: dict[str, Any], place: Output, value: Any) -> None:
+    if isinstance(value, Mapping):
+        target.update(value)
+    elif isinstance(value, list | tuple) and len(value) == len(target):
+        target.update(dict(zip(target, value, strict=True)))
+    else:
+        raise ValueError(f"an Output of {place.type} with no name or index takes all of it, as a dict")
 
 
 def _key(parts: Mapping[Any, Any] | Sequence[Any], spec: Input | Output) -> Any:
+    """Return the key or position in `parts` that the index or the name of `spec` picks."""
     keys = list(parts) if isinstance(parts, Mapping) else range(len(parts))
     if spec.index is not None and -len(keys) <= spec.index < len(keys):
         return keys[spec.index]

@@ -31,8 +31,8 @@ from fedkeel.tensors.dtypes import Array, Model
 __all__ = ["TorchLearner"]
 
 _Scores = torch.Tensor | Mapping[str, Any]
-_SCALER = "gradient scaler"
-"""A key of the site's state."""
+_SCALER_KEY = "gradient scaler"
+"""The key under which the site's state holds the GradScaler's state."""
 _DEVICE_FILES = Path("/dev")
 
 
@@ -103,30 +103,37 @@ class TorchLearner(Learner):
         if not isinstance(autocast, torch.dtype | None):
             raise TypeError(f"autocast is {autocast!r}; give torch.float16 or torch.bfloat16")
         self.module = _placed(module, device)
-        if isinstance(loss, torch.nn.Module) and (first := next(module.parameters(), None)) is not None:
-            loss.to(first.device)
+        if isinstance(loss, torch.nn.Module):
+            first_parameter = next(module.parameters(), None)
+            if first_parameter is not None:
+                loss.to(first_parameter.device)
         # The double underscores keep these clear of a subclass's own attributes.
-        self.__loss, self.__optimizer, self.__weight = loss, optimizer, weight
-        self.__train_data, self.__evaluate_data = train_data, evaluate_data
-        self.__epochs, self.__steps, self.__proximal_mu, self.__resume = epochs, steps, proximal_mu, resume
+        self.__loss = loss
+        self.__optimizer = optimizer
+        self.__weight = weight
+        self.__train_data = train_data
+        self.__evaluate_data = evaluate_data
+        self.__epochs = epochs
+        self.__steps = steps
+        self.__proximal_mu = proximal_mu
+        self.__resume = resume
         self.__trainable: set[str] | None = None
         self.__autocast = autocast
         self.__scaler = scaler
-        self.__first_scale = scaler and scaler.state_dict()
+        self.__initial_scaler_state = scaler.state_dict() if scaler else None
         self.__plain_names = plain_names
         self.__fresh_states = FreshStates()
         self.__known_entries: Entries | None = None
         if share == "trainable":
-            self.__trainable = {
-                n for n, p in module.named_parameters(remove_duplicate=False) if p.requires_grad
-            }
+            parameters = module.named_parameters(remove_duplicate=False)
+            self.__trainable = {name for name, parameter in parameters if parameter.requires_grad}
 
     def training_step(self, batch: Any) -> _Scores:
         """Return the batch's mean loss, or a dict of `loss` and other means. The batch is on the device."""
         return torch_batches.score(self.module, self.__loss, batch)
 
     def evaluation_step(self, batch: Any) -> _Scores:
-        """The same for evaluation, which runs without gradients."""
+        """Score a batch for evaluation, as `training_step` does for training. It runs without gradients."""
         return self.training_step(batch)
 
     def initial_model(self) -> Mapping[str, Array]:
@@ -140,14 +147,14 @@ class TorchLearner(Learner):
         return self.__entries().buffers
 
     def train(self, model: Model, task: Task) -> Result:
-        entries = self.__begin(model, task, self.__train_data, training=True)
+        entries = self.__begin_task(model, task, self.__train_data, training=True)
         entries.give_notices()
         descent = self.__descent(task)
         torch_seeds.keep_dp_sgd_secret(self.module, self.__train_data)
         loop = Loop(
             entries,
             descent,
-            self.__on_device(self.training_step),
+            self.__wrap_step(self.training_step),
             self.__train_data,
             epochs=self.__epochs,
             steps=self.__steps,
@@ -155,19 +162,21 @@ class TorchLearner(Learner):
         )
         loop.run(task if self.__resume else replace(task, _checkpoints=None))
         trained = entries.model()
-        weights = trained.keys() - entries.buffers
-        if descent.is_left_to_the_user and all(
-            np.array_equal(trained[name], model[name]) for name in weights
-        ):
-            notices.give(
-                "training_step runs backward itself, so it has to step too; a round changed no weight"
-            )
+        if descent.is_left_to_the_user:
+            weight_names = trained.keys() - entries.buffers
+            if all(np.array_equal(trained[name], model[name]) for name in weight_names):
+                notices.give(
+                    "training_step runs backward itself, so it has to step too; a round changed no weight"
+                )
         slots = None
         if task.optimizer_state is not None:
             slots = renamed_slots(read_slots(descent.optimizers, self.module), entries.names)
+        weight = self.__weight
+        if weight is None or callable(weight):
+            weight = loop.tally.weight
         return Result(
             model=trained,
-            weight=loop.tally.weight if self.__weight is None or callable(self.__weight) else self.__weight,
+            weight=weight,
             metrics=loop.tally.means(),
             state=self.__state(task),
             optimizer_state=slots,
@@ -176,8 +185,9 @@ class TorchLearner(Learner):
     def evaluate(self, model: Model, task: Task) -> Result:
         if self.__evaluate_data is None:
             return super().evaluate(model, task)
-        self.__begin(model, task, self.__evaluate_data, training=False)
-        tally, step = Tally(), self.__on_device(self.evaluation_step)
+        self.__begin_task(model, task, self.__evaluate_data, training=False)
+        tally = Tally()
+        step = self.__wrap_step(self.evaluation_step)
         with torch.no_grad():
             for batch in self.__evaluate_data:
                 if task.aborted:
@@ -186,22 +196,28 @@ class TorchLearner(Learner):
         return Result(weight=tally.weight, metrics=tally.means())
 
     def __entries(self) -> Entries:
-        """Not made in `__init__`, because a batch may have to pass through a subclass's `training_step`."""
+        """Return the module's entries, which are sorted out on first use.
+
+        `__init__` is too early, because a batch may have to pass through a subclass's `training_step`.
+        """
         if self.__known_entries is None or self.__known_entries.module is not self.module:
             settle_shapes(self.module, self.__run_a_batch)
             self.__known_entries = Entries(self.module, self.__trainable, plain_names=self.__plain_names)
         return self.__known_entries
 
     def __run_a_batch(self) -> None:
+        """Run the first training batch or, if there is none, the first evaluation batch."""
         for data, step in (
             (self.__train_data, self.training_step),
             (self.__evaluate_data, self.evaluation_step),
         ):
-            for batch in () if data is None else data:
-                self.__on_device(step)(batch)
+            if data is None:
+                continue
+            for batch in data:
+                self.__wrap_step(step)(batch)
                 return
 
-    def __begin(self, model: Model, task: Task, data: Iterable[Any], *, training: bool) -> Entries:
+    def __begin_task(self, model: Model, task: Task, data: Iterable[Any], *, training: bool) -> Entries:
         entries = self.__entries()
         torch_seeds.follow_seed(task.seed, data)
         entries.load(model, task.state)
@@ -211,8 +227,11 @@ class TorchLearner(Learner):
     def __optimizers(self) -> Optimizers:
         made = self.__optimizer(self.module.parameters())
         optimizers: Any = made if isinstance(made, list | tuple) else [made]
-        if odd := [found for found in optimizers if not hasattr(found, "param_groups")]:
-            raise TypeError(f"optimizer made a {type(odd[0]).__name__}; return only optimizers from it")
+        for optimizer in optimizers:
+            if not hasattr(optimizer, "param_groups"):
+                raise TypeError(
+                    f"optimizer made a {type(optimizer).__name__}; return only optimizers from it"
+                )
         self.__fresh_states.reset(optimizers)
         return list(optimizers)
 
@@ -225,8 +244,8 @@ class TorchLearner(Learner):
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
                     group["lr"] = task.learning_rate
-        if self.__first_scale:
-            self.__scaler.load_state_dict(task.state.get(_SCALER, self.__first_scale))
+        if self.__initial_scaler_state:
+            self.__scaler.load_state_dict(task.state.get(_SCALER_KEY, self.__initial_scaler_state))
         return Descent(
             self.module,
             optimizers,
@@ -236,32 +255,47 @@ class TorchLearner(Learner):
         )
 
     def __state(self, task: Task) -> dict[str, Any] | None:
+        """Return the site's state after training, or None if TorchLearner has nothing to keep in it."""
         own = self.__entries().site_state(task.state)
-        if self.__first_scale:
-            own[_SCALER] = self.__scaler.state_dict()
-        return {**task.state, **own} if own else None
+        if self.__initial_scaler_state:
+            own[_SCALER_KEY] = self.__scaler.state_dict()
+        if not own:
+            return None
+        return {**task.state, **own}
 
-    def __on_device(self, step: Callable[[Any], _Scores]) -> Step:
+    def __wrap_step(self, step: Callable[[Any], _Scores]) -> Step:
+        """Return a function that moves a batch to the device, runs `step` under autocast, and weighs it."""
         device = next(itertools.chain(self.module.parameters(), self.module.buffers())).device
         weigh = self.__weight if callable(self.__weight) else torch_batches.examples
 
         def scored(batch: Any) -> Scored:
             batch = torch_batches.moved(batch, device)
-            with (
-                torch.autocast(device.type, self.__autocast) if self.__autocast else contextlib.nullcontext()
-            ):
+            with self.__precision(device):
                 scores = step(batch)
-            return scores if isinstance(scores, Mapping) else {"loss": scores}, float(weigh(batch))
+            if not isinstance(scores, Mapping):
+                scores = {"loss": scores}
+            return scores, float(weigh(batch))
 
         return scored
 
+    def __precision(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        if self.__autocast:
+            return torch.autocast(device.type, self.__autocast)
+        return contextlib.nullcontext()
+
 
 def _placed(module: torch.nn.Module, device: torch.device | str | None) -> torch.nn.Module:
+    """Move the module to `device`. Without one, move it from the CPU to a CUDA device if there is one."""
     is_on_cpu = all(tensor.device.type == "cpu" for tensor in module.parameters())
-    device = device or ("cuda" if is_on_cpu and torch.cuda.is_available() else None)
-    if is_on_cpu and not device and any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+    if device:
+        return module.to(device)
+    if not is_on_cpu:
+        return module
+    if torch.cuda.is_available():
+        return module.to("cuda")
+    if any(_DEVICE_FILES.glob("nvidia[0-9]*")):
         notices.give(
             "The site has an NVIDIA GPU that torch cannot use, so it trains on the CPU. Install a CUDA build "
             'of torch and put the driver on LD_LIBRARY_PATH, or pass device="cpu"'
         )
-    return module.to(device) if device else module
+    return module

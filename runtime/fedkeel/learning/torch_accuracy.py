@@ -1,7 +1,8 @@
-"""Accuracy, where it means something: if the loss treats the module's outputs as scores of classes.
+"""Computes accuracy, but only if the loss treats the module's outputs as scores of classes.
 
-Shapes cannot tell, because embeddings with their labels have the same ones. A loss may be any function, so
-the torch functions that it calls are watched. That also finds the `ignore_index` that it uses.
+Shapes alone cannot show that, because embeddings and their labels have the same shapes as scores and theirs.
+A loss may be any function, so the torch functions that it calls are traced. Tracing also finds the
+`ignore_index` that the loss uses.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,22 +15,33 @@ Loss = Callable[[Any, Any], torch.Tensor]
 
 _DEFAULT_IGNORE_INDEX = -100
 _SUM_TOLERANCE = 0.01
-"""Wide enough for a softmax in bfloat16."""
+"""How far from 1 probabilities may add up. It is wide enough for a softmax in bfloat16."""
 _CLASS_LOSSES = ("cross_entropy", "nll_loss", "multi_margin_loss")
-_OVER_CLASSES = (
+_CLASS_OPERATIONS = (
     "softmax",
     "log_softmax",
     "logsumexp",
     "binary_cross_entropy_with_logits",
     "binary_cross_entropy",
 )
-"""What other losses, such as a focal one, do with scores of classes."""
-_MIXING = ("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "linear", "einsum", "cdist", "inner")
-"""The columns of their results are no longer those of the outputs."""
+"""The functions that other losses, such as a focal loss, apply to scores of classes."""
+_COLUMN_MIXING_OPERATIONS = (
+    "matmul",
+    "__matmul__",
+    "__rmatmul__",
+    "mm",
+    "bmm",
+    "addmm",
+    "linear",
+    "einsum",
+    "cdist",
+    "inner",
+)
+"""Tracing stops at these functions, because a column of their result is no longer one class's score."""
 
 
 class Ratio(NamedTuple):
-    """A metric with its own denominator, in place of the batch's weight."""
+    """A metric that is averaged over its own denominator, instead of over the batch's weight."""
 
     hits: float
     total: float
@@ -39,29 +51,40 @@ class Ratio(NamedTuple):
 
 
 def loss_and_accuracy(loss: Loss, outputs: Any, targets: Any) -> dict[str, Any]:
+    """Call the loss. Return it as `loss`, together with `accuracy` if the outputs are scores of classes."""
     are_tensors = isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)
     if not are_tensors or targets.is_floating_point() or outputs.ndim < 2:
         return {"loss": loss(outputs, targets)}
-    with _Watch(outputs) as watch:
-        scores = {"loss": loss(outputs, targets)}
-    ratio = accuracy(*watch.class_loss) if watch.class_loss else None
-    if not have_class_shapes(outputs, targets):
-        # Such a module, as a language model, is judged by its loss. Only a batch with no label is marked.
-        return {**scores, "accuracy": ratio} if ratio and not ratio.total else scores
-    if ratio is None and (watch.is_over_classes or _are_probabilities(outputs)):
-        ratio = accuracy(outputs, targets)
-    return scores if ratio is None else {**scores, "accuracy": ratio}
+    with _LossTracer(outputs) as tracer:
+        scores: dict[str, Any] = {"loss": loss(outputs, targets)}
+    ratio = _traced_accuracy(tracer, outputs, targets)
+    if ratio is not None:
+        scores["accuracy"] = ratio
+    return scores
+
+
+def _traced_accuracy(tracer: "_LossTracer", outputs: torch.Tensor, targets: torch.Tensor) -> Ratio | None:
+    if tracer.class_loss:
+        ratio = accuracy(*tracer.class_loss)
+        # A module whose outputs have other shapes, such as a language model, reports only its loss. An empty
+        # ratio is still returned for it, because that tells the Tally to skip a batch that has no label.
+        if have_class_shapes(outputs, targets) or not ratio.total:
+            return ratio
+        return None
+    if have_class_shapes(outputs, targets) and (tracer.saw_class_operation or _are_probabilities(outputs)):
+        return accuracy(outputs, targets)
+    return None
 
 
 def _are_probabilities(outputs: torch.Tensor) -> bool:
-    """Or their logarithms, as from a module that ends in a softmax."""
+    """Return whether the outputs are probabilities or their logarithms, as after a final softmax."""
     values = outputs.detach().float()
     sums = values.sum(1) if (values >= 0).all() else values.exp().sum(1)
     return bool(((sums - 1).abs() < _SUM_TOLERANCE).all())
 
 
 def have_class_shapes(scores: object, targets: object) -> bool:
-    """Whether the shapes are those of cross_entropy: scores (N, C, ...) for indices (N, ...)."""
+    """Return whether the shapes are those of cross_entropy: scores (N, C, ...) for indices (N, ...)."""
     return (
         isinstance(scores, torch.Tensor)
         and isinstance(targets, torch.Tensor)
@@ -73,49 +96,71 @@ def have_class_shapes(scores: object, targets: object) -> bool:
 
 
 def accuracy(scores: torch.Tensor, targets: torch.Tensor, ignore_index: int = _DEFAULT_IGNORE_INDEX) -> Ratio:
-    """A target that is no class at all, such as 255 among 21 classes, is unlabelled too."""
+    """Count the right predictions among the labelled targets.
+
+    A target is unlabelled if it is `ignore_index`, or is no class at all, such as 255 among 21 classes.
+    """
     targets = targets.long()
     is_labelled = (targets != ignore_index) & (targets >= 0) & (targets < scores.shape[1])
-    return Ratio(int(((scores.argmax(1) == targets) & is_labelled).sum()), int(is_labelled.sum()))
+    is_right = (scores.argmax(1) == targets) & is_labelled
+    return Ratio(int(is_right.sum()), int(is_labelled.sum()))
 
 
-class _Use(NamedTuple):
+class _ClassLossCall(NamedTuple):
+    """The arguments for `accuracy`, taken from a call of a loss such as cross_entropy."""
+
     scores: torch.Tensor
     targets: torch.Tensor
     ignore_index: int
 
 
-class _Watch(TorchFunctionMode):
-    """Follows the outputs through a loss, as long as a column stays a column."""
+class _LossTracer(TorchFunctionMode):
+    """Traces the module's outputs through the torch calls of a loss, while each column is still one class."""
 
     def __init__(self, outputs: torch.Tensor) -> None:
         super().__init__()
         self._outputs = outputs
-        self._followed = [outputs]
-        self.class_loss: _Use | None = None
-        """The first call of a loss on class indices."""
-        self.is_over_classes = False
+        self._traced = [outputs]
+        self.class_loss: _ClassLossCall | None = None
+        """The first call of a loss that takes class indices."""
+        self.saw_class_operation = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        source = next((a for a in args if any(a is tensor for tensor in self._followed)), None)
+        source = self._first_traced(args)
         if source is None:
             return result
         name = getattr(func, "__name__", "")
         if name in _CLASS_LOSSES and have_class_shapes(source, args[1]):
-            self.class_loss = self.class_loss or self._use_in_a_loss(source, args[1], kwargs or {})
-        elif name in (*_CLASS_LOSSES, *_OVER_CLASSES) and self._outputs.shape[1] in source.shape[1:]:
-            self.is_over_classes = True
-        for made in result if isinstance(result, list | tuple) else [result]:
-            # A new dimension is how a loss pairs examples with one another.
-            if isinstance(made, torch.Tensor) and name not in _MIXING and 1 < made.ndim <= source.ndim:
-                self._followed.append(made)
+            if self.class_loss is None:
+                self.class_loss = self._class_loss_call(source, args[1], kwargs or {})
+        elif name in (*_CLASS_LOSSES, *_CLASS_OPERATIONS) and self._outputs.shape[1] in source.shape[1:]:
+            self.saw_class_operation = True
+        if name not in _COLUMN_MIXING_OPERATIONS:
+            self._trace(result, source)
         return result
 
-    def _use_in_a_loss(self, scores: torch.Tensor, targets: torch.Tensor, options: dict[str, Any]) -> _Use:
-        # A loss may shift the scores, which prediction does not. If it reshapes or masks them, its own count.
+    def _first_traced(self, args: Sequence[Any]) -> torch.Tensor | None:
+        for argument in args:
+            if isinstance(argument, torch.Tensor) and any(argument is tensor for tensor in self._traced):
+                return argument
+        return None
+
+    def _trace(self, result: Any, source: torch.Tensor) -> None:
+        """Go on tracing the tensors that a call has made from `source`."""
+        parts = result if isinstance(result, list | tuple) else [result]
+        for part in parts:
+            # A tensor that has gained a dimension is left out: that is how a loss pairs examples.
+            if isinstance(part, torch.Tensor) and 1 < part.ndim <= source.ndim:
+                self._traced.append(part)
+
+    def _class_loss_call(
+        self, scores: torch.Tensor, targets: torch.Tensor, options: dict[str, Any]
+    ) -> _ClassLossCall:
+        # A loss may shift the scores, but a prediction is made without the shift, so the module's outputs are
+        # used. If the loss has reshaped or masked them, only its own scores line up with the targets.
         is_rearranged = (scores.shape, scores.stride()) != (self._outputs.shape, self._outputs.stride())
         ignore_index = options.get("ignore_index", _DEFAULT_IGNORE_INDEX)
-        return _Use(scores if is_rearranged else self._outputs, targets, ignore_index)
+        return _ClassLossCall(scores if is_rearranged else self._outputs, targets, ignore_index)

@@ -1,4 +1,4 @@
-"""One step of a TorchLearner's training, as each kind of optimizer needs it."""
+"""Takes one step of a TorchLearner's training, in the way that each kind of optimizer needs."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from fedkeel.learning.torch_state import inner_optimizer, needs_closure
+from fedkeel.learning.torch_state import inner_optimizer, needs_closure, parameters_of
 
 Scored = tuple[Mapping[str, Any], float]
 """A batch's scores and its weight."""
 
-_STEPS_AFTER_SCALING = 4
+_MAX_OPERATIONS_AFTER_SCALING = 4
 """How many operations may lie between `scaler.scale` and the loss that a step returns."""
 
 
@@ -34,13 +34,16 @@ class Descent:
         self.optimizers = optimizers
         self.scaler = scaler
         self.is_left_to_the_user: bool | None = None
-        """The first batch shows this."""
-        # An optimizer of the user's own may be calling a scaler already.
+        """Whether `training_step` runs backward and steps by itself. None until the first batch has run."""
+        # An optimizer that the user wrote may call a scaler itself, and that scaler is left to it.
         taken = [found for optimizer in optimizers for found in scalers_near(optimizer, [optimizer.step])]
         self.scalers = [found for found in (scaler, *own_scalers) if found and found not in taken]
         self._trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._mu = proximal_mu
-        self._anchors = {p: p.detach().clone() for p in self._trained if proximal_mu}
+        self._received: dict[torch.Tensor, torch.Tensor] = {}
+        """Each trained parameter's value at the start of the round. Only FedProx needs them."""
+        if proximal_mu:
+            self._received = {parameter: parameter.detach().clone() for parameter in self._trained}
         self._needs_closure = any(map(needs_closure, optimizers))
         if self._needs_closure and (scaler or len(optimizers) > 1):
             raise TypeError(
@@ -48,12 +51,16 @@ class Descent:
             )
 
     def step(self, score: Callable[[], Scored]) -> Scored:
-        scores, weight = self._score_first(score) if self.is_left_to_the_user is None else score()
+        """Train on one batch, which `score` runs through the module. Return its scores and its weight."""
+        if self.is_left_to_the_user is None:
+            scores, weight = self._score_first(score)
+        else:
+            scores, weight = score()
         loss = _loss_in(scores)
         if self.is_left_to_the_user:
             return scores, weight
         if self._needs_closure:
-            self._search(loss, score)
+            self._step_with_closure(loss, score)
         elif scaler := self._scaler_of(loss):
             scores = {**scores, "loss": loss.detach() / scaler.get_scale()}
             self._descend_scaled(loss, scaler)
@@ -65,6 +72,7 @@ class Descent:
         return scores, weight
 
     def _score_first(self, score: Callable[[], Scored]) -> Scored:
+        """Score the first batch, and use hooks to find out whether `training_step` trains by itself."""
         gradients_seen: list[None] = []
         steps_seen: list[None] = []
         with ExitStack() as stack:
@@ -74,15 +82,20 @@ class Descent:
             for parameter in self._trained:
                 stack.enter_context(parameter.register_hook(lambda _: gradients_seen.append(None)))
             scored = score()
-        self.is_left_to_the_user = bool(
-            steps_seen or (gradients_seen and self._is_spent(_loss_in(scored[0])))
-        )
+        if steps_seen:
+            self.is_left_to_the_user = True
+        elif gradients_seen:
+            # A step may run backward on another loss, as a GAN's does, and still return one to train on.
+            scores, _ = scored
+            self.is_left_to_the_user = self._is_graph_gone(_loss_in(scores))
+        else:
+            self.is_left_to_the_user = False
         if self.is_left_to_the_user and (self._mu or self.scaler):
             raise TypeError("training_step runs backward itself, so proximal_mu and scaler would do nothing")
         return scored
 
-    def _is_spent(self, loss: torch.Tensor) -> bool:
-        """A step may run backward on something else, as a GAN's does, and still return a loss to descend."""
+    def _is_graph_gone(self, loss: torch.Tensor) -> bool:
+        """Return whether backward would fail on this loss, because it has run or the loss is detached."""
         try:
             torch.autograd.grad(loss, self._trained, retain_graph=True, allow_unused=True)
         except RuntimeError:
@@ -90,14 +103,20 @@ class Descent:
         return False
 
     def _scaler_of(self, loss: torch.Tensor) -> Any:
-        """The scaler whose `scale` went into this loss. Left so, its gradients would be far too large."""
-        in_use = {scaler._scale.data_ptr(): scaler for scaler in self.scalers if scaler._scale is not None}
-        nodes = [loss.grad_fn] if in_use else []
-        for _ in range(_STEPS_AFTER_SCALING):
+        """Return the scaler with which `training_step` has scaled this loss, or None.
+
+        The gradients of such a loss are far too large until that scaler unscales them. The scaler is found by
+        looking for its factor in the last few operations of the loss's graph.
+        """
+        by_factor = {scaler._scale.data_ptr(): scaler for scaler in self.scalers if scaler._scale is not None}
+        if not by_factor:
+            return None
+        nodes = [loss.grad_fn]
+        for _ in range(_MAX_OPERATIONS_AFTER_SCALING):
             for node in nodes:
                 factor = getattr(node, "_saved_other", None)
-                if isinstance(factor, torch.Tensor) and factor.data_ptr() in in_use:
-                    return in_use[factor.data_ptr()]
+                if isinstance(factor, torch.Tensor) and factor.data_ptr() in by_factor:
+                    return by_factor[factor.data_ptr()]
             nodes = [earlier for node in nodes if node for earlier, _ in node.next_functions]
         return None
 
@@ -110,14 +129,18 @@ class Descent:
         self._step_each(scaler.step)
         scaler.update()
 
-    def _search(self, first_loss: torch.Tensor, score: Callable[[], Scored]) -> None:
+    def _step_with_closure(self, first_loss: torch.Tensor, score: Callable[[], Scored]) -> None:
+        """Step an optimizer that scores the batch several times, as LBFGS does, reusing `first_loss`."""
         unused = [first_loss]
 
         def closure() -> Any:
             loss = unused.pop() if unused else _loss_in(score()[0])
             self._backward(loss)
-            self._pull(self.optimizers[0])
-            distance = sum((p.detach() - anchor).square().sum() for p, anchor in self._anchors.items())
+            self._add_proximal_gradient(self.optimizers[0])
+            distance = sum(
+                (parameter.detach() - received).square().sum()
+                for parameter, received in self._received.items()
+            )
             return loss.detach() + self._mu / 2 * distance
 
         self.optimizers[0].step(closure)
@@ -131,30 +154,29 @@ class Descent:
         for optimizer in self.optimizers:
             inner = inner_optimizer(optimizer)
             if inner is optimizer or not self._mu:
-                self._pull(optimizer)
+                self._add_proximal_gradient(optimizer)
                 step(optimizer)
                 continue
-            # Opacus writes the gradients anew before its inner optimizer steps.
-            with inner.register_step_pre_hook(lambda stepping, *_: self._pull(stepping)):
+            # Opacus overwrites the gradients before its inner optimizer steps, so the term is added after it.
+            with inner.register_step_pre_hook(lambda stepping, *_: self._add_proximal_gradient(stepping)):
                 step(optimizer)
 
-    def _pull(self, optimizer: torch.optim.Optimizer) -> None:
-        """Add the gradient of FedProx's term."""
+    def _add_proximal_gradient(self, optimizer: torch.optim.Optimizer) -> None:
+        """Add the gradient of FedProx's term, mu * (parameter - received), to the optimizer's parameters."""
         if not self._mu:
             return
-        for parameter in (
-            p for group in optimizer.param_groups for p in group["params"] if p in self._anchors
-        ):
-            pull = self._mu * (parameter.detach() - self._anchors[parameter])
-            if isinstance(optimizer, torch.optim.SparseAdam) or (
-                parameter.grad is not None and parameter.grad.is_sparse
-            ):
-                pull = pull.to_sparse(1)
-            parameter.grad = pull if parameter.grad is None else pull + parameter.grad
+        for parameter in parameters_of(optimizer):
+            if parameter not in self._received:
+                continue
+            gradient = self._mu * (parameter.detach() - self._received[parameter])
+            has_sparse_gradient = parameter.grad is not None and parameter.grad.is_sparse
+            if has_sparse_gradient or isinstance(optimizer, torch.optim.SparseAdam):
+                gradient = gradient.to_sparse(1)
+            parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
 
 def scalers_near(holder: object, functions: Iterable[Any]) -> list[Any]:
-    """The GradScalers that an object holds, or that these functions name."""
+    """Return the GradScalers among the attributes of `holder` and the variables that `functions` use."""
     found = list(getattr(holder, "__dict__", {}).values())
     for function in functions:
         function = inspect.unwrap(getattr(function, "__func__", function))
@@ -162,13 +184,18 @@ def scalers_near(holder: object, functions: Iterable[Any]) -> list[Any]:
             continue
         found += [function.__globals__.get(name) for name in function.__code__.co_names]
         for cell in function.__closure__ or ():
-            # A variable may not have been assigned.
+            # The cell of a variable that has not been assigned is empty, and raises this.
             with suppress(ValueError):
                 found.append(cell.cell_contents)
-    return [value for value in found if any(kind.__name__ == "GradScaler" for kind in type(value).__mro__)]
+    return list(filter(_is_scaler, found))
+
+
+def _is_scaler(value: object) -> bool:
+    return any(kind.__name__ == "GradScaler" for kind in type(value).__mro__)
 
 
 def _loss_in(scores: Mapping[str, Any]) -> torch.Tensor:
-    if not isinstance(loss := scores.get("loss"), torch.Tensor):
+    loss = scores.get("loss")
+    if not isinstance(loss, torch.Tensor):
         raise TypeError("training_step returned no loss; return a tensor, or a dict with one as 'loss'")
     return loss

@@ -15,23 +15,26 @@ from fedkeel.tensors.dtypes import Array, Model, TensorError
 from fedkeel.tensors.trees import UnsavableState, flatten
 from fedkeel.text import some
 
-_OWN_BUFFERS = "unshared buffers"
-_EXTRAS = "extra state"
-"""Keys of the site's state."""
+_OWN_BUFFERS_KEY = "unshared buffers"
+_EXTRAS_KEY = "extra state"
+"""The keys under which the site's state holds the module's own buffers and its extras."""
 _EXTRA_STATE = "_extra_state"
-_TENSOR = "fedkeel:tensor"
+"""The last part of the name under which torch puts a layer's `get_extra_state` in the `state_dict`."""
+_TENSOR_MARKER = "fedkeel:tensor"
 """Marks a tensor inside an extra entry."""
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 class Entries:
-    """An entry is one of three kinds:
+    """Converts between a module's `state_dict` on one side, and the model and the site's state on the other.
 
-    - shared: a tensor of the model.
-    - an own buffer: with `trainable`, a tensor that is no parameter.
-    - an extra: whatever cannot travel, such as a dict from `get_extra_state`.
+    Each entry of the `state_dict` is of one of three kinds:
 
-    The last two are the site's state once training has changed them.
+    - A shared entry is a tensor of the model. If `trainable` is given, only those parameters are shared.
+    - An own buffer is a tensor that is no parameter, when `trainable` keeps it out of the model.
+    - An extra is whatever cannot travel, such as a dict from `get_extra_state`.
+
+    Own buffers and extras are kept in the site's state once training has changed them.
     """
 
     def __init__(
@@ -41,26 +44,32 @@ class Entries:
         self._trainable = trainable
         state = module.state_dict()
         parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-        self._unloadable = {
-            f"{path}.{_EXTRA_STATE}".lstrip(".")
-            for path, layer in module.named_modules(remove_duplicate=False)
-            if not has_extra_state(layer)
-        } & state.keys()
-        """Extra state that has no `set_extra_state`."""
-        others = [entry for entry in state if entry not in parameters and entry not in self._unloadable]
-        buffers = [entry for entry in others if is_plain_tensor(state[entry])]
+        self._unloadable = _extra_state_without_setter(module) & state.keys()
+        """The entries that come from `get_extra_state` of a layer that has no `set_extra_state`."""
+        loadable = [entry for entry in state if entry not in parameters and entry not in self._unloadable]
+        buffers = [entry for entry in loadable if is_plain_tensor(state[entry])]
         self._extras = [entry for entry in state if entry not in parameters and entry not in buffers]
-        shared = [e for e in state if (e not in self._extras if trainable is None else e in trainable)]
+
+        if trainable is None:
+            shared = [entry for entry in state if entry not in self._extras]
+        else:
+            shared = [entry for entry in state if entry in trainable]
         for entry in shared:
             _require_plain(entry, state[entry])
         plain = _without_wrappers(module, shared)
         self.names = plain if plain_names else {entry: entry for entry in shared}
-        """By shared entry, its name in the model."""
+        """Maps each shared entry to its name in the model."""
         self._wrapped_name = next((name for entry, name in self.names.items() if name != plain[entry]), None)
+        """One name in the model that has a wrapper's prefix, as an example for the notice."""
         self.buffers = [self.names[entry] for entry in buffers if entry in self.names]
-        self._first_buffers = {e: to_numpy(state[e].clone()) for e in buffers if e not in self.names}
-        self._first_extras = {
-            e: copy.deepcopy(state[e]) for e in others if e in self._extras and _can_be_saved(state[e])
+
+        self._initial_buffers = {
+            entry: to_numpy(state[entry].clone()) for entry in buffers if entry not in self.names
+        }
+        self._initial_extras = {
+            entry: copy.deepcopy(state[entry])
+            for entry in loadable
+            if entry in self._extras and _can_be_saved(state[entry])
         }
 
     def give_notices(self) -> None:
@@ -76,7 +85,11 @@ class Entries:
             )
 
     def model(self) -> Model:
-        """Tied tensors are one array, on a GPU too, because that is how `localTensors` finds them."""
+        """Return the shared entries as numpy arrays.
+
+        Tied tensors become one array, even if they are copied from a GPU, because `localTensors` finds ties
+        by their shared memory.
+        """
         state = self.module.state_dict()
         arrays: dict[object, Array] = {}
         model = {}
@@ -84,35 +97,47 @@ class Entries:
             tensor = state[entry]
             place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
             if place not in arrays:
-                # A tensor that numpy has seen can never be resized, and an empty one is waiting to be.
+                # torch cannot resize a tensor whose memory numpy has shared. An empty tensor has yet to get
+                # its size, so numpy is given a copy of it.
                 arrays[place] = to_numpy(tensor if tensor.numel() else tensor.clone())
             model[name] = arrays[place]
         return model
 
     def load(self, model: Model, site_state: Mapping[str, Any]) -> None:
-        if self._trainable is not None and (odd := model.keys() ^ self.names.values()):
-            raise TensorError(
-                f"tensor {min(odd)!r} is trainable at some sites only; build one module everywhere"
-            )
+        """Load the model into the module, together with the site's own buffers and extras."""
+        if self._trainable is not None:
+            mismatched = model.keys() ^ self.names.values()
+            if mismatched:
+                raise TensorError(
+                    f"tensor {min(mismatched)!r} is trainable at some sites only; build one module everywhere"
+                )
         entries = {name: entry for entry, name in self.names.items()}
         arrays = {entries.get(name, name): array for name, array in model.items()}
-        arrays |= self._first_buffers | site_state.get(_OWN_BUFFERS, {})
+        arrays |= self._initial_buffers | site_state.get(_OWN_BUFFERS_KEY, {})
         values = {entry: to_torch(array) for entry, array in arrays.items()}
-        values |= copy.deepcopy(self._first_extras) | _from_saved(site_state.get(_EXTRAS, {}))
+        values |= copy.deepcopy(self._initial_extras) | _from_saved(site_state.get(_EXTRAS_KEY, {}))
         self._load(values, strict=self._trainable is None)
 
     def site_state(self, before: Mapping[str, Any]) -> dict[str, Any]:
-        """The parts of the site's state that training has changed, now or in an earlier round."""
-        state, found = self.module.state_dict(), {}
-        buffers = {entry: to_numpy(state[entry]) for entry in self._first_buffers}
-        if _OWN_BUFFERS in before or _differ(buffers, self._first_buffers):
-            found[_OWN_BUFFERS] = buffers
+        """Return the parts of the site's state that training has changed, in this round or an earlier one."""
+        state = self.module.state_dict()
+        found = {}
+        buffers = {entry: to_numpy(state[entry]) for entry in self._initial_buffers}
+        if _OWN_BUFFERS_KEY in before or _differ(buffers, self._initial_buffers):
+            found[_OWN_BUFFERS_KEY] = buffers
         # An extra that can no longer be saved is left as it is in the module from now on.
-        self._first_extras = {e: first for e, first in self._first_extras.items() if _can_be_saved(state[e])}
-        extras = {entry: _to_saved(state[entry]) for entry in self._first_extras}
-        if _EXTRAS in before or _differ(extras, _to_saved(self._first_extras)):
-            found[_EXTRAS] = extras
-        if unsaved := [e for e in self._extras if e not in extras and not isinstance(state[e], torch.Tensor)]:
+        self._initial_extras = {
+            entry: initial for entry, initial in self._initial_extras.items() if _can_be_saved(state[entry])
+        }
+        extras = {entry: _to_saved(state[entry]) for entry in self._initial_extras}
+        if _EXTRAS_KEY in before or _differ(extras, _to_saved(self._initial_extras)):
+            found[_EXTRAS_KEY] = extras
+        unsaved = [
+            entry
+            for entry in self._extras
+            if entry not in extras and not isinstance(state[entry], torch.Tensor)
+        ]
+        if unsaved:
             notices.give(
                 f"If training changes {some(unsaved)}, a site that restarts loses the change. "
                 "To have it saved, keep only tensors, arrays and JSON values in it"
@@ -120,7 +145,7 @@ class Entries:
         return found
 
     def snapshot(self) -> dict[str, Any]:
-        """What `get_extra_state` gives, for a checkpoint in mid-round."""
+        """Return the layers' extra state, for a checkpoint in mid-round."""
         state = self.module.state_dict()
         loadable = [
             entry for entry in state if entry.endswith(_EXTRA_STATE) and entry not in self._unloadable
@@ -132,12 +157,23 @@ class Entries:
             self._load(_from_saved(snapshot), strict=False)
 
     def _load(self, values: Mapping[str, Any], *, strict: bool) -> None:
-        # The module's own dict has its layers' versions, without which they take the values for older ones.
+        # The values go into a dict that the module has made, because that carries the versions of its layers.
+        # Without those, a layer takes the values for ones that an older torch saved.
         state = self.module.state_dict()
-        for entry in state.keys() - (set(self._extras) - self._unloadable):
+        loadable_extras = set(self._extras) - self._unloadable
+        for entry in state.keys() - loadable_extras:
             del state[entry]
         state.update(values)
         self.module.load_state_dict(state, strict=strict)
+
+
+def _extra_state_without_setter(module: torch.nn.Module) -> set[str]:
+    """Return the name that extra state would have, for each layer that could not load it."""
+    return {
+        f"{path}.{_EXTRA_STATE}".lstrip(".")
+        for path, layer in module.named_modules(remove_duplicate=False)
+        if not has_extra_state(layer)
+    }
 
 
 def _require_plain(entry: str, tensor: torch.Tensor) -> None:
@@ -150,22 +186,21 @@ def _require_plain(entry: str, tensor: torch.Tensor) -> None:
 
 
 def _without_wrappers(module: torch.nn.Module, entries: Collection[str]) -> dict[str, str]:
-    """By entry, its name if no part of the module were compiled, parallel or wrapped by Opacus."""
-    wrapped = {
-        f"{path}.{attribute}".lstrip(".")
-        for path, part in module.named_modules(remove_duplicate=False)
-        if (attribute := _attribute_of_the_wrapped(part))
-    }
+    """Map each entry to the name that it would have without torch.compile, DataParallel and Opacus."""
+    wrapped_paths = set()
+    for path, layer in module.named_modules(remove_duplicate=False):
+        if attribute := _wrapped_attribute(layer):
+            wrapped_paths.add(f"{path}.{attribute}".lstrip("."))
     plain = {}
     for entry in entries:
-        steps = entry.split(".")
-        plain[entry] = ".".join(
-            step for i, step in enumerate(steps) if ".".join(steps[: i + 1]) not in wrapped
-        )
+        parts = entry.split(".")
+        kept = [part for i, part in enumerate(parts) if ".".join(parts[: i + 1]) not in wrapped_paths]
+        plain[entry] = ".".join(kept)
     return plain
 
 
-def _attribute_of_the_wrapped(module: torch.nn.Module) -> str | None:
+def _wrapped_attribute(module: torch.nn.Module) -> str | None:
+    """Return the attribute under which a wrapper holds its module, or None if this is no wrapper."""
     if "_orig_mod" in module._modules:
         return "_orig_mod"
     if "_module" in module._modules and is_opacus(module):
@@ -176,8 +211,9 @@ def _attribute_of_the_wrapped(module: torch.nn.Module) -> str | None:
 
 
 def _to_saved(value: Any) -> Any:
+    """Convert an extra to the form that the site's state can hold, with its tensors as marked arrays."""
     if is_plain_tensor(value):
-        return {_TENSOR: to_numpy(value.clone())}
+        return {_TENSOR_MARKER: to_numpy(value.clone())}
     if type(value) in (dict, OrderedDict):
         return {key: _to_saved(inner) for key, inner in value.items()}
     if type(value) in (list, tuple):
@@ -189,8 +225,8 @@ def _to_saved(value: Any) -> Any:
 
 def _from_saved(value: Any) -> Any:
     if isinstance(value, Mapping):
-        if _TENSOR in value:
-            return to_torch(value[_TENSOR].copy())
+        if _TENSOR_MARKER in value:
+            return to_torch(value[_TENSOR_MARKER].copy())
         return {key: _from_saved(inner) for key, inner in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_from_saved, value))

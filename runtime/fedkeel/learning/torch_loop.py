@@ -1,4 +1,7 @@
-"""A round of a TorchLearner's training. The weights and the optimizer's state stay in torch's objects."""
+"""Runs one round of a TorchLearner's training.
+
+The weights and the optimizers' state stay in torch's objects, and are copied out only for a checkpoint.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,8 +27,9 @@ class Tally:
 
     weight: float = 0
     sums: dict[str, list[float]] = field(default_factory=dict)
+    """For each metric, its weighted sum and its total weight."""
     odd: list[str] = field(default_factory=list)
-    """The metrics that have been something other than a number."""
+    """The metrics that have been something other than a number. Checkpoints store this field by its name."""
 
     def add(self, scores: Mapping[str, Any], weight: float) -> None:
         self.weight += weight
@@ -34,15 +38,20 @@ class Tally:
         for name, value in scores.items():
             if isinstance(value, Ratio):
                 self._add(name, *value)
-            elif (
-                number := as_number(value.detach() if isinstance(value, torch.Tensor) else value)
-            ) is not None:
+                continue
+            if isinstance(value, torch.Tensor):
+                value = value.detach()
+            number = as_number(value)
+            if number is not None:
                 self._add(name, number * weight, weight)
             elif name not in self.odd:
                 self.odd.append(name)
 
     def means(self) -> dict[str, Any]:
-        """A metric that has never been a number is None, which the site leaves out with a note."""
+        """Return each metric's mean.
+
+        A metric that has never been a number is None, and the site leaves it out with a notice.
+        """
         means = {name: hits / total for name, (hits, total) in self.sums.items() if total}
         return dict.fromkeys(self.odd) | means
 
@@ -53,7 +62,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class _Loader:
-    """Keeps a loader that has a `shape` from being taken for an array."""
+    """Wraps a loader, so that the Trainer does not take one that has a `shape` for an array."""
 
     batches: Iterable[Any]
 
@@ -90,7 +99,7 @@ class Loop(Trainer):
             generators=generators_of(data),
         )
         if not steps:
-            self.on("epochStart", self._count_afresh)
+            self.on("epochStart", self._reset_tally)
 
     def snapshot(self) -> tuple[Model, dict[str, Any]]:
         descent = self._descent
@@ -99,9 +108,12 @@ class Loop(Trainer):
         if any(map(_has_hidden_state, descent.optimizers)):
             raise TypeError("the optimizer has a scheduler or a hook, whose state cannot be saved")
         model = {name: to_numpy(tensor) for name, tensor in self._live().items()}
+        settings = [
+            {key: value for key, value in group.items() if key != "params"} for group in self._groups()
+        ]
         return model, {
             "slots": read_slots(descent.optimizers, self._entries.module),
-            "groups": [{k: v for k, v in group.items() if k != "params"} for group in self._groups()],
+            "groups": settings,
             "tally": vars(self.tally),
             "extras": self._entries.snapshot(),
             "scalers": [scaler.state_dict() for scaler in descent.scalers],
@@ -125,10 +137,10 @@ class Loop(Trainer):
         return [group for optimizer in self._descent.optimizers for group in optimizer.param_groups]
 
     def _live(self) -> dict[str, torch.Tensor]:
-        # A shared parameter with no gradient may still move, as a moving average does.
+        # Shared parameters are saved even if frozen, because one may still change, as a moving average does.
         return live_tensors(self._descent.optimizers, self._entries.module, with_frozen=self._shares_frozen)
 
-    def _count_afresh(self, event: Event) -> None:
+    def _reset_tally(self, event: Event) -> None:
         if event.batch == 0:
             self.tally = Tally()
 
@@ -139,12 +151,15 @@ class Loop(Trainer):
 
 
 def _is_unlabelled(scores: Mapping[str, Any]) -> bool:
-    """The mean loss of a batch in which every target is ignored is NaN."""
-    accuracy, loss = scores.get("accuracy"), scores.get("loss")
+    """Return whether every target of the batch is ignored, which makes its mean loss NaN."""
+    accuracy = scores.get("accuracy")
+    loss = scores.get("loss")
     has_no_label = isinstance(accuracy, Ratio) and not accuracy.total
     return has_no_label and isinstance(loss, torch.Tensor) and bool(loss.isnan().all())
 
 
 def _has_hidden_state(optimizer: torch.optim.Optimizer) -> bool:
-    hooks = (getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
-    return any(hooks) or any("initial_lr" in group for group in optimizer.param_groups)
+    """Return whether the optimizer has a hook or a scheduler, whose state a checkpoint cannot reach."""
+    has_hooks = any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    has_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
+    return has_hooks or has_scheduler

@@ -1,4 +1,4 @@
-"""Where a TorchLearner's randomness comes from: the task's seed, or under DP-SGD the system's entropy.
+"""Seeds a TorchLearner's randomness: from the task's seed, or under DP-SGD from the system's entropy.
 
 The coordinator knows every task's seed. Noise that followed it could be drawn again and subtracted, and a
 known sample of batches would lose the privacy that sampling adds.
@@ -17,7 +17,7 @@ import torch
 
 from fedkeel import notices
 
-_INNER = ("sampler", "batch_sampler", "loader", "dataloader", "data_loader")
+_INNER_ATTRIBUTES = ("sampler", "batch_sampler", "loader", "dataloader", "data_loader")
 """The attributes under which a loader or a sampler holds another."""
 _TWISTER_WORDS = 624
 _TWISTER_OFFSET = 24
@@ -25,26 +25,32 @@ _TWISTER_OFFSET = 24
 
 
 def generators_of(data: Iterable[Any]) -> list[Any]:
-    """The torch and numpy generators that a loader and its samplers hold, each once."""
+    """Return the torch and numpy generators that a loader and its samplers hold, each once."""
     held = [getattr(part, name) for part, name in _generator_places(data)]
     return list({id(generator): generator for generator in held}.values())
 
 
 def follow_seed(seed: int, data: Iterable[Any]) -> None:
-    """The loader gets new generators, because the user may draw secret noise from the ones that it had."""
+    """Seed torch, and the generators of the loader, from the task's seed.
+
+    The loader gets new generators instead of having its own seeded again, because the user may also draw
+    secret noise from those.
+    """
     torch.manual_seed(seed)
     for place, (part, name) in enumerate(_generator_places(data)):
         old = getattr(part, name)
-        # With the task's seed itself, each would repeat the global generator's numbers.
-        own_seed = int.from_bytes(hashlib.sha256(f"{seed}/{place}".encode()).digest()[:4], "big")
         if _is_from_entropy(old):
             continue
+        # Each generator gets a seed of its own. With the task's, it would repeat the global one's numbers.
+        digest = hashlib.sha256(f"{seed}/{place}".encode()).digest()
+        own_seed = int.from_bytes(digest[:4], "big")
         if isinstance(old, torch.Generator):
             setattr(part, name, torch.Generator(old.device).manual_seed(own_seed))
         else:
             setattr(part, name, np.random.default_rng(own_seed))
-    for part in _parts(data):
-        # Workers that outlive an epoch keep their generators, and skip a draw that new ones take.
+    for part in _loaders_and_samplers(data):
+        # Persistent workers are started anew. Old ones would keep their generators, and the loader would skip
+        # the draw that it makes for new ones.
         if isinstance(part, torch.utils.data.DataLoader) and part.persistent_workers:
             part._iterator = None
 
@@ -54,8 +60,9 @@ def keep_dp_sgd_secret(module: torch.nn.Module, data: Iterable[Any]) -> None:
     if "opacus" not in sys.modules:
         return
     optimizers = _private_optimizers(module)
-    samplers = list(filter(is_opacus, _parts(data)))
-    if not optimizers and (samplers or any(hasattr(p, "grad_sample") for p in module.parameters())):
+    samplers = list(filter(is_opacus, _loaders_and_samplers(data)))
+    is_module_private = any(hasattr(parameter, "grad_sample") for parameter in module.parameters())
+    if not optimizers and (samplers or is_module_private):
         notices.give(
             "The module or the loader is Opacus's, but no optimizer is, so nothing is clipped or noised. "
             "Give TorchLearner the optimizer that make_private returns"
@@ -64,20 +71,25 @@ def keep_dp_sgd_secret(module: torch.nn.Module, data: Iterable[Any]) -> None:
         return
     # Opacus gets generators of its own, so that code which seeds the global one cannot reach them.
     for optimizer in optimizers:
-        optimizer.generator = _scrambled(torch.Generator(optimizer.params[0].device))
+        optimizer.generator = _fill_with_entropy(torch.Generator(optimizer.params[0].device))
     for sampler in samplers:
         if hasattr(sampler, "generator") and sampler.generator is None:
             sampler.generator = torch.Generator()
     for part, name in _generator_places(data):
         old = getattr(part, name)
-        is_torchs = isinstance(old, torch.Generator)
-        setattr(part, name, _scrambled(torch.Generator(old.device)) if is_torchs else np.random.default_rng())
+        if isinstance(old, torch.Generator):
+            setattr(part, name, _fill_with_entropy(torch.Generator(old.device)))
+        else:
+            setattr(part, name, np.random.default_rng())
     torch.manual_seed(secrets.randbits(64))
-    _scrambled(torch.default_generator)
+    _fill_with_entropy(torch.default_generator)
 
 
 def _private_optimizers(module: torch.nn.Module) -> list[Any]:
-    """All objects are searched, because the user's code may hold one inside a wrapper or a closure."""
+    """Return the Opacus optimizers that train this module.
+
+    All live objects are searched, because the user's code may hold one inside a wrapper or a closure.
+    """
     kind = sys.modules["opacus.optimizers"].DPOptimizer
     ours = set(module.parameters())
     found = [held for held in gc.get_objects() if issubclass(type(held), kind)]
@@ -87,7 +99,10 @@ def _private_optimizers(module: torch.nn.Module) -> list[Any]:
 
 
 def _is_from_entropy(generator: Any) -> bool:
-    """A user who has not chosen a generator's seed may be relying on nobody knowing it."""
+    """Return whether the generator's seed is so long that it seems to come from the system's entropy.
+
+    Such a generator is left alone, because its user may rely on nobody knowing the seed.
+    """
     if isinstance(generator, torch.Generator):
         seed = generator.initial_seed()
         return seed >= 2**32 and seed != torch.Generator().initial_seed()
@@ -96,14 +111,16 @@ def _is_from_entropy(generator: Any) -> bool:
 
 
 def _generator_places(data: Iterable[Any]) -> list[tuple[Any, str]]:
-    """The objects and attributes that hold a generator. Of the data itself, only `generator` shuffles."""
-    places = {
-        (id(part), name): (part, name)
-        for part in _parts(data)
-        for name, value in getattr(part, "__dict__", {}).items()
-        if isinstance(value, torch.Generator | np.random.Generator)
-        and (part is not data or name == "generator")
-    }
+    """Return each object and attribute name under which the loader or its samplers hold a generator.
+
+    On `data` itself only the attribute `generator` counts, because that is the one that shuffles.
+    """
+    places = {}
+    for part in _loaders_and_samplers(data):
+        for name, value in getattr(part, "__dict__", {}).items():
+            is_generator = isinstance(value, torch.Generator | np.random.Generator)
+            if is_generator and (part is not data or name == "generator"):
+                places[id(part), name] = (part, name)
     return list(places.values())
 
 
@@ -111,8 +128,11 @@ def is_opacus(found: object) -> bool:
     return any(kind.__module__.startswith("opacus.") for kind in type(found).__mro__)
 
 
-def _scrambled(generator: torch.Generator) -> torch.Generator:
-    """On the CPU only 32 bits of a seed count, few enough to try them all. So the whole state is filled."""
+def _fill_with_entropy(generator: torch.Generator) -> torch.Generator:
+    """Seed the generator from the system's entropy, and return it.
+
+    A CPU generator uses only 32 bits of a seed, few enough to try them all. So its whole state is filled.
+    """
     generator.manual_seed(secrets.randbits(64))
     if generator.device.type == "cpu":
         state = generator.get_state()
@@ -122,8 +142,9 @@ def _scrambled(generator: torch.Generator) -> torch.Generator:
     return generator
 
 
-def _parts(data: object) -> Iterator[Any]:
+def _loaders_and_samplers(data: object) -> Iterator[Any]:
     yield data
-    for name in _INNER:
-        if (inner := getattr(data, "__dict__", {}).get(name)) is not None:
-            yield from _parts(inner)
+    for name in _INNER_ATTRIBUTES:
+        inner = getattr(data, "__dict__", {}).get(name)
+        if inner is not None:
+            yield from _loaders_and_samplers(inner)

@@ -1,4 +1,8 @@
-"""torch's tensors and optimizers as named numpy arrays, and back."""
+"""Converts torch's tensors and the state of its optimizers to named numpy arrays, and back.
+
+A slot is one piece of an optimizer's state for one parameter, such as Adam's `exp_avg`. The slot's owner is
+the name of that parameter.
+"""
 
 import copy
 import inspect
@@ -18,7 +22,7 @@ _NUMBER = "#number"
 """Ends the name of a slot that the optimizer holds as a Python number."""
 _LENGTH = "#length"
 _ITEM = "#item"
-"""A slot that is a list is kept as its length, and its items by their places."""
+"""A slot that is a list is stored as SLOT#length, and its items as SLOT#item0, SLOT#item1 and so on."""
 
 
 def to_numpy(tensor: torch.Tensor) -> Array:
@@ -36,7 +40,10 @@ def to_torch(array: Array) -> torch.Tensor:
 
 
 class FreshStates:
-    """Makes an optimizer that is used again as good as new. Opacus's, for one, cannot be made twice."""
+    """Resets an optimizer that is used in several rounds to the state that it had at first.
+
+    The user's function may return the same optimizer every time. Opacus's, for one, cannot be made twice.
+    """
 
     def __init__(self) -> None:
         self._states: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -56,27 +63,27 @@ def _copied(state: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def is_plain_tensor(value: object) -> bool:
-    """Whether it is dense, and of a type that can travel."""
+    """Return whether the value is a dense tensor, of a type that can travel."""
     if not isinstance(value, torch.Tensor):
         return False
     return value.layout == torch.strided and str(value.dtype).removeprefix("torch.") in DTYPE_NAMES
 
 
 def inner_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """The one that Opacus wraps, or else this one."""
+    """Return the optimizer that Opacus has wrapped in this one, or else this one."""
     return getattr(optimizer, "original_optimizer", optimizer)
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it works out the loss several times in a step, as LBFGS does."""
+    """Return whether the optimizer computes the loss several times in a step, as LBFGS does."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
 def read_slots(optimizers: Optimizers, module: torch.nn.Module) -> Model:
-    """The optimizers' state, named PARAMETER/SLOT."""
+    """Return the optimizers' state as arrays named PARAMETER/SLOT."""
     slots: Model = {}
-    for optimizer, parameters in zip(optimizers, _parameters(optimizers, module), strict=True):
+    for optimizer, parameters in zip(optimizers, _named_parameters(optimizers, module), strict=True):
         for owner, parameter in parameters.items():
             for slot, value in optimizer.state.get(parameter, {}).items():
                 slots |= _as_arrays(f"{owner}/{slot}", value)
@@ -101,12 +108,13 @@ def _as_arrays(name: str, value: object) -> Model:
 
 
 def load_slots(optimizers: Optimizers, module: torch.nn.Module, slots: Mapping[str, Array]) -> None:
-    saved = _by_owner(slots)
-    for optimizer, parameters in zip(optimizers, _parameters(optimizers, module), strict=True):
+    """Replace the optimizers' state with arrays that `read_slots` returned."""
+    saved = _slots_by_parameter(slots)
+    for optimizer, parameters in zip(optimizers, _named_parameters(optimizers, module), strict=True):
         own = {owner: saved.pop(owner) for owner in parameters if owner in saved}
         state = {place: own[owner] for place, owner in enumerate(parameters) if owner in own}
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
-        # Loading casts every slot to its parameter's type, although some are kept wider.
+        # torch has cast every slot to its parameter's type. Undo that, since some optimizers use a wider one.
         for owner, values in own.items():
             loaded = optimizer.state[parameters[owner]]
             for slot, value in values.items():
@@ -118,12 +126,13 @@ def load_slots(optimizers: Optimizers, module: torch.nn.Module, slots: Mapping[s
         )
 
 
-def _by_owner(slots: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
+def _slots_by_parameter(slots: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
     # A list has to be made before its items are put in.
     for name in sorted(slots, key=lambda name: not name.endswith(_LENGTH)):
         owner, _, slot = name.rpartition("/")
-        values, array = found.setdefault(owner, {}), slots[name]
+        values = found.setdefault(owner, {})
+        array = slots[name]
         if slot.endswith(_LENGTH):
             values[slot.removesuffix(_LENGTH)] = [None] * int(array)
             continue
@@ -137,31 +146,38 @@ def _by_owner(slots: Mapping[str, Array]) -> dict[str, dict[str, Any]]:
 
 
 def renamed_slots(slots: Mapping[str, Array], names: Mapping[str, str]) -> Model:
-    """`names` gives the parameters' new names."""
-    parts = {name: name.rpartition("/") for name in slots}
-    return {f"{names.get(owner, owner)}/{slot}": slots[name] for name, (owner, _, slot) in parts.items()}
+    """Return the slots with their parameters renamed. `names` maps a parameter's old name to its new one."""
+    renamed = {}
+    for name, array in slots.items():
+        owner, _, slot = name.rpartition("/")
+        renamed[f"{names.get(owner, owner)}/{slot}"] = array
+    return renamed
 
 
 def live_tensors(
     optimizers: Optimizers, module: torch.nn.Module, *, with_frozen: bool
 ) -> dict[str, torch.Tensor]:
-    """All that a step may change, whether or not it is in the `state_dict`."""
+    """Return every tensor that a step may change, whether or not it is in the `state_dict`."""
     held: dict[str, torch.Tensor] = dict(module.named_parameters())
-    for parameters in _parameters(optimizers, module):
+    for parameters in _named_parameters(optimizers, module):
         held |= parameters
     trained = {name: tensor for name, tensor in held.items() if tensor.requires_grad or with_frozen}
     return trained | dict(module.named_buffers())
 
 
 def probe_slots(optimizers: Optimizers, module: torch.nn.Module) -> Model:
-    """The slots that the optimizers will have. They make them in a first step, which is undone."""
-    for optimizer, held in zip(optimizers, _parameters(optimizers, module), strict=True):
+    """Return the slots that the optimizers will have.
+
+    An optimizer makes its slots in its first step, so a step is taken with zero gradients and then undone.
+    """
+    for optimizer, held in zip(optimizers, _named_parameters(optimizers, module), strict=True):
         if needs_closure(optimizer):
             raise TypeError(
                 f"the state of {type(optimizer).__name__} is a history of one site's steps, which cannot be "
                 "averaged; use optimizerState: ContinueLocal or Reset"
             )
-        _step_and_undo(inner_optimizer(optimizer), [p for p in held.values() if p.requires_grad])
+        trained = [parameter for parameter in held.values() if parameter.requires_grad]
+        _step_and_undo(inner_optimizer(optimizer), trained)
     return copy.deepcopy(read_slots(optimizers, module))
 
 
@@ -178,15 +194,22 @@ def _step_and_undo(optimizer: torch.optim.Optimizer, parameters: Sequence[torch.
             parameter.data.copy_(values)
 
 
-def _parameters(optimizers: Optimizers, module: torch.nn.Module) -> list[dict[str, torch.Tensor]]:
-    """For each optimizer, its parameters by name. One that is not the module's is named by its place."""
+def _named_parameters(optimizers: Optimizers, module: torch.nn.Module) -> list[dict[str, torch.Tensor]]:
+    """Return each optimizer's parameters by name.
+
+    A parameter that is not the module's is named by its position among those of all the optimizers.
+    """
     names = {id(parameter): name for name, parameter in module.named_parameters()}
-    places = itertools.count()
-    return [
-        {names.get(id(p), f"#{place}"): p for p, place in zip(_held(optimizer), places, strict=False)}
-        for optimizer in optimizers
-    ]
+    positions = itertools.count()
+    found = []
+    for optimizer in optimizers:
+        named = {}
+        for parameter in parameters_of(optimizer):
+            position = next(positions)
+            named[names.get(id(parameter), f"#{position}")] = parameter
+        found.append(named)
+    return found
 
 
-def _held(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,8 +1,12 @@
-"""A training loop for any framework that can stop and go on to the same result, after syft.js's PlanTrainer.
+"""A training loop for any framework, which can stop and later resume with the same result.
 
-To go on in mid-epoch, it puts the random generators back to the epoch's start, so that the loader shuffles
-as it did; skips the batches that are done; and puts them to where they were before the next was fetched.
-A loader for which that is not enough is found out, because the next batch is then another one.
+It is modelled on syft.js's PlanTrainer. To resume in mid-epoch, it replays the epoch:
+
+1. It restores the random generators to the epoch's start, so that the loader shuffles as it did.
+2. It skips the batches that are done.
+3. It restores the generators to where they were just before the next batch was fetched.
+
+That is not enough for every loader. So the next batch is compared with a fingerprint taken at the stop.
 """
 
 import copy
@@ -31,18 +35,20 @@ _Batch = tuple[Any, Any]
 
 @dataclass(frozen=True)
 class Event:
+    """What a handler that was registered with `Trainer.on` receives."""
+
     name: _EventName
     epoch: int
     batch: int
     loss: float | None = None
-    """With batchEnd, as are the metrics."""
+    """Only batchEnd has the loss and the metrics."""
     metrics: dict[str, float] = field(default_factory=dict)
     checkpoint: Checkpoint | None = None
-    """With stop."""
+    """Only stop has a checkpoint."""
 
 
-class _OtherBatch(Exception):
-    """The loader did not repeat itself."""
+class _ReplayMismatch(Exception):
+    """After resuming, the loader gave another batch than the one at which training had stopped."""
 
 
 class Trainer:
@@ -83,30 +89,43 @@ class Trainer:
         generators: Sequence[Any] = (),
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        self._function, self._inputs, self._outputs = step, inputs, outputs
-        self._data, self._target, self._generators = data, target, generators
+        self._function = step
+        self._inputs = inputs
+        self._outputs = outputs
+        self._data = data
+        self._target = target
+        self._generators = generators
         self._epochs = 1 if epochs is None and steps is None else epochs
-        self._steps_per_epoch, self._steps, self._batch_size = steps_per_epoch, steps, batch_size
+        self._steps_per_epoch = steps_per_epoch
+        self._steps = steps
+        self._batch_size = batch_size
         self._client_config = dict(client_config or {})
         self.model = copy.deepcopy(dict(model or {}))
         self.state = copy.deepcopy(dict(state or {}))
-        self.epoch = self.batch = self._step = 0
+        self.epoch = 0
+        self.batch = 0
+        self._step = 0
         self._phase: Literal["new", "running", "stopped", "ended"] = "new"
         self._handlers: dict[str, list[Callable[[Event], object]]] = {n: [] for n in get_args(_EventName)}
         self._stop_wanted = False
         self._task = Task()
         self._random: dict[str, Any] = {}
-        """The generators at the `epoch`'s start and before the `batch` was fetched; that `next` batch."""
+        """What a replay needs. `epoch` holds the generators' state at the epoch's start, and `batch` their
+        state before the latest batch was fetched. `next` is the fingerprint of the batch at a stop."""
         self._can_start_again = False
+        """Whether a failed replay starts the round again. Otherwise it only gives a warning."""
         if checkpoint:
             self._load(checkpoint)
-        self._check()
+        self._check_counts()
+        self._check_model()
+        self._check_data()
 
     @property
     def stopped(self) -> bool:
         return self._phase == "stopped"
 
     def on(self, name: _EventName, handler: Callable[[Event], object]) -> None:
+        """Have `handler` called at every event of this name."""
         if name not in self._handlers:
             raise ValueError(f"there is no event {name!r}; use one of {', '.join(self._handlers)}")
         self._handlers[name].append(handler)
@@ -117,15 +136,19 @@ class Trainer:
             raise RuntimeError(
                 f"this Trainer is {self._phase}; call resume() if it is stopped, or make another"
             )
-        return None if self._train() else self._announce_stop()
+        has_ended = self._train()
+        return None if has_ended else self._announce_stop()
 
     def stop(self) -> None:
         """Stop just after the next epochStart or batchStart. A handler or another thread may call this."""
         self._stop_wanted = True
 
     def resume(self) -> Checkpoint | None:
-        """Like `start`, from the next batch. It does nothing unless the trainer is stopped."""
-        return self._announce_stop() if self.stopped and not self._train() else None
+        """Train from the next batch on, and return what `start` does. Do nothing unless stopped."""
+        if not self.stopped:
+            return None
+        has_ended = self._train()
+        return None if has_ended else self._announce_stop()
 
     def run(self, task: Task) -> bool:
         """Train as part of a learner's task, and return whether the end was reached.
@@ -135,28 +158,36 @@ class Trainer:
         """
         if self._phase not in ("new", "stopped"):
             raise RuntimeError(f"this Trainer is {self._phase}; make one for each task")
-        self._task, keeper = task, task._checkpoints
-        text = keeper.begin_loop() if keeper else None
-        has_ended = self._go_on_from(text) if text else self._train()
+        self._task = task
+        checkpoints = task._checkpoints
+        text = checkpoints.begin_loop() if checkpoints else None
+        has_ended = self._resume_from(text) if text else self._train()
         if not has_ended and self._handlers["stop"]:
             self._announce_stop()
-        # Also at the end: the result of a task that was interrupted in its last batch is not sent.
-        if keeper and task.aborted:
+        # A checkpoint is saved even if the end was reached, because an interrupted task's result is not sent.
+        if checkpoints and task.aborted:
             try:
-                keeper.keep(lambda: self._checkpoint().to_json())
+                checkpoints.keep(lambda: self._checkpoint().to_json())
             except Exception as error:
                 print(f"No checkpoint is saved, so round {task.round} will start again: {error}")
         return has_ended
 
     def snapshot(self) -> tuple[Model, dict[str, Any]]:
-        """The model and the state, for a checkpoint. Override this pair if a framework holds them."""
+        """Return the model and the state, for a checkpoint.
+
+        Override this and `restore` if a framework's own objects hold them.
+        """
         return {name: np.asarray(tensor) for name, tensor in self.model.items()}, self.state
 
     def restore(self, model: Model, state: dict[str, Any]) -> None:
-        self.model, self.state = model, state
+        """Take back the model and the state that `snapshot` returned."""
+        self.model = model
+        self.state = state
 
-    def _go_on_from(self, text: str) -> bool:
-        start, number = self._checkpoint(), self._task.round
+    def _resume_from(self, text: str) -> bool:
+        """Train from a saved checkpoint, or else from the start. Return whether the end was reached."""
+        start = self._checkpoint()
+        number = self._task.round
         try:
             found = Checkpoint.from_json(text)
             if len(found._random["epoch"]["generators"]) != len(self._generators):
@@ -169,14 +200,14 @@ class Trainer:
             self._can_start_again = True
             try:
                 return self._train()
-            except _OtherBatch:
+            except _ReplayMismatch:
                 reason = "the loader does not give the same batches again"
         print(f"Starting round {number} again: {reason}")
         self._load(start)
         return self._train()
 
     def _train(self) -> bool:
-        """Return whether the end was reached."""
+        """Train until the end or a stop. Return whether the end was reached."""
         self._phase = "running"
         self._emit("start")
         while not self._has_no_step_left():
@@ -186,7 +217,7 @@ class Trainer:
             for batch in self._batches():
                 self._check_replay(batch)
                 self._emit("batchStart")
-                # An abort waits for a batch, so that the replay can be checked against it.
+                # An abort takes effect only here, where there is a batch to check the replay against.
                 if self._stop_wanted or self._task.aborted:
                     self._random["next"] = fingerprint(batch)
                     return self._halt()
@@ -195,42 +226,59 @@ class Trainer:
                 self._step += 1
             self._check_replay(None)
             self._emit("epochEnd")
-            is_empty, self._random = not self.batch, {}
-            self.epoch, self.batch = self.epoch + 1, 0
-            if is_empty and self._epochs is None:
+            was_empty = not self.batch
+            self._random = {}
+            self.epoch += 1
+            self.batch = 0
+            if was_empty and self._epochs is None:
                 break
         self._phase = "ended"
         self._emit("end")
         return True
 
     def _check_replay(self, batch: _Batch | None) -> None:
-        if "next" in self._random and self._random.pop("next") != fingerprint(batch):
-            if self._can_start_again:
-                raise _OtherBatch
-            warnings.warn(
-                "the loader does not give the same batches again, so resuming is not exact", stacklevel=2
-            )
+        """Check that the first batch after resuming is the one at the stop. None means the epoch's end."""
+        if "next" not in self._random:
+            return
+        expected = self._random.pop("next")
+        if expected == fingerprint(batch):
+            return
+        if self._can_start_again:
+            raise _ReplayMismatch
+        warnings.warn(
+            "the loader does not give the same batches again, so resuming is not exact", stacklevel=2
+        )
 
     def _batches(self) -> Iterator[_Batch]:
+        """Yield the batches of this epoch that have not run yet."""
         if "epoch" in self._random:
             randomness.restore(self._random["epoch"], self._generators)
         self._random["epoch"] = randomness.capture(self._generators)
-        batches = itertools.islice(self._pass(), self._steps_per_epoch)
+        batches = itertools.islice(self._read_data(), self._steps_per_epoch)
         if self.batch:
+            # This reads and drops the batches that are done.
             next(itertools.islice(batches, self.batch - 1, None), None)
             if "batch" in self._random:
                 randomness.restore(self._random["batch"], self._generators)
         while self._step != self._steps:
             self._random["batch"] = randomness.capture(self._generators)
-            if (batch := next(batches, None)) is None:
+            batch = next(batches, None)
+            if batch is None:
                 return
             yield batch
 
-    def _pass(self) -> Iterator[_Batch]:
-        if not (size := self._batch_size) or not hasattr(self._data, "shape"):
+    def _read_data(self) -> Iterator[_Batch]:
+        """Return one pass over the data: a loader's batches, or the arrays cut into whole batches."""
+        size = self._batch_size
+        if not size or not hasattr(self._data, "shape"):
             return ((batch, None) for batch in self._data)
-        places = (slice(start, start + size) for start in range(0, len(self._data) - size + 1, size))
-        return ((self._data[p], None if self._target is None else self._target[p]) for p in places)
+        starts = range(0, len(self._data) - size + 1, size)
+        return (self._cut_batch(slice(start, start + size)) for start in starts)
+
+    def _cut_batch(self, rows: slice) -> _Batch:
+        if self._target is None:
+            return self._data[rows], None
+        return self._data[rows], self._target[rows]
 
     def _take_step(self, batch: _Batch) -> None:
         sources = {
@@ -242,28 +290,34 @@ class Trainer:
             "state": self.state,
         }
         returned = self._function(*(select(wanted, sources) for wanted in self._inputs))
-        values = returned if isinstance(returned, tuple | list) else () if returned is None else (returned,)
+        values = _as_sequence(returned)
         if len(values) != len(self._outputs):
             raise ValueError(
                 f"the step returned {len(values)} values, and outputs lists {len(self._outputs)}"
             )
-        loss, metrics = None, {}
+        loss = None
+        metrics = {}
         for place, value in zip(self._outputs, values, strict=True):
             if place.type == "loss":
                 loss = float(value)
             elif place.type == "metric":
-                if (number := as_number(value)) is None:
+                number = as_number(value)
+                if number is None:
                     notices.give(
                         f"The step's metric {place.name!r} is left out where it is not a single number"
                     )
                 else:
                     metrics[str(place.name)] = number
+            elif place.type == "modelParam":
+                assign(self.model, place, value)
             else:
-                assign(self.model if place.type == "modelParam" else self.state, place, value)
+                assign(self.state, place, value)
         self._emit("batchEnd", loss=loss, metrics=metrics)
 
     def _halt(self) -> bool:
-        self._phase, self._stop_wanted = "stopped", False
+        """Mark the trainer as stopped. Return False, which is what `_train` returns for a stop."""
+        self._phase = "stopped"
+        self._stop_wanted = False
         return False
 
     def _announce_stop(self) -> Checkpoint:
@@ -290,22 +344,29 @@ class Trainer:
 
     def _load(self, found: Checkpoint) -> None:
         self._epochs = 1 if found.epochs is None and found.steps is None else found.epochs
-        self._steps_per_epoch, self._steps = found.steps_per_epoch, found.steps
-        self._batch_size, self._client_config = found.batch_size, copy.deepcopy(found.client_config)
-        self.epoch, self.batch, self._step = found.epoch, found.batch, found.step
-        self._random, self._phase = dict(found._random), "stopped"
-        self.restore(*copy.deepcopy((found.model, found.state)))
+        self._steps_per_epoch = found.steps_per_epoch
+        self._steps = found.steps
+        self._batch_size = found.batch_size
+        self._client_config = copy.deepcopy(found.client_config)
+        self.epoch = found.epoch
+        self.batch = found.batch
+        self._step = found.step
+        self._random = dict(found._random)
+        self._phase = "stopped"
+        model, state = copy.deepcopy((found.model, found.state))
+        self.restore(model, state)
         if self._has_no_step_left() and "epoch" in self._random:
             randomness.restore(self._random["epoch"], self._generators)
 
     def _has_no_step_left(self) -> bool:
-        return (self._epochs is not None and self.epoch >= self._epochs) or self._step == self._steps
+        has_run_all_epochs = self._epochs is not None and self.epoch >= self._epochs
+        return has_run_all_epochs or self._step == self._steps
 
     def _emit(self, name: _EventName, **details: Any) -> None:
         for handler in self._handlers[name]:
             handler(Event(name, self.epoch, self.batch, **details))
 
-    def _check(self) -> None:
+    def _check_counts(self) -> None:
         counts = {
             "epochs": self._epochs,
             "steps": self._steps,
@@ -315,12 +376,18 @@ class Trainer:
         for name, value in counts.items():
             if value is not None and not (isinstance(value, int | np.integer) and value >= 1):
                 raise ValueError(f"{name} is {value!r}; give a whole number, 1 or more")
-        for name, tensor in self.model.items() if type(self).snapshot is Trainer.snapshot else ():
+
+    def _check_model(self) -> None:
+        if type(self).snapshot is not Trainer.snapshot:
+            return
+        for name, tensor in self.model.items():
             if not isinstance(tensor, np.ndarray | np.generic):
                 raise TypeError(
                     f"tensor {name!r} is a {type(tensor).__name__}, and a checkpoint would bring it back as "
                     "numpy's; give numpy arrays, or override snapshot and restore"
                 )
+
+    def _check_data(self) -> None:
         if isinstance(self._data, Iterator):
             raise TypeError("an iterator would be empty after one pass; give a loader or a list of batches")
         if not hasattr(self._data, "shape"):
@@ -332,3 +399,12 @@ class Trainer:
             )
         elif self._target is not None and len(self._target) != len(self._data):
             raise ValueError(f"data has {len(self._data)} rows, and target has {len(self._target)}")
+
+
+def _as_sequence(returned: Any) -> Sequence[Any]:
+    """Return a step's results as a sequence, whether it returned none, one or several."""
+    if returned is None:
+        return ()
+    if isinstance(returned, tuple | list):
+        return returned
+    return (returned,)
