@@ -1,1 +1,1 @@
-"""Issuing certificates. Storing and presenting them is the callers' job."""
+"""Issues certificates. Storing and presenting them is the callers' job."""

@@ -21,28 +21,29 @@ from fedkeel.pki.keys import load_private, load_public, new_key, public_part
 
 AUTHORITY_NAME = "fedkeel federation CA"
 LIFETIME = timedelta(days=7)
-"""Of a certificate that the operator or the launcher issues."""
+"""How long a certificate is valid if the operator or the launcher issues it."""
 REISSUE_AFTER = timedelta(days=1)
-"""The rest of its life is how long training can go on without them."""
+"""The age at which they replace it. Training can go on without them for the rest of its lifetime."""
 AUTHORITY_LIFETIME = timedelta(days=3650)
 _CLOCK_SKEW = timedelta(hours=1)
-_CLIENT = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
+_CLIENT_USAGE = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
 
 
 @dataclass(frozen=True)
 class Authority:
-    """Both in PEM."""
+    """The certificate and the private key of a federation's CA, both in PEM."""
 
     certificate: bytes
     key: bytes = field(repr=False)
 
     @classmethod
     def create(cls, now: datetime) -> Self:
-        key, name = new_key(), _subject(AUTHORITY_NAME)
-        draft = _draft(name, public_part(key), now, now + AUTHORITY_LIFETIME, is_authority=True).issuer_name(
-            name
+        key = new_key()
+        name = _subject(AUTHORITY_NAME)
+        builder = _certificate_builder(
+            name, public_part(key), now, now + AUTHORITY_LIFETIME, is_authority=True
         )
-        certificate = draft.sign(load_private(key), hashes.SHA256())
+        certificate = builder.issuer_name(name).sign(load_private(key), hashes.SHA256())
         return cls(certificate.public_bytes(serialization.Encoding.PEM), key)
 
     @classmethod
@@ -50,7 +51,7 @@ class Authority:
         return cls((folder / "tls.crt").read_bytes(), (folder / "tls.key").read_bytes())
 
     def files(self) -> dict[str, bytes]:
-        """The certificate comes last, so where it has been written the key has too."""
+        """Return the files by name. The key comes first, so a folder that has the certificate has both."""
         return {"tls.key": self.key, "tls.crt": self.certificate}
 
     def write(self, folder: Path) -> None:
@@ -62,20 +63,23 @@ class Authority:
         return hashlib.sha256(self.certificate).hexdigest()
 
     def issue_client(self, name: str, now: datetime, lifetime: timedelta = LIFETIME) -> Credentials:
-        return self._issue(name, now, lifetime, [_CLIENT])
+        return self._issue(name, now, lifetime, [_CLIENT_USAGE])
 
     def issue_server(
         self, hosts: Iterable[str], now: datetime, lifetime: timedelta = LIFETIME
     ) -> Credentials:
         usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
-        return self._issue(
-            "fedkeel:aggregator", now, lifetime, [usage, x509.SubjectAlternativeName(map(_host, hosts))]
-        )
+        names = x509.SubjectAlternativeName(map(_host, hosts))
+        return self._issue("fedkeel:aggregator", now, lifetime, [usage, names])
 
     def certify(self, identity: Identity, now: datetime) -> bytes:
-        # An invite passes the handshake for longer, or its holder could not be told that it has expired.
-        until = now + AUTHORITY_LIFETIME if identity.purpose is Purpose.INVITE else identity.expires_at
-        return self._sign(identity.subject(), identity.public_key, now, until, [_CLIENT])
+        """Return a client certificate, in PEM, for an identity whose holder keeps its own private key."""
+        until = identity.expires_at
+        if identity.purpose is Purpose.INVITE:
+            # An expired invite has to pass the TLS handshake, or its holder could not be told that it has
+            # expired. Its real expiry is in its subject.
+            until = now + AUTHORITY_LIFETIME
+        return self._sign(identity.subject(), identity.public_key, now, until, [_CLIENT_USAGE])
 
     def _issue(
         self, name: str, now: datetime, lifetime: timedelta, extensions: list[x509.ExtensionType]
@@ -92,32 +96,36 @@ class Authority:
         until: datetime,
         extensions: list[x509.ExtensionType],
     ) -> bytes:
-        signer, issuer = load_private(self.key), x509.load_pem_x509_certificate(self.certificate).subject
-        draft = _draft(subject, key, now, until, is_authority=False).issuer_name(issuer)
-        for extension in (
-            *extensions,
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
-        ):
-            draft = draft.add_extension(extension, critical=False)
-        return draft.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+        signer = load_private(self.key)
+        issuer = x509.load_pem_x509_certificate(self.certificate).subject
+        builder = _certificate_builder(subject, key, now, until, is_authority=False).issuer_name(issuer)
+        signer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+        for extension in (*extensions, signer_id):
+            builder = builder.add_extension(extension, critical=False)
+        return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 def is_due(certificate: bytes, now: datetime) -> bool:
-    """Whether one that was issued for LIFETIME is to be issued anew."""
+    """Return whether a certificate that was issued for LIFETIME has to be replaced. A damaged one has to."""
     try:
         found = x509.load_pem_x509_certificate(certificate)
     except ValueError:
         return True
-    # One that is not valid yet was issued by a clock that has since been put back.
-    return not found.not_valid_before_utc <= now <= found.not_valid_after_utc - (LIFETIME - REISSUE_AFTER)
+    # A certificate that is not valid yet was issued by a clock that has since been put back.
+    if now < found.not_valid_before_utc:
+        return True
+    reissue_at = found.not_valid_after_utc - (LIFETIME - REISSUE_AFTER)
+    return now > reissue_at
 
 
 def hosts_in(certificate: bytes) -> list[str]:
+    """Return the host names and addresses for which a server's certificate is valid."""
     extensions = x509.load_pem_x509_certificate(certificate).extensions
-    return [str(name.value) for name in extensions.get_extension_for_class(x509.SubjectAlternativeName).value]
+    names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    return [str(name.value) for name in names]
 
 
-def _draft(
+def _certificate_builder(
     subject: x509.Name, public_key: bytes, now: datetime, until: datetime, *, is_authority: bool
 ) -> x509.CertificateBuilder:
     key = load_public(public_key)
@@ -132,6 +140,7 @@ def _draft(
         encipher_only=False,
         decipher_only=False,
     )
+    constraints = x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None)
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
@@ -139,7 +148,7 @@ def _draft(
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - _CLOCK_SKEW)
         .not_valid_after(until)
-        .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
+        .add_extension(constraints, critical=True)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )

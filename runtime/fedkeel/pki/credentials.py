@@ -1,4 +1,4 @@
-"""One party's key and certificates, under the file names of a Kubernetes TLS Secret."""
+"""Reads and writes a TLS key and its certificates, under the file names of a Kubernetes TLS Secret."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ OBSERVER_NAME = "fedkeel:observer"
 
 @dataclass(frozen=True)
 class Credentials:
-    """All in PEM."""
+    """One end of a TLS connection: the CA's certificate, its own certificate and its key, all in PEM."""
 
     authority: bytes
     certificate: bytes
@@ -32,21 +32,25 @@ class Credentials:
         return cls(*((folder / name).read_bytes() for name in ("ca.crt", "tls.crt", "tls.key")))
 
     def write(self, folder: Path) -> None:
-        """Each file is replaced whole. They are issued anew after a crash, so they need not be durable."""
+        """Write the files, replacing each one atomically.
+
+        They are not synced to disk, because they are issued anew after a crash.
+        """
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files().items():
             draft = folder / f".{name}.draft"
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            with os.fdopen(descriptor, "wb") as file:
                 file.write(content)
             draft.replace(folder / name)
 
 
 CredentialsSource = Callable[[], Credentials]
-"""Gives the current ones: the same object, for as long as they have not changed."""
+"""Returns the current credentials. It returns the same object for as long as they have not changed."""
 
 
 class CredentialsFolder:
-    """A source whose files the kubelet or the launcher replaces from time to time."""
+    """A CredentialsSource that reads a folder, in which the kubelet or the launcher replaces the files."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -56,18 +60,19 @@ class CredentialsFolder:
         # Files that are caught in the middle of a change do not fit together, and are read again next time.
         with contextlib.suppress(OSError, ValueError):
             found = Credentials.read(self._folder)
-            if found != self._current and found.authority == self._current.authority and _is_a_pair(found):
+            is_renewal = found != self._current and found.authority == self._current.authority
+            if is_renewal and _key_matches_certificate(found):
                 self._current = found
         return self._current
 
 
-def _is_a_pair(credentials: Credentials) -> bool:
+def _key_matches_certificate(credentials: Credentials) -> bool:
     certified = x509.load_pem_x509_certificate(credentials.certificate).public_key()
     return public_der(certified) == public_part(credentials.key)
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Whole, durable, and for its owner's eyes only."""
+    """Write a file atomically and durably, so that only its owner can read it."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
         try:

@@ -1,7 +1,7 @@
-"""An invite: the aggregator's address, the one CA to trust, and a token.
+"""Issues the invites with which external sites join, and converts them to and from text.
 
-The token is a throwaway key with a certificate. So the aggregator needs no port that is open to strangers,
-and the secret itself never goes over the wire, where it could be logged.
+An invite's token is a throwaway key with a certificate. So the aggregator needs no port that is open to
+strangers, and the secret itself never goes over the wire, where it could be logged.
 """
 
 import base64
@@ -25,11 +25,13 @@ MAX_BYTES = 2**14
 
 
 class BadInvite(ValueError):
-    """The message never quotes the invite."""
+    """A text is not a valid invite. The message never quotes the text, because an invite is a secret."""
 
 
 @dataclass(frozen=True)
 class Invite:
+    """The aggregator's address, and a token that includes the one CA to trust."""
+
     address: str
     token: Credentials
 
@@ -43,8 +45,10 @@ class Invite:
         now: datetime,
         lifetime: timedelta,
     ) -> Self:
-        identity = Identity(site, Purpose.INVITE, generation, now + lifetime, public_part(key := new_key()))
-        return cls(address, Credentials(authority.certificate, authority.certify(identity, now), key))
+        key = new_key()
+        identity = Identity(site, Purpose.INVITE, generation, now + lifetime, public_part(key))
+        token = Credentials(authority.certificate, authority.certify(identity, now), key)
+        return cls(address, token)
 
     @property
     def identity(self) -> Identity:
@@ -52,24 +56,32 @@ class Invite:
 
     def to_text(self) -> str:
         parts = [self.address, *(content.decode() for content in self.token.files().values())]
-        return PREFIX + base64.urlsafe_b64encode(zlib.compress(json.dumps(parts).encode())).decode()
+        compressed = zlib.compress(json.dumps(parts).encode())
+        return PREFIX + base64.urlsafe_b64encode(compressed).decode()
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        """Mail may have wrapped its line."""
-        if not (text := "".join(text.split())).startswith(PREFIX):
+        """Read what `to_text` wrote. White space is ignored, because mail may have wrapped the line."""
+        text = "".join(text.split())
+        if not text.startswith(PREFIX):
             raise BadInvite(f"an invite starts with {PREFIX!r}, and this does not")
         try:
-            inflater = zlib.decompressobj()
-            content = inflater.decompress(base64.urlsafe_b64decode(text.removeprefix(PREFIX)), MAX_BYTES)
-            address, *files = json.loads(content if inflater.eof else b"")
+            compressed = base64.urlsafe_b64decode(text.removeprefix(PREFIX))
+            address, *files = json.loads(_decompress(compressed))
             invite = cls(address, Credentials(*(file.encode() for file in files)))
             x509.load_pem_x509_certificate(invite.token.authority)
-            if (
-                invite.identity.public_key == public_part(invite.token.key)
-                and address.rpartition(":")[2].isdigit()
-            ):
+            key_matches = invite.identity.public_key == public_part(invite.token.key)
+            port = address.rpartition(":")[2]
+            if key_matches and port.isdigit():
                 return invite
         except (ValueError, TypeError, KeyError, AttributeError, binascii.Error, zlib.error):
             pass
         raise BadInvite("the invite is cut short or altered; copy all of it again")
+
+
+def _decompress(compressed: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    content = inflater.decompress(compressed, MAX_BYTES)
+    if not inflater.eof:
+        raise ValueError("the stream is cut short, or holds more than MAX_BYTES")
+    return content

@@ -1,4 +1,4 @@
-"""Keys, all on the curve P-256. Private ones are passed around as PEM, and public ones as DER."""
+"""Makes and loads P-256 keys. Private keys are passed around as PEM, and public keys as DER."""
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -34,4 +34,5 @@ def public_der(key: PublicKeyTypes) -> bytes:
 
 
 def public_part(pem: bytes) -> bytes:
+    """Return the public key, in DER, that belongs to a private key in PEM."""
     return public_der(load_private(pem).public_key())
