@@ -1,4 +1,7 @@
-"""The payload of KC, STC and SKC: the number of levels less one (a byte), the levels, and the indices."""
+"""Writes and reads the payload that KC, STC and SKC share.
+
+It holds the number of levels less one (a byte), then the levels, then each value's index among them.
+"""
 
 import numpy as np
 

@@ -21,15 +21,18 @@ from fedkeel.tensors.dtypes import Array
 from fedkeel.tensors.layout import TensorInfo
 
 _MAX_RAW_SIZE = 100
+"""A tensor with no more values than this travels losslessly."""
 _MAX_SLICE = 2**20
-"""Bounds the temporaries."""
+"""The longest slice. It bounds the memory that temporary arrays take."""
 _MIN_SLICE = 64
-"""The rotations of a shorter slice are too few for the rounding to be unbiased."""
+"""The shortest slice. A shorter one has too few possible rotations for the rounding to be unbiased."""
 _NEWTON_STEPS = 8
 
 
 @dataclass(frozen=True)
 class EDEN:
+    """The pipeline that rotates the values at random, and rounds each to `bits` bits."""
+
     bits: int = 8
     name = "EDEN"
 
@@ -41,15 +44,19 @@ class EDEN:
         return 1 + SEED_BYTES + 8 * len(slices) + symbols.max_bytes(slices[-1].stop)
 
     def encode(self, info: TensorInfo, values: Array, seed: bytes) -> bytes:
-        slices, levels = _slices(len(values)), normal_levels(self.bits)
-        scales, indices = np.zeros(len(slices)), np.zeros(slices[-1].stop, np.uint8)
+        slices = _slices(len(values))
+        levels = normal_levels(self.bits)
+        scales = np.zeros(len(slices))
+        indices = np.zeros(slices[-1].stop, np.uint8)
         for number, place in enumerate(slices):
-            part, y = values[place], np.zeros(place.stop - place.start, np.float32)
+            part = values[place]
+            y = np.zeros(place.stop - place.start, np.float32)
             exponent = peak_exponent(part)
             y[: len(part)] = np.ldexp(part, -exponent)
             for signs in _signs(seed, number, len(y)):
                 y = _hadamard(y * signs)
-            if energy := np.square(y).sum(dtype=np.float64):
+            energy = np.square(y).sum(dtype=np.float64)
+            if energy:
                 indices[place] = symbols.nearest(levels, y * math.sqrt(len(y) / energy))
                 overlap = (levels[indices[place]] * y).sum(dtype=np.float64)
                 scales[number] = np.ldexp(energy / overlap, exponent)
@@ -57,9 +64,11 @@ class EDEN:
 
     def decode(self, info: TensorInfo, payload: Payload) -> Array:
         slices = _slices(info.size)
-        if (bits := payload.take(np.uint8, 1)[0]) != self.bits:
+        bits = payload.take(np.uint8, 1)[0]
+        if bits != self.bits:
             raise Damaged(f"it has {bits} bits per value, and the codec has {self.bits}")
-        seed, scales = payload.take(np.uint8, SEED_BYTES).tobytes(), payload.take(np.float64, len(slices))
+        seed = payload.take(np.uint8, SEED_BYTES).tobytes()
+        scales = payload.take(np.float64, len(slices))
         rounded = symbols.unpack(payload.take_last(np.uint8), normal_levels(self.bits), slices[-1].stop)
         values = np.empty(len(rounded), working_dtype(info))
         for number, place in enumerate(slices):
@@ -72,19 +81,22 @@ class EDEN:
 
 @cache
 def normal_levels(bits: int) -> Array:
-    """The levels at which each is the mean of N(0, 1) over the values nearest to it, by Newton's method.
+    """Return the 2**bits Lloyd-Max levels of N(0, 1).
 
-    They are rounded to a grid, so that the last digits of a platform's erf do not reach the wire format.
+    Each level is the mean of the values that are nearest to it. Newton's method finds the positive half. The
+    levels are rounded to a grid, so that the last digits of a platform's erf do not reach the wire format.
     """
-    normal, count = NormalDist(), 2 ** (bits - 1)
+    normal = NormalDist()
+    count = 2 ** (bits - 1)
     levels = np.array([math.sqrt(3) * normal.inv_cdf(0.5 + (i + 0.5) / (2 * count)) for i in range(count)])
     for _ in range(_NEWTON_STEPS):
         borders = np.array([0, *(levels[:-1] + levels[1:]) / 2, 40])
         density = np.array([normal.pdf(x) for x in borders])
         mass = -np.diff([math.erfc(x / math.sqrt(2)) / 2 for x in borders])
         means = -np.diff(density) / mass
-        # How each mean follows its lower and its upper border. The border at 0 does not move.
-        lower = density[:-1] * (means - borders[:-1]) / mass * (borders[:-1] > 0)
+        # These are the derivatives of each mean by its lower and its upper border. The border at 0 is fixed.
+        lower = density[:-1] * (means - borders[:-1]) / mass
+        lower[0] = 0
         upper = density[1:] * (borders[1:] - means) / mass
         slope = (np.diag(lower + upper) + np.diag(lower[1:], -1) + np.diag(upper[:-1], 1)) / 2
         levels = levels + np.linalg.solve(np.eye(count) - slope, means - levels)
@@ -93,11 +105,18 @@ def normal_levels(bits: int) -> Array:
 
 
 def _slices(size: int) -> list[slice]:
-    """The last one is padded, by at most a tenth of `size`, or else to the shortest length."""
-    slices, start = [], 0
+    """Cut `size` values into slices whose lengths are powers of two.
+
+    The last slice may reach past the end. That padding is at most a tenth of `size`, unless it takes more to
+    make a slice of the shortest length.
+    """
+    slices = []
+    start = 0
     while start < size:
-        length = min(_MAX_SLICE, 1 << (size - start - 1).bit_length())
-        if 10 * (start + length - size) > size:
+        next_power_of_two = 1 << (size - start - 1).bit_length()
+        length = min(_MAX_SLICE, next_power_of_two)
+        padding = start + length - size
+        if 10 * padding > size:
             length //= 2
         length = max(length, _MIN_SLICE)
         slices.append(slice(start, start + length))
@@ -106,15 +125,17 @@ def _slices(size: int) -> list[slice]:
 
 
 def _signs(seed: bytes, number: int, length: int) -> Array:
-    """Two rows of 1 and -1."""
-    stream = hashlib.shake_128(seed + number.to_bytes(4, "little")).digest(-(-length // 4))
+    """Return two rows of random 1 and -1, one for each rotation of the slice with this number."""
+    nbytes = math.ceil(2 * length / 8)
+    stream = hashlib.shake_128(seed + number.to_bytes(4, "little")).digest(nbytes)
     bits = np.unpackbits(np.frombuffer(stream, np.uint8), count=2 * length)
     return (1 - 2 * bits.view(np.int8)).reshape(2, length)
 
 
 def _hadamard(values: Array) -> Array:
-    """The orthonormal transform, which is its own inverse. It overwrites `values`."""
-    spare, half = np.empty_like(values), len(values) // 2
+    """Return the orthonormal Hadamard transform, which is its own inverse. This overwrites `values`."""
+    spare = np.empty_like(values)
+    half = len(values) // 2
     # Every pass pairs neighbours, which keeps numpy's inner loops long.
     for _ in range(half.bit_length()):
         np.add(values[0::2], values[1::2], out=spare[:half])

@@ -12,10 +12,13 @@ from fedkeel.tensors.dtypes import Array
 from fedkeel.tensors.layout import TensorInfo
 
 _TOP_EXPONENT = 15
+"""The values are scaled to just below 2 to this power, near the top of float16's range."""
 
 
 @dataclass(frozen=True)
 class Float16:
+    """The pipeline that sends scaled values in half precision."""
+
     name = "Float16"
 
     def takes(self, info: TensorInfo) -> bool:

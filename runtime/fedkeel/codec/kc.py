@@ -11,6 +11,8 @@ from fedkeel.tensors.layout import TensorInfo
 
 @dataclass(frozen=True)
 class KC:
+    """The pipeline that quantizes a tensor to at most `clusters` levels."""
+
     clusters: int = 6
     name = "KC"
 

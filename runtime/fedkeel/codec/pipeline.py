@@ -36,39 +36,48 @@ class Payload:
         nbytes = count * np.dtype(dtype).itemsize
         if nbytes > len(self._rest):
             raise Damaged("it is truncated")
-        field, self._rest = self._rest[:nbytes], self._rest[nbytes:]
+        field = self._rest[:nbytes]
+        self._rest = self._rest[nbytes:]
         return field.view(dtype)
 
     def take_last(self, dtype: DTypeLike, count: int | None = None) -> Array:
-        field = self.take(dtype, len(self._rest) if count is None else count)
+        """Take the field that has to end the payload. Without `count`, it is all the bytes that are left."""
+        if count is None:
+            count = len(self._rest)
+        field = self.take(dtype, count)
         if len(self._rest):
             raise Damaged(f"it has {len(self._rest)} bytes too many")
         return field
 
 
 class Pipeline(Protocol):
-    """Values are flat, finite, and of the tensor's `working_dtype`."""
+    """A lossy way to encode one tensor. The values are flat, finite, and of the tensor's `working_dtype`."""
 
     @property
     def name(self) -> str:
         """The name in manifests and on the wire."""
 
     def takes(self, info: TensorInfo) -> bool:
-        """False for a tensor that this pipeline would leave as it is. Such a one travels losslessly."""
+        """Return False for a tensor that this pipeline would leave as it is. That one travels losslessly."""
 
     def max_payload_bytes(self, info: TensorInfo) -> int: ...
 
     def encode(self, info: TensorInfo, values: Array, seed: bytes) -> bytes: ...
 
     def decode(self, info: TensorInfo, payload: Payload) -> Array:
-        """Raise Damaged before allocating anything of the tensor's size."""
+        """Return the values, or raise Damaged before allocating anything of the tensor's size."""
 
 
 def working_dtype(info: TensorInfo) -> DType:
-    """Deltas and residuals of narrow floats are kept in float32, or most of them would round to nothing."""
+    """Return the type in which a tensor's deltas and residuals are computed.
+
+    For narrower floats it is float32, because most of their changes would otherwise round to nothing.
+    """
     return np.dtype(np.float64 if info.dtype_name == "float64" else np.float32)
 
 
 def peak_exponent(values: Array) -> int:
-    """Dividing by 2 to this power is exact, and brings the values between -1 and 1."""
-    return int(np.frexp(max(values.max(), -values.min()))[1])
+    """Return the power of 2 that brings the values between -1 and 1. Dividing by a power of 2 is exact."""
+    peak = max(values.max(), -values.min())
+    _, exponent = np.frexp(peak)
+    return int(exponent)

@@ -17,6 +17,8 @@ from fedkeel.tensors.layout import TensorInfo
 
 @dataclass(frozen=True)
 class SKC:
+    """The pipeline that keeps the share `keep` of the values, and quantizes them to `clusters` levels."""
+
     keep: float = 0.1
     clusters: int = 6
     name = "SKC"
@@ -28,10 +30,12 @@ class SKC:
         return codebook.max_bytes(info, self.clusters)
 
     def encode(self, info: TensorInfo, values: Array, seed: bytes) -> bytes:
-        places, sparse = largest(values, self.keep), np.zeros_like(values)
+        places = largest(values, self.keep)
+        sparse = np.zeros_like(values)
         sparse[places] = values[places]
         levels = fit_levels(sparse, self.clusters, pin_zero=len(places) < len(values))
-        indices = np.full(len(values), np.abs(levels).argmin(), np.uint8)
+        zero_index = np.abs(levels).argmin()
+        indices = np.full(len(values), zero_index, np.uint8)
         indices[places] = symbols.nearest(levels, values[places])
         return codebook.write(levels, indices)
 

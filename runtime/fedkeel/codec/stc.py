@@ -15,20 +15,28 @@ from fedkeel.tensors.layout import TensorInfo
 
 
 def kept_count(size: int, keep: float) -> int:
-    """N - round((1 - keep)N), halves to even, and at least 1. In decimals: 1 - 0.9 is not 0.1 in floats."""
-    return max(1, size - round((1 - Fraction(f"{keep:.12f}")) * size))
+    """Return how many values are kept: size - round((1 - keep) * size), and at least 1.
+
+    Halves round to even. The arithmetic is exact in decimals, because 1 - 0.9 is not 0.1 in floats.
+    """
+    dropped_share = 1 - Fraction(f"{keep:.12f}")
+    return max(1, size - round(dropped_share * size))
 
 
 def largest(values: Array, keep: float) -> Array:
-    """The places of the values that are kept. Of equal magnitudes, the earlier ones are."""
-    magnitudes, count = np.abs(values), kept_count(len(values), keep)
+    """Return the indices of the values with the largest magnitudes. In a tie, the earlier value is kept."""
+    magnitudes = np.abs(values)
+    count = kept_count(len(values), keep)
     least = np.partition(magnitudes, -count)[-count]
     above = np.flatnonzero(magnitudes > least)
-    return np.concatenate([above, np.flatnonzero(magnitudes == least)[: count - len(above)]])
+    tied = np.flatnonzero(magnitudes == least)
+    return np.concatenate([above, tied[: count - len(above)]])
 
 
 @dataclass(frozen=True)
 class STC:
+    """The pipeline that keeps the share `keep` of the values, and sends their signs and one magnitude."""
+
     keep: float = 0.1
     name = "STC"
 
@@ -42,10 +50,13 @@ class STC:
         places = largest(values, self.keep)
         kept = values[places]
         exponent = peak_exponent(kept)
-        mean = np.ldexp(np.ldexp(np.abs(kept), -exponent).mean(dtype=np.float64), exponent)
+        scaled_mean = np.ldexp(np.abs(kept), -exponent).mean(dtype=np.float64)
+        mean = np.ldexp(scaled_mean, exponent)
+        levels = np.array([0, mean, -mean], values.dtype)
         indices = np.zeros(len(values), np.uint8)
-        indices[places] = (kept > 0) + 2 * (kept < 0)
-        return codebook.write(np.array([0, mean, -mean], values.dtype), indices)
+        indices[places[kept > 0]] = 1
+        indices[places[kept < 0]] = 2
+        return codebook.write(levels, indices)
 
     def decode(self, info: TensorInfo, payload: Payload) -> Array:
         return codebook.read(info, payload, 3)

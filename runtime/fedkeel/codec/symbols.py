@@ -1,8 +1,8 @@
-"""Indices into a short list of levels, at close to their entropy.
+"""Packs indices into a short list of levels, in close to as few bits as their entropy.
 
-As many indices as fit share a byte, as its digits in base len(levels), the first being the highest.
-The bytes form a zlib stream. It is written with Huffman codes and runs alone: a search for repeats finds
-none in such data, and is many times slower.
+As many indices as fit share a byte. They are its digits in base len(levels), and the first is the highest.
+The bytes form a zlib stream that uses only Huffman codes and run lengths. zlib's search for repeats is off,
+because it finds none in such data and is many times slower.
 """
 
 import zlib
@@ -17,9 +17,10 @@ _PIECE_BYTES = 2**16
 
 
 def nearest(levels: Array, values: Array) -> Bytes:
-    """The index of each value's nearest level. The levels are sorted."""
+    """Return the index of each value's nearest level. The levels have to be sorted."""
     halves = levels.astype(np.float64) / 2
-    borders, indices = halves[:-1] + halves[1:], np.empty(len(values), np.uint8)
+    borders = halves[:-1] + halves[1:]
+    indices = np.empty(len(values), np.uint8)
     for start in range(0, len(values), BLOCK_ELEMENTS):
         place = slice(start, start + BLOCK_ELEMENTS)
         indices[place] = np.searchsorted(borders, values[place])
@@ -27,7 +28,8 @@ def nearest(levels: Array, values: Array) -> Bytes:
 
 
 def max_bytes(count: int) -> int:
-    # zlib's own bound for any settings is an eighth and a sixty-fourth over, and a few bytes.
+    """Return an upper bound on the packed size of `count` indices."""
+    # With any settings, zlib adds at most an eighth, a sixty-fourth and a few bytes.
     return count + count // 4 + 64
 
 
@@ -46,24 +48,32 @@ def unpack(stream: Bytes, levels: Array, count: int) -> Array:
     """Return the `count` levels that the stream names."""
     base = len(levels)
     digits = _digits_per_byte(base)
-    nbytes = -(-count // digits)
+    nbytes = (count + digits - 1) // digits
     try:
         _check(stream, nbytes, base**digits)
     except zlib.error:
         raise Damaged("its indices are not a valid zlib stream") from None
     packed = np.frombuffer(zlib.decompress(stream.data, bufsize=nbytes), np.uint8)
-    table = levels[np.arange(base**digits)[:, None] // base ** np.arange(digits)[::-1] % base]
+    # Row b of the table has the levels that the digits of the byte b name.
+    byte_values = np.arange(base**digits)[:, None]
+    digit_weights = base ** np.arange(digits)[::-1]
+    table = levels[byte_values // digit_weights % base]
     values: Array = table.take(packed, axis=0).reshape(-1)[:count]
     return values
 
 
 def _check(stream: Bytes, nbytes: int, ceiling: int) -> None:
-    """Read the stream through, keeping nothing."""
-    inflater, found = zlib.decompressobj(), 0
+    """Raise Damaged unless the stream holds exactly `nbytes` bytes, all below `ceiling`.
+
+    It reads a piece at a time and keeps nothing, so a bad stream cannot make it allocate much.
+    """
+    inflater = zlib.decompressobj()
+    found = 0
     for start in range(0, len(stream), _PIECE_BYTES):
         rest = stream[start : start + _PIECE_BYTES].tobytes()
         while piece := inflater.decompress(rest, _PIECE_BYTES):
-            found, rest = found + len(piece), inflater.unconsumed_tail
+            found += len(piece)
+            rest = inflater.unconsumed_tail
             if found > nbytes:
                 raise Damaged("it holds more values than its shape")
             if int(np.frombuffer(piece, np.uint8).max()) >= ceiling:

@@ -1,4 +1,7 @@
-"""Epsilon of the sampled Gaussian mechanism, by Rényi DP (Mironov et al., https://arxiv.org/abs/1908.10530).
+"""Computes the epsilon that rounds of the sampled Gaussian mechanism have spent.
+
+It uses Rényi DP (Mironov et al., https://arxiv.org/abs/1908.10530). R(a) is one round's divergence of order
+a, for the sampling rate q and the noise multiplier sigma:
 
 R(a) = ln sum_j binom(a, j) * q^j * (1 - q)^(a - j) * exp(j * (j - 1) / (2 * sigma^2)) / (a - 1)
 epsilon = min over a = 2 ... 256 of  sum over rounds of R(a)  +  ln(1 - 1/a)  -  ln(delta * a) / (a - 1)
@@ -17,8 +20,10 @@ Spending = Sequence[tuple[float, float]]
 
 
 def with_rounds(spent: Sequence[tuple[float, int]], rate: float, count: int = 1) -> list[tuple[float, int]]:
+    """Return the spending after `count` more rounds at this sampling rate."""
     counts = dict(spent)
-    return list((counts | {rate: counts.get(rate, 0) + count}).items())
+    counts[rate] = counts.get(rate, 0) + count
+    return list(counts.items())
 
 
 def epsilon(privacy: Privacy, spent: Spending) -> float:
@@ -40,9 +45,11 @@ def can_afford(privacy: Privacy, spent: Spending) -> bool:
 
 @lru_cache(64)
 def _divergences(rate: float, sigma: float) -> tuple[float, ...]:
+    """Return R(a) for each order. The terms are handled as logarithms, because they would overflow."""
     if rate == 1:
         return tuple(order / (2 * sigma**2) for order in _ORDERS)
-    log_factorials, found = [math.lgamma(n + 1) for n in range(_ORDERS.stop)], []
+    log_factorials = [math.lgamma(n + 1) for n in range(_ORDERS.stop)]
+    divergences = []
     for order in _ORDERS:
         logs = [
             log_factorials[order] - log_factorials[j] - log_factorials[order - j]
@@ -52,5 +59,6 @@ def _divergences(rate: float, sigma: float) -> tuple[float, ...]:
             for j in range(order + 1)
         ]  # fmt: skip
         peak = max(logs)
-        found.append((peak + math.log(sum(math.exp(value - peak) for value in logs))) / (order - 1))
-    return tuple(found)
+        log_sum = peak + math.log(sum(math.exp(value - peak) for value in logs))
+        divergences.append(log_sum / (order - 1))
+    return tuple(divergences)

@@ -1,4 +1,4 @@
-"""Bounds the L2 norm of a whole update. Buffers are no part of it: they stay as they are."""
+"""Bounds the L2 norm of a whole update. Buffers do not count towards the norm, and are left as they are."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,21 +15,36 @@ def is_trained(info: TensorInfo) -> bool:
 
 
 def clipping_factor(pairs: Iterable[tuple[StoredTensor, Array]], clip_norm: float) -> float:
-    """`pairs` has each trained tensor with the one received. A norm too large to compute gives 0."""
+    """Return the factor, at most 1, that brings the norm of an update's change within `clip_norm`.
+
+    Each of `pairs` is a trained tensor and the tensor that the site received. If the norm is too large to
+    compute, the factor is 0.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
-        # einsum adds on one thread, where a dot product would depend on their number.
-        squares = (float(np.einsum("i,i", change, change)) for pair in pairs for _, change in _changes(*pair))
-        norm = math.sqrt(sum(squares))
-    return clip_norm / max(norm, clip_norm) if math.isfinite(norm) else 0.0
+        norm = math.sqrt(sum(_squared_norms(pairs)))
+    if not math.isfinite(norm):
+        return 0.0
+    return clip_norm / max(norm, clip_norm)
 
 
 def add_change(total: Array, trained: StoredTensor, received: Array, factor: float) -> None:
-    """`total` is flat, and float64."""
-    for place, change in _changes(trained, received) if factor else ():
+    """Add `factor` * (trained - received) to `total`, which is a flat float64 array."""
+    # A factor of 0 marks a change that may be infinite, and their product would be NaN.
+    if not factor:
+        return
+    for place, change in _changes(trained, received):
         total[place] += factor * change
 
 
+def _squared_norms(pairs: Iterable[tuple[StoredTensor, Array]]) -> Iterator[float]:
+    for trained, received in pairs:
+        for _, change in _changes(trained, received):
+            # einsum adds on one thread. A dot product's rounding would depend on the number of threads.
+            yield float(np.einsum("i,i", change, change))
+
+
 def _changes(trained: StoredTensor, received: Array) -> Iterator[tuple[slice, Array]]:
+    """Yield trained - received in float64, a block at a time, each with its place in the flat tensor."""
     flat = received.reshape(-1)
     for place, block in trained.blocks():
         yield place, block.astype(np.float64) - flat[place].astype(np.float64)

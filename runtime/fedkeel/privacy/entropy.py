@@ -1,4 +1,7 @@
-"""Noise and samples. They come from the system's entropy, because whoever knows a seed can undo them."""
+"""Draws noise, and samples of sites, from the system's entropy.
+
+No seed is used, because whoever knew it could subtract the noise and tell which sites were drawn.
+"""
 
 import os
 import secrets
@@ -11,7 +14,7 @@ from fedkeel.tensors.stored import BLOCK_ELEMENTS
 
 
 def poisson_sample(sites: Iterable[str], rate: float) -> set[str]:
-    """Each site is drawn by itself, so the sample may have any size, and may be empty."""
+    """Draw each site independently with probability `rate`. The sample may have any size, even 0."""
     random = secrets.SystemRandom()
     return {site for site in sites if random.random() < rate}
 
@@ -21,5 +24,6 @@ def add_noise(values: Array, deviation: float) -> None:
     for start in range(0, len(values), BLOCK_ELEMENTS):
         block = values[start : start + BLOCK_ELEMENTS]
         bits = np.frombuffer(os.urandom(16 * len(block)), np.uint64).reshape(2, -1)
+        # The top 53 bits of each word give a uniform number in (0, 1].
         radial, angular = ((bits >> np.uint64(11)) + 1.0) / 2**53
         block += deviation * np.sqrt(-2 * np.log(radial)) * np.cos(2 * np.pi * angular)
