@@ -6,15 +6,18 @@ import numpy as np
 
 from fedkeel.tensors.dtypes import Array, Model, as_bytes
 
-_SAMPLE = 16
+_SAMPLE_SIZE = 16
 
 
 def aliases_of(names: Collection[str], model: Model) -> dict[str, str]:
-    """The other tensors that share memory with one of `names`, each with a tensor that it shares it with."""
+    """Find the other tensors that share memory with one of `names`, directly or through one another.
+
+    The result maps each of them to a tensor with which it shares memory directly.
+    """
     found: dict[str, str] = {}
-    for neighbours in _neighbourhoods(model):
-        unvisited = [name for name in neighbours if name in names]
-        others = [name for name in neighbours if name not in names]
+    for group in _overlapping_groups(model):
+        unvisited = [name for name in group if name in names]
+        others = [name for name in group if name not in names]
         while unvisited and others:
             known = unvisited.pop()
             joined = [name for name in others if np.shares_memory(model[name], model[known])]
@@ -25,26 +28,27 @@ def aliases_of(names: Collection[str], model: Model) -> dict[str, str]:
 
 
 def copy_among(candidates: Model, originals: Model) -> Iterator[tuple[str, str]]:
-    """Yield the names of each candidate that has an original's bits, and of that original.
+    """Yield (candidate, original) for each pair of tensors that have the same bits.
 
     A tensor whose values are all the same, such as a counter, could be equal by chance, and is passed over.
     """
-    by_look: dict[object, list[str]] = {}
+    by_sample: dict[object, list[str]] = {}
     for name, tensor in originals.items():
-        by_look.setdefault(_look(tensor), []).append(name)
+        by_sample.setdefault(_sample_key(tensor), []).append(name)
     for name, tensor in candidates.items():
-        for original in by_look.get(_look(tensor), ()):
+        for original in by_sample.get(_sample_key(tensor), ()):
             is_equal = np.array_equal(as_bytes(tensor), as_bytes(originals[original]))
             if is_equal and tensor.size and (tensor != tensor.flat[0]).any():
                 yield name, original
 
 
-def _look(tensor: Array) -> object:
-    return tensor.shape, tensor.flat[:_SAMPLE].tobytes()
+def _sample_key(tensor: Array) -> object:
+    """Return a cheap key that equal tensors share, so that few pairs have to be compared in full."""
+    return tensor.shape, tensor.flat[:_SAMPLE_SIZE].tobytes()
 
 
-def _neighbourhoods(model: Model) -> Iterator[list[str]]:
-    """Groups of tensors whose ranges of addresses overlap, so that not all pairs have to be tried."""
+def _overlapping_groups(model: Model) -> Iterator[list[str]]:
+    """Yield groups of tensors whose ranges of addresses overlap, so that not all pairs have to be tried."""
     ranges = {name: _address_range(tensor) for name, tensor in model.items() if tensor.size}
     group: list[str] = []
     group_end = 0

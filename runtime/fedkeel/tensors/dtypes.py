@@ -1,4 +1,4 @@
-"""The element types that travel and are stored unchanged."""
+"""The element types in which tensors travel and are stored, and checks of their values."""
 
 from functools import cache
 from typing import Any
@@ -38,7 +38,10 @@ def is_float(dtype: DType) -> bool:
 
 
 def can_stand_for(given: DType, wanted: DType) -> bool:
-    """Any float may stand for any other, since numpy widens them readily. No other type may differ."""
+    """Return whether a tensor of type `given` is accepted where the model has type `wanted`.
+
+    Any float may stand for any other, since numpy widens them readily. No other type may differ.
+    """
     return given.name == wanted.name or (is_float(given) and is_float(wanted))
 
 
@@ -48,18 +51,24 @@ def is_finite(values: Array) -> bool:
     with np.errstate(invalid="ignore"):
         if values.size <= _CHECKED_AT_ONCE or not values.flags.c_contiguous:
             return bool(np.isfinite(values).all())
-        flat, starts = values.reshape(-1), range(0, values.size, _CHECKED_AT_ONCE)
+        flat = values.reshape(-1)
+        starts = range(0, values.size, _CHECKED_AT_ONCE)
         return all(np.isfinite(flat[start : start + _CHECKED_AT_ONCE]).all() for start in starts)
 
 
 def is_sound(values: Array, buffer_before: Array | None) -> bool:
-    """Whether the values are finite. A buffer, such as a mask, may keep the infinities that it had."""
+    """Return whether the values are finite, apart from infinities that a buffer had already.
+
+    A buffer such as a mask may hold infinities. Pass its earlier values, or None if the tensor is no buffer.
+    """
     if is_finite(values):
         return True
+    if buffer_before is None:
+        return False
     with np.errstate(invalid="ignore"):
-        return buffer_before is not None and bool((np.isfinite(values) | (values == buffer_before)).all())
+        return bool((np.isfinite(values) | (values == buffer_before)).all())
 
 
 def as_bytes(tensor: Array) -> Bytes:
-    """The elements in C order, without a copy if they already lie that way."""
+    """Return the tensor's bytes in C order. They are not copied if they already lie that way."""
     return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)

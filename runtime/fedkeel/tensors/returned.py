@@ -1,4 +1,4 @@
-"""Checks a model that the user's code returned, and says how to mend it."""
+"""Checks a model that the user's code returned. Each error says how to fix it."""
 
 from collections.abc import Mapping
 
@@ -9,11 +9,13 @@ from fedkeel.tensors.layout import Layout
 
 
 def require_fit(model: Model, layout: Layout) -> None:
+    """Raise TensorError unless the model's names, shapes and types fit the layout."""
     if layout.is_exactly(model):
         return
     layout.require_names(model)
     for info in layout:
-        name, tensor = info.name, model[info.name]
+        name = info.name
+        tensor = model[name]
         if tensor.shape != info.shape:
             raise TensorError(
                 f"tensor {name!r} has shape {tensor.shape}, but the model's has {info.shape}; reshape it"
@@ -25,12 +27,16 @@ def require_fit(model: Model, layout: Layout) -> None:
 
 
 def to_model(value: object, source: str) -> Model:
+    """Return the value as a dict of plain numpy arrays, or raise TensorError. `source` names it in errors."""
     if not isinstance(value, Mapping):
         raise TensorError(f"{source} is a {type(value).__name__}; return a dict of name -> numpy array")
-    return {
-        name: tensor if type(tensor) is np.ndarray and type(name) is str else _tensor(name, tensor)
-        for name, tensor in value.items()
-    }
+    model = {}
+    for name, tensor in value.items():
+        if type(tensor) is np.ndarray and type(name) is str:
+            model[name] = tensor
+        else:
+            model[name] = _tensor(name, tensor)
+    return model
 
 
 def _tensor(name: object, value: object) -> Array:

@@ -1,4 +1,4 @@
-"""Room for models, sums, and updates that wait their turn: memory up to a budget, then scratch files."""
+"""Provides space for models, sums and waiting updates: memory up to a budget, and then scratch files."""
 
 import tempfile
 import threading
@@ -12,14 +12,16 @@ from fedkeel.tensors.dtypes import Bytes
 from fedkeel.tensors.stored import FileRegion, MemoryRegion, Region
 
 _UPDATES_IN_MEMORY = 4
-"""As many as arrive at once. More would make memory grow with the number of sites."""
+"""This many updates arrive at once. Holding more would make memory grow with the number of sites."""
 _ALWAYS_IN_MEMORY_BYTES = 2**24
+"""More updates than that stay in memory if together they are no larger than this, and fit the budget."""
 
 
 class Staging:
-    """A buffer is given back when the last view of it is dropped, and a file when its region is. Thread-safe.
+    """A thread-safe pool of buffers and scratch files.
 
-    Both are reused, because writing to fresh pages is several times slower than to warm ones.
+    A buffer returns to the pool when the last view of it is dropped, and a file when its region is dropped.
+    Both are reused, because writing to fresh pages is several times slower than writing to warm ones.
     """
 
     def __init__(self, budget_bytes: int, scratch: Path) -> None:
@@ -29,22 +31,29 @@ class Staging:
         self._idle: dict[int, list[Bytes]] = {}
         self._idle_files: list[IO[bytes]] = []
         self._spare_files = 0
-        """How many have been idle ever since the last sweep."""
+        """How many files have been idle ever since the last sweep."""
         self._lock = threading.Lock()
 
     def allocate(self, nbytes: int) -> Region:
-        """Room for an update."""
-        budget = min(self._budget_bytes, max(_UPDATES_IN_MEMORY * nbytes, _ALWAYS_IN_MEMORY_BYTES))
+        """Return space for an update: in memory if the budget allows, and otherwise in a scratch file."""
+        useful_bytes = max(_UPDATES_IN_MEMORY * nbytes, _ALWAYS_IN_MEMORY_BYTES)
+        budget = min(self._budget_bytes, useful_bytes)
         with self._lock:
             fits = (len(self._updates) + 1) * nbytes <= budget
-            # The model before the last has left its buffer, which one update of any size may have.
-            if not (fits or (budget and not self._updates and self._idle.get(nbytes))):
+            # The model before the last leaves an idle buffer behind. Using it costs no more memory, so one
+            # update may have it even if that update is larger than the budget.
+            can_use_idle_buffer = bool(budget and not self._updates and self._idle.get(nbytes))
+            if not (fits or can_use_idle_buffer):
                 return self._lend_file()
-            self._updates.add(region := MemoryRegion(self._lend(nbytes)))
+            region = MemoryRegion(self._lend(nbytes))
+            self._updates.add(region)
             return region
 
     def memory(self, nbytes: int) -> Bytes:
-        """A buffer outside the budget, for what has to be in memory. It holds whatever it held last."""
+        """Return a buffer that does not count against the budget, for what has to be in memory.
+
+        The buffer is not cleared, so it holds whatever it held last.
+        """
         with self._lock:
             return self._lend(nbytes)
 
@@ -59,7 +68,7 @@ class Staging:
 
     def _lend_file(self) -> FileRegion:
         idle = self._idle_files
-        # It has no name, so that a crash leaves nothing.
+        # A temporary file has no name, so a crash leaves nothing behind.
         file = idle.pop() if idle else tempfile.TemporaryFile(dir=self._scratch, buffering=0)  # noqa: SIM115
         self._spare_files = min(self._spare_files, len(idle))
         region = FileRegion(file)
@@ -69,7 +78,8 @@ class Staging:
     def _lend(self, nbytes: int) -> Bytes:
         idle = self._idle.setdefault(nbytes, [])
         buffer = idle.pop() if idle else np.empty(nbytes, np.uint8)
-        # A view refers to the array that owns its memory, unless a memoryview stands in between.
+        # Views of the loan have to keep the loan alive. numpy would point them straight at `buffer`, which
+        # owns the memory, so the loan is made through a memoryview.
         loan = np.frombuffer(buffer.data, np.uint8)
         weakref.finalize(loan, idle.append, buffer)
         return loan

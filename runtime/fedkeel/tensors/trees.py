@@ -1,4 +1,4 @@
-"""Nested state as a JSON tree and a flat set of arrays."""
+"""Converts nested state to a JSON tree and a flat set of arrays, and back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ class UnsavableState(ValueError):
 
 
 def as_restored(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy in the form in which it would come back from storage: plain containers, and nothing shared."""
+    """Return a copy of the state as it would come back from storage: plain containers, and nothing shared."""
     arrays: Model = {}
     tree = flatten(state, arrays, "state")
     restored: dict[str, Any] = rebuild(tree, {name: array.copy() for name, array in arrays.items()})
@@ -21,7 +21,10 @@ def as_restored(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flatten(value: Any, arrays: Model, path: str) -> Any:
-    """Containers become one-entry mappings that name their type, so tuples and integer keys survive."""
+    """Return `value` as a JSON tree, and put its arrays in `arrays`. `path` names the value in errors.
+
+    A container becomes a one-entry mapping that names its type, so that tuples and integer keys survive.
+    """
     if isinstance(value, np.ndarray | np.generic) and value.dtype.name in DTYPE_NAMES:
         name = str(len(arrays))
         arrays[name] = np.asarray(value)
@@ -29,7 +32,11 @@ def flatten(value: Any, arrays: Model, path: str) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
-        return {"dict": [[flatten(x, arrays, f"{path}[{k!r}]") for x in (k, v)] for k, v in value.items()]}
+        pairs = []
+        for key, item in value.items():
+            item_path = f"{path}[{key!r}]"
+            pairs.append([flatten(key, arrays, item_path), flatten(item, arrays, item_path)])
+        return {"dict": pairs}
     if isinstance(value, list | tuple):
         items = [flatten(item, arrays, f"{path}[{i}]") for i, item in enumerate(value)]
         return {"list" if isinstance(value, list) else "tuple": items}
@@ -39,6 +46,7 @@ def flatten(value: Any, arrays: Model, path: str) -> Any:
 
 
 def rebuild(node: Any, arrays: Model) -> Any:
+    """Return the value that `flatten` turned into this tree and these arrays."""
     match node:
         case {"array": name}:
             return arrays[name]

@@ -3,11 +3,14 @@
 from collections.abc import Collection
 
 _WRAPPERS = ("_orig_mod", "module", "_module")
-"""The attributes under which they hold a module. Each becomes a part of its tensors' names."""
+"""The attributes under which the wrappers hold a module. Each becomes a part of its tensors' names."""
 
 
 def counterparts(names: Collection[str], others: Collection[str]) -> dict[str, str]:
-    """By name, the one of `others` that is the same, or else the only one that differs just in wrappers."""
+    """Map each of `names` to its counterpart among `others`, if it has one.
+
+    The counterpart is the same name or, failing that, the only name that differs just in wrappers.
+    """
     same = set(names) & set(others)
     found = {name: name for name in same}
     ours = _by_plain_name([name for name in names if name not in same])
