@@ -8,6 +8,7 @@ from fedkeel.usercode import BadEntrypoint, resolve
 
 
 def build_learner(build: Build) -> Learner:
+    """Import the entrypoint and make the site's Learner. A Flower client is wrapped in one."""
     source = build.source
     source.cache_dir.mkdir(parents=True, exist_ok=True)
     site = Site(
@@ -29,12 +30,13 @@ def build_learner(build: Build) -> Learner:
 
 
 def is_torch_learner(learner: Learner) -> bool:
-    """The class is looked up rather than imported, so that a process without torch does not load it."""
+    """Return whether this is a TorchLearner, without importing torch into a process that does not use it."""
     adapter = sys.modules.get("fedkeel.learning.torch")
     return adapter is not None and isinstance(learner, adapter.TorchLearner)
 
 
 def _from_flower(found: object, site: Site) -> Learner | None:
+    """Return a Learner if `found` is a Flower client. That is only possible once Flower has been imported."""
     if "flwr" not in sys.modules:
         return None
     from fedkeel.learning.flower import adapt

@@ -1,4 +1,4 @@
-"""Notices a learner that seeds its own DP-SGD with what the coordinator knows.
+"""Warns when a learner seeds its own DP-SGD with a seed that the coordinator knows.
 
 torch and Opacus are looked up rather than imported, so that a process without them does not load them.
 """
@@ -12,7 +12,10 @@ from fedkeel.collaborator.building import is_torch_learner
 
 
 def warn_of_known_noise(learner: Learner, known_seeds: Collection[int]) -> None:
-    """Call after training, when torch still tells how it was last seeded."""
+    """Give a notice if Opacus is in use and torch was last seeded with one of `known_seeds`.
+
+    Call this after training, while torch still has the seed that the learner gave it.
+    """
     if "opacus" not in sys.modules or is_torch_learner(learner):
         return
     if sys.modules["torch"].initial_seed() in known_seeds:

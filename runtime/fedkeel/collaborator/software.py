@@ -15,7 +15,7 @@ from fedkeel.protocol.tasks import Software
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 
 _IMAGE_IS_DUE_AT = time.monotonic() + 5
-"""The operator may be away, and training does not depend on it."""
+"""When to stop waiting for the image's digest. Training has to go on even if the operator is down."""
 
 
 def software_of(learner: Learner, source: LearnerSource) -> Software:
@@ -24,8 +24,14 @@ def software_of(learner: Learner, source: LearnerSource) -> Software:
 
 @functools.cache
 def code_hash(entrypoint: str, code: Path | None) -> str:
-    """Call this once the entrypoint is imported. A process keeps what it imported, and so keeps its hash."""
-    module = sys.modules.get(entrypoint.partition(":")[0].partition(".")[0])
+    """Return a hash of the entrypoint's source files, or "" if they cannot be found or read.
+
+    Call this once the entrypoint is imported. The result is cached, because a process goes on running the
+    code that it imported even if the files change.
+    """
+    module_name = entrypoint.partition(":")[0]
+    top_level_name = module_name.partition(".")[0]
+    module = sys.modules.get(top_level_name)
     digest = hashlib.sha256()
     try:
         files = sorted(_source_files(module, code).items())
@@ -38,35 +44,48 @@ def code_hash(entrypoint: str, code: Path | None) -> str:
 
 
 def _device_of(learner: Learner) -> str:
-    module = getattr(learner, "module", None) if is_torch_learner(learner) else None
-    parameter = None if module is None else next(module.parameters(), None)
+    """Return the device of a TorchLearner's module, or "" if it is not known."""
+    if not is_torch_learner(learner):
+        return ""
+    module = getattr(learner, "module", None)
+    if module is None:
+        return ""
+    parameter = next(module.parameters(), None)
     return "" if parameter is None else str(parameter.device)
 
 
 def _source_files(module: object, code: Path | None) -> dict[str, Path]:
-    """The entrypoint's module or package. If that lies in the code's folder, those beside it too."""
+    """Return the files of the entrypoint's module or package, by relative path.
+
+    If it lies directly in the code's folder, the modules and packages beside it are included.
+    """
     if packages := list(getattr(module, "__path__", ())):
         own = Path(packages[0])
+        files = set(_modules_in(own))
     elif file := getattr(module, "__file__", None):
         own = Path(file)
+        files = {own}
     else:
         return {}
-    files = set(_modules_in(own) if packages else [own])
     if code and own.parent.resolve() == code.resolve():
         files.update(_modules_in(own.parent))
     return {file.relative_to(own.parent).as_posix(): file for file in files}
 
 
 def _modules_in(folder: Path) -> Iterator[Path]:
-    """Only packages are entered, so that data and virtual environments are not."""
+    """Yield the Python files in a folder and its packages. Data and virtual environments are not entered."""
     yield from (file for file in folder.glob("[!.]*.py") if file.is_file())
     for marker in folder.glob("[!.]*/__init__.py"):
         yield from _modules_in(marker.parent)
 
 
 def _image_digest() -> str:
-    if not (name := os.environ.get(IMAGE_FILE_VARIABLE)):
+    """Return the digest of the pod's image, or "". It appears in a file soon after the pod has started."""
+    file_name = os.environ.get(IMAGE_FILE_VARIABLE)
+    if not file_name:
         return ""
-    while not (digest := Path(name).read_text("utf-8")) and time.monotonic() < _IMAGE_IS_DUE_AT:
+    while True:
+        digest = Path(file_name).read_text("utf-8")
+        if digest or time.monotonic() >= _IMAGE_IS_DUE_AT:
+            return digest
         time.sleep(0.1)
-    return digest

@@ -1,8 +1,9 @@
 """Ends the processes that a learner leaves behind.
 
-A process group would miss those that start a session of their own. Instead, Linux is asked to make every
-orphan among our descendants a child of ours, however its parent ended. Only `kill_group` works
-where `can_be_found` is false.
+Killing a process group would miss those that start a session of their own. Instead, this process asks Linux
+to make it the parent of every orphan among its descendants, however the orphan's own parent ended.
+
+Where `can_be_found` is false, only `kill_group` may be used.
 """
 
 import contextlib
@@ -16,14 +17,19 @@ from pathlib import Path
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_SWEEPS = 3
-"""A process may start another while it is being ended. One that is stuck in the kernel never ends."""
+_MAX_PASSES = 3
+"""One pass is not enough, because a process may start another while it is being ended. The passes are
+limited, because a process that is stuck in the kernel never ends."""
 _GRACE_SECONDS = 1
-"""multiprocessing's resource tracker ignores SIGTERM, and uses this time to free shared memory."""
+"""The wait after each signal. multiprocessing's resource tracker ignores SIGTERM, and uses this time to free
+shared memory."""
 
 
 def can_be_found() -> bool:
-    """/proc may be missing, or be that of another PID namespace, whose numbers mean other processes."""
+    """Return whether this process can list its descendants reliably.
+
+    /proc may be missing, or belong to another PID namespace, in which the same IDs mean other processes.
+    """
     try:
         return sys.platform == "linux" and Path("/proc/self").readlink().name == str(os.getpid())
     except OSError:
@@ -31,25 +37,28 @@ def can_be_found() -> bool:
 
 
 def adopt() -> set[int]:
-    """Return the children that this process has already, as when a script has replaced itself with it."""
+    """Become the parent of future orphans, and return the IDs of the children that this process has already.
+
+    It has some if, for example, a script started them and then replaced itself with this program.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     return {child.pid for child in psutil.Process().children()}
 
 
-def end(spared: Collection[int]) -> None:
-    """End all children but these, with their descendants. It blocks until they have gone."""
-    for _ in range(_SWEEPS):
-        doomed = [child for child in psutil.Process().children() if child.pid not in spared]
-        if not doomed:
+def end(keep: Collection[int]) -> None:
+    """End all children except those in `keep`, with their descendants. Block until they have gone."""
+    for _ in range(_MAX_PASSES):
+        targets = [child for child in psutil.Process().children() if child.pid not in keep]
+        if not targets:
             return
-        for child in list(doomed):
+        for child in list(targets):
             with contextlib.suppress(psutil.Error):
-                doomed += child.children(recursive=True)
+                targets += child.children(recursive=True)
         for number in (signal.SIGTERM, signal.SIGKILL):
-            for process in doomed:
+            for process in targets:
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(number)
-            _, doomed = psutil.wait_procs(doomed, _GRACE_SECONDS)
+            _, targets = psutil.wait_procs(targets, _GRACE_SECONDS)
 
 
 def kill_group(group_id: int) -> None:
@@ -58,20 +67,29 @@ def kill_group(group_id: int) -> None:
         os.killpg(group_id, signal.SIGSTOP)
     except (ProcessLookupError, PermissionError):
         return
-    for process in psutil.process_iter() if can_be_found() else ():
-        with contextlib.suppress(psutil.Error, OSError):
-            if os.getpgid(process.pid) == group_id:
-                for descendant in process.children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        descendant.kill()
+    if can_be_found():
+        _kill_descendants_of_group(group_id)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group_id, signal.SIGKILL)
 
 
-def reap(spared: Collection[int]) -> None:
-    """Collect the orphans that have ended by themselves, which would otherwise pile up as zombies."""
+def _kill_descendants_of_group(group_id: int) -> None:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getpgid(process.pid) != group_id:
+                continue
+            for descendant in process.children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    descendant.kill()
+
+
+def reap(keep: Collection[int]) -> None:
+    """Collect the orphans that have ended by themselves, which would otherwise pile up as zombies.
+
+    A child in `keep` is left for whoever started it to collect.
+    """
     with contextlib.suppress(ChildProcessError):
         while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-            if ended.si_pid in spared:
+            if ended.si_pid in keep:
                 return
             os.waitpid(ended.si_pid, 0)

@@ -1,6 +1,6 @@
-"""Lets sites take turns in one process as if each had its own.
+"""Lets several sites run in one process, one at a time, as if each had its own.
 
-Each has its own copy of the user's modules, and its own state of the global random generators.
+Each site has its own copy of the user's modules, and its own state of the global random generators.
 """
 
 import sys
@@ -16,34 +16,53 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass(frozen=True)
-class _Away:
+class _SavedSite:
+    """The global state of a site, kept while another site runs."""
+
     modules: dict[str, ModuleType]
     random_state: randomness.State
 
 
-class Turns:
+class SiteIsolation:
+    """Swaps the user's entries of `sys.modules`, and the global random state, when another site is to run."""
+
     def __init__(self) -> None:
         self._current: LearnerSource | None = None
-        self._away: dict[str, _Away] = {}
+        self._saved: dict[str, _SavedSite] = {}
         self._shared = set(sys.modules)
+        """The names of the modules of which all sites use one copy, such as libraries."""
 
-    def give_to(self, source: LearnerSource) -> None:
-        leaving, self._current = self._current, source
-        if leaving is None or leaving.site == source.site:
+    def switch_to(self, source: LearnerSource) -> None:
+        """Put this site's global state in place. Call it before running any of the site's code."""
+        previous = self._current
+        self._current = source
+        if previous is None or previous.site == source.site:
             return
-        names = sys.modules.keys() - self._shared
-        own = {name for name in names if _is_the_users(name, leaving)}
-        self._shared |= names - own
-        self._away[leaving.site] = _Away({name: sys.modules.pop(name) for name in own}, randomness.capture())
-        if back := self._away.pop(source.site, None):
-            sys.modules.update(back.modules)
-            randomness.restore(back.random_state)
+        self._save(previous)
+        self._restore(source)
+
+    def _save(self, source: LearnerSource) -> None:
+        imported = sys.modules.keys() - self._shared
+        own = {name for name in imported if _is_user_module(name, source)}
+        self._shared |= imported - own
+        modules = {name: sys.modules.pop(name) for name in own}
+        self._saved[source.site] = _SavedSite(modules, randomness.capture())
+
+    def _restore(self, source: LearnerSource) -> None:
+        saved = self._saved.pop(source.site, None)
+        if saved:
+            sys.modules.update(saved.modules)
+            randomness.restore(saved.random_state)
         else:
             randomness.start_afresh()
 
 
-def _is_the_users(name: str, source: LearnerSource) -> bool:
-    """The entrypoint's module, and Python code under the code's folder that is not installed there."""
+def _is_user_module(name: str, source: LearnerSource) -> bool:
+    """Return whether a module is the user's own code, of which each site gets a copy.
+
+    That is the entrypoint's module, and any Python code under the code's folder that is not an installed
+    package or part of the standard library.
+    """
     if name == source.entrypoint.partition(":")[0]:
         return True
     attributes = getattr(sys.modules[name], "__dict__", {})

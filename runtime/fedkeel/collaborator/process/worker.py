@@ -27,7 +27,7 @@ from fedkeel.collaborator.process.ipc import (
     SharedBuffer,
     Start,
 )
-from fedkeel.collaborator.process.site_isolation import Turns
+from fedkeel.collaborator.process.site_isolation import SiteIsolation
 from fedkeel.storage.folder import is_disk_full
 
 _COLLABORATOR_ID = os.getppid()
@@ -67,21 +67,21 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
     closed_one = threading.Event()
     threading.Thread(target=_listen, args=(channel.makefile("rb"), pending, closed_one), daemon=True).start()
     sites: dict[str, tuple[LearnerSource, Executor]] = {}
-    turns = Turns()
+    isolation = SiteIsolation()
     while work := pending.get():
         request = work.request
         if isinstance(request, Start):
             source = request.build.source
-            turns.give_to(source)
+            isolation.switch_to(source)
             buffers = SharedBuffer(request.inbox), SharedBuffer(request.outbox)
             sites[source.site] = source, Executor(request.build, *buffers)
             _send(channel, BUILT)
         else:
             source, executor = sites[request.site]
-            turns.give_to(source)
+            isolation.switch_to(source)
             _send(channel, DONE.dump_json(executor.run(request, _signals(work, channel))) + b"\n")
     for source, executor in sites.values():
-        turns.give_to(source)
+        isolation.switch_to(source)
         try:
             executor.close()
         except Exception:
@@ -132,7 +132,7 @@ def _end_children_if_abandoned() -> None:
 
         if orphans.can_be_found():
             orphans.adopt()
-            orphans.end(spared=())
+            orphans.end(keep=())
 
 
 if __name__ == "__main__":
