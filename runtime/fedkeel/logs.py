@@ -1,6 +1,6 @@
-"""Log lines as text, or with FEDKEEL_LOG_FORMAT=json as one object each.
+"""Sets up logging: lines of text, or with FEDKEEL_LOG_FORMAT=json one JSON object per line.
 
-It is a variable rather than a flag, so that child processes have it too.
+The format is an environment variable rather than a flag, so that child processes inherit it.
 """
 
 import json
@@ -13,10 +13,12 @@ FEDERATION_VARIABLE = "FEDKEEL_FEDERATION"
 _FIELDS = ("namespace", "federation", "site", "round")
 
 context: dict[str, object] = {}
-"""Fields for every line of this process. A line's own `extra` comes first."""
+"""Fields that every JSON line of this process carries, unless the line's own `extra` overrides them."""
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
+    """Formats a log record as one JSON object, and leaves out the fields that have no value."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -31,6 +33,6 @@ class _Json(logging.Formatter):
 def configure(text_format: str = "%(asctime)s %(levelname)s %(message)s") -> None:
     handler = logging.StreamHandler()
     is_json = os.environ.get(FORMAT_VARIABLE) == "json"
-    handler.setFormatter(_Json() if is_json else logging.Formatter(text_format))
+    handler.setFormatter(_JsonFormatter() if is_json else logging.Formatter(text_format))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     context.setdefault("federation", os.environ.get(FEDERATION_VARIABLE))

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _collecting: list[list[str]] = []
+"""The lists of the `collected_in` blocks that are open, innermost last."""
 
 
 def give(text: str) -> None:
+    """Log and collect a notice once. Outside `collected_in`, issue it as a Python warning."""
     if not _collecting:
         warnings.warn(text, stacklevel=2)
     elif text not in _collecting[-1]:
@@ -22,6 +24,7 @@ def give(text: str) -> None:
 
 @contextmanager
 def collected_in(notices: list[str]) -> Iterator[None]:
+    """Add the notices that are given inside the block to `notices`."""
     _collecting.append(notices)
     try:
         yield

@@ -1,4 +1,4 @@
-"""How aggregator and collaborator processes end, for them and for whatever supervises them."""
+"""Exit codes, and helpers for starting and ending the aggregator's and the sites' processes."""
 
 import asyncio
 import contextlib
@@ -13,22 +13,30 @@ T = TypeVar("T")
 
 
 class Exit(IntEnum):
+    """The exit codes that tell a Job or the launcher whether to start the process again."""
+
     DONE = 0
     RETRY = 75
     """Another process took over, or the aggregator does not know this site yet."""
     FATAL = 78
-    """Starting again cannot help. The only code that fails a Job."""
+    """Starting again cannot help. This is the only code that fails one of the operator's Jobs."""
     TERMINATED = 143
 
 
 def exit_when_terminated() -> None:
-    """Call before slow imports: a container's first process ignores SIGTERM until it has a handler."""
+    """Make SIGTERM end the process at once.
+
+    Call this before slow imports, because a container's first process ignores SIGTERM until it has a handler.
+    """
     signal.signal(signal.SIGTERM, lambda *_: os._exit(Exit.TERMINATED))
 
 
 @contextlib.contextmanager
 def importing_for_good() -> Iterator[None]:
-    """What is imported stays, so the garbage collector need not go through it, now or later."""
+    """Pause the garbage collector during the block, and exempt all that exists at its end from collection.
+
+    Imported modules last as long as the process, so scanning them would only cost time.
+    """
     gc.disable()
     try:
         yield
@@ -38,15 +46,20 @@ def importing_for_good() -> Iterator[None]:
 
 
 def describe_exit(returncode: int) -> str:
+    """Say how a process ended, in words that follow its name."""
     if returncode >= 0:
         return f"exited with code {returncode}"
-    name = signal.Signals(-returncode).name if -returncode in set(signal.Signals) else f"signal {-returncode}"
-    hint = " (often a lack of memory)" if -returncode == signal.SIGKILL else ""
+    number = -returncode
+    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+    hint = " (often a lack of memory)" if number == signal.SIGKILL else ""
     return f"was killed by {name}{hint}"
 
 
 async def first_finished(*activities: Awaitable[T]) -> T:
-    """Return or raise what the first to finish does, once the others are cancelled and have ended."""
+    """Run the activities together, and return the result or raise the error of the first to finish.
+
+    The others are cancelled, and have ended by the time that this returns.
+    """
     tasks = [asyncio.ensure_future(activity) for activity in activities]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""The state of random generators: Python's, numpy's and torch's global ones, and any others that are named.
+"""Saves and restores random generators: Python's, numpy's and torch's global ones, and any that are passed.
 
 torch is looked up rather than imported, so that a process without it does not load it.
 """
@@ -11,24 +11,20 @@ from typing import Any
 import numpy as np
 
 State = dict[str, Any]
-"""Only arrays and JSON values."""
+"""The saved state of the generators. It holds only arrays and JSON values."""
 
 
 def capture(generators: Sequence[Any] = ()) -> State:
-    """Each of `generators` is a numpy Generator or a torch Generator."""
-    if odd := [
-        g for g in generators if not (isinstance(g, np.random.Generator) or hasattr(g, "manual_seed"))
-    ]:
-        raise TypeError(
-            f"a generator is a {type(odd[0]).__name__}; use numpy's default_rng or torch.Generator"
-        )
+    """Return the state of the global generators and of `generators`, which are numpy's or torch's."""
+    for generator in generators:
+        if not (isinstance(generator, np.random.Generator) or hasattr(generator, "manual_seed")):
+            raise TypeError(
+                f"a generator is a {type(generator).__name__}; use numpy's default_rng or torch.Generator"
+            )
     state: State = {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
-        "generators": [
-            g.bit_generator.state if isinstance(g, np.random.Generator) else g.get_state().numpy()
-            for g in generators
-        ],
+        "generators": [_state_of(generator) for generator in generators],
     }
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state().numpy()
@@ -37,7 +33,14 @@ def capture(generators: Sequence[Any] = ()) -> State:
     return state
 
 
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state().numpy()
+
+
 def restore(state: State, generators: Sequence[Any] = ()) -> None:
+    """Put back a state that `capture` returned. Pass `generators` in the same order as then."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch: Any = sys.modules.get("torch")

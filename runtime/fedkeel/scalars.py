@@ -1,10 +1,10 @@
-"""Numbers as users' code returns them."""
+"""Converts the numbers that users' code returns to floats."""
 
 from typing import Any
 
 
 def as_number(value: Any) -> float | None:
-    """None unless the value is a single number, such as a float or an array with no dimensions."""
+    """Return a single number, such as an array with no dimensions, as a float, and anything else as None."""
     if isinstance(value, str | bytes):
         return None
     try:

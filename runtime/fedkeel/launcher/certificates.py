@@ -1,4 +1,4 @@
-"""The certificates of a local run's processes, which read them again as they are replaced."""
+"""Issues the certificates of a local run's processes."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -9,6 +9,8 @@ from fedkeel.pki.credentials import OBSERVER_NAME, Credentials
 
 
 class Certificates:
+    """Keeps a folder of credentials for each process, which rereads them when they are replaced."""
+
     def __init__(self, authority: Authority, folder: Path, host: str, sites: Sequence[str]) -> None:
         self._authority = authority
         self._folder = folder
@@ -23,9 +25,13 @@ class Certificates:
         return self._authority.issue_client(OBSERVER_NAME, datetime.now(UTC))
 
     def issue_if_due(self, now: datetime) -> None:
-        """The aggregator's comes last, so after a failure all are tried again."""
-        last = self.aggregator_folder / "tls.crt"
-        if not last.exists() or is_due(last.read_bytes(), now):
-            for site in self._sites:
-                self._authority.issue_client(site, now).write(self.site_folder(site))
-            self._authority.issue_server([self._host], now).write(self.aggregator_folder)
+        """Issue every process's certificate if the aggregator's is missing or due for renewal.
+
+        The aggregator's is written last, so after a failure the next call issues all of them again.
+        """
+        certificate = self.aggregator_folder / "tls.crt"
+        if certificate.exists() and not is_due(certificate.read_bytes(), now):
+            return
+        for site in self._sites:
+            self._authority.issue_client(site, now).write(self.site_folder(site))
+        self._authority.issue_server([self._host], now).write(self.aggregator_folder)

@@ -13,12 +13,12 @@ from fedkeel.storage.results import STORE
 
 LOOPBACK = "127.0.0.1"
 _BUILD_SECONDS = 60
-"""How long one learner may hold up its neighbours, where rounds close early but have no deadline."""
+"""How long a worker's sites wait for one learner to be built, if rounds close early with no deadline."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What `fedkeel run` is asked for."""
+    """The manifest and the options that `fedkeel run` was given."""
 
     federation: Federation
     code: Path
@@ -32,6 +32,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Command:
+    """Everything that is needed to start one process."""
+
     name: str
     arguments: list[str]
     environment: dict[str, str]
@@ -41,35 +43,39 @@ class Command:
 
 
 class Commands:
+    """Builds the commands for the aggregator, and for the workers that host the sites."""
+
     def __init__(self, plan: Plan, certificates: Certificates, sites: Sequence[str], lock: int) -> None:
         self._plan = plan
         self._output = plan.output.absolute()
         self._certificates = certificates
         self._sites = sites
         self._lock = lock
-        # Sites that each took every core would slow one another down many times over. Sums depend on the
-        # number of threads, so it must not follow the number of workers.
-        self._environment = {"OMP_NUM_THREADS": str(max(1, _cores() // (len(sites) or 1))), **os.environ}
+        # Sites that each took every core would slow one another down many times over. The cores are divided
+        # by sites and not by workers, because floating-point results depend on the number of threads.
+        threads = max(1, _cores() // max(1, len(sites)))
+        self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
         self._environment[FEDERATION_VARIABLE] = plan.federation.metadata.name
 
     def aggregator(self, manifest: Path, listen: str, authority_dir: Path | None) -> Command:
-        plan, output = self._plan, self._output
+        plan = self._plan
+        output = self._output
         arguments: list[object] = ["aggregator", manifest, "--listen", listen, "--code", plan.code]
         arguments += ["--credentials", self._certificates.aggregator_folder]
         arguments += ["--store", output / STORE, "--export", output, "--scratch", output]
-        arguments += ["--authority", authority_dir] if authority_dir else []
-        arguments += ["--metrics-listen", LOOPBACK, plan.metrics_port] if plan.metrics_port else []
+        if authority_dir:
+            arguments += ["--authority", authority_dir]
+        if plan.metrics_port:
+            arguments += ["--metrics-listen", LOOPBACK, plan.metrics_port]
         return self._command("the aggregator", "aggregator.log", arguments)
 
     def workers(self, address: str) -> list[Command]:
+        """Spread the sites evenly over the workers. Without --workers, each site gets one of its own."""
         sites = self._sites
         count = min(self._plan.workers or len(sites), len(sites))
-        return [
-            self._worker(
-                f"site {sites[n]}" if count == len(sites) else f"worker {n}", sites[n::count], address
-            )
-            for n in range(count)
-        ]
+        if count == len(sites):
+            return [self._worker(f"site {site}", [site], address) for site in sites]
+        return [self._worker(f"worker {n}", sites[n::count], address) for n in range(count)]
 
     def _worker(self, name: str, hosted: Sequence[str], address: str) -> Command:
         arguments: list[object] = ["collaborator", "--aggregator", address, "--code", self._plan.code]
@@ -89,4 +95,6 @@ class Commands:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,9 +1,11 @@
 """`--fresh`: replaces a stored run, and touches none of the files that the user may keep beside it.
 
-Only a round shows that the learner, its data and the initial model are sound. So the old run is set aside in
-a hidden folder until the new one has completed a round, and is put back if the new one fails before that.
+Only a completed round shows that the learner, its data and the initial model are sound. So the old run is set
+aside in a hidden folder until the new one has completed a round, and is put back if the new one fails before
+that.
 
-That folder's name says what is in it, so a launcher that is killed at any point leaves no half of a run.
+The hidden folder is renamed at each step, and its name says whether it holds a whole run, part of one, or
+files to delete. If the launcher is killed at any point, the next one can therefore tidy up.
 """
 
 import contextlib
@@ -25,15 +27,21 @@ from fedkeel.storage.store import KINDS, is_of_a_run
 FAILED_LOGS = "logs/failed-fresh"
 """Where the logs of a new run go when the old one is put back."""
 
-_LOG = "logs/aggregator.log"
-"""Even a run that has committed nothing leaves this."""
-_OF_THE_RUN = (*RESULT_FILES, f"{FOLDER}/{EVENT_FILES}", _LOG, "logs/worker-[0-9]*.log", FAILED_LOGS)
-_OF_THE_CA = ("ca/tls.crt", "ca/tls.key")
-_OF_A_SITE = ("sites/{}/state", "sites/{}/cache", "logs/site-{}.log", "invites/{}.invite")
+_AGGREGATOR_LOG = "logs/aggregator.log"
+"""This file shows that a folder holds a run, even if the run has committed nothing."""
+_RUN_PATTERNS = (
+    *RESULT_FILES,
+    f"{FOLDER}/{EVENT_FILES}",
+    _AGGREGATOR_LOG,
+    "logs/worker-[0-9]*.log",
+    FAILED_LOGS,
+)
+_CA_PATTERNS = ("ca/tls.crt", "ca/tls.key")
+_SITE_PATTERNS = ("sites/{}/state", "sites/{}/cache", "logs/site-{}.log", "invites/{}.invite")
 
 
 class CannotReplace(Exception):
-    """Nothing has been deleted. The message says why."""
+    """`--fresh` cannot safely replace the run, and has deleted nothing. The message says why."""
 
 
 class OldRun:
@@ -43,21 +51,23 @@ class OldRun:
         self._output = output
         self._spec = spec
         self.aside = output / ".replaced"
-        """The whole of the old run."""
+        """This folder holds the whole of the old run."""
         self._moving = output / ".moving"
-        """Part of the old run, whose rest is in its usual place."""
+        """This folder holds part of the old run, and the rest is in its usual place."""
         self._discarded = output / ".discarded"
+        """This folder holds files that are being deleted."""
 
     def tidy_up(self) -> None:
-        """Finish what a launcher that was killed had begun."""
+        """Delete discarded files and put back a half-moved run, as a killed launcher may leave them."""
         shutil.rmtree(self._discarded, ignore_errors=True)
         if self._moving.exists():
             _merge(self._moving, self._output)
 
     def set_aside(self, code: Path) -> None:
-        """`code` is the folder from which the new run's relative paths start."""
+        """Move the old run into the hidden folder. The new run's relative paths start from `code`."""
         self._require_unneeded(self._paths(), code)
-        # A run that has yet to complete a round does not take the place of the one that it was to replace.
+        # If an earlier --fresh was stopped before it completed a round, the run to keep is the one that it
+        # set aside, and not its own.
         self.put_back()
         paths = self._paths()
         self._require_unneeded(paths, code)
@@ -80,43 +90,46 @@ class OldRun:
         return True
 
     def discard(self) -> None:
+        """Delete the old run, once the new one has completed a round."""
         if self.aside.exists():
             self.aside.rename(self._discarded)
             shutil.rmtree(self._discarded, ignore_errors=True)
 
     def _paths(self) -> list[Path]:
-        """The files and folders of the run that is in its usual place. The commits come first."""
+        """List the files and folders of the run that is in its usual place, with the commits first."""
         store = Folder(self._output / STORE)
         # File managers and network file systems leave hidden files anywhere.
         names = [name for kind in KINDS for name in store.names(kind) if "/." not in name]
-        if foreign := [name for name in names if not is_of_a_run(name)]:
+        foreign = [name for name in names if not is_of_a_run(name)]
+        if foreign:
             raise CannotReplace(
                 f"{store.path(foreign[0])} is not of a run, so nothing was deleted; choose another --output"
             )
-        if not (names or (self._output / _LOG).exists() or self.aside.exists()):
+        if not (names or (self._output / _AGGREGATOR_LOG).exists() or self.aside.exists()):
             return []
         specs = [self._spec, *_stored_specs(store)]
         sites = {site for found in specs for site in members(found)}
-        patterns = [f"{STORE}/{kind}" for kind in KINDS] + list(_OF_THE_RUN)
-        patterns += [pattern.format(site) for pattern in _OF_A_SITE for site in sites]
+        patterns = [f"{STORE}/{kind}" for kind in KINDS] + list(_RUN_PATTERNS)
+        patterns += [pattern.format(site) for pattern in _SITE_PATTERNS for site in sites]
         if any(found.certificate_seconds for found in specs):
-            patterns += _OF_THE_CA
+            patterns += _CA_PATTERNS
         return [path for pattern in patterns for path in self._output.glob(pattern)]
 
     def _require_unneeded(self, paths: list[Path], code: Path) -> None:
-        doomed = {path.parent.resolve() / path.name for path in paths}
+        """Raise CannotReplace if the new run's code, initial model or config needs any of `paths`."""
+        to_delete = {path.parent.resolve() / path.name for path in paths}
         output = self._output.resolve()
         # A learner that is given one of the run's folders may look for a model in it.
-        holders = {folder for path in doomed for folder in path.parents if folder.is_relative_to(output)}
+        holders = {folder for path in to_delete for folder in path.parents if folder.is_relative_to(output)}
         holders.discard(code.resolve())
         for field, needed in _inputs(self._spec, code):
             # Unlike Path.exists, this is simply false for text that cannot be a path.
             if not os.path.exists(needed):  # noqa: PTH110
                 continue
             real = needed.resolve()
-            if real in holders or not doomed.isdisjoint(
-                [real, *real.parents, needed.parent.resolve() / needed.name]
-            ):
+            # If the path is a symbolic link, both the link and its target have to survive.
+            link = needed.parent.resolve() / needed.name
+            if real in holders or not to_delete.isdisjoint([real, *real.parents, link]):
                 raise CannotReplace(
                     f"{field} needs {needed}, where --fresh would delete the run's files, so nothing was "
                     "deleted; name a copy that is elsewhere, or choose another --output"
@@ -140,30 +153,33 @@ def _merge(source: Path, target: Path) -> None:
 
 
 def _inputs(spec: FederationSpec, code: Path) -> Iterator[tuple[str, Path]]:
-    """Whatever in the manifest may be a path, with its field."""
+    """Yield each value in the manifest that may be a path, with the name of its field."""
     yield "the learner", code
     if spec.initial_model and (path := local_path(spec.initial_model.url, code)):
         yield "spec.initialModel.url", path
     configs = {"spec.learner.config": spec.learner.config}
     configs |= {f"spec.collaborators[{entry.name}].config": entry.config for entry in spec.collaborators}
     for field, config in configs.items():
-        for place, text in _texts(config, field):
+        for place, text in _strings(config, field):
             yield place, code / text
 
 
-def _texts(value: Any, place: str) -> Iterator[tuple[str, str]]:
+def _strings(value: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Yield every string in a JSON value, with its place in the manifest."""
     if isinstance(value, str):
         yield place, value
     elif isinstance(value, dict):
         for key, inner in value.items():
-            yield from _texts(inner, f"{place}.{key}")
+            yield from _strings(inner, f"{place}.{key}")
     elif isinstance(value, list):
         for index, inner in enumerate(value):
-            yield from _texts(inner, f"{place}[{index}]")
+            yield from _strings(inner, f"{place}[{index}]")
 
 
 def _stored_specs(store: Folder) -> Iterator[FederationSpec]:
+    """Yield the specs that the stored run was started with, which may name other sites than today's."""
     for name in store.names("setups"):
-        # A damaged store is one reason to start again.
+        # Damage must not stop --fresh, because a damaged store is one reason to use it.
         with contextlib.suppress(OSError, ValueError, StorageError):
-            yield FederationSpec.model_validate(Setup.model_validate(unseal(store.read(name))).spec)
+            setup = Setup.model_validate(unseal(store.read(name)))
+            yield FederationSpec.model_validate(setup.spec)

@@ -18,28 +18,40 @@ EVERY_INTERFACE = "0.0.0.0"
 
 
 def lasting_authority(folder: Path, now: datetime) -> Authority:
+    """Read the CA in `folder`, which is created the first time. External sites pin it, so it has to last."""
     if not (folder / "tls.crt").exists():
         Authority.create(now).write(folder)
     return Authority.read(folder)
 
 
 def usual_listen(external_address: str) -> tuple[str, int]:
-    """Nothing is opened to the network for an address that is this machine's own loopback."""
+    """Return the host and port to listen on, when external sites dial this address.
+
+    The host is every interface, unless the address is this machine's own loopback.
+    """
     host, _, port = external_address.replace("localhost:", "127.0.0.1:").rpartition(":")
+    return (host if _is_loopback(host) else EVERY_INTERFACE), int(port)
+
+
+def _is_loopback(host: str) -> bool:
     try:
-        return host if ipaddress.ip_address(host).is_loopback else EVERY_INTERFACE, int(port)
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return EVERY_INTERFACE, int(port)
+        return False
 
 
 def write_invites(
     spec: FederationSpec, address: str, authority: Authority, output: Path, now: datetime
 ) -> Iterator[tuple[str, Path]]:
-    """Yield the sites that have yet to enrol. The others' invites can only tell them of a new address."""
+    """Write an invite for every external site, and yield the sites that have yet to enrol, with their files.
+
+    A site that has enrolled can use its invite only to learn a new address.
+    """
     enrolments = Enrolments(Folder(output / STORE), authority.fingerprint)
     for site, member in members(spec).items():
         if generation := member.entry.generation:
             invite = Invite.issue(authority, address, site, generation, now, DEFAULT_LIFETIME)
-            write_private(path := output / "invites" / f"{site}.invite", f"{invite.to_text()}\n".encode())
+            path = output / "invites" / f"{site}.invite"
+            write_private(path, f"{invite.to_text()}\n".encode())
             if enrolments.claim(site, generation, None) is None:
                 yield site, path

@@ -6,10 +6,11 @@ from contextlib import ExitStack
 
 
 def reserve_port(host: str, port: int, stack: ExitStack) -> int:
-    """Raise OSError if it is taken; 0 finds one.
+    """Reserve a port until `stack` closes, and return it. Raise OSError if it is taken.
 
-    Linux hands out no port that a socket is bound to, yet lets a server bind it too while that socket
-    does not listen.
+    Port 0 finds a free one. The port is held by a socket that is bound but does not listen. Linux hands such
+    a port to nobody who asks for a free one, yet lets a server bind it by number. On other systems the port
+    is only checked.
     """
     holder = stack.enter_context(socket.socket())
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -19,22 +19,22 @@ from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.observer import Observer
 
 _RETRY_SECONDS = 0.2
-_LOOK_SECONDS = 5
+_HOUSEKEEPING_SECONDS = 5
 _CLOSE_GRACE_SECONDS = 5
 _MANY_PROCESSES = 16
 
 
 def launch(plan: Plan) -> int:
-    """Return the command's exit code."""
+    """Run the federation until it ends or is stopped, and return the command's exit code."""
     display = Display(plan.federation, plan.output)
     try:
         with open_workspace(plan, display.warn) as workspace:
             try:
-                number = _start_and_follow(plan, workspace, display)
+                signal_number = _start_and_follow(plan, workspace, display)
             except (LaunchError, NoPlace, OSError):
                 _put_back(workspace.old_run, display, plan.output)
                 raise
-            return _conclude(number, workspace.old_run, display, plan.output)
+            return _conclude(signal_number, workspace.old_run, display, plan.output)
     except (LaunchError, CannotReplace, NoPlace) as error:
         display.fail(f"Error: {error}")
         return 1
@@ -44,7 +44,7 @@ def launch(plan: Plan) -> int:
 
 
 def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int | None:
-    """Return the number of the signal that stopped the run, if one did."""
+    """Start the processes and follow the run. Return the number of the signal that stopped it, if one did."""
     with display, contextlib.ExitStack() as stack:
         if plan.tensorboard:
             display.on_history = stack.enter_context(Events(plan.output)).add
@@ -56,6 +56,7 @@ def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int
 
 
 def _conclude(signal_number: int | None, old_run: OldRun, display: Display, output: Path) -> int:
+    """Say how the run ended, undo a `--fresh` that failed, and return the exit code."""
     if signal_number or not display.status:
         display.warn("Stopped. Every completed round is saved, and the same command resumes the run.")
         if old_run.aside.exists():
@@ -72,7 +73,9 @@ def _conclude(signal_number: int | None, old_run: OldRun, display: Display, outp
 
 
 def _put_back(old_run: OldRun, display: Display, output: Path) -> bool:
-    if is_back := old_run.put_back():
+    """Put back the run that `--fresh` set aside and say so. Return whether there was one."""
+    is_back = old_run.put_back()
+    if is_back:
         display.warn(
             f"The new run completed no round, so the one before is back in {output}. "
             f"The new one's logs are in {output / FAILED_LOGS}"
@@ -83,8 +86,8 @@ def _put_back(old_run: OldRun, display: Display, output: Path) -> bool:
 async def _until_signalled() -> int | None:
     numbers: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # nohup asks for SIGHUP to be ignored.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             asyncio.get_running_loop().add_signal_handler(number, numbers.put_nowait, number)
     return await numbers.get()
 
@@ -97,7 +100,7 @@ async def _run(workspace: Workspace, display: Display, output: Path) -> int | No
         await first_finished(
             _follow(observer, display, output, workspace.old_run),
             _raise_first_error([aggregator, *sites]),
-            _look_after(workspace, display),
+            _do_housekeeping(workspace, display),
         )
         # Connected sites have been told to stop, and are closing their learners.
         if sites:
@@ -106,7 +109,7 @@ async def _run(workspace: Workspace, display: Display, output: Path) -> int | No
             await observer.release()
             await aggregator
     except KeepsDying as error:
-        _note(output, error.summary)
+        _record_failure(output, error.summary)
         raise
     finally:
         for task in (aggregator, *sites):
@@ -116,24 +119,25 @@ async def _run(workspace: Workspace, display: Display, output: Path) -> int | No
 
 
 async def _follow(observer: Observer, display: Display, output: Path, old_run: OldRun) -> None:
-    """Return once the run has ended."""
+    """Show each status that the aggregator sends, and return once the run has ended."""
     while True:
         with contextlib.suppress(CallFailed):
             async for status in observer.watch():
-                is_news = display.status is None or status.phase in FINAL_PHASES
+                is_first_or_last = display.status is None or status.phase in FINAL_PHASES
                 display.update(status)
                 if status.round or status.phase == "Succeeded":
                     old_run.discard()
                 # A refused edit leaves the stored run as it was.
-                if is_news and status.reason != FROZEN_FIELD_CHANGED:
-                    _note(output, status.message if status.phase == "Failed" else None)
+                if is_first_or_last and status.reason != FROZEN_FIELD_CHANGED:
+                    _record_failure(output, status.message if status.phase == "Failed" else None)
                 if status.phase in FINAL_PHASES:
                     return
         await asyncio.sleep(_RETRY_SECONDS)
 
 
-def _note(output: Path, failure: str | None) -> None:
-    # The terminal says it too, and the disk may be full.
+def _record_failure(output: Path, failure: str | None) -> None:
+    """Write the run's failure to its folder. With None, remove the record of an earlier failure."""
+    # The disk may be full. The user still sees the failure on the terminal.
     with contextlib.suppress(OSError):
         note_failure(output, failure)
 
@@ -144,9 +148,9 @@ async def _raise_first_error(tasks: list[asyncio.Task[None]]) -> None:
         task.result()
 
 
-async def _look_after(workspace: Workspace, display: Display) -> None:
+async def _do_housekeeping(workspace: Workspace, display: Display) -> None:
     while True:
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(_HOUSEKEEPING_SECONDS)
         display.break_silence()
         try:
             workspace.certificates.issue_if_due(datetime.now(UTC))

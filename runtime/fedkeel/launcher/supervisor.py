@@ -1,4 +1,4 @@
-"""Keeps a process running, as a Job does, and leaves nothing of it behind."""
+"""Keeps a process running, as a Job does, and kills whatever it leaves behind."""
 
 import asyncio
 import contextlib
@@ -19,13 +19,18 @@ _LOG_TAIL_BYTES = 2000
 
 
 class KeepsDying(LaunchError):
+    """Restarting a process does not help. The message quotes the end of its log."""
+
     def __init__(self, summary: str, command: Command) -> None:
         super().__init__(f"{summary}. {command.log} ends:\n{_tail(command)}")
         self.summary = summary
 
 
 async def supervise(command: Command, display: Display) -> None:
-    """Return when the process has finished, or has died after the run's end. Cancelling this stops it."""
+    """Run the command, and restart it when it dies. Cancelling this stops the process.
+
+    Return when the process has finished, or has died after the run's end.
+    """
     deaths: Counter[int | None] = Counter()
     while (code := await _run_once(command)) != Exit.DONE:
         status = display.status
@@ -42,7 +47,8 @@ async def supervise(command: Command, display: Display) -> None:
 
 async def _run_once(command: Command) -> int:
     with command.log.open("ab") as log:
-        # Its own session: Ctrl-C reaches only the launcher, and one signal reaches all that it started.
+        # The process gets a session of its own, so that Ctrl-C reaches only the launcher, and so that one
+        # signal to the process group reaches everything that the process has started.
         process = await asyncio.create_subprocess_exec(
             *command.arguments,
             env=command.environment,
@@ -66,5 +72,6 @@ async def _run_once(command: Command) -> int:
 
 def _tail(command: Command) -> str:
     with command.log.open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        size = log.seek(0, os.SEEK_END)
+        log.seek(max(0, size - _LOG_TAIL_BYTES))
         return log.read().decode(errors="replace").rstrip()

@@ -1,7 +1,8 @@
-"""Makes ready what a local run needs: its folder, ports, certificates and invites."""
+"""Prepares what a local run needs: its folder, ports, certificates and invites."""
 
 import errno
 import fcntl
+import math
 import os
 import tempfile
 import time
@@ -22,6 +23,7 @@ from fedkeel.spec.members import members
 from fedkeel.storage.results import BEST, HISTORY, LAST, STORE
 
 _ORPHAN_SECONDS = 30
+"""How long to wait for the processes of a killed launcher to end."""
 _PROCESSES_LOCK = ".processes.lock"
 
 
@@ -31,6 +33,8 @@ class LaunchError(Exception):
 
 @dataclass(frozen=True)
 class Workspace:
+    """A local run that is ready to start, with the commands of its processes."""
+
     address: str
     certificates: Certificates
     aggregator: Command
@@ -42,15 +46,18 @@ class Workspace:
 @contextmanager
 def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspace]:
     """Lock the output folder, and issue the certificates that the processes start with."""
-    spec, output, now = plan.federation.spec, plan.output.absolute(), datetime.now(UTC)
+    spec = plan.federation.spec
+    output = plan.output.absolute()
+    now = datetime.now(UTC)
     sites = [site for site, member in members(spec).items() if not member.entry.external]
-    outside_address = spec.aggregator.external_address if len(sites) < spec.site_count else None
-    if len(sites) < spec.site_count and not outside_address:
+    has_external_sites = len(sites) < spec.site_count
+    external_address = spec.aggregator.external_address if has_external_sites else None
+    if has_external_sites and not external_address:
         raise LaunchError("external sites need spec.aggregator.externalAddress, the HOST:PORT that they dial")
-    host, port = plan.listen or (invites.usual_listen(outside_address) if outside_address else (LOOPBACK, 0))
-    near_host = LOOPBACK if host == invites.EVERY_INTERFACE else host
+    host, port = _where_to_listen(plan, external_address)
+    local_host = LOOPBACK if host == invites.EVERY_INTERFACE else host
     with ExitStack() as stack:
-        _spare_other_results(plan.output)
+        _refuse_foreign_results(plan.output)
         lock = _lock(plan.output, stack, warn)
         port = _claim_port(host, port, stack)
         if plan.metrics_port:
@@ -60,46 +67,65 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         if plan.fresh:
             old_run.set_aside(plan.code)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
-        (manifest := private / "federation.json").write_text(plan.federation.to_json(), encoding="utf-8")
+        manifest = private / "federation.json"
+        manifest.write_text(plan.federation.to_json(), encoding="utf-8")
         authority_dir = output / "ca" if spec.certificate_seconds else None
         authority = invites.lasting_authority(authority_dir, now) if authority_dir else Authority.create(now)
-        certificates = Certificates(authority, private, near_host, sites)
+        certificates = Certificates(authority, private, local_host, sites)
         certificates.issue_if_due(now)
-        if outside_address:
-            for site, path in invites.write_invites(spec, outside_address, authority, plan.output, now):
+        if external_address:
+            for site, path in invites.write_invites(spec, external_address, authority, plan.output, now):
                 warn(
                     f"Send {path} to the site {site}, and to nobody else. "
                     f"It works once, for {DEFAULT_LIFETIME.days} days."
                 )
-        commands, address = Commands(plan, certificates, sites, lock), f"{near_host}:{port}"
+        commands = Commands(plan, certificates, sites, lock)
+        address = f"{local_host}:{port}"
         workers = commands.workers(address)
         aggregator = commands.aggregator(manifest, f"{host}:{port}", authority_dir)
-        yield Workspace(address, certificates, aggregator, workers, len(sites[:: len(workers) or 1]), old_run)
+        sites_per_process = math.ceil(len(sites) / max(1, len(workers)))
+        yield Workspace(address, certificates, aggregator, workers, sites_per_process, old_run)
 
 
 def is_under_way(output: Path) -> bool:
+    """Return whether any process of a run still holds the lock on this folder."""
     with suppress(OSError), (output / _PROCESSES_LOCK).open("r+") as file:
         return not _try_lock(file.fileno())
     return False
 
 
-def _spare_other_results(output: Path) -> None:
+def _where_to_listen(plan: Plan, external_address: str | None) -> tuple[str, int]:
+    if plan.listen:
+        return plan.listen
+    if external_address:
+        return invites.usual_listen(external_address)
+    return LOOPBACK, 0
+
+
+def _refuse_foreign_results(output: Path) -> None:
+    """Raise LaunchError if the folder has result files but no store, because a run would overwrite them."""
     # Unlike Path.exists, this is simply false for a folder that cannot be read.
     exists = os.path.exists
-    if not exists(output / STORE) and (found := [n for n in (LAST, BEST, HISTORY) if exists(output / n)]):
-        raise LaunchError(
-            f"{output} holds no run, and its {found[0]} would be overwritten; choose another --output"
-        )
+    if exists(output / STORE):
+        return
+    for name in (LAST, BEST, HISTORY):
+        if exists(output / name):
+            raise LaunchError(
+                f"{output} holds no run, and its {name} would be overwritten; choose another --output"
+            )
 
 
 def _lock(output: Path, stack: ExitStack, warn: Callable[[str], None]) -> int:
-    """One lock keeps out other launchers. The other is for the processes, which outlive a killed one."""
+    """Lock the output folder, and return the descriptor that the run's processes inherit.
+
+    There are two locks. The first keeps out other launchers. The processes hold the second, because they
+    outlive a launcher that is killed.
+    """
     try:
         for name in ("logs", STORE):
             (output / name).mkdir(parents=True, exist_ok=True)
-        launcher, processes = (
-            stack.enter_context((output / name).open("a")).fileno() for name in (".lock", _PROCESSES_LOCK)
-        )
+        launcher = stack.enter_context((output / ".lock").open("a")).fileno()
+        processes = stack.enter_context((output / _PROCESSES_LOCK).open("a")).fileno()
     except OSError as error:
         raise LaunchError(f"cannot write to {output} ({error.strerror}); choose another --output") from None
     if not _try_lock(launcher):
