@@ -1,3 +1,5 @@
+"""`fedkeel aggregator`: the aggregator's process."""
+
 import os
 import tempfile
 from dataclasses import replace
@@ -44,7 +46,8 @@ def aggregator(
     exit_with_stdin: bool,
 ) -> None:
     """Serve one federation. The operator and `fedkeel run` start this."""
-    if not (location := store or store_url) or (store_url and (store or export)):
+    location = store or store_url
+    if not location or (store_url and (store or export)):
         raise click.UsageError("give either --store, or --store-url without --export")
 
     from fedkeel.process import Exit, exit_when_terminated, importing_for_good

@@ -1,3 +1,5 @@
+"""`fedkeel collaborator`: the process that hosts one site, or several."""
+
 from pathlib import Path
 
 import click

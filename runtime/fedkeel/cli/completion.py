@@ -1,3 +1,5 @@
+"""`fedkeel completion`: prints a shell's completion script."""
+
 import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
@@ -16,4 +18,5 @@ def completion(context: click.Context, shell: str) -> None:
       eval "$(fedkeel completion zsh)"
       fedkeel completion fish | source
     """
-    click.echo(_SHELLS[shell](context.find_root().command, {}, "fedkeel", "_FEDKEEL_COMPLETE").source())
+    completer = _SHELLS[shell](context.find_root().command, {}, "fedkeel", "_FEDKEEL_COMPLETE")
+    click.echo(completer.source())

@@ -1,3 +1,5 @@
+"""`fedkeel erase`: deletes a run from its store."""
+
 import tempfile
 from pathlib import Path
 

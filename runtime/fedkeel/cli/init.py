@@ -1,3 +1,5 @@
+"""`fedkeel init`: writes a new project."""
+
 import shlex
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,17 +31,24 @@ def init(folder: Path, learner: str) -> None:
     files = project_files(folder.resolve().name, learner)
     try:
         taken = [name for name in files if (folder / name).exists() or (folder / name).is_symlink()]
-        if clashes := [name for name in taken if not name.startswith(".")]:
+        # The hidden files are ignore lists. The user's own are kept, and are no reason to refuse.
+        clashes = [name for name in taken if not name.startswith(".")]
+        if clashes:
             refuse(f"{folder} has {', '.join(clashes)} already; choose another DIR")
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (written := [name for name in files if name not in taken]):
+        written = [name for name in files if name not in taken]
+        for name in written:
             (folder / name).write_text(files[name], encoding="utf-8")
     except OSError as error:
         refuse(f"cannot write to {folder} ({error.strerror}); choose another DIR")
     for name in taken:
         patterns = ", ".join(files[name].split())
         click.echo(f"Warning: {folder / name} is yours, and was kept; see that it has {patterns}", err=True)
-    steps = [f"cd {shlex.quote(str(folder))}"] if folder.resolve() != Path.cwd() else []
-    steps += [] if find_spec(PACKAGES[learner]) else ["pip install -r requirements.txt"]
+    steps = []
+    if folder.resolve() != Path.cwd():
+        steps.append(f"cd {shlex.quote(str(folder))}")
+    if not find_spec(PACKAGES[learner]):
+        steps.append("pip install -r requirements.txt")
+    steps.append("fedkeel run federation.yaml")
     click.echo(f"Wrote to {folder}: {', '.join(written)}\n\nTo train:")
-    click.echo("\n".join(f"  {step}" for step in (*steps, "fedkeel run federation.yaml")))
+    click.echo("\n".join(f"  {step}" for step in steps))

@@ -1,4 +1,4 @@
-"""What the commands share in taking their input, and in refusing it."""
+"""Options and helpers that the commands share for reading their input, and for refusing it."""
 
 import sys
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 BAD_INPUT = 2
 ABSOLUTE_PATH = click.Path(path_type=Path, resolve_path=True)
-"""For a command whose processes change their working folder."""
+"""This type makes a path absolute, for commands whose processes change their working folder."""
 
 
-def _parse(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> "list[Override]":
+def _parse_overrides(_: click.Context, __: click.Parameter, texts: Sequence[str]) -> "list[Override]":
     from fedkeel.spec.overrides import BadOverride, Override
 
     try:
@@ -31,7 +31,7 @@ set_option = click.option(
     "overrides",
     multiple=True,
     metavar="PATH=VALUE",
-    callback=_parse,
+    callback=_parse_overrides,
     help="Change a field under spec, as in learner.learningRate=0.1. May be repeated.",
 )
 
@@ -53,10 +53,13 @@ def warn(text: str) -> None:
 
 
 def refuse(reason: object) -> NoReturn:
+    """Print the reason, and exit with the code for bad input."""
     click.echo(f"Error: {reason}", err=True)
     sys.exit(BAD_INPUT)
 
 
 def require_packages(purpose: str, extra: str, *packages: str) -> None:
-    if missing := [name for name in packages if not find_spec(name)]:
+    """Refuse to go on unless the packages are installed. They belong to fedkeel's optional `extra`."""
+    missing = [name for name in packages if not find_spec(name)]
+    if missing:
         refuse(f"{purpose} needs fedkeel's {extra} extra; run: pip install {' '.join(missing)}")

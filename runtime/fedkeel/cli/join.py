@@ -1,3 +1,5 @@
+"""`fedkeel join`: takes part in a federation as an external site."""
+
 from pathlib import Path
 
 import click
@@ -66,14 +68,16 @@ def join(
         from fedkeel.transport.proxies import Proxy
 
     try:
-        file, found = load_site_file(site_file, warn), read_invite(invite) if invite else None
-        if found and image:
-            click.echo(manifest(file, found, image, name, is_for_openshift=openshift), nl=False)
+        file = load_site_file(site_file, warn)
+        parsed_invite = read_invite(invite) if invite else None
+        if parsed_invite and image:
+            click.echo(manifest(file, parsed_invite, image, name, is_for_openshift=openshift), nl=False)
             return
         state_dir = state_dir or site_file.parent / Path(file.state_dir).expanduser()
-        membership = Keyring(state_dir).membership(found)
+        membership = Keyring(state_dir).membership(parsed_invite)
         proxy = Proxy.for_reaching(membership.address, file.proxy)
     except (ManifestError, ValueError, OSError) as error:
         refuse(error)
     site = ExternalSite(file, code or site_file.parent, state_dir, membership, proxy)
-    serve_and_exit(lambda _: site.check() if check else site.work(), [], exit_with_stdin=False)
+    activity = site.check if check else site.work
+    serve_and_exit(lambda _: activity(), [], exit_with_stdin=False)

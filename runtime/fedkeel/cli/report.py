@@ -1,3 +1,5 @@
+"""`fedkeel report`: turns runs into an HTML page, CSV or TensorBoard events."""
+
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,7 +38,8 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
     """
     if tensorboard and (as_csv or output):
         raise click.UsageError("--tensorboard goes with neither --csv nor --output")
-    as_csv = as_csv or bool(output and output.suffix.lower() == ".csv")
+    if output and output.suffix.lower() == ".csv":
+        as_csv = True
     if tensorboard:
         require_packages("--tensorboard", "tensorboard", "tensorboard")
     elif not as_csv:
@@ -59,7 +62,8 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
         else:
             from fedkeel.reports.page import render
 
-            (output := output or Path("report.html")).write_text(render(runs), "utf-8", errors="replace")
+            output = output or Path("report.html")
+            output.write_text(render(runs), "utf-8", errors="replace")
             click.echo(click.format_filename(output))
     except (BadRun, NoPlace) as error:
         refuse(error)
@@ -73,7 +77,7 @@ def _write_events(run: "Run") -> None:
     from fedkeel.launcher.workspace import is_under_way
     from fedkeel.reports.tensorboard import FOLDER, Events, has_events
 
-    # A run that is under way may be adding to its file.
+    # A run that is under way may be adding to its own event file, so that file is not replaced.
     if not (has_events(run.folder) and is_under_way(run.folder)):
         with Events(run.folder) as events:
             events.add(run.history)

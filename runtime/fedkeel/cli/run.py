@@ -1,3 +1,5 @@
+"""`fedkeel run`: runs a federation as local processes."""
+
 import re
 import signal
 import sys
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
     if text is None:
         return None
-    if not (found := re.fullmatch(r"([-\w.]+):([0-9]{1,5})", text, re.ASCII)) or int(found[2]) > 65535:
+    found = re.fullmatch(r"([-\w.]+):([0-9]{1,5})", text, re.ASCII)
+    if not found or int(found[2]) > 65535:
         raise click.BadParameter("write a name or an IPv4 address, and a port, such as 0.0.0.0:7443")
     return found[1], int(found[2])
 

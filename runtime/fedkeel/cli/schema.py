@@ -1,3 +1,5 @@
+"""`fedkeel schema`: prints the manifest's JSON Schema."""
+
 import click
 
 

@@ -26,6 +26,10 @@ def serve_and_exit(
     credentials_dirs: Sequence[Path],
     exit_with_stdin: bool,
 ) -> NoReturn:
+    """Set up the process, run `activity` until it ends or a signal arrives, and exit with its code.
+
+    `activity` is passed the credentials of each of `credentials_dirs`, in order.
+    """
     logs.configure()
     allocator.share_one_arena()
     allocator.keep_freed(_CHUNK_POOL_BYTES)
@@ -45,7 +49,10 @@ def serve_and_exit(
 
 
 def _allow_many_files() -> None:
-    """An aggregator holds a socket per site, and under some rules a scratch file too."""
+    """Raise the limit on open files as far as is allowed.
+
+    An aggregator holds a socket per site, and under some rules a scratch file too.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -60,7 +67,10 @@ async def _until_terminated() -> int:
 
 
 def _terminate_at_end_of_input() -> None:
-    """The launcher holds the other end of the pipe, which closes however the launcher ends."""
+    """Send this process SIGTERM once its standard input closes.
+
+    The launcher holds the other end of the pipe, so the pipe closes however the launcher ends.
+    """
     while os.read(0, 1024):
         pass
     os.kill(os.getpid(), signal.SIGTERM)

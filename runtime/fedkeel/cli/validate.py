@@ -1,3 +1,5 @@
+"""`fedkeel validate`: checks a manifest without running it."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,7 +26,8 @@ def validate(file: Path, overrides: "list[Override]") -> None:
     from fedkeel.spec.goals import assumed_goal
 
     federation = load_or_exit(file, overrides)
-    name, spec = federation.metadata.name, federation.spec
+    name = federation.metadata.name
+    spec = federation.spec
     if assumption := assumed_goal(spec.evaluation.best):
         warn(assumption)
     size = f"sites: {spec.site_count}, rounds: {spec.rounds}"

@@ -1,1 +1,1 @@
-"""What `fedkeel join` does around a site's work: its keys, its way in, and its own manifest."""
+"""The parts of `fedkeel join`: an external site's keys, connection checks and Kubernetes objects."""

@@ -10,7 +10,8 @@ from fedkeel.process import Exit
 from fedkeel.spec.pods import FIXED_IDS, Object, restricted_pod
 from fedkeel.spec.site_file import SiteFile
 
-_FILES, _STATE = "/etc/fedkeel/site", "/var/lib/fedkeel/state"
+_FILES = "/etc/fedkeel/site"
+_STATE = "/var/lib/fedkeel/state"
 _HEAD = """\
 # The claim {name} will hold the run's models and the log of what this site has sent.
 # `kubectl delete -f` deletes it too. To take part in another run beside it, print again with --name.
@@ -18,12 +19,15 @@ _HEAD = """\
 
 
 def manifest(file: SiteFile, invite: Invite, image: str, name: str | None, *, is_for_openshift: bool) -> str:
+    """Return YAML for a Secret with the invite and site.yaml, a claim for the state, and the site's Job."""
     name = name or f"fedkeel-{file.name}"[:52].rstrip("-")
-    # A Job's template cannot change, so applying another invite under the same name is refused aloud.
+    # A Job's template cannot change. With the invite's fingerprint in it, the API server refuses another
+    # invite under the same name, and the annotation's name tells the user what to do.
     notes = {"fedkeel.io/for-another-invite-use-another-name-or-delete-this-job": _fingerprint(invite)}
     pod = _pod(name, image)
-    for field in FIXED_IDS if is_for_openshift else ():
-        del pod["spec"]["securityContext"][field]
+    if is_for_openshift:
+        for field in FIXED_IDS:
+            del pod["spec"]["securityContext"][field]
     meta = {"name": name, "labels": {"app.kubernetes.io/name": "fedkeel-site", "fedkeel.io/site": file.name}}
     files = {"invite": invite.to_text(), "site.yaml": file.model_dump_json(by_alias=True, exclude_unset=True)}
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "10Gi"}}}
@@ -43,7 +47,7 @@ def manifest(file: SiteFile, invite: Invite, image: str, name: str | None, *, is
         {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": meta, "spec": claim},
         {"apiVersion": "batch/v1", "kind": "Job", "metadata": meta, "spec": job},
     ]
-    # Through JSON, or values that appear twice would be written as YAML anchors.
+    # The round trip through JSON copies the values that appear twice, which YAML would write as anchors.
     return _HEAD.format(name=name) + yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
 
 

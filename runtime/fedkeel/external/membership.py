@@ -1,4 +1,4 @@
-"""An external site's standing in a federation: the invite that it came with, and the keys that it keeps."""
+"""Reads an external site's invite, and stores the keys that the site gets in exchange for it."""
 
 import json
 import sys
@@ -16,9 +16,11 @@ from fedkeel.text import decoded
 
 @dataclass(frozen=True)
 class Membership:
+    """The aggregator's address, and the credentials that an external site presents there."""
+
     address: str
     credentials: Credentials
-    """With an invite's certificate, or a renewal certificate."""
+    """These hold the invite's certificate until the site has enrolled, and then a renewal certificate."""
 
     @property
     def identity(self) -> Identity:
@@ -30,7 +32,7 @@ class Membership:
 
 
 def read_invite(argument: str) -> Invite:
-    """From a file, from standard input for "-", or the argument itself."""
+    """Read an invite from the argument itself, from the file that it names, or for "-" from stdin."""
     if argument.lstrip().startswith(invites.PREFIX):
         return Invite.from_text(argument)
     try:
@@ -43,46 +45,61 @@ def read_invite(argument: str) -> Invite:
 
 
 class Keyring:
+    """An external site's keys, which are stored in its state folder."""
+
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "keys"
         self._file = self._folder / "membership.json"
 
     def membership(self, invite: Invite | None) -> Membership:
-        """What is kept, unless the invite is of a later generation."""
-        kept = self._kept()
+        """Return the stored membership, or the invite's if there is none or the invite is more recent.
+
+        More recent means of a later generation. Otherwise an invite only replaces the stored address. Raise
+        BadInvite if the site cannot join.
+        """
+        stored = self._load()
         if invite is None:
-            if kept is None:
+            if stored is None:
                 raise BadInvite(f"{self._folder.parent} holds no keys yet, so give an invite")
-        elif kept and kept.credentials.authority != invite.token.authority:
+        elif stored and stored.credentials.authority != invite.token.authority:
             raise BadInvite(
                 f"the invite is from another CA than the keys in {self._folder}; "
                 "if it is the same run, delete that folder alone, and if not, use another stateDir"
             )
-        elif kept is None or kept.identity.generation < invite.identity.generation:
+        elif stored is None or stored.identity.generation < invite.identity.generation:
             return Membership(invite.address, invite.token)
-        if (expiry := kept.identity.expires_at) < datetime.now(UTC):
+        expiry = stored.identity.expires_at
+        if expiry < datetime.now(UTC):
             raise BadInvite(f"the site's keys expired on {expiry:%F}; have it revoked and invited again")
-        return Membership(invite.address if invite else kept.address, kept.credentials)
+        address = invite.address if invite else stored.address
+        return Membership(address, stored.credentials)
 
     def key_for(self, invite: Identity) -> bytes:
-        """It is kept before it is used, so that a crash in between does not lose the invite."""
-        if not (path := self._folder / f"key-{invite.generation}.pem").exists():
+        """Return the key with which to enrol on this invite, and create it the first time.
+
+        An invite enrols only one key. The key is saved before it is used, so that a crash in between does not
+        waste the invite.
+        """
+        path = self._folder / f"key-{invite.generation}.pem"
+        if not path.exists():
             write_private(path, new_key())
         return path.read_bytes()
 
     def keep(self, membership: Membership) -> None:
+        """Save the membership, and delete the keys that were saved for enrolling."""
         files = {name: content.decode() for name, content in membership.credentials.files().items()}
         write_private(self._file, json.dumps({"address": membership.address, **files}).encode())
         for path in self._folder.glob("key-*.pem"):
             path.unlink()
 
-    def _kept(self) -> Membership | None:
+    def _load(self) -> Membership | None:
         if not self._file.exists():
             return None
         try:
-            kept = json.loads(self._file.read_bytes())
-            files = (kept[name].encode() for name in ("ca.crt", "tls.crt", "tls.key"))
-            membership = Membership(kept["address"], Credentials(*files))
+            stored = json.loads(self._file.read_bytes())
+            files = (stored[name].encode() for name in ("ca.crt", "tls.crt", "tls.key"))
+            membership = Membership(stored["address"], Credentials(*files))
+            # Parsing the certificate shows whether it is damaged.
             _ = membership.identity
         except (ValueError, KeyError, TypeError, AttributeError):
             raise BadInvite(

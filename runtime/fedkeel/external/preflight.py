@@ -1,4 +1,4 @@
-"""Walks the way to the aggregator a step at a time, because gRPC does not say at which one it fell."""
+"""Checks the connection to the aggregator one step at a time, because gRPC does not say which step failed."""
 
 import socket
 import ssl
@@ -13,10 +13,17 @@ from fedkeel.transport.proxies import Proxy
 
 _TCP_SECONDS = 10
 _MAX_ANSWER_BYTES = 2**14
-_CERTIFICATE_EXPIRED, _NOT_YET_VALID, _WRONG_HOST, _WRONG_ADDRESS = 10, 9, 62, 64
+
+# These are OpenSSL's X509_V_ERR codes.
+_NOT_YET_VALID = 9
+_CERTIFICATE_EXPIRED = 10
+_WRONG_HOST = 62
+_WRONG_ADDRESS = 64
 
 
 class Blocked(Exception):
+    """A step of the connection to the aggregator has failed. The message says why, and what to try."""
+
     def __init__(self, step: str, reason: str, *, is_lasting: bool = False) -> None:
         super().__init__(reason)
         self.step = step
@@ -27,14 +34,14 @@ class Blocked(Exception):
 def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[str, str]]:
     """Yield each step that works, with what it found. Raise Blocked at the first that does not."""
     first_hop = proxy.address if proxy else address
-    host, port = _split(first_hop)
+    host, port = _host_and_port(first_hop)
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
-        raise Blocked(
-            "DNS", f"{host} cannot be looked up ({error}); check the name{_or_proxy(proxy)}"
-        ) from None
-    yield "DNS", f"{host} is {found[0][4][0]}"
+        reason = f"{host} cannot be looked up ({error}); check the name{_proxy_advice(proxy)}"
+        raise Blocked("DNS", reason) from None
+    *_, socket_address = found[0]
+    yield "DNS", f"{host} is {socket_address[0]}"
     with _connect(first_hop, proxy) as connection:
         yield "TCP", f"{first_hop} answers"
         if proxy:
@@ -42,40 +49,36 @@ def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[
             yield "proxy", f"it connects to {address}"
         context = ssl.create_default_context(cadata=authority.decode())
         try:
-            _shake_hands(connection, address, context)
+            _handshake(connection, address, context)
         except ssl.SSLCertVerificationError as error:
-            raise _mistrusted(address, proxy, error) from None
+            raise _diagnose_certificate(address, proxy, error) from None
     yield "TLS", "the aggregator's certificate is from the invite's CA"
 
 
 def _connect(first_hop: str, proxy: Proxy | None) -> socket.socket:
     try:
-        connection = socket.create_connection(_split(first_hop), _TCP_SECONDS)
+        connection = socket.create_connection(_host_and_port(first_hop), _TCP_SECONDS)
     except OSError as error:
-        advice = (
-            "check the proxy's address"
-            if proxy
-            else "see that the run is on, and that a firewall lets you out"
-        )
-        raise Blocked("TCP", f"{first_hop} does not answer ({error}); {advice}{_or_proxy(proxy)}") from None
+        if proxy:
+            advice = "check the proxy's address"
+        else:
+            advice = "see that the run is on, and that a firewall lets you out"
+        reason = f"{first_hop} does not answer ({error}); {advice}{_proxy_advice(proxy)}"
+        raise Blocked("TCP", reason) from None
     connection.settimeout(MAX_CONNECT_SECONDS)
     return connection
 
 
 def _tunnel(connection: socket.socket, address: str, proxy: Proxy) -> None:
+    """Ask the proxy to connect to `address`, and raise Blocked if it does not."""
     authorization = f"Proxy-Authorization: {proxy.authorization}\r\n" if proxy.authorization else ""
-    answer = b""
     try:
         connection.sendall(f"CONNECT {address} HTTP/1.0\r\nHost: {address}\r\n{authorization}\r\n".encode())
-        while (
-            not answer.endswith(b"\r\n\r\n")
-            and len(answer) < _MAX_ANSWER_BYTES
-            and (byte := connection.recv(1))
-        ):
-            answer += byte
+        answer = _read_headers(connection)
     except OSError as error:
         raise Blocked("proxy", f"{proxy.address} does not answer CONNECT ({error})") from None
-    status = answer.partition(b"\r\n")[0].decode(errors="replace").partition(" ")[2]
+    status_line = answer.partition(b"\r\n")[0].decode(errors="replace")
+    _, _, status = status_line.partition(" ")
     if status.startswith(("401", "407")):
         raise Blocked("proxy", f"it answers {status!r:.80}; check its user and password", is_lasting=True)
     if not status.startswith("2"):
@@ -84,11 +87,23 @@ def _tunnel(connection: socket.socket, address: str, proxy: Proxy) -> None:
         )
 
 
-def _shake_hands(connection: socket.socket, address: str, context: ssl.SSLContext) -> bytes:
-    """Return the server's certificate. Under TLS 1.3 that needs none of ours."""
+def _read_headers(connection: socket.socket) -> bytes:
+    """Read an HTTP response up to its blank line, a byte at a time so as to take nothing from the tunnel."""
+    answer = b""
+    while not answer.endswith(b"\r\n\r\n") and len(answer) < _MAX_ANSWER_BYTES:
+        byte = connection.recv(1)
+        if not byte:
+            break
+        answer += byte
+    return answer
+
+
+def _handshake(connection: socket.socket, address: str, context: ssl.SSLContext) -> bytes:
+    """Do a TLS handshake, and return the server's certificate. Under TLS 1.3 that needs none from us."""
     context.set_alpn_protocols(["h2"])
+    host, _ = _host_and_port(address)
     try:
-        with context.wrap_socket(connection, server_hostname=_split(address)[0]) as secured:
+        with context.wrap_socket(connection, server_hostname=host) as secured:
             return secured.getpeercert(binary_form=True) or b""
     except ssl.SSLCertVerificationError:
         raise
@@ -98,21 +113,25 @@ def _shake_hands(connection: socket.socket, address: str, context: ssl.SSLContex
         ) from None
 
 
-def _mistrusted(address: str, proxy: Proxy | None, error: ssl.SSLCertVerificationError) -> Blocked:
+def _diagnose_certificate(address: str, proxy: Proxy | None, error: ssl.SSLCertVerificationError) -> Blocked:
+    """Find out why the server's certificate was refused, and return the error to raise."""
     if error.verify_code in (_CERTIFICATE_EXPIRED, _NOT_YET_VALID):
         return Blocked("TLS", f"the aggregator's {error.verify_message}; check this machine's clock")
     if error.verify_code in (_WRONG_HOST, _WRONG_ADDRESS):
         return Blocked(
             "TLS", f"the aggregator has no certificate for {address}; has its externalAddress changed?"
         )
-    # Nothing is sent over this connection: it is only to see who answers.
+    # This second connection is not verified. It only shows who issued the certificate, and carries no data.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    with _connect(proxy.address if proxy else address, proxy) as connection:
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    first_hop = proxy.address if proxy else address
+    with _connect(first_hop, proxy) as connection:
         if proxy:
             _tunnel(connection, address, proxy)
-        issuer = x509.load_der_x509_certificate(_shake_hands(connection, address, context)).issuer
-    if [name.value for name in issuer.get_attributes_for_oid(NameOID.COMMON_NAME)] == [AUTHORITY_NAME]:
+        issuer = x509.load_der_x509_certificate(_handshake(connection, address, context)).issuer
+    common_names = [name.value for name in issuer.get_attributes_for_oid(NameOID.COMMON_NAME)]
+    if common_names == [AUTHORITY_NAME]:
         reason = (
             f"{address} is an aggregator, but not under the CA that the invite pins; ask for a new invite"
         )
@@ -123,10 +142,10 @@ def _mistrusted(address: str, proxy: Proxy | None, error: ssl.SSLCertVerificatio
     return Blocked("TLS inspection", f"{reason}; have {address} exempted from inspection", is_lasting=True)
 
 
-def _split(address: str) -> tuple[str, int]:
+def _host_and_port(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
 
 
-def _or_proxy(proxy: Proxy | None) -> str:
+def _proxy_advice(proxy: Proxy | None) -> str:
     return "" if proxy else ", or set a proxy in site.yaml"

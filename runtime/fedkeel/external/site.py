@@ -1,4 +1,4 @@
-"""An external site's two errands: checking its way in, and taking part."""
+"""Runs an external site for `fedkeel join`, or with `--check` tests its connection."""
 
 import asyncio
 import json
@@ -26,11 +26,14 @@ from fedkeel.transport.renewal import Renewer
 log = logging.getLogger(__name__)
 
 _FAILED = 1
-_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 15
+_RETRY_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class ExternalSite:
+    """A site outside the federation's cluster. `check` and `work` return the command's exit code."""
+
     file: SiteFile
     code: Path
     state_dir: Path
@@ -38,29 +41,37 @@ class ExternalSite:
     proxy: Proxy | None
 
     async def check(self) -> int:
-        """It spends no invite, and writes nothing."""
-        membership, token = self.membership, "certificate" if self.membership.is_enrolled else "token"
+        """Try each step of joining, and print how it went. This spends no invite and writes no file."""
+        membership = self.membership
+        credentials_step = "certificate" if membership.is_enrolled else "token"
         try:
             for step, finding in walk(membership.address, self.proxy, membership.credentials.authority):
                 click.echo(f"ok      {step}: {finding}")
             welcome = await self._renewer(membership.credentials).check()
-        except (Blocked, CallFailed, Rejected, Incompatible) as error:
-            last_step = "version" if isinstance(error, Incompatible) else token
-            step = error.step if isinstance(error, Blocked) else last_step
-            click.echo(f"FAILED  {step}: {error}")
+        except Blocked as error:
+            click.echo(f"FAILED  {error.step}: {error}")
             return _FAILED
-        click.echo(f"ok      {token}: good for the site {self.file.name}")
+        except Incompatible as error:
+            click.echo(f"FAILED  version: {error}")
+            return _FAILED
+        except (CallFailed, Rejected) as error:
+            click.echo(f"FAILED  {credentials_step}: {error}")
+            return _FAILED
+        click.echo(f"ok      {credentials_step}: good for the site {self.file.name}")
         click.echo("ok      version: both sides speak the same protocol")
         objection = ExternalSitePolicy(self.file, self.state_dir).objection(welcome)
-        click.echo(
-            f"FAILED  settings: {objection}" if objection else "ok      settings: site.yaml allows them"
-        )
+        if objection:
+            click.echo(f"FAILED  settings: {objection}")
+        else:
+            click.echo("ok      settings: site.yaml allows them")
         click.echo(f"\nThe federation's settings are:\n{json.dumps(agreed_settings(welcome), indent=2)}")
         click.echo(f"To accept no others, put this in site.yaml:\nsettingsDigest: {settings_digest(welcome)}")
         return _FAILED if objection else Exit.DONE
 
     async def work(self) -> int:
-        address, site = self.membership.address, self.file.name
+        """Take part in the run until it ends. Success means that the site has saved both final models."""
+        address = self.membership.address
+        site = self.file.name
         source = LearnerSource(
             site=site,
             entrypoint=self.file.entrypoint,
@@ -68,11 +79,13 @@ class ExternalSite:
             state_dir=self.state_dir,
             cache_dir=self.state_dir / "cache",
         )
-        host, policy = LearnerHost([site], ends_orphans=True), ExternalSitePolicy(self.file, self.state_dir)
+        host = LearnerHost([site], ends_orphans=True)
+        policy = ExternalSitePolicy(self.file, self.state_dir)
         if (self.state_dir / LAST).exists():
             log.info("This site has seen the run end before. There is work only if it has been continued")
         try:
-            renewer = replace(self._renewer(await self._get_in()), keep=self._keep_if_possible)
+            credentials = await self._authenticate()
+            renewer = replace(self._renewer(credentials), keep=self._keep_if_possible)
             stop = await take_part(renewer, host, source, policy)
         except Blocked as error:
             log.error("Cannot reach the aggregator. %s: %s", error.step, error)
@@ -100,10 +113,12 @@ class ExternalSite:
                 )
         return Exit.DONE if policy.saved_models >= {GLOBAL_LAST, GLOBAL_BEST} else _FAILED
 
-    async def _get_in(self) -> Credentials:
-        """Return a renewal certificate that the aggregator has just accepted."""
-        membership, keyring = self.membership, Keyring(self.state_dir)
-        pause, reason = _RETRY_SECONDS, "no answer"
+    async def _authenticate(self) -> Credentials:
+        """Wait for the aggregator, enrol if need be, and return an accepted renewal certificate."""
+        membership = self.membership
+        keyring = Keyring(self.state_dir)
+        pause = _RETRY_SECONDS
+        reason = "no answer"
         renewer = self._renewer(membership.credentials)
         try:
             async with asyncio.timeout(self.file.give_up_after_seconds):
@@ -117,15 +132,15 @@ class ExternalSite:
                         keyring.keep(membership)
                         return membership.credentials
                     except CallFailed as error:
-                        reason = await asyncio.to_thread(self._explain, error)
+                        reason = await asyncio.to_thread(self._diagnose, error)
                     log.warning("Waiting for the aggregator. %s", reason)
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
         except TimeoutError:
             raise GaveUp(reason) from None
 
-    def _explain(self, failure: CallFailed) -> str:
-        """Raise Blocked if waiting cannot help."""
+    def _diagnose(self, failure: CallFailed) -> str:
+        """Say at which step of the connection a call failed. Raise Blocked if waiting cannot help."""
         try:
             list(walk(self.membership.address, self.proxy, self.membership.credentials.authority))
         except Blocked as error:

@@ -6,14 +6,15 @@ from importlib.resources import files
 from string import Template
 
 PACKAGES = {"numpy": "numpy", "torch": "torch", "flower": "flwr"}
-"""By kind of learner."""
+"""The package that each kind of learner imports."""
 
 _REQUIREMENTS = {"numpy": "numpy>=1.26", "torch": "torch>=2.2", "flower": "flwr>=1.42"}
 _MAX_NAME_CHARS = 40
 
 
 def project_files(folder_name: str, learner: str) -> dict[str, str]:
-    # Importing this would add a quarter to the start of every command.
+    """Return the text of each file of a new project, by file name."""
+    # At the top of the module, this import would make every command a quarter slower to start.
     from importlib.metadata import version
 
     from fedkeel.spec.json_schema import FILE_NAME, schema_text
@@ -21,25 +22,30 @@ def project_files(folder_name: str, learner: str) -> dict[str, str]:
     name = re.sub("[^a-z0-9]+", "-", folder_name.lower())[:_MAX_NAME_CHARS].strip("-") or "project"
     # Neither of the chart's images has Flower, so its learner needs the project's own from the start.
     has_image = learner == "flower"
+    base_image = "fedkeel-torch" if learner == "torch" else "fedkeel"
     values = {
         "name": name,
         "quoted_name": json.dumps(name),
         "entrypoint": "client_fn" if learner == "flower" else "build",
         "requirement": _REQUIREMENTS[learner],
-        "base_name": f"fedkeel{'-torch' * (learner == 'torch')}:{version('fedkeel')}",
+        "base_name": f"{base_image}:{version('fedkeel')}",
         "schema": FILE_NAME,
-        "unless_image": "# " * has_image,
-        "if_image": "# " * (not has_image),
+        # These two start a template's line, and comment it out where it does not apply.
+        "unless_image": "# " if has_image else "",
+        "if_image": "" if has_image else "# ",
     }
     templates = {
         "learner.py": f"{learner}.py",
-        **{
-            name: name for name in ("federation.yaml", "kustomization.yaml", "requirements.txt", "Dockerfile")
-        },
+        "federation.yaml": "federation.yaml",
+        "kustomization.yaml": "kustomization.yaml",
+        "requirements.txt": "requirements.txt",
+        "Dockerfile": "Dockerfile",
         ".gitignore": "ignored",
         ".dockerignore": "ignored",
     }
-    return {
-        name: Template((files(__name__) / f"{source}.in").read_text("utf-8")).substitute(values)
-        for name, source in templates.items()
-    } | {FILE_NAME: schema_text()}
+    texts = {}
+    for file_name, source in templates.items():
+        template = Template((files(__name__) / f"{source}.in").read_text("utf-8"))
+        texts[file_name] = template.substitute(values)
+    texts[FILE_NAME] = schema_text()
+    return texts
