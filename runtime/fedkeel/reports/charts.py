@@ -14,11 +14,17 @@ from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, HistoryLine, Scored
 
 MAX_POINTS = 1000
 Value = Callable[[HistoryLine], float | None]
+"""Picks the number to plot from a line of the history, or None if the line has none."""
 
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _MARKED_POINTS = 30
 _ROW_PIXELS = 18
-_PARTS = {"trained": "#2b7bba", "scored only": "#a9cfe5", "late": "#f0b429", "failed": "#d64545"}
+_PARTICIPATION_COLORS = {
+    "trained": "#2b7bba",
+    "scored only": "#a9cfe5",
+    "late": "#f0b429",
+    "failed": "#d64545",
+}
 
 
 def run_style(number: int) -> dict[str, str]:
@@ -27,32 +33,43 @@ def run_style(number: int) -> dict[str, str]:
 
 
 def overlay(runs: Sequence[Run], labels: Sequence[str], value: Value, *, is_cost: bool = False) -> Any:
-    """A curve per run, in their order, or None if no run has the value."""
+    """Draw a curve for each run, in the runs' order. Return None if no run has the value."""
     curves = [_curve(run.history, value, labels[n], run_style(n)) for n, run in enumerate(runs)]
     if not any(curve.x for curve in curves):
         return None
-    return _figure(curves, yaxis={"rangemode": "tozero" if is_cost else "normal", "exponentformat": "SI"})
+    range_mode = "tozero" if is_cost else "normal"
+    return _figure(curves, yaxis={"rangemode": range_mode, "exponentformat": "SI"})
 
 
 def per_site(run: Run, sites: Sequence[str], task: ScoredTask, metric: str) -> Any:
-    def at(site: str) -> Value:
-        return lambda line: (
-            result.metrics.get(metric) if (result := line.sites.get(site, {}).get(task)) else None
-        )
+    """Draw a metric's curve at each site, and its mean over all sites. Return None if no site has it."""
+    curves = []
+    for number, site in enumerate(sites):
+        style = {**run_style(number), "width": 1}
+        curve = _curve(run.history, _metric_at(site, task, metric), site, style)
+        if curve.x:
+            curve.update(mode="lines" if len(curve.x) > 1 else "markers")
+            curves.append(curve)
+    if not curves:
+        return None
+    mean_style = {"color": "#111", "width": 3}
+    mean = _curve(run.history, lambda line: line.means(task).get(metric), "all sites", mean_style)
+    return _figure([mean, *curves], showlegend=True, legend={"font": {"size": 10}})
 
-    curves = [
-        _curve(run.history, at(site), site, {**run_style(n), "width": 1}) for n, site in enumerate(sites)
-    ]
-    curves = [curve.update(mode="lines" if len(curve.x) > 1 else "markers") for curve in curves if curve.x]
-    mean = _curve(
-        run.history, lambda line: line.means(task).get(metric), "all sites", {"color": "#111", "width": 3}
-    )
-    return _figure([mean, *curves], showlegend=True, legend={"font": {"size": 10}}) if curves else None
+
+def _metric_at(site: str, task: ScoredTask, metric: str) -> Value:
+    def value(line: HistoryLine) -> float | None:
+        result = line.sites.get(site, {}).get(task)
+        return result.metrics.get(metric) if result else None
+
+    return value
 
 
 def participation(run: Run, sites: Sequence[str]) -> Any:
-    lines, kinds = _thinned(run.history[1:]), list(_PARTS)
-    parts = [[_part(line, site) for line in lines] for site in sites]
+    """Draw a grid of sites and rounds, whose colours show how each site took part."""
+    lines = _thinned(run.history[1:])
+    kinds = list(_PARTICIPATION_COLORS)
+    parts = [[_participation_in(line, site) for line in lines] for site in sites]
     cells = go.Heatmap(
         x=[line.round for line in lines],
         y=list(map(_escaped, sites)),
@@ -60,20 +77,29 @@ def participation(run: Run, sites: Sequence[str]) -> Any:
         text=parts,
         hovertemplate="%{y}, round %{x}: %{text}<extra></extra>",
         hoverongaps=False,
-        xgap=int(len(lines) <= 200),
+        xgap=1 if len(lines) <= 200 else 0,
         ygap=1,
         zmin=-0.5,
         zmax=len(kinds) - 0.5,
-        colorscale=[((n + end) / len(kinds), c) for n, c in enumerate(_PARTS.values()) for end in (0, 1)],
+        colorscale=_stepped_scale(list(_PARTICIPATION_COLORS.values())),
         colorbar={"tickvals": list(range(len(kinds))), "ticktext": kinds, "lenmode": "pixels", "len": 100},
     )
     axis = {"type": "category", "autorange": "reversed", "showgrid": False}
-    return _figure([cells], yaxis=axis, height=max(150, 60 + _ROW_PIXELS * len(sites))).update_xaxes(
-        showgrid=False
-    )
+    figure = _figure([cells], yaxis=axis, height=max(150, 60 + _ROW_PIXELS * len(sites)))
+    return figure.update_xaxes(showgrid=False)
+
+
+def _stepped_scale(palette: Sequence[str]) -> list[tuple[float, str]]:
+    """Return a colour scale in which each colour fills an equal band, with no blending."""
+    scale = []
+    for number, color in enumerate(palette):
+        scale.append((number / len(palette), color))
+        scale.append(((number + 1) / len(palette), color))
+    return scale
 
 
 def cross_site(run: Run, sites: Sequence[str], metric: str) -> Any:
+    """Draw a grid of how each site scores each site's model, and the best and last global models."""
     scorers = [site for site in sites if site in run.cross_site]
     known = {owner for scores in run.cross_site.values() for owner in scores}
     owners = [owner for owner in (*sites, GLOBAL_BEST, GLOBAL_LAST) if owner in known]
@@ -81,7 +107,7 @@ def cross_site(run: Run, sites: Sequence[str], metric: str) -> Any:
     cells = go.Heatmap(
         x=list(map(_escaped, owners)),
         y=list(map(_escaped, scorers)),
-        z=[[result and result.metrics.get(metric) for result in row] for row in rows],
+        z=[[result.metrics.get(metric) if result else None for result in row] for row in rows],
         texttemplate="%{z:.3g}" if len(owners) <= 16 else None,
         hovertemplate="%{y} scores the model of %{x}: %{z:.4g}<extra></extra>",
         hoverongaps=False,
@@ -95,12 +121,11 @@ def cross_site(run: Run, sites: Sequence[str], metric: str) -> Any:
     )
 
 
-def _part(line: HistoryLine, site: str) -> str | None:
+def _participation_in(line: HistoryLine, site: str) -> str | None:
+    """Say how a site took part in a round, as a key of _PARTICIPATION_COLORS, or None if it did not."""
     results = line.sites.get(site, {})
-    if (
-        not (result := results.get("train") or results.get("evaluate"))
-        or result.outcome == Outcome.UNSUPPORTED
-    ):
+    result = results.get("train") or results.get("evaluate")
+    if not result or result.outcome == Outcome.UNSUPPORTED:
         return None
     if result.outcome == Outcome.OK:
         return "trained" if "train" in results else "scored only"
@@ -108,7 +133,8 @@ def _part(line: HistoryLine, site: str) -> str | None:
 
 
 def _curve(history: Sequence[HistoryLine], value: Value, name: str, style: Mapping[str, Any]) -> Any:
-    points = _thinned([(line.round, found) for line in history if (found := value(line)) is not None])
+    values = [(line.round, value(line)) for line in history]
+    points = _thinned([(round, found) for round, found in values if found is not None])
     return go.Scatter(
         x=[round for round, _ in points],
         y=[found for _, found in points],
@@ -121,13 +147,17 @@ def _curve(history: Sequence[HistoryLine], value: Value, name: str, style: Mappi
 
 
 def _thinned(items: Sequence[Any]) -> list[Any]:
-    """Evenly, and with the last."""
-    return list(items[:: -math.ceil(len(items) / MAX_POINTS) or -1][::-1])
+    """Pick at most MAX_POINTS evenly spaced items. They are counted from the end, to include the last."""
+    step = max(1, math.ceil(len(items) / MAX_POINTS))
+    return list(reversed(items[::-step]))
 
 
 def _figure(traces: Sequence[Any], **layout: Any) -> Any:
+    """Make a figure in the page's style. Its x axis counts rounds, unless `layout` gives another."""
     axis = {"gridcolor": "#e8ebef", "zeroline": False, "automargin": True}
-    rounds = max((len(trace.x) and trace.x[-1] for trace in traces if "xaxis" not in layout), default=0)
+    rounds = 0
+    if "xaxis" not in layout:
+        rounds = max((trace.x[-1] for trace in traces if len(trace.x)), default=0)
     usual = {
         "template": "none",
         "height": 260,

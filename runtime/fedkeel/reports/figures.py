@@ -1,4 +1,4 @@
-"""Every number of a run, one to a row, and their CSV."""
+"""Lists every number of a run as one row, and writes the rows as CSV."""
 
 import csv
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,16 @@ from fedkeel.status.history import HistoryLine, ScoredTask, SiteResult
 
 SCORED_TASKS: tuple[ScoredTask, ...] = get_args(ScoredTask)
 ROUND = "round"
-"""In place of a task, for what the round itself cost."""
+"""This is the `task` of the figures that belong to a whole round, such as its seconds and bytes."""
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
 class Figure(NamedTuple):
+    """One number of a run.
+
+    The fields are the CSV's columns, and `site` is empty for a figure of all sites.
+    """
+
     round: int
     task: str
     site: str = ""
@@ -30,20 +35,24 @@ def figures_of(line: HistoryLine) -> Iterator[Figure]:
         for metric, mean in line.means(task).items():
             yield Figure(line.round, task, metric=metric, value=mean)
     costs = {"seconds": line.seconds, "bytesUp": line.bytes_up, "bytesDown": line.bytes_down}
-    for metric, value in (costs | ({} if line.epsilon is None else {"epsilon": line.epsilon})).items():
+    if line.epsilon is not None:
+        costs["epsilon"] = line.epsilon
+    for metric, value in costs.items():
         yield Figure(line.round, ROUND, metric=metric, value=value)
     for site, results in line.sites.items():
         for name, result in results.items():
-            yield from _of_result(Figure(line.round, name, site), result)
+            yield from _figures_of_result(Figure(line.round, name, site), result)
 
 
 def write_csv(runs: Sequence[Run], file: TextIO) -> None:
-    paths, writer = differing_settings(runs), csv.writer(file)
-    writer.writerow(map(_as_text, ["run", *Figure._fields, *paths]))
+    """Write a row for each figure, with a further column for each setting in which the runs differ."""
+    paths = differing_settings(runs)
+    writer = csv.writer(file)
+    writer.writerow(map(_escape_formula, ["run", *Figure._fields, *paths]))
     for run in runs:
         settings = [_setting((run.settings or {}).get(path)) for path in paths]
         for figure in _all_figures(run):
-            writer.writerow(map(_as_text, [run.name, *figure, *settings]))
+            writer.writerow(map(_escape_formula, [run.name, *figure, *settings]))
 
 
 def _all_figures(run: Run) -> Iterator[Figure]:
@@ -52,21 +61,24 @@ def _all_figures(run: Run) -> Iterator[Figure]:
     last = run.history[-1].round if run.history else 0
     for site, scores in run.cross_site.items():
         for owner, result in scores.items():
-            yield from _of_result(Figure(last, "crossSite", site, owner), result)
+            yield from _figures_of_result(Figure(last, "crossSite", site, owner), result)
 
 
-def _of_result(place: Figure, result: SiteResult) -> Iterator[Figure]:
-    """A result without metrics still has a row, which shows who took part."""
+def _figures_of_result(place: Figure, result: SiteResult) -> Iterator[Figure]:
+    """Yield a row for each metric. A result without metrics still gets one, to show who took part."""
     place = place._replace(outcome=result.outcome, weight=result.weight)
-    yield from [place._replace(metric=name, value=value) for name, value in result.metrics.items()] or [place]
+    if not result.metrics:
+        yield place
+    for name, value in result.metrics.items():
+        yield place._replace(metric=name, value=value)
 
 
 def _setting(value: object) -> object:
     return shown(value) if isinstance(value, bool | list) else value
 
 
-def _as_text(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(cell: object) -> object:
+    """Put a quote before text that starts like a formula, which a spreadsheet would otherwise run."""
     if isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_SIGNS) or cell.startswith(("\t", "\r"))):
         return f"'{cell}"
     return cell

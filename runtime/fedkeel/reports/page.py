@@ -1,4 +1,4 @@
-"""Lays runs out on one page, which holds its script and data and may fetch nothing."""
+"""Lays runs out on one HTML page. The page holds its own script and data, and may fetch nothing."""
 
 import re
 from collections import Counter
@@ -28,103 +28,127 @@ _COSTS: dict[str, charts.Value] = {
     "Seconds a round": lambda line: line.seconds if line.round else None,
     "Bytes up a round": lambda line: line.bytes_up if line.round else None,
     "Bytes down a round": lambda line: line.bytes_down if line.round else None,
-    "Sites that trained": lambda line: _trained(line) if line.round else None,
+    "Sites that trained": lambda line: _sites_trained(line) if line.round else None,
     "Epsilon": lambda line: line.epsilon,
 }
 
 
 def render(runs: Sequence[Run]) -> str:
+    """Return the page: charts that compare the runs, and then a section for each run."""
     paths = differing_settings(runs)
-    labels, metrics = _labels(runs, paths), _metrics(runs)
+    labels = _labels(runs, paths)
+    metrics = _metrics(runs)
     overlay = partial(charts.overlay, runs, labels)
     curves = {f"{task}: {name}": overlay(_mean(task, name)) for task, name in metrics[:_MAX_METRICS]}
+    costs = {title: overlay(value, is_cost=True) for title, value in _COSTS.items()}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return environment.from_string((files(__package__) / "page.html").read_text("utf-8")).render(
-        runs=[
-            _section(run, label, number) for number, (run, label) in enumerate(zip(runs, labels, strict=True))
-        ],
+    template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
+    return template.render(
+        runs=[_section(run, labels[number], number) for number, run in enumerate(runs)],
         paths=paths,
         shown=shown,
         shared=shared_settings(runs),
-        curves=_drawn(curves),
+        curves=_as_json(curves),
         more_metrics=len(metrics) - len(curves),
-        costs=_drawn({title: overlay(value, is_cost=True) for title, value in _COSTS.items()}),
+        costs=_as_json(costs),
         max_points=charts.MAX_POINTS,
         plotly=get_plotlyjs(),
     )
 
 
 def _section(run: Run, label: str, number: int) -> dict[str, Any]:
-    sites = sorted(
-        {site for line in run.history for site in line.sites} | set(run.cross_site), key=_by_number
-    )
-    drawn, last = sites[:_MAX_SITES], run.history[-1] if run.history else None
+    """Return what the template shows of one run."""
+    in_history = {site for line in run.history for site in line.sites}
+    sites = sorted(in_history | set(run.cross_site), key=_natural_key)
+    drawn = sites[:_MAX_SITES]
     figures = {
         f"{task}: {name}, by site": charts.per_site(run, drawn, task, name)
         for task, name in _metrics([run])[:_MAX_SITE_METRICS]
     }
-    wide = {"Who took part": charts.participation(run, drawn) if last and last.round else None}
-    crossed = _in_order(
-        name for row in run.cross_site.values() for cell in row.values() for name in cell.metrics
-    )
-    wide |= {
-        f"Cross-site {name}": charts.cross_site(run, drawn, name) for name in crossed[:_MAX_SITE_METRICS]
-    }
-    scores = (line.evaluate.get(run.best.metric) for line in reversed(run.history) if run.best)
+    planned = (run.settings or {}).get("rounds")
     return {
         "run": run,
         "label": label,
         "style": charts.run_style(number),
-        "last": last,
-        "planned": planned if isinstance(planned := (run.settings or {}).get("rounds"), int) else 0,
-        "last_score": next((score for score in scores if score is not None), None),
+        "last": run.history[-1] if run.history else None,
+        "planned": planned if isinstance(planned, int) else 0,
+        "last_score": _last_score(run),
         "seconds": sum(line.seconds for line in run.history[1:]),
         "up": decimal(sum(line.bytes_up for line in run.history)),
         "down": decimal(sum(line.bytes_down for line in run.history)),
         "sites": len(sites),
         "more_sites": len(sites) - len(drawn),
-        "charts": _drawn(figures),
-        "wide_charts": _drawn(wide),
+        "charts": _as_json(figures),
+        "wide_charts": _as_json(_wide_charts(run, drawn)),
         "absences": Absences(run.history).worst(),
         "problems": Counter(_problems(run)).most_common(_MAX_PROBLEMS),
     }
 
 
+def _wide_charts(run: Run, sites: Sequence[str]) -> dict[str, Any]:
+    """Return the grids of participation and of cross-site scores, by title."""
+    figures = {}
+    if run.history and run.history[-1].round:
+        figures["Who took part"] = charts.participation(run, sites)
+    results = [result for row in run.cross_site.values() for result in row.values()]
+    metrics = _sorted_metrics(name for result in results for name in result.metrics)
+    for name in metrics[:_MAX_SITE_METRICS]:
+        figures[f"Cross-site {name}"] = charts.cross_site(run, sites, name)
+    return figures
+
+
+def _last_score(run: Run) -> float | None:
+    """Return the latest value of the metric by which the best model was chosen."""
+    if not run.best:
+        return None
+    scores = (line.evaluate.get(run.best.metric) for line in reversed(run.history))
+    return next((score for score in scores if score is not None), None)
+
+
 def _labels(runs: Sequence[Run], paths: Sequence[str]) -> list[str]:
-    """The settings that differ, if those are short and tell the runs apart; else the folders' names."""
+    """Label each run with its values of the settings at `paths`.
+
+    If those labels are long, or do not tell the runs apart, the folders' names are used instead.
+    """
     ends = {path: path.rpartition(".")[2] for path in paths}
-    short = {path: end if list(ends.values()).count(end) == 1 else path for path, end in ends.items()}
-    labels = [
-        ", ".join(
-            f"{short[path]}={shown(value)}" for path, value in (run.settings or {}).items() if path in short
-        )
-        for run in runs
-    ]
-    is_clear = len(set(labels)) == len(runs) and all(0 < len(label) <= _MAX_LABEL_CHARS for label in labels)
-    return labels if is_clear else [run.name for run in runs]
+    counts = Counter(ends.values())
+    names = {path: end if counts[end] == 1 else path for path, end in ends.items()}
+    labels = []
+    for run in runs:
+        settings = run.settings or {}
+        parts = [f"{names[path]}={shown(value)}" for path, value in settings.items() if path in names]
+        labels.append(", ".join(parts))
+    are_distinct = len(set(labels)) == len(runs)
+    if are_distinct and all(0 < len(label) <= _MAX_LABEL_CHARS for label in labels):
+        return labels
+    return [run.name for run in runs]
 
 
 def _metrics(runs: Sequence[Run]) -> list[tuple[ScoredTask, str]]:
-    """Those by which a best model was chosen come first, and every task gets its turn."""
+    """List the runs' metrics with their tasks, most important first, because the page draws only some.
+
+    Within a task, the metrics that chose a best model come first. The tasks take turns, two metrics at a
+    time, so that one task with many metrics does not crowd out the others.
+    """
     chosen = {run.best.metric for run in runs if run.best}
-    ranked = [
-        (rank // 2, order, task, name)
-        for order, task in enumerate(_TASKS)
-        for rank, name in enumerate(
-            sorted(
-                _in_order(n for run in runs for line in run.history for n in line.means(task)),
-                key=lambda n: n not in chosen,
-            )
-        )
-    ]
-    return [(task, name) for _, _, task, name in sorted(ranked, key=lambda entry: entry[:2])]
+    lines = [line for run in runs for line in run.history]
+    turns: list[tuple[int, ScoredTask, str]] = []
+    for task in _TASKS:
+        names = _sorted_metrics(name for line in lines for name in line.means(task))
+        names.sort(key=lambda name: name not in chosen)
+        turns += [(rank // 2, task, name) for rank, name in enumerate(names)]
+    # The sort is stable, so within a turn the order of _TASKS holds.
+    turns.sort(key=lambda entry: entry[0])
+    return [(task, name) for _, task, name in turns]
 
 
-def _in_order(names: Iterable[str]) -> list[str]:
+def _sorted_metrics(names: Iterable[str]) -> list[str]:
+    """Sort the distinct names, with accuracy and loss first."""
     return sorted(set(names), key=lambda name: (name not in ("accuracy", "loss"), name))
 
 
-def _by_number(site: str) -> list[object]:
+def _natural_key(site: str) -> list[object]:
+    """Return a sort key that compares digits as numbers, so that site-2 comes before site-10."""
     return [(len(part), part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", site))]
 
 
@@ -132,17 +156,21 @@ def _mean(task: ScoredTask, name: str) -> Callable[[HistoryLine], float | None]:
     return lambda line: line.means(task).get(name)
 
 
-def _trained(line: HistoryLine) -> int:
+def _sites_trained(line: HistoryLine) -> int:
     return sum("train" in tasks and tasks["train"].outcome == Outcome.OK for tasks in line.sites.values())
 
 
 def _problems(run: Run) -> Iterable[str]:
     for line in run.history:
-        yield from filter(None, [line.note])
-        yield from (f"The state of {site} was reset: {why}" for site, why in (line.state_reset or {}).items())
+        if line.note:
+            yield line.note
+        for site, reason in (line.state_reset or {}).items():
+            yield f"The state of {site} was reset: {reason}"
         for site, results in line.sites.items():
-            yield from (f"{site}, {task}: {r.message}" for task, r in results.items() if r.message)
+            for task, result in results.items():
+                if result.message:
+                    yield f"{site}, {task}: {result.message}"
 
 
-def _drawn(figures: dict[str, Any]) -> dict[str, Any]:
+def _as_json(figures: dict[str, Any]) -> dict[str, Any]:
     return {title: figure.to_plotly_json() for title, figure in figures.items() if figure is not None}

@@ -19,69 +19,89 @@ from fedkeel.text import decoded, printable
 
 Matrix = dict[str, dict[str, SiteResult]]
 
-_OPERATORS_OWN = {"storage", "suspend", "ttl_seconds_after_finished"}
-_OF_PODS = (
+_OPERATOR_ONLY_FIELDS = {"storage", "suspend", "ttl_seconds_after_finished"}
+_CLUSTER_ONLY_PATHS = (
     "learner.image",
     "learner.code.",
     "learner.stateStorage.",
     "aggregator.image",
     "aggregator.service.",
 )
-"""Having or lacking one of these says only where a run ran, but two images may hold different code."""
+"""These settings are compared only among the runs that have them.
+
+A run that lacks one merely ran somewhere else, but two different images may hold different code.
+"""
 
 
 class BadRun(Exception):
-    """The message names the file."""
+    """A folder cannot be read as a run. The message names the file."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """What the result files in one folder say of their run."""
+
     name: str
     folder: Path
     history: list[HistoryLine]
     settings: dict[str, Any] | None
-    """By path, with defaults filled in. None if they were not recorded."""
+    """The spec's values by path, with defaults filled in, or None if the spec was not recorded."""
     best: Best | None
     cross_site: Matrix
-    """By the site that scored, then by the model's owner."""
+    """The cross-site scores, by the site that scored and then by the model's owner."""
     failure: str | None
 
 
 def load_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Run]:
-    found = list({run.resolve(): run for folder in folders for run in _runs_in(folder, warn)}.values())
+    """Load each run that is in one of the folders or one level below, once however often it is named."""
+    by_real_path = {run.resolve(): run for folder in folders for run in _runs_in(folder, warn)}
+    found = list(by_real_path.values())
     if not found:
         raise BadRun(
             f"no {HISTORY} is in {folders[0]}, or one folder below; "
             "name the output of fedkeel run or of kubectl fedkeel fetch"
         )
     parent = os.path.commonpath([folder.resolve().parent for folder in found])
-    names = [
-        os.fsencode(os.path.relpath(folder.resolve(), parent)).decode(errors="replace") for folder in found
-    ]
-    return [_load(name, folder, warn) for name, folder in zip(names, found, strict=True)]
+    return [_load(_run_name(folder, parent), folder, warn) for folder in found]
+
+
+def _run_name(folder: Path, parent: str) -> str:
+    """Name a run by its path from `parent`, and replace any bytes of it that are not UTF-8."""
+    return os.fsencode(os.path.relpath(folder.resolve(), parent)).decode(errors="replace")
 
 
 def differing_settings(runs: Sequence[Run]) -> list[str]:
+    """Return the paths of the settings in which the runs differ."""
     known = [run.settings for run in runs if run.settings is not None]
     paths = dict.fromkeys(path for settings in known for path in settings)
-    return [
-        path
-        for path in paths
-        if len({shown(s.get(path)) for s in known if path in s or not path.startswith(_OF_PODS)}) > 1
-    ]
+    return [path for path in paths if _differs(path, known)]
+
+
+def _differs(path: str, compared: Sequence[dict[str, Any]]) -> bool:
+    if path.startswith(_CLUSTER_ONLY_PATHS):
+        compared = [settings for settings in compared if path in settings]
+    return len({shown(settings.get(path)) for settings in compared}) > 1
 
 
 def shared_settings(runs: Sequence[Run]) -> dict[str, Any]:
-    first, *rest = [run.settings for run in runs if run.settings is not None] or [{}]
+    """Return the settings that have the same value in every run whose spec was recorded."""
+    known = [run.settings for run in runs if run.settings is not None]
+    if not known:
+        return {}
+    first, *rest = known
     return {
-        path: value for path, value in first.items() if all(shown(s.get(path)) == shown(value) for s in rest)
+        path: value
+        for path, value in first.items()
+        if all(shown(settings.get(path)) == shown(value) for settings in rest)
     }
 
 
 def _runs_in(folder: Path, warn: Callable[[str], None]) -> list[Path]:
     try:
-        if folder.name == HISTORY or (folder / HISTORY).exists():
-            return [folder.parent if folder.name == HISTORY else folder]
+        if folder.name == HISTORY:
+            return [folder.parent]
+        if (folder / HISTORY).exists():
+            return [folder]
         if not folder.exists():
             hint = "--csv takes no name, so use --output" if folder.suffix == ".csv" else "check the name"
             raise BadRun(f"{folder} does not exist; {hint}")
@@ -94,21 +114,21 @@ def _runs_in(folder: Path, warn: Callable[[str], None]) -> list[Path]:
 
 
 def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
-    history, rule = list(read_history(folder / HISTORY)), None
-    stored = _parsed(folder / SPEC, TypeAdapter(dict[str, Any]))
+    history = list(read_history(folder / HISTORY))
+    stored = _read_json(folder / SPEC, TypeAdapter(dict[str, Any]))
     if stored is None and history:
         warn(f"{folder} has no {SPEC}, so its settings are not compared")
-    # A newer release's spec is compared as it is.
+    rule = None
+    # A spec that this release cannot parse, such as a newer release's, is compared as it was stored.
     with contextlib.suppress(ValidationError):
         spec = FederationSpec.model_validate(stored)
-        stored, rule = (
-            spec.model_dump(mode="json", by_alias=True, exclude=_OPERATORS_OWN),
-            spec.evaluation.best,
-        )
+        stored = spec.model_dump(mode="json", by_alias=True, exclude=_OPERATOR_ONLY_FIELDS)
+        rule = spec.evaluation.best
     settings = None if stored is None else dict(_flattened(stored, ""))
-    matrix = _parsed(folder / CROSS_SITE, TypeAdapter(Matrix)) or {}
-    failure = _text(folder / FAILURE).strip() if (folder / FAILURE).exists() else None
-    if failure is not None:
+    matrix = _read_json(folder / CROSS_SITE, TypeAdapter(Matrix)) or {}
+    failure = None
+    if (folder / FAILURE).exists():
+        failure = _read_text(folder / FAILURE).strip()
         warn(f"{folder} failed: {printable(failure)}")
     for absence in Absences(history).worst():
         warn(printable(f"in {folder}, {absence}"))
@@ -116,7 +136,7 @@ def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
 
 
 def read_history(path: Path) -> Iterator[HistoryLine]:
-    *whole, last = _text(path).split("\n")
+    *whole, last = _read_text(path).split("\n")
     for number, line in enumerate(whole, 1):
         try:
             if line.strip():
@@ -128,14 +148,14 @@ def read_history(path: Path) -> Iterator[HistoryLine]:
         yield HistoryLine.model_validate_json(last)
 
 
-def _parsed(path: Path, kind: TypeAdapter[Any]) -> Any:
+def _read_json(path: Path, kind: TypeAdapter[Any]) -> Any:
     try:
-        return kind.validate_json(_text(path)) if path.exists() else None
+        return kind.validate_json(_read_text(path)) if path.exists() else None
     except ValidationError as error:
         raise BadRun(f"{path}: {_problem(error)}") from None
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return decoded(path.read_bytes(), errors="replace")
     except OSError as error:
@@ -144,19 +164,22 @@ def _text(path: Path) -> str:
 
 def _problem(error: ValidationError) -> str:
     first = error.errors()[0]
-    what = ": ".join(filter(None, (".".join(map(str, first["loc"]))[:100], first["msg"])))
+    place = ".".join(map(str, first["loc"]))[:100]
+    what = f"{place}: {first['msg']}" if place else first["msg"]
     return f"not as fedkeel writes it ({what}); run or fetch again, which writes it anew"
 
 
 def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """In the notation of --set."""
+    """Yield each setting with its path, in the notation of --set. An empty value counts only in a config."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from _flattened(inner, f"{path}{'.' * bool(path)}" + key.replace(".", "\\."))
+            escaped = key.replace(".", "\\.")
+            yield from _flattened(inner, f"{path}.{escaped}" if path else escaped)
     elif path in ("collaborators", "participation.groups") and isinstance(value, list):
-        for entry in filter(lambda entry: isinstance(entry, dict), value):
-            rest = {key: inner for key, inner in entry.items() if key != "name"}
-            yield from _flattened(rest, f"{path}[{entry.get('name')}]")
+        for entry in value:
+            if isinstance(entry, dict):
+                rest = {key: inner for key, inner in entry.items() if key != "name"}
+                yield from _flattened(rest, f"{path}[{entry.get('name')}]")
     elif value not in (None, "", []) or ".config." in path:
         is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
         yield path, int(value) if is_whole else value

@@ -1,11 +1,14 @@
-"""Writes a history as TensorBoard's scalars. Only using it needs the tensorboard package."""
+"""Writes a history as TensorBoard's scalars.
+
+This module can be imported without the tensorboard package, which only `Events` needs.
+"""
 
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
 
-from fedkeel.reports.figures import figures_of
+from fedkeel.reports.figures import Figure, figures_of
 from fedkeel.status.history import HistoryLine
 
 FOLDER = "tensorboard"
@@ -13,7 +16,7 @@ EVENT_FILES = "events.out.tfevents.*.fedkeel"
 
 
 class NoPlace(Exception):
-    """The message names the folder."""
+    """The event file cannot be created. The message names the folder."""
 
 
 def has_events(run_folder: Path) -> bool:
@@ -21,7 +24,7 @@ def has_events(run_folder: Path) -> bool:
 
 
 class Events:
-    """It starts the run's events anew, so that a resumed run has each round once."""
+    """A run's event file. It replaces the earlier ones, so that a resumed run shows each round once."""
 
     def __init__(self, run_folder: Path) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
@@ -48,17 +51,21 @@ class Events:
         self._writer.close()
 
     def add(self, lines: Iterable[HistoryLine]) -> None:
+        """Write an event for each line whose round has not been written yet."""
         from tensorboard.compat.proto.event_pb2 import Event
 
         for line in lines:
-            if line.round >= self._next_round:
-                event, self._next_round = Event(wall_time=time.time(), step=line.round), line.round + 1
-                for figure in figures_of(line):
-                    if figure.value is not None:
-                        tag = f"{figure.task}/{figure.metric}"
-                        event.summary.value.add(
-                            tag=f"sites/{figure.site}/{tag}" if figure.site else tag,
-                            simple_value=figure.value,
-                        )
-                self._writer.write(event.SerializeToString())
+            if line.round < self._next_round:
+                continue
+            self._next_round = line.round + 1
+            event = Event(wall_time=time.time(), step=line.round)
+            for figure in figures_of(line):
+                if figure.value is not None:
+                    event.summary.value.add(tag=_tag(figure), simple_value=figure.value)
+            self._writer.write(event.SerializeToString())
         self._writer.flush()
+
+
+def _tag(figure: Figure) -> str:
+    tag = f"{figure.task}/{figure.metric}"
+    return f"sites/{figure.site}/{tag}" if figure.site else tag
