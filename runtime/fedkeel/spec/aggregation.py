@@ -1,7 +1,7 @@
 """The parts of the schema that say how updates become the next model.
 
-A method's parameters have no defaults in the API server, or its rules could not refuse them for
-another method.
+The API server fills in no defaults for a method's parameters. If it did, its rules could not tell that the
+user had given a parameter to the wrong method.
 """
 
 from typing import Literal, Self
@@ -34,15 +34,16 @@ _METHOD = Parameters(
     },
     required=("trimFraction", "byzantine", "entrypoint"),
 )
-_GROWING = "an Exponential rate above 1 would grow without bound; use 1 or less"
-_TRIM = "a trimFraction of half or more would leave nothing; use less than 0.5"
+_RATE_TOO_HIGH = "an Exponential rate above 1 would grow without bound; use 1 or less"
+_TRIM_TOO_HIGH = "a trimFraction of half or more would leave nothing; use less than 0.5"
 
 
+# A schedule says how a learning rate changes from round to round.
 class Schedule(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
             *_SCHEDULE.rules(),
-            ("self.decay != 'Exponential' || !has(self.rate) || self.rate <= 1.0", _GROWING),
+            ("self.decay != 'Exponential' || !has(self.rate) || self.rate <= 1.0", _RATE_TOO_HIGH),
         )
     )
 
@@ -62,13 +63,14 @@ class Schedule(Section):
     )
 
     @model_validator(mode="after")
-    def _fit_the_decay(self) -> Self:
+    def _check_parameters(self) -> Self:
         _SCHEDULE.check(self)
         if self.decay == "Exponential" and (self.rate or 0) > 1:
-            raise ValueError(_GROWING)
+            raise ValueError(_RATE_TOO_HIGH)
         return self
 
 
+# `spec.aggregation.optimizer` says how the model moves towards the combined updates.
 class Optimizer(Section):
     model_config = ConfigDict(json_schema_extra=cel(*_OPTIMIZER.rules()))
 
@@ -93,14 +95,17 @@ class Optimizer(Section):
     bias_correction: bool | None = Field(None, description="For Adam and Yogi. Default: false.")
 
     @model_validator(mode="after")
-    def _fit_the_optimizer(self) -> Self:
+    def _check_parameters(self) -> Self:
         _OPTIMIZER.check(self)
         return self
 
 
+# `spec.aggregation` chooses the rule that combines the updates, and the optimizer that applies the result.
 class Aggregation(Section):
     model_config = ConfigDict(
-        json_schema_extra=cel(*_METHOD.rules(), ("!has(self.trimFraction) || self.trimFraction < 0.5", _TRIM))
+        json_schema_extra=cel(
+            *_METHOD.rules(), ("!has(self.trimFraction) || self.trimFraction < 0.5", _TRIM_TOO_HIGH)
+        )
     )
 
     method: Literal["WeightedMean", "Median", "TrimmedMean", "Krum", "GeometricMedian", "Custom"] = Field(
@@ -129,12 +134,12 @@ class Aggregation(Section):
 
     @property
     def updates_to_compare(self) -> int:
-        """With fewer in a round, Krum cannot choose."""
+        """The fewest updates among which Krum can choose, or 0 for any other method."""
         return 0 if self.byzantine is None else 2 * self.byzantine + 3
 
     @model_validator(mode="after")
-    def _fit_the_method(self) -> Self:
+    def _check_parameters(self) -> Self:
         _METHOD.check(self)
         if (self.trim_fraction or 0) >= 0.5:
-            raise ValueError(_TRIM)
+            raise ValueError(_TRIM_TOO_HIGH)
         return self

@@ -12,10 +12,13 @@ from fedkeel.spec.fields import Frozen, Section
 def frozen_changes(before: Section, after: Section, path: str = "spec") -> Iterator[str]:
     """Describe each frozen field that differs. Entries of a list are matched by name."""
     for name, field in type(after).model_fields.items():
-        old, new, where = getattr(before, name), getattr(after, name), f"{path}.{field.alias}"
-        if mark := next((m for m in field.metadata if isinstance(m, Frozen)), None):
+        old = getattr(before, name)
+        new = getattr(after, name)
+        where = f"{path}.{field.alias}"
+        mark = next((item for item in field.metadata if isinstance(item, Frozen)), None)
+        if mark:
             if mark.shapes_result:
-                yield from _differences(_plain(old), _plain(new), where)
+                yield from _differences(_as_json(old), _as_json(new), where)
         elif isinstance(new, Section):
             yield from frozen_changes(old, new, where)
         elif isinstance(new, list) and all(isinstance(entry, Section) for entry in new):
@@ -25,21 +28,21 @@ def frozen_changes(before: Section, after: Section, path: str = "spec") -> Itera
                     yield from frozen_changes(earlier[entry.name], entry, f"{where}[{entry.name}]")
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     return to_jsonable_python(value, by_alias=True)
 
 
 def _differences(old: Any, new: Any, path: str) -> Iterator[str]:
     if old == new:
         return
-    if isinstance(old, dict) and isinstance(new, dict) and _present(old) != _present(new):
+    if isinstance(old, dict) and isinstance(new, dict) and _without_nulls(old) != _without_nulls(new):
         for key in sorted(old.keys() | new.keys()):
             yield from _differences(old.get(key), new.get(key), f"{path}.{key}")
     else:
         yield f"{path} was {_show(old)} and is now {_show(new)}"
 
 
-def _present(mapping: dict[str, Any]) -> dict[str, Any]:
+def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None}
 
 

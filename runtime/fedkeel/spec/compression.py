@@ -1,4 +1,4 @@
-"""The part of the schema that says how tensors travel."""
+"""The part of the schema that says how tensors are compressed when they are sent."""
 
 from typing import Literal, Self
 
@@ -11,6 +11,7 @@ _CODEC = Parameters(
 )
 
 
+# A codec and its parameters compress what is sent in one direction.
 class Codec(Section):
     model_config = ConfigDict(json_schema_extra=cel(*_CODEC.rules()))
 
@@ -36,11 +37,12 @@ class Codec(Section):
         return self.codec != "Lossless"
 
     @model_validator(mode="after")
-    def _fit_the_codec(self) -> Self:
+    def _check_parameters(self) -> Self:
         _CODEC.check(self)
         return self
 
 
+# `spec.compression` chooses a codec for uploads and one for downloads.
 class Compression(Section):
     upload: Codec = Field(Codec(), description="From the sites to the aggregator.")
     download: Codec = Field(Codec(), description="From the aggregator to the sites.")
@@ -50,10 +52,13 @@ class Compression(Section):
     )
 
     def feeds_back(self, codec: Codec) -> bool:
+        """Return whether what this codec leaves out is added to the next change."""
+        if not codec.is_lossy:
+            return False
+        if self.error_feedback is not None:
+            return self.error_feedback
         # EDEN's errors average out by themselves, and feeding them back can only add to them.
-        return codec.is_lossy and (
-            codec.codec != "EDEN" if self.error_feedback is None else self.error_feedback
-        )
+        return codec.codec != "EDEN"
 
     @property
     def is_lossy(self) -> bool:

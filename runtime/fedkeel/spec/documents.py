@@ -35,12 +35,14 @@ _SCALARS = {
 }
 _TAG = "tag:yaml.org,2002:"
 _MAX_INTEGER_BITS = 14_000
-"""Python refuses to print a longer one."""
+"""Python refuses to turn a longer integer into text."""
 _SURPRISES_SHOWN = 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that reads scalars as kubectl does, and refuses a key that is given twice."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(_TAG + tag, re.compile(f"({pattern})$")) for tag, pattern in _SCALARS.items()]
     }
@@ -49,19 +51,16 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
+            line = key.start_mark.line + 1
             if not isinstance(key, yaml.ScalarNode):
-                raise DocumentError(
-                    f"line {key.start_mark.line + 1}: a key must be text, not a list or mapping"
-                )
+                raise DocumentError(f"line {line}: a key must be text, not a list or mapping")
             if key.value in seen and key.tag != _TAG + "merge":
-                raise DocumentError(
-                    f"line {key.start_mark.line + 1}: {key.value!r} is given twice; remove one"
-                )
+                raise DocumentError(f"line {line}: {key.value!r} is given twice; remove one")
             seen.add(key.value)
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """Keys become text at once, because Python takes the keys 1 and true for the same."""
+        """Build a mapping with text for keys, because a dict would take 1 and true for the same key."""
         if not isinstance(node, yaml.MappingNode):
             return super().construct_mapping(node, deep)
         self.flatten_mapping(node)
@@ -75,7 +74,10 @@ def _integer(_: yaml.SafeLoader, node: yaml.ScalarNode) -> int:
     text = node.value.replace("_", "")
     if re.fullmatch(r"[-+]?0[0-7]+", text):
         return int(text, 8)
-    return int(text, 10 if text.lstrip("+-").isdigit() else 0)
+    if text.lstrip("+-").isdigit():
+        return int(text, 10)
+    # Base 0 takes the base from a prefix such as 0x.
+    return int(text, 0)
 
 
 _Loader.add_constructor(_TAG + "int", _integer)
@@ -85,8 +87,9 @@ _Loader.add_constructor(_TAG + "bool", lambda _, node: node.value in _TRUE.split
 def read_documents(data: bytes, warn: Callable[[int, str], None] | None = None, root: str = "") -> list[Any]:
     """Return the file's documents as JSON values, leaving out empty ones.
 
-    `warn` is told, with the line, where YAML has changed what was typed in a config. With `root`, the
-    document is a mapping of one value, which belongs at that path in a manifest.
+    `warn` is called with a line number and a message wherever YAML has changed what was typed in a config.
+    `root` is for `--set`: the document is then a mapping of one value, which belongs at that path in a
+    manifest.
     """
     if len(data) > limits.MAX_MANIFEST_BYTES:
         raise DocumentError(f"it is larger than the limit of {limits.MAX_MANIFEST_BYTES // 2**20} MiB")
@@ -113,8 +116,10 @@ def read_documents(data: bytes, warn: Callable[[int, str], None] | None = None, 
 def _hint(error: yaml.MarkedYAMLError, text: str) -> str:
     if "'\\t'" in str(error.problem):
         return "; indent with spaces, not tabs"
-    if (place := text.find("\N{NO-BREAK SPACE}")) >= 0:
-        return f"; line {len(text[: place + 1].splitlines())} has a no-break space, so retype its spaces"
+    place = text.find("\N{NO-BREAK SPACE}")
+    if place >= 0:
+        line = len(text[: place + 1].splitlines())
+        return f"; line {line} has a no-break space, so retype its spaces"
     return ""
 
 
@@ -127,7 +132,7 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str) -> tuple[list[Any], list[yaml.Node]]:
-    """The documents, and if they are YAML, their nodes."""
+    """Parse JSON or YAML. Return the documents, and their YAML nodes, of which JSON has none."""
     try:
         # YAML 1.1 refuses some JSON, such as JSON indented with tabs.
         return [json.loads(text)], []
@@ -148,11 +153,14 @@ def _warn_of_surprises(nodes: list[yaml.Node], root: str, warn: Callable[[int, s
     found = [surprise for node in nodes for surprise in surprises(node, root, read)]
     for line, text in found[:_SURPRISES_SHOWN]:
         warn(line, printable(text))
-    if rest := found[_SURPRISES_SHOWN:]:
-        warn(rest[0][0], f"YAML changes {len(rest)} more of the keys and values that were typed")
+    rest = found[_SURPRISES_SHOWN:]
+    if rest:
+        line, _ = rest[0]
+        warn(line, f"YAML changes {len(rest)} more of the keys and values that were typed")
 
 
 def _to_json(value: Any, path: str, depth: int) -> Any:
+    """Convert a parsed value to JSON as kubectl does. Raise DocumentError if JSON cannot hold it."""
     if depth > limits.MAX_MANIFEST_DEPTH:
         raise RecursionError
     if isinstance(value, dict):

@@ -1,4 +1,8 @@
-"""Building blocks of the schema, and the marks from which the CRD's rules are generated."""
+"""Building blocks of the schema, and the marks from which the CRD's rules are generated.
+
+The subclasses of Section are described in comments, because pydantic would copy a docstring into the JSON
+Schema.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,7 +24,9 @@ class Section(BaseModel):
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         # The API server treats a null as an absent field.
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,11 @@ class Frozen:
 
 @dataclass(frozen=True)
 class Parameters:
-    """Which values of the field `selector` each parameter belongs to, as CEL rules and as a check."""
+    """Says which parameters go with which choice, such as `trimFraction` with the method TrimmedMean.
+
+    `selector` names the field that holds the choice, and `owners` gives the choices that each parameter
+    belongs to. `rules` enforces this in the API server, and `check` enforces it in Python.
+    """
 
     selector: str
     owners: Mapping[str, tuple[str, ...]]
@@ -51,7 +61,8 @@ class Parameters:
     def check(self, section: Section) -> None:
         values = section.model_dump(by_alias=True)
         for name, owners in self.owners.items():
-            given, applies = values[name] is not None, values[self.selector] in owners
+            given = values[name] is not None
+            applies = values[self.selector] in owners
             if given and not applies:
                 raise ValueError(self._misplaced(name))
             if applies and not given and name in self.required:
@@ -65,17 +76,22 @@ class Parameters:
 
 
 def cel(*rules: tuple[str, str]) -> dict[str, Any]:
-    """Schema extras holding (rule, message) pairs. Each has a validator beside it that does the same."""
+    """Turn (rule, message) pairs into the schema's CEL rules.
+
+    Only the API server runs CEL, so a validator beside each rule makes the same check in Python.
+    """
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
 
 
 def unchanged(path: str) -> str:
-    new, old = f"self.{path}", f"oldSelf.{path}"
+    """Return a CEL expression that is true if an edit leaves the optional field at `path` as it was."""
+    new = f"self.{path}"
+    old = f"oldSelf.{path}"
     return f"has({new}) == has({old}) && (!has({new}) || {new} == {old})"
 
 
 IS_NEW_RUN = f"!({unchanged('runId')})"
-"""In CEL, on the spec."""
+"""This CEL expression, in a rule on the spec, is true if an edit changes `runId`."""
 
 MAX_NAME_CHARS = 63
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
@@ -108,4 +124,7 @@ Size = Annotated[str, Field(pattern=SIZE_PATTERN, max_length=32)]
 Image = Annotated[str, Field(pattern=IMAGE_PATTERN, max_length=512)]
 FreeForm = dict[str, Any]
 JobLabels = dict[str, str] | None
-"""The API server must fill in no default, which the first release's operator and plugin would refuse."""
+"""A Job's labels default to None, so that the API server fills nothing in.
+
+The first release's operator and plugin would refuse a Federation that has the field.
+"""

@@ -11,8 +11,8 @@ from itertools import pairwise
 from fedkeel.spec.schema import BestRule, Goal
 
 _WORD = re.compile(r"neg(?!at)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
-_SPLIT = re.compile("^(validation|valid|val|test|train|eval|mean|avg)")
-"""Starts a name that is written as one word, such as `valmae`."""
+_PREFIX = re.compile("^(validation|valid|val|test|train|eval|mean|avg)")
+"""These prefixes are removed from a name that is written as one word, such as `valmae`."""
 _LONGEST_PHRASE = 4
 
 
@@ -45,24 +45,35 @@ _HIGHER = _words(
     """
 )
 _DERIVED = frozenset({"minus", "inverse", "inv", "gap", "drop", "diff", "difference", "delta", "gain", "std"})
-"""With one of these the name is that of something made from a metric, which may run either way."""
+"""A name with one of these words is derived from a metric, so either direction may be the better one."""
 
 
 @dataclass(frozen=True)
 class _Reading:
+    """What a metric's name says about the better direction, and whether that can be relied on."""
+
     is_lower_better: bool
     is_sure: bool
 
 
+@dataclass(frozen=True)
+class _Term:
+    """A known metric within a name. `start` is the index of its first word."""
+
+    start: int
+    is_lower_better: bool
+
+
 def goal_of(metric: str, rule: BestRule | None) -> Goal:
+    """Return the goal that the manifest gives, or else the one that the metric's name implies."""
     if rule and rule.goal:
         return rule.goal
-    return "Minimize" if _read(metric).is_lower_better else "Maximize"
+    return "Minimize" if _read_name(metric).is_lower_better else "Maximize"
 
 
 def assumed_goal(rule: BestRule | None) -> str | None:
-    """A warning for the user, if the manifest gives no goal and the metric's name does not settle it."""
-    if rule is None or rule.goal or _read(rule.metric).is_sure:
+    """Return a warning if the manifest gives no goal and the metric's name does not settle it."""
+    if rule is None or rule.goal or _read_name(rule.metric).is_sure:
         return None
     goal = goal_of(rule.metric, rule)
     direction = "higher" if goal == "Maximize" else "lower"
@@ -72,48 +83,54 @@ def assumed_goal(rule: BestRule | None) -> str | None:
     )
 
 
-def _read(metric: str) -> _Reading:
+def _read_name(metric: str) -> _Reading:
     words = [word.lower() for word in _WORD.findall(metric)]
     # scikit-learn's D2 scores are named after the loss that they explain.
     if "d2" in map("".join, pairwise(words)) and "score" in words:
         return _Reading(is_lower_better=False, is_sure=True)
     terms = _terms(words)
     if not terms:
-        return _Reading(any(ending in metric.lower() for ending in _LOWER_ENDINGS), is_sure=False)
+        is_like_a_loss = any(ending in metric.lower() for ending in _LOWER_ENDINGS)
+        return _Reading(is_lower_better=is_like_a_loss, is_sure=False)
     is_sure = _DERIVED.isdisjoint(words)
     # `dice_loss` and `loss/dice` are both losses. Otherwise the last term says what the metric is.
-    is_lower_better = "loss" in words or terms[-1][1]
-    if "loss" not in words and len({is_lower for _, is_lower in terms}) > 1:
+    is_lower_better = "loss" in words or terms[-1].is_lower_better
+    terms_disagree = len({term.is_lower_better for term in terms}) > 1
+    if terms_disagree and "loss" not in words:
         is_sure = False
-    first_term, _ = terms[0]
-    is_negated = not {"neg", "negative"}.isdisjoint(words[:first_term])
+    is_negated = any(word in ("neg", "negative") for word in words[: terms[0].start])
     if is_negated and not is_lower_better and "likelihood" not in words:
         # `neg_recall` is more likely the recall of the negative class.
         return _Reading(is_lower_better=False, is_sure=False)
-    return _Reading(is_lower_better != is_negated, is_sure)
+    if is_negated:
+        is_lower_better = not is_lower_better
+    return _Reading(is_lower_better, is_sure)
 
 
-def _terms(words: list[str]) -> list[tuple[int, bool]]:
-    """For each known term, where it starts and whether lower is better. The longest phrase comes first."""
+def _terms(words: list[str]) -> list[_Term]:
+    """Find the known terms among the words, from left to right. At each word the longest phrase wins."""
     found = []
     start = 0
     while start < len(words):
         for length in range(min(_LONGEST_PHRASE, len(words) - start), 0, -1):
             is_lower_better = _look_up(words[start : start + length])
             if is_lower_better is not None:
-                found.append((start, is_lower_better))
+                found.append(_Term(start, is_lower_better))
                 break
         start += length
     return found
 
 
 def _look_up(words: list[str]) -> bool | None:
+    """Return whether lower is better for the metric that these words spell, or None if it is unknown."""
     phrase = "".join(words)
     forms = {phrase, phrase.removesuffix("s")}
     if len(words) == 1:
-        forms.add(_SPLIT.sub("", phrase))
+        forms.add(_PREFIX.sub("", phrase))
         if any(form.endswith(_LOWER_ENDINGS) for form in forms):
             return True
     if forms & _LOWER:
         return True
-    return False if forms & _HIGHER else None
+    if forms & _HIGHER:
+        return False
+    return None

@@ -23,6 +23,7 @@ _METHODS_ELSEWHERE = {
     "FedAvgM": "aggregation.optimizer: {name: SGD, momentum: ...}",
     **{f"Fed{name}": f"aggregation.optimizer: {{name: {name}}}" for name in ("Adagrad", "Adam", "Yogi")},
 }
+"""Algorithms that a user may give as `method`, with where each is really set."""
 
 
 class ManifestError(Exception):
@@ -35,21 +36,23 @@ def load_federation(
     """Read the one Federation in a file; documents of other kinds are passed over."""
 
     def parse(documents: list[Any]) -> Federation:
-        document = _choose(documents)
+        document = _only_federation(documents)
         for override in overrides:
             for surprise in override.surprises:
                 warn(f"--set {surprise}")
             for lacking in override.apply(document):
-                advice = (
-                    "so nothing is removed" if override.value is None else "so see that the learner reads it"
-                )
-                warn(f"{path} has no {lacking}, {advice}")
+                if override.value is None:
+                    warn(f"{path} has no {lacking}, so nothing is removed")
+                else:
+                    warn(f"{path} has no {lacking}, so see that the learner reads it")
         return parse_federation(document)
 
     return load(path, parse, warn)
 
 
 def load(path: Path, parse: Callable[[list[Any]], S], warn: Callable[[str], None]) -> S:
+    """Read a file's documents and pass them to `parse`. Each warning and error starts with the path."""
+
     def warn_at(line: int, text: str) -> None:
         warn(f"{path}: line {line}: {text}")
 
@@ -65,19 +68,23 @@ def load(path: Path, parse: Callable[[list[Any]], S], warn: Callable[[str], None
 
 
 def validated(root: type[S], document: object) -> S:
+    """Build `root` from the document, or raise ManifestError with a line for each problem."""
     try:
         return root.model_validate(document)
     except ValidationError as error:
-        lines = [f"{_path(p['loc']):.300}: {_explain(p, root)}" for p in error.errors()[:_PROBLEMS_SHOWN]]
-        if (more := error.error_count() - len(lines)) > 0:
+        problems = error.errors()[:_PROBLEMS_SHOWN]
+        lines = [f"{_path(problem['loc']):.300}: {_explain(problem, root)}" for problem in problems]
+        more = error.error_count() - len(lines)
+        if more > 0:
             lines.append(f"and {more} more")
         raise ManifestError("\n".join(line.removeprefix(": ") for line in lines)) from None
 
 
 def parse_federation(document: Mapping[str, Any]) -> Federation:
     federation = validated(Federation, document)
-    # This is the form in which the aggregator reads it, and in which the sites are sent their config.
-    if (size := len(federation.to_json().encode())) > limits.MAX_MANIFEST_BYTES:
+    # The limit applies to the JSON too, because the aggregator reads that, and sites get their config in it.
+    size = len(federation.to_json().encode())
+    if size > limits.MAX_MANIFEST_BYTES:
         raise ManifestError(
             f"spec: as JSON it takes {size:,} bytes, and the limit is {limits.MAX_MANIFEST_BYTES:,}; "
             "put paths in config, not data"
@@ -85,16 +92,16 @@ def parse_federation(document: Mapping[str, Any]) -> Federation:
     return federation
 
 
-def _choose(documents: list[Any]) -> dict[str, Any]:
+def _only_federation(documents: list[Any]) -> dict[str, Any]:
     objects = [document for document in documents if isinstance(document, dict)]
     found = [document for document in objects if document.get("kind") == KIND]
     if len(found) > 1:
         raise ManifestError(f"it holds {len(found)} Federations; keep one in each file")
     if not found:
         kinds = ", ".join(repr(document["kind"]) for document in objects if "kind" in document)
+        others = f", only {kinds}" if kinds else ""
         raise ManifestError(
-            f"it holds no Federation{f', only {kinds}' if kinds else ''}; "
-            f"one starts with 'apiVersion: {API_VERSION}' and 'kind: {KIND}'"
+            f"it holds no Federation{others}; one starts with 'apiVersion: {API_VERSION}' and 'kind: {KIND}'"
         )
     return found[0]
 
@@ -104,6 +111,7 @@ def _path(location: tuple[int | str, ...]) -> str:
 
 
 def _explain(problem: Mapping[str, Any], root: type[Section]) -> str:
+    """Reword one of pydantic's errors for the author of the manifest."""
     got = f"got {json.dumps(problem['input'], default=str):.80}"
     match problem["type"]:
         case "missing":
@@ -112,16 +120,20 @@ def _explain(problem: Mapping[str, Any], root: type[Section]) -> str:
             *parents, name = problem["loc"]
             known = _field_names(root, parents)
             near = difflib.get_close_matches(name, known, n=1)
-            return "unknown field; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}")
+            if near:
+                return f"unknown field; did you mean {near[0]}?"
+            return f"unknown field; use {', '.join(known)}"
         case "value_error":
             return str(problem["ctx"]["error"])
         case "string_pattern_mismatch":
-            return f"expected {PATTERN_HINTS[problem['ctx']['pattern'].removeprefix('^$|')]}; {got}"
+            pattern = problem["ctx"]["pattern"].removeprefix("^$|")
+            return f"expected {PATTERN_HINTS[pattern]}; {got}"
         case "string_type" if isinstance(problem["input"], int | float):
             return f"expected text; {got}, so put the value in quotes"
-        case "literal_error" if problem["loc"][-1] == "method" and (
-            (name := str(problem["input"])) in _METHODS_ELSEWHERE
+        case "literal_error" if (
+            problem["loc"][-1] == "method" and str(problem["input"]) in _METHODS_ELSEWHERE
         ):
+            name = str(problem["input"])
             return f"{name} is no method here; it is {_METHODS_ELSEWHERE[name]}"
         case "model_type" | "dict_type":
             return f"expected a mapping; {got}"
@@ -130,6 +142,7 @@ def _explain(problem: Mapping[str, Any], root: type[Section]) -> str:
 
 
 def _field_names(root: type[Section], location: list[int | str]) -> list[str]:
+    """Return the names of the fields that the section at `location` may have."""
     section: Any = root
     for part in location:
         if isinstance(part, str):

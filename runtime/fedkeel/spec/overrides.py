@@ -16,29 +16,33 @@ _MAX_FOLDER_CHARS = 150
 
 
 class BadOverride(ValueError):
-    """The message quotes the override."""
+    """A `--set` cannot be parsed or applied. The message quotes it."""
 
 
 @dataclass(frozen=True)
 class Override:
+    """One `--set`: where in the manifest it applies, and the value. A value of None removes the field."""
+
     keys: tuple[str, ...]
-    """From the document's root."""
+    """The keys that lead to the field from the document's root."""
     value: Any
     surprises: tuple[str, ...] = field(default=(), compare=False)
-    """Where YAML has changed what was typed."""
+    """A warning for each place where YAML has changed what was typed."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
         path, equals, value = text.partition("=")
-        if not (equals and _PATH.fullmatch(path := path.strip()) and value.strip()):
+        path = path.strip()
+        if not (equals and _PATH.fullmatch(path) and value.strip()):
             raise BadOverride(
                 f"{text!r:.80} is not PATH=VALUE, such as learner.learningRate=0.1; null removes a field"
             )
         keys = tuple(key.replace("\\.", ".") for key in re.findall(_KEY, path))
-        keys = keys if keys[0] in ("spec", "metadata") else ("spec", *keys)
+        if keys[0] not in ("spec", "metadata"):
+            keys = ("spec", *keys)
         surprises: list[str] = []
         try:
-            # As a mapping's value, so that it is read as it would be in the file.
+            # The text is parsed as a mapping's value, so that it means what it would mean in the file.
             documents = read_documents(
                 f"value: {value}".encode(errors="surrogateescape"),
                 lambda _, surprise: surprises.append(surprise),
@@ -57,41 +61,56 @@ class Override:
         return ".".join(self.keys).removeprefix("spec.")
 
     def apply(self, document: dict[str, Any]) -> list[str]:
-        """Return the paths that the document lacked, where no schema would catch a slip."""
+        """Edit the document, and return the paths that it lacked and that may be typos.
+
+        The schema catches most typos. It cannot catch a new key in a config, or the removal of a field that
+        is not there, so those are the paths returned.
+        """
+        *parents, last = self.keys
         node: Any = document
-        for depth, key in enumerate(self.keys):
-            place = self._place(node, depth, key)
-            is_there = isinstance(node, list) or node.get(place) is not None
-            if depth < len(self.keys) - 1:
-                if not is_there and self.value is None:
+        for depth, key in enumerate(parents):
+            place = self._subscript(node, depth, key)
+            if not _has_value(node, place):
+                if self.value is None:
                     return [self.path]
-                node[place] = node[place] if is_there else {}
-                node = node[place]
-        before, was_named = node[place] if is_there else None, is_there or place in node
+                node[place] = {}
+            node = node[place]
+        place = self._subscript(node, len(parents), last)
+        had_value = _has_value(node, place)
+        before = node[place] if had_value else None
+        was_named = had_value or place in node
         if self.value is not None:
             node[place] = json.loads(json.dumps(self.value))
-        elif is_there:
+        elif had_value:
             del node[place]
-        return self._lacking(before, was_named, self._shared_config(document))
+        return self._unknown_paths(before, was_named, self._shared_config(document))
 
-    def _lacking(self, before: Any, was_named: bool, shared: Collection[str]) -> list[str]:
+    def _unknown_paths(self, before: Any, was_named: bool, shared: Collection[str]) -> list[str]:
         if not was_named and self.value is None:
             return [self.path]
         if not was_named and "config" in self.keys[:-1]:
-            return [] if self.keys[4:] and self.keys[4] in shared else [self.path]
+            # In spec.collaborators.NAME.config.KEY, a KEY that learner.config has is no typo.
+            is_shared = len(self.keys) > 4 and self.keys[4] in shared
+            return [] if is_shared else [self.path]
         if "config" in self.keys and isinstance(self.value, dict):
-            known = {*(before if isinstance(before, dict) else ()), *shared}
+            known = set(shared)
+            if isinstance(before, dict):
+                known.update(before)
             return [f"{self.path}.{key}" for key in self.value if key not in known]
         return []
 
     def _shared_config(self, document: dict[str, Any]) -> Collection[str]:
-        """The keys of learner.config, if this sets a site's config, which is laid over it."""
-        node: Any = document if self.keys[1:4:2] == ("collaborators", "config") else None
+        """Return the keys of learner.config if this sets a site's config, which is laid over it."""
+        sets_site_config = len(self.keys) > 3 and self.keys[1] == "collaborators" and self.keys[3] == "config"
+        if not sets_site_config:
+            return ()
+        node: Any = document
         for key in ("spec", "learner", "config"):
             node = node.get(key) if isinstance(node, dict) else None
         return node if isinstance(node, dict) else ()
 
-    def _place(self, node: Any, depth: int, key: str) -> Any:
+    def _subscript(self, node: Any, depth: int, key: str) -> Any:
+        """Return the subscript that `key` means in `node`. In a list, it is an entry's name or number."""
         parent = ".".join(self.keys[:depth])
         if isinstance(node, dict):
             return key
@@ -102,40 +121,55 @@ class Override:
             return names.index(key)
         if key in map(str, range(len(node))):
             return int(key)
-        named = "".join(f"{name}, " for name in names[:10] if name)
-        advice = f"give {named}{'or ' * bool(named)}a number below {len(node)}, or set the whole list"
+        choices = f"a number below {len(node)}"
+        named = ", ".join(str(name) for name in names[:10] if name)
+        if named:
+            choices = f"{named}, or {choices}"
+        advice = f"give {choices}, or set the whole list"
         raise BadOverride(f"--set {self.path}: {parent} has no entry {key!r}; {advice}")
 
 
+def _has_value(node: Any, place: Any) -> bool:
+    return isinstance(node, list) or node.get(place) is not None
+
+
 def folder_name(name: str, overrides: Sequence[Override]) -> str:
-    """One of its own for each experiment. More rounds only continue a run, so they share its folder."""
-    named = [o for o in overrides if o.path not in ("rounds", "metadata.name")]
-    if not _depend_on_order(named):
-        named = sorted({o.keys: o for o in named}.values(), key=_label)
-    exact = ",".join([name, *(f"{_label(o)}={shown(o.value)}" for o in named)])
-    plain = re.sub(r"[^-\w.,=+]+", "_", exact.replace('"', "").replace(": ", "="), flags=re.ASCII)[
-        :_MAX_FOLDER_CHARS
-    ]
-    return (
-        exact
-        if plain == exact
-        else f"{plain}-{hashlib.sha256(exact.encode(errors='replace')).hexdigest()[:8]}"
-    )
+    """Name the default output folder after the federation and its overrides, so each experiment has its own.
+
+    `rounds` is left out, because more rounds only continue a run. If the name has to be cleaned or cut, a
+    hash keeps it distinct.
+    """
+    named = [override for override in overrides if override.path not in ("rounds", "metadata.name")]
+    if not _order_matters(named):
+        last_for_each_field = {override.keys: override for override in named}
+        named = sorted(last_for_each_field.values(), key=_label)
+    settings = [f"{_label(override)}={shown(override.value)}" for override in named]
+    exact = ",".join([name, *settings])
+    plain = exact.replace('"', "").replace(": ", "=")
+    plain = re.sub(r"[^-\w.,=+]+", "_", plain, flags=re.ASCII)[:_MAX_FOLDER_CHARS]
+    if plain == exact:
+        return exact
+    digest = hashlib.sha256(exact.encode(errors="replace")).hexdigest()[:8]
+    return f"{plain}-{digest}"
 
 
 def _label(override: Override) -> str:
     return override.path.removeprefix("learner.")
 
 
-def _depend_on_order(overrides: Sequence[Override]) -> bool:
-    """One lies within another, or counts the entries of a list that another may change."""
-    return any(
-        inner.keys[: len(outer.keys)] == outer.keys != inner.keys or any(map(str.isdigit, inner.keys))
-        for outer, inner in itertools.permutations(overrides, 2)
-    )
+def _order_matters(overrides: Sequence[Override]) -> bool:
+    """Return whether the overrides might give another manifest in another order.
+
+    They might if one lies within another, or picks by number from a list that another may change.
+    """
+    for outer, inner in itertools.permutations(overrides, 2):
+        lies_within = inner.keys != outer.keys and inner.keys[: len(outer.keys)] == outer.keys
+        if lies_within or any(key.isdigit() for key in inner.keys):
+            return True
+    return False
 
 
 def shown(value: Any) -> str:
-    """As JSON, without the quotes where text cannot be taken for anything else."""
+    """Format a value as JSON, but leave the quotes off text that cannot be taken for anything else."""
     is_word = isinstance(value, str) and value[:1].isalpha() and value not in ("true", "false", "null")
     return value if is_word else json.dumps(value, sort_keys=True, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""The part of the schema that says who takes part: the sites, and the aggregator and the way to it."""
+"""The part of the schema that describes the sites, the aggregator, and how external sites reach it."""
 
 from typing import Annotated, Literal, Self
 
@@ -23,6 +23,7 @@ _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS}
 _ONLY_EXTERNAL = "credentialGeneration is only for a site with external: true; remove it"
 
 
+# An entry of `spec.collaborators` describes one site, or with `replicas` several alike.
 class Collaborator(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
@@ -64,17 +65,19 @@ class Collaborator(Section):
 
     @property
     def generation(self) -> int:
-        """The one that the site's certificates have to name. It is 0 for a site that is not external."""
-        return self.credential_generation or 1 if self.external else 0
+        """The generation that the site's certificates have to name, or 0 if the site is not external."""
+        if not self.external:
+            return 0
+        return self.credential_generation or 1
 
     @model_validator(mode="after")
-    def _revoke_only_outside(self) -> Self:
+    def _check_credential_generation(self) -> Self:
         if self.credential_generation and not self.external:
             raise ValueError(_ONLY_EXTERNAL)
         return self
 
     @model_validator(mode="after")
-    def _leave_room_for_the_index(self) -> Self:
+    def _check_name_length(self) -> Self:
         if self.replicas and len(self.name) > _MAX_REPLICATED_NAME_CHARS:
             raise ValueError(_NAME_TOO_LONG)
         return self
@@ -83,6 +86,7 @@ class Collaborator(Section):
         return [f"{self.name}-{i}" for i in range(self.replicas)] if self.replicas else [self.name]
 
 
+# `spec.aggregator.service` describes the Service through which external sites reach the aggregator.
 class Service(Section):
     type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = Field(
         "LoadBalancer", description="ClusterIP is for a gateway of your own that passes TLS through."
@@ -90,6 +94,7 @@ class Service(Section):
     annotations: dict[str, str] = Field({}, description="For the Service, such as a cloud's settings.")
 
 
+# `spec.aggregator` describes the aggregator's pod, its address and the certificates that it issues.
 class AggregatorSpec(Section):
     image: Image = Field(
         "",

@@ -5,22 +5,25 @@ from typing import Any
 
 Object = dict[str, Any]
 Mounts = Mapping[str, tuple[str, Object]]
-"""By the volume's name, its path and its source."""
+"""Maps a volume's name to its mount path and its source."""
 
 WITHOUT_STORAGE_VARIABLE = "FEDKEEL_WITHOUT_STORAGE"
-"""Tells the aggregator which collaborators keep their state in their pod. An older image refuses a flag."""
+"""Tells the aggregator which entries of `collaborators` keep their state only in their pods.
+
+It is a variable because an older image would refuse an unknown flag.
+"""
 
 IMAGE_FILE_VARIABLE = "FEDKEEL_IMAGE_FILE"
-"""Names a file in which a collaborator's image digest appears soon after its pod has started."""
+"""Names a file in which a site's image digest appears soon after its pod has started."""
 
 FIXED_IDS = dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), 65532)
-"""OpenShift refuses a pod that has these, and assigns its own."""
+"""The pod's user and group IDs. OpenShift refuses a pod that sets them, and assigns its own."""
 
 _HOME = "/home/fedkeel"
 
 
 def restricted_pod(container: Object, mounts: Mounts) -> Object:
-    """A template that passes the `restricted` Pod Security level."""
+    """Return a pod template for this container that passes the `restricted` Pod Security level."""
     mounts = {
         "fedkeel-tmp": ("/tmp", {"emptyDir": {}}),
         "fedkeel-home": (_HOME, {"emptyDir": {}}),

@@ -1,4 +1,4 @@
-"""site.yaml: what an external site runs, and on what terms. The site's own people write it."""
+"""The schema of site.yaml, in which an external site's own people say what it runs and what it allows."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,18 +12,22 @@ from fedkeel.spec.loader import ManifestError, load, validated
 
 
 class RequiredPrivacy(Section):
+    """The privacy that a site requires of a federation before it takes part."""
+
     max_epsilon: float = Field(gt=0, allow_inf_nan=False)
     delta: float = Field(1e-5, gt=0, lt=1)
 
 
 class SiteFile(Section):
+    """The contents of site.yaml."""
+
     name: str = Field(pattern=LABEL_PATTERN, max_length=MAX_NAME_CHARS)
     entrypoint: Entrypoint
     config: FreeForm = {}
     state_dir: str = Field("state", min_length=1)
     settings_digest: Annotated[str, Field(pattern=DIGEST_PATTERN)] | None = None
     metrics: list[str] | None = Field(None, max_length=limits.MAX_METRICS)
-    """None lets all of them leave."""
+    """The names of the metrics that the site may send. None allows all of them."""
     privacy: RequiredPrivacy | None = None
     proxy: str | None = Field(None, repr=False)
     give_up_after_seconds: float = Field(86_400, gt=0, le=limits.MAX_DEADLINE_SECONDS)
@@ -31,16 +35,17 @@ class SiteFile(Section):
 
 def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> SiteFile:
     def parse(documents: list[Any]) -> SiteFile:
-        if len(found := [document for document in documents if document is not None]) != 1:
+        found = [document for document in documents if document is not None]
+        if len(found) != 1:
             raise ManifestError("it has to hold one mapping, with at least name and entrypoint")
         fields = found[0] if isinstance(found[0], dict) else {}
-        # Elsewhere a blank is the default, but for these that would lift a restriction in silence.
+        # A blank field usually takes its default, but for these fields that would silently lift a rule.
         for name in ("metrics", "privacy", "settingsDigest"):
             if fields.get(name, "") is None:
                 raise ManifestError(
                     f"{name}: it is blank; fill it in, or remove the line to have no such rule"
                 )
-        # The usual message would quote it, password and all.
+        # The usual message for a wrong type would quote the value, which may hold a password.
         if not isinstance(fields.get("proxy"), str | None):
             raise ManifestError("proxy: expected text, such as http://USER:PASSWORD@HOST:PORT")
         return validated(SiteFile, found[0])

@@ -13,12 +13,12 @@ BUCKET_SCHEMES = ("s3://", "gs://", "az://")
 _SCHEMES = ("file://", "http://", "https://", *BUCKET_SCHEMES)
 _BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES)}"
 _ONE_PLACE = "give only one of: size and storageClassName, existingClaim, or url"
-_NOT_OURS = "reclaimPolicy Delete is only for a claim that fedkeel makes, not for existingClaim or url"
-_FIXED = Frozen(shapes_result=False)
-_NEW_SIZE, _OLD_SIZE = (
-    f"quantity(has({spec}.storage.size) ? {spec}.storage.size : '{DEFAULT_STORAGE_SIZE}')"
-    for spec in ("self", "oldSelf")
+_DELETE_NEEDS_OWN_CLAIM = (
+    "reclaimPolicy Delete is only for a claim that fedkeel makes, not for existingClaim or url"
 )
+_FIXED = Frozen(shapes_result=False)
+_NEW_SIZE = f"quantity(has(self.storage.size) ? self.storage.size : '{DEFAULT_STORAGE_SIZE}')"
+_OLD_SIZE = f"quantity(has(oldSelf.storage.size) ? oldSelf.storage.size : '{DEFAULT_STORAGE_SIZE}')"
 STORAGE_RULES = (
     (
         f"{IS_NEW_RUN} || !{_NEW_SIZE}.isLessThan({_OLD_SIZE})",
@@ -29,9 +29,10 @@ STORAGE_RULES = (
         "with a new runId, storage.existingClaim would continue the last run; remove it, or name another",
     ),
 )
-"""On the spec. They are about edits, which only the API server sees."""
+"""These CEL rules go on the spec. They have no check in Python, because only the API server sees edits."""
 
 
+# `spec.storage` says where the run's store is: a new claim, an existing claim or a bucket.
 class Storage(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
@@ -40,14 +41,17 @@ class Storage(Section):
                 ".filter(given, given).size() <= 1",
                 _ONE_PLACE,
             ),
-            ("self.reclaimPolicy == 'Retain' || !(has(self.existingClaim) || has(self.url))", _NOT_OURS),
+            (
+                "self.reclaimPolicy == 'Retain' || !(has(self.existingClaim) || has(self.url))",
+                _DELETE_NEEDS_OWN_CLAIM,
+            ),
         )
     )
 
     storage_class_name: Annotated[ObjectName | None, _FIXED] = Field(
         None, description="Default: the cluster's default class."
     )
-    # Not defaulted by the API server, whose rules could then never tell whether a size was asked for.
+    # The API server fills in no default, or its rules could never tell whether the user asked for a size.
     size: Size | None = Field(
         None,
         description="Allow for five copies of the model. It can grow, if the class allows that. "
@@ -72,19 +76,23 @@ class Storage(Section):
     )
 
     @model_validator(mode="after")
-    def _have_one_place(self) -> Self:
-        if sum(map(bool, (self.size or self.storage_class_name, self.existing_claim, self.url))) > 1:
+    def _check_place(self) -> Self:
+        new_claim = self.size or self.storage_class_name
+        places = [place for place in (new_claim, self.existing_claim, self.url) if place]
+        if len(places) > 1:
             raise ValueError(_ONE_PLACE)
         if self.reclaim_policy == "Delete" and (self.existing_claim or self.url):
-            raise ValueError(_NOT_OURS)
+            raise ValueError(_DELETE_NEEDS_OWN_CLAIM)
         return self
 
 
+# `spec.learner.stateStorage` describes the claim in which each site keeps its state.
 class StateStorage(Section):
     storage_class_name: ObjectName | None = Field(None, description="Default: the cluster's default class.")
     size: Size = Field("1Gi", description="Each claim's size. Allow for three copies of the state.")
 
 
+# `spec.initialModel` names a file that holds model 0.
 class InitialModel(Section):
     model_config = ConfigDict(
         json_schema_extra=cel(
@@ -100,10 +108,11 @@ class InitialModel(Section):
 
     @property
     def may_lie_with_the_code(self) -> bool:
+        """Whether the URL may be a path relative to the learner's code, which the aggregator then needs."""
         return not self.url.startswith(("/", "file:///", "http://", "https://", *BUCKET_SCHEMES))
 
     @model_validator(mode="after")
-    def _know_the_scheme(self) -> Self:
+    def _check_scheme(self) -> Self:
         if "://" in self.url and not self.url.startswith(_SCHEMES):
             raise ValueError(_BAD_SCHEME)
         return self

@@ -19,11 +19,13 @@ Read = Callable[[yaml.ScalarNode], Any]
 
 
 def surprises(node: yaml.Node, path: str, read: Read) -> Iterator[tuple[int, str]]:
-    """Yield a line number and a warning for each. `path` is where the node stands in its document."""
+    """Yield a line number and a warning for each changed key or value. `path` is the node's place."""
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
-            if _is_in_a_config(path) and (name := as_key(read(key))) != key.value:
-                yield _line(key), f"{path}: YAML reads the key {key.value} as {name}; {_QUOTE}"
+            if _is_in_a_config(path):
+                name = as_key(read(key))
+                if name != key.value:
+                    yield _line(key), f"{path}: YAML reads the key {key.value} as {name}; {_QUOTE}"
             yield from surprises(value, f"{path}.{key.value}".lstrip("."), read)
     elif isinstance(node, yaml.SequenceNode):
         for place, item in enumerate(node.value):
@@ -39,7 +41,7 @@ def _is_in_a_config(path: str) -> bool:
 
 
 def _advice(typed: str, value: Any) -> str | None:
-    """None if the value is what the user would expect."""
+    """Say what to do about a scalar that YAML has changed, or return None if its value is as expected."""
     digits = typed.lstrip("+-")
     if isinstance(value, bool):
         return None if typed.lower() in ("true", "false") else f"write {json.dumps(value)}, or {_QUOTE}"
@@ -50,11 +52,13 @@ def _advice(typed: str, value: Any) -> str | None:
     loses_its_start = re.match(r"0[\d_]", digits) or typed.startswith("+")
     is_like_a_version = re.fullmatch(r"[1-9]\d*\.\d+0", digits)
     has_odd_groups = "_" in digits and not re.fullmatch(r"\d{1,3}(_\d{3})+", digits)
-    return _QUOTE if loses_its_start or is_like_a_version or has_odd_groups else None
+    if loses_its_start or is_like_a_version or has_odd_groups:
+        return _QUOTE
+    return None
 
 
 def as_key(value: Any) -> str:
-    """JSON has only text for keys."""
+    """Turn a mapping's key into text, because JSON allows no other keys."""
     return value if isinstance(value, str) else json.dumps(value)
 
 
