@@ -25,7 +25,7 @@ _BUSY = re.compile(
     r"status code: (408|409|429|50[02-9]|5[1-9]\d)|<Code>(RequestTimeout|InternalError|SlowDown)"
 )
 _ANSWERED = re.compile(r"status code: \d|Server returned error response")
-_SILENT = re.compile(r"HTTP error|timed out|(^|\s)connection\s", re.IGNORECASE)
+_NO_ANSWER = re.compile(r"HTTP error|timed out|(^|\s)connection\s", re.IGNORECASE)
 _ASKED_FOR_IDENTITY = re.compile(r"/latest/(api/token|meta-data)|/computeMetadata/|/metadata/identity/")
 _KEY_VARIABLES = {
     "s3": re.compile("AWS_ACCESS_KEY_ID"),
@@ -44,10 +44,12 @@ class Unreachable(OSError):
 
 
 class _NoCredentials(StorageError):
-    pass
+    """The environment has no keys for the object store, and the machine has no identity."""
 
 
 class Bucket:
+    """A Store under a prefix of an object store. An outage raises Unreachable, and a refusal StorageError."""
+
     def __init__(self, url: str, scratch: Path) -> None:
         self.root = url.rstrip("/")
         self._scratch = scratch
@@ -56,12 +58,12 @@ class Bucket:
         self._upload_seconds = _SILENCE_SECONDS
 
     def names(self, kind: str) -> list[str]:
-        with self._errors():
+        with self._translated_errors():
             return sorted(entry["path"] for batch in self._store.list(kind) for entry in batch)
 
     def exists(self, name: str) -> bool:
         try:
-            with self._errors():
+            with self._translated_errors():
                 self._store.head(name)
         except FileNotFoundError:
             return False
@@ -73,61 +75,66 @@ class Bucket:
 
     @contextmanager
     def local(self, name: str) -> Iterator[Path]:
-        with self._draft(name) as path:
+        with self._scratch_file(name) as path:
             with path.open("wb") as file, self._reading(name):
                 file.writelines(self._store.get(name).stream())
             yield path
 
     def put(self, name: str, write: Callable[[Path], object]) -> None:
-        self._vet()
-        with self._draft(name) as path:
+        self._require_conditional_writes()
+        with self._scratch_file(name) as path:
             write(path)
             part_bytes = max(_MIN_PART_BYTES, path.stat().st_size // _MAX_PARTS)
             started_at = time.monotonic()
             try:
-                with self._expecting_an_answer(), self._errors():
+                with self._not_found_as_outage(), self._translated_errors():
                     self._uploader.put(name, path, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
             except Unreachable:
-                # The library's limit on silence also bounds the sending of a part, however steady that is.
+                # obstore's read timeout also limits how long one part may take to send, even if it is moving
+                # steadily. If that may be the cause, the next attempt gets a client with a longer timeout.
                 if time.monotonic() - started_at >= self._upload_seconds:
                     self._upload_seconds = min(4 * self._upload_seconds, _MAX_UPLOAD_SECONDS)
                     del self._uploader
                 raise
 
     def create(self, name: str, content: bytes) -> None:
-        self._vet()
-        # The library repeats a request whose answer was lost, and so may find our own object there.
+        self._require_conditional_writes()
         if self._try_create(name, content):
             return
-        # Two writes at once may both be turned away.
-        with self._expecting_an_answer():
+        # The object that exists may be our own, because obstore repeats a request whose answer was lost.
+        # There may also be none, because two writes at once may both be refused.
+        with self._not_found_as_outage():
             if self.read(name) != content:
                 raise FileExistsError(name)
 
     def delete(self, name: str) -> None:
         try:
-            with self._errors():
+            with self._translated_errors():
                 self._store.delete(name)
         except FileNotFoundError:
             pass
 
     def settle(self, kind: str) -> None:
-        """An object that can be seen is durable."""
+        """Do nothing, because an object that can be seen is durable already."""
 
-    def _vet(self) -> None:
-        """Some servers accept the condition and then ignore it, so it is tried before anything is written."""
-        if not self._is_vetted:
-            name = f"probes/{uuid.uuid4().hex}"
-            self._try_create(name, b"first")
-            is_ignored = self._try_create(name, b"second")
-            self.delete(name)
-            if is_ignored:
-                raise StorageError(_NO_CONDITION.format(self.root))
-            self._is_vetted = True
+    def _require_conditional_writes(self) -> None:
+        """Check, before the first write, that the server refuses to create an object that exists.
+
+        Some servers accept the condition and then ignore it, so the only way to know is to try.
+        """
+        if self._is_vetted:
+            return
+        name = f"probes/{uuid.uuid4().hex}"
+        self._try_create(name, b"first")
+        is_ignored = self._try_create(name, b"second")
+        self.delete(name)
+        if is_ignored:
+            raise StorageError(_NO_CONDITION.format(self.root))
+        self._is_vetted = True
 
     def _try_create(self, name: str, content: bytes) -> bool:
         try:
-            with self._expecting_an_answer(), self._errors():
+            with self._not_found_as_outage(), self._translated_errors():
                 self._store.put(name, content, mode="create", use_multipart=False)
         except FileExistsError:
             return False
@@ -138,7 +145,8 @@ class Bucket:
         return True
 
     @contextmanager
-    def _expecting_an_answer(self) -> Iterator[None]:
+    def _not_found_as_outage(self) -> Iterator[None]:
+        """Raise Unreachable for a 404 in the course of a write, so that the write is tried again."""
         try:
             yield
         except FileNotFoundError:
@@ -146,9 +154,13 @@ class Bucket:
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
-        """A missing file counts as damage, so a 404 has to be the store's own, and not a proxy's."""
+        """Translate the errors of a read.
+
+        Callers take a missing file for damage. So only the object store's own 404 raises FileNotFoundError,
+        and any other, such as a proxy's, counts as an outage.
+        """
         try:
-            with self._errors():
+            with self._translated_errors():
                 yield
         except FileExistsError:
             raise StorageError(
@@ -160,30 +172,36 @@ class Bucket:
             raise
 
     @contextmanager
-    def _draft(self, name: str) -> Iterator[Path]:
+    def _scratch_file(self, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             yield Path(folder, name.rpartition("/")[2])
 
     @cached_property
     def _store(self) -> Any:
         store = self._connect(_SILENCE_SECONDS)
-        if not any(map(_KEY_VARIABLES[self.root.partition(":")[0]].match, os.environ)):
+        scheme, _, _ = self.root.partition(":")
+        has_keys = any(_KEY_VARIABLES[scheme].match(name) for name in os.environ)
+        if not has_keys:
             self._wait_for_an_identity(store)
         self._is_signed_in = True
         return store
 
     @cached_property
     def _uploader(self) -> Any:
-        return (
-            self._store if self._upload_seconds == _SILENCE_SECONDS else self._connect(self._upload_seconds)
-        )
+        if self._upload_seconds == _SILENCE_SECONDS:
+            return self._store
+        return self._connect(self._upload_seconds)
 
     def _wait_for_an_identity(self, store: Any) -> None:
-        """With no keys, the library asks the machine for an identity. Having none is no outage."""
+        """Wait for the machine's identity, which obstore asks for when the environment has no keys.
+
+        If none comes, raise _NoCredentials. That is a mistake in the setup, and must not be waited out as an
+        outage.
+        """
         give_up_at = time.monotonic() + _SIGN_IN_SECONDS
         while True:
             try:
-                with self._errors():
+                with self._translated_errors():
                     store.head("probes/identity")
             except _NoCredentials:
                 if time.monotonic() > give_up_at:
@@ -191,7 +209,7 @@ class Bucket:
                 time.sleep(1)
                 continue
             except (OSError, StorageError):
-                # The request that this one stands in for will say what else is wrong.
+                # This is only a probe. The caller's own request will report any other error.
                 pass
             return
 
@@ -206,16 +224,17 @@ class Bucket:
             config=config,
             client_options={
                 "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
-                # The default bounds a whole download at 30 s.
+                # The default timeout would limit a whole download to 30 s.
                 "timeout": timedelta(days=1),
                 "read_timeout": timedelta(seconds=silence_seconds),
             },
-            # The run goes on trying after these, and says that it is waiting.
+            # A few retries are enough, because the run itself tries again, and says that it is waiting.
             retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=15)},
         )
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
+        """Turn obstore's errors into FileExistsError, FileNotFoundError, Unreachable or StorageError."""
         try:
             from obstore import exceptions
         except ImportError:
@@ -227,19 +246,22 @@ class Bucket:
         except (FileNotFoundError, exceptions.NotFoundError) as error:
             if re.search("NoSuchBucket|ContainerNotFound", str(error)):
                 raise StorageError(f"the bucket of {self.root} does not exist; create it") from None
-            is_own = re.search("NoSuchKey|BlobNotFound", str(error))
-            raise FileNotFoundError(f"{self.root} {_OWN_404 if is_own else 'answers 404'}") from None
+            if re.search("NoSuchKey|BlobNotFound", str(error)):
+                raise FileNotFoundError(f"{self.root} {_OWN_404}") from None
+            raise FileNotFoundError(f"{self.root} answers 404") from None
         except (NotImplementedError, exceptions.NotSupportedError):
             raise StorageError(_NO_CONDITION.format(self.root)) from None
         except exceptions.BaseError as error:
             text = " ".join(str(error).partition("\n\nDebug source")[0].split())
-            if _ASKED_FOR_IDENTITY.search(text) and not (self._is_signed_in or _BUSY.search(text)):
+            is_busy = _BUSY.search(text)
+            is_unanswered = _NO_ANSWER.search(text) and not _ANSWERED.search(text)
+            if _ASKED_FOR_IDENTITY.search(text) and not (self._is_signed_in or is_busy):
                 raise _NoCredentials(
                     f"there are no credentials for {self.root}: the environment has no keys, and the machine "
                     "has no identity. Set variables such as AWS_ACCESS_KEY_ID, or spec.storage.secretName; "
                     "profiles in ~/.aws are not read"
                 ) from None
-            if _BUSY.search(text) or (_SILENT.search(text) and not _ANSWERED.search(text)):
+            if is_busy or is_unanswered:
                 raise Unreachable(f"{self.root} does not answer: {text:.400}") from None
             fix = "check the URL, the bucket and the credentials"
             raise StorageError(f"{self.root} refused a request; {fix}: {text:.500}") from None

@@ -17,21 +17,26 @@ _SILENCE_SECONDS = 60
 _PIECE_BYTES = 2**16
 _RETRIES = 6
 _BACKOFF_SECONDS = 0.5
-"""It doubles with each retry, so they take half a minute in all."""
+"""The pause doubles with each retry, so the retries take half a minute in all."""
 _REDIRECTS = 10
-_PASSING_FAULTS = (408, 429, *range(500, 600))
+_TRANSIENT_STATUSES = (408, 429, *range(500, 600))
 
 
 class DownloadFailed(Exception):
-    """The message says why. It leaves out the URL, which may hold a token."""
+    """The file cannot be downloaded. The message says why, without the URL, which may hold a token."""
 
 
 def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable[[Path], bool]) -> None:
-    """`stopping` breaks it off. `is_whole` is asked only if the server does not say where the file ends."""
+    """Save the file at `url` to `path`, or raise DownloadFailed. Setting `stopping` ends the download.
+
+    `is_whole` checks the saved file, and is called only if the server does not say where the file ends.
+    """
     # urllib3 would log the URL with each retry and redirect.
     logging.getLogger("urllib3").setLevel(logging.ERROR)
 
     class Retry(urllib3.Retry):
+        """A retry policy whose pauses end as soon as `stopping` is set."""
+
         def sleep(self, response: object = None) -> None:
             if stopping.wait(self.get_backoff_time()):
                 raise DownloadFailed("the download was stopped")
@@ -43,7 +48,7 @@ def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable
         status=_RETRIES,
         other=_RETRIES,
         redirect=_REDIRECTS,
-        status_forcelist=_PASSING_FAULTS,
+        status_forcelist=_TRANSIENT_STATUSES,
         backoff_factor=_BACKOFF_SECONDS,
     )
     try:
@@ -67,8 +72,9 @@ def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable
 
 
 def _pool_for(url: str) -> urllib3.PoolManager:
-    """It goes through the proxy that the environment names, which urllib3 does not look up."""
-    if url.split() != [url]:
+    """Return a pool that uses the environment's proxy for this URL, which urllib3 does not look up."""
+    has_whitespace = url.split() != [url]
+    if has_whitespace:
         raise DownloadFailed("it is not a valid URL; write spaces and the like as %XX")
     target = urllib3.util.parse_url(url)
     if target.auth:
@@ -76,8 +82,11 @@ def _pool_for(url: str) -> urllib3.PoolManager:
     address = urllib.request.getproxies().get(target.scheme or "")
     if not address or urllib.request.proxy_bypass(target.netloc or ""):
         return urllib3.PoolManager(timeout=_SILENCE_SECONDS)
-    proxy = urllib3.util.parse_url(address if "://" in address else f"http://{address}")
-    headers = urllib3.make_headers(proxy_basic_auth=proxy.auth and unquote(proxy.auth))
+    if "://" not in address:
+        address = f"http://{address}"
+    proxy = urllib3.util.parse_url(address)
+    user_and_password = None if proxy.auth is None else unquote(proxy.auth)
+    headers = urllib3.make_headers(proxy_basic_auth=user_and_password)
     return urllib3.ProxyManager(proxy.url, proxy_headers=headers, timeout=_SILENCE_SECONDS)
 
 
@@ -94,5 +103,6 @@ def _save(
             if stopping.is_set():
                 raise DownloadFailed("the download was stopped")
             file.write(piece)
-    if not (response.chunked or "Content-Length" in response.headers or is_whole(path)):
+    is_end_marked = response.chunked or "Content-Length" in response.headers
+    if not is_end_marked and not is_whole(path):
         raise ProtocolError("the server closed the connection, and what it had sent is not a whole file")

@@ -12,7 +12,7 @@ DRAFT = ".draft"
 
 
 class Folder:
-    """A Store. Reading creates nothing, so a read-only mount works."""
+    """A Store in a folder of a file system. Reading creates nothing, so a read-only mount works."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -22,8 +22,9 @@ class Folder:
         return self.root / name
 
     def names(self, kind: str) -> list[str]:
-        files = self.path(kind).iterdir() if self.exists(kind) else ()
-        return sorted(f"{kind}/{file.name}" for file in files)
+        if not self.exists(kind):
+            return []
+        return sorted(f"{kind}/{file.name}" for file in self.path(kind).iterdir())
 
     def exists(self, name: str) -> bool:
         # From Python 3.14, Path.exists() takes any error for absence, and a store would then read as new.
@@ -52,6 +53,7 @@ class Folder:
         self.path(name).unlink(missing_ok=True)
 
     def settle(self, kind: str) -> None:
+        """Sync a kind's folder and every folder above it, so that the names in it survive a power cut."""
         folder = self.path(kind)
         for path in (folder, *folder.parents):
             # A folder above ours may be unreadable, or on a file system that cannot be synced.
@@ -62,11 +64,12 @@ class Folder:
     def _place(
         self, name: str, write: Callable[[Path], object], finish: Callable[[Path, Path], object]
     ) -> None:
+        """Write and sync a draft, and then have `finish` give it the target's name."""
         target = self.path(name)
         if target.parent not in self._settled or not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
             self.settle(name.rpartition("/")[0])
-        # This starts with the target's name, so that whatever prunes such files prunes a crash's drafts.
+        # A draft's name starts with its target's, so pruning such files also removes drafts left by a crash.
         draft = self.path(f"{name}.{uuid.uuid4().hex[:8]}{DRAFT}")
         try:
             write(draft)
@@ -82,6 +85,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def try_link(source: Path, target: Path) -> bool:
+    """Make a hard link, and return whether that worked."""
     try:
         os.link(source, target)
     except OSError:
@@ -95,7 +99,8 @@ def _link_if_absent(draft: Path, target: Path) -> None:
     except OSError as error:
         if error.errno not in _NO_HARD_LINKS:
             raise
-        # Claim the name, then fill it. A crash in between leaves an empty file, which readers see as damage.
+        # Without hard links, claim the name and then fill it. A crash in between leaves an empty file, which
+        # readers see as damage.
         target.touch(exist_ok=False)
         draft.replace(target)
 

@@ -1,7 +1,8 @@
-"""safetensors files.
+"""Reads and writes safetensors files.
 
-They are written here, byte for byte as the library would. Every round waits for one, and the library builds
-its header anew each time, and leaves the disk idle until the whole file is synced.
+The writer is our own, and gives the same bytes as the library's. Every round waits for a file to be written,
+and the library is slower: it builds the header anew each time, and leaves the disk idle until the whole file
+is synced.
 """
 
 import json
@@ -22,17 +23,23 @@ _CODES = {
     "float32": "F32",
     "uint32": "U32",
     "int32": "I32",
+    BFLOAT16: "BF16",
+    "float16": "F16",
+    "uint16": "U16",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
 }
-_CODES |= {BFLOAT16: "BF16", "float16": "F16", "uint16": "U16", "int16": "I16"}
-_CODES |= {"int8": "I8", "uint8": "U8", "bool": "BOOL"}
-"""In the order in which tensors are stored, which keeps each one aligned."""
+"""The format's code for each type. Tensors are stored in this order, widest first, to keep them aligned."""
 _BUFFER_BYTES = 2**18
 _FLUSH_BYTES = 2**23
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, str]) -> None:
-    """`label` is the one metadata entry."""
-    names, entries = _entries(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()))
+    """Write the tensors as a safetensors file. `label` is the key and value of its one metadata entry."""
+    layout = tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
+    names, entries = _entries(layout)
     header = f'{{"__metadata__":{_compact(dict([label]))}{entries}}}'.encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb", buffering=_BUFFER_BYTES) as file:
@@ -40,7 +47,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, st
         flushed = written = 0
         for name in names:
             tensor = tensors[name]
-            content = as_bytes(tensor.byteswap() if tensor.dtype.byteorder == ">" else tensor).data
+            if tensor.dtype.byteorder == ">":
+                tensor = tensor.byteswap()
+            content = as_bytes(tensor).data
             for start in range(0, len(content), _FLUSH_BYTES):
                 written += file.write(content[start : start + _FLUSH_BYTES])
                 if written - flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
@@ -52,11 +61,16 @@ def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, st
 
 @lru_cache(4)
 def _entries(tensors: tuple[tuple[str, DType, tuple[int, ...]], ...]) -> tuple[list[str], str]:
-    ranks, entries, offset = {name: rank for rank, name in enumerate(_CODES)}, {}, 0
+    """Return the tensors' names in the order of storage, and their part of the header's JSON."""
+    ranks = {name: rank for rank, name in enumerate(_CODES)}
+    entries = {}
+    offset = 0
     for name, dtype, shape in sorted(tensors, key=lambda tensor: (ranks[tensor[1].name], tensor[0])):
-        place = [offset, offset := offset + math.prod(shape) * dtype.itemsize]
-        entries[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": place}
-    return list(entries), "".join(f",{_compact(name)}:{_compact(entry)}" for name, entry in entries.items())
+        end = offset + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": [offset, end]}
+        offset = end
+    text = "".join(f",{_compact(name)}:{_compact(entry)}" for name, entry in entries.items())
+    return list(entries), text
 
 
 def _compact(content: object) -> str:

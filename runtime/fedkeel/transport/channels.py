@@ -1,4 +1,4 @@
-"""mTLS channels and servers. There is no way to make one without certificates."""
+"""Opens gRPC channels and servers. All use mutual TLS: there is no way to make one without certificates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +15,12 @@ _COMMON_OPTIONS = [
     ("grpc.keepalive_time_ms", 20_000),
     # This is also how long the kernel lets data go unacknowledged, which finds a machine that has gone.
     ("grpc.keepalive_timeout_ms", 30_000),
-    # On a slow link a ping queues behind megabytes of a transfer. Beats find a dead site sooner.
+    # This timeout is long, because on a slow link a ping queues behind megabytes of a transfer. The
+    # protocol's own heartbeats find a dead site sooner.
     ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
-    # Left to itself the window takes many round trips to open, and on a fast link grows to hundreds of
-    # megabytes. This one is wider than what Linux lets TCP have in flight by default.
+    # The flow-control window is fixed, and wider than what Linux lets TCP have in flight by default. gRPC's
+    # adaptive window takes many round trips to open, and on a fast link grows to hundreds of megabytes.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 8 * 2**20),
     # Each connection keeps its read buffer, which would otherwise grow to 4 MiB.
@@ -31,15 +32,18 @@ _CLIENT_OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 2_000),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.enable_http_proxy", 0),
-    # Retries would keep a copy of what was sent, and the protocol has its own.
+    # gRPC's retries would keep a copy of what was sent, and the protocol has retries of its own.
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _CONNECT_TO_SERVICE_SECONDS = 3
-"""An attempt that began before the cluster routed the Service never succeeds, so it is given up early."""
+"""How long one attempt to connect to a Service of the cluster may take.
+
+An attempt that began before the cluster routed the Service never succeeds, so it is given up early.
+"""
 _SERVER_OPTIONS = [
     *_COMMON_OPTIONS,
-    # A site needs four. Each call that is left open may hold a window's worth of data.
+    # A site needs four calls at once. There is a limit because each open call may hold a window of data.
     # With a limit of 8, calls that had to queue for a place were seen never to get one.
     ("grpc.max_concurrent_streams", 32),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
@@ -49,11 +53,11 @@ _SERVER_OPTIONS = [
 
 
 class CallFailed(Exception):
-    """Trying again may work."""
+    """A call has failed, and trying again may work."""
 
 
 class Uncertified(CallFailed):
-    """Trying again may work with a new work certificate."""
+    """The aggregator did not accept the certificate. Trying again with a new work certificate may work."""
 
 
 class Rejected(Exception):
@@ -64,7 +68,7 @@ class Incompatible(Exception):
     """The two sides do not speak the same protocol."""
 
 
-_MEANINGS: dict[grpc.StatusCode, type[Exception]] = {
+_ERRORS_BY_STATUS: dict[grpc.StatusCode, type[Exception]] = {
     grpc.StatusCode.PERMISSION_DENIED: Rejected,
     grpc.StatusCode.ABORTED: Rejected,
     grpc.StatusCode.UNAUTHENTICATED: Uncertified,
@@ -74,10 +78,12 @@ _MEANINGS: dict[grpc.StatusCode, type[Exception]] = {
 
 @contextmanager
 def translated_errors() -> Iterator[None]:
+    """Turn gRPC's errors into CallFailed, Uncertified, Rejected or Incompatible."""
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        raise _MEANINGS.get(error.code(), CallFailed)(error.details() or error.code().name) from None
+        error_class = _ERRORS_BY_STATUS.get(error.code(), CallFailed)
+        raise error_class(error.details() or error.code().name) from None
 
 
 def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = None) -> grpc.aio.Channel:
@@ -91,7 +97,8 @@ def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = N
     ]
     if proxy is None:
         return grpc.aio.secure_channel(address, tls, options)
-    # gRPC's own option takes a URL, which it may log, and in which some releases cannot read every password.
+    # gRPC's own proxy option is avoided. It takes a URL, which gRPC may log with its password, and some
+    # releases cannot read every password from it.
     options += [
         ("grpc.http_connect_server", address),
         ("grpc.default_authority", address),
@@ -103,16 +110,21 @@ def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = N
 
 
 def bind_server(address: str, credentials: CredentialsSource) -> tuple[grpc.aio.Server, int]:
-    """Return a server that is not started yet, and its port. The source is asked at every handshake."""
-    server, served = grpc.aio.server(options=_SERVER_OPTIONS), credentials()
+    """Return a server that is not started yet, and its port.
+
+    `credentials` is called at every handshake, so a new certificate needs no restart.
+    """
+    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    served = credentials()
 
     def configuration() -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([(served.key, served.certificate)], served.authority)
 
     def changed() -> Any:
-        """None keeps the last one, which gRPC's type stubs do not know."""
+        """Return a new configuration, or None to keep the last. gRPC's type stubs do not allow for None."""
         nonlocal served
-        before, served = served, credentials()
+        before = served
+        served = credentials()
         return None if served is before else configuration()
 
     tls = grpc.dynamic_ssl_server_credentials(configuration(), changed, require_client_authentication=True)

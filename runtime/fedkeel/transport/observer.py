@@ -15,11 +15,11 @@ from fedkeel.transport.messages import CONTROL_SERVICE
 
 _RELEASE_TIMEOUT_SECONDS = 10
 _CONNECT_TIMEOUT_SECONDS = 3600
-"""No attempt goes on for so long that its certificate expires."""
+"""An attempt to connect ends after this long, so that its certificate does not expire while it waits."""
 
 
 class Observer:
-    """Each call has its own connection, and asks for credentials."""
+    """A client of the aggregator's control service. Each call connects anew, with current credentials."""
 
     def __init__(self, address: str, credentials: CredentialsSource) -> None:
         self._address = address
@@ -40,6 +40,7 @@ class Observer:
                 yield RunStatus.model_validate_json(status.json)
 
     async def release(self) -> None:
+        """Tell the aggregator that the run's end has been seen, so that it may exit."""
         async with self._channel() as channel:
             release: Any = channel.unary_unary(
                 f"/{CONTROL_SERVICE}/Release", pb.ReleaseRequest.SerializeToString, pb.ReleaseReply.FromString

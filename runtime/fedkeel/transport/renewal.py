@@ -25,35 +25,46 @@ _TIMEOUT_SECONDS = 30
 _RETRY_SECONDS = 1
 _EXPIRED_SECONDS = 30
 _LOOK_SECONDS = 10
-"""How often it looks at the clock and at its files."""
+"""How often the renewer checks the clock, and whether its credentials have been replaced."""
 _RENEW_AFTER = 1 / 3
-"""Of a certificate's life. The rest is how long the aggregator may be away with no call failing for it."""
+"""The share of a work certificate's life after which it is renewed.
+
+For the rest of that life the aggregator may be away, and the certificate is still good when it returns.
+"""
 
 
 @dataclass
 class Renewer:
+    """Gets a site its work certificates from the aggregator, by presenting a renewal certificate."""
+
     address: str
     site: str
     credentials: Credentials
-    """With a renewal certificate."""
+    """These hold the renewal certificate, or for `enrol` the invite's certificate."""
     proxy: Proxy | None = None
     keep: Callable[[Credentials], None] | None = None
-    """Stores an external site's new renewal certificate."""
+    """Stores a new renewal certificate. Only an external site has this."""
     reread: CredentialsSource | None = None
-    """For a site whose credentials the operator or the launcher replaces."""
-    _mourned: Credentials | None = field(default=None, init=False)
+    """Reads the current credentials. Only a site whose files the operator or launcher replaces has this."""
+    _expiry_logged: Credentials | None = field(default=None, init=False)
 
     async def check(self) -> messages.Welcome:
+        """Ask whether the aggregator accepts the credentials, and get its settings. Nothing is issued."""
         return messages.read_welcome((await self._call(pb.RenewRequest(check_only=True))).welcome)
 
     async def enrol(self, key: bytes) -> Credentials:
-        """Spend the invite that `credentials` are, on a renewal certificate for this key."""
+        """Exchange the invite in `credentials` for a renewal certificate for this key."""
         grant = await self._call(pb.RenewRequest(renewal_key=public_part(key)))
         return Credentials(self.credentials.authority, grant.renewal_certificate, key)
 
     async def serve(self, client: SiteClient) -> None:
-        """Keep the client certified, once it has been asked to be. Raises Rejected if that is refused."""
-        # By the wall clock, because the monotonic one stands still while a machine sleeps.
+        """Keep the client supplied with certificates until cancelled. Raise Rejected if one is refused.
+
+        An external site asks for a work certificate at once. Any other site uses its own certificate until
+        the aggregator demands a work certificate.
+        """
+        # The time is the wall clock's, because the monotonic clock stands still while a machine sleeps.
+        # It is infinite for as long as the site needs no work certificate.
         due_at = 0.0 if self.keep else math.inf
         while True:
             if self.reread and (found := self.reread()) is not self.credentials:
@@ -61,7 +72,8 @@ class Renewer:
                 log.info("%s: Read a new certificate", self.site, extra={"site": self.site})
                 if due_at == math.inf:
                     await client.use(found)
-            if (seconds := due_at - time.time()) > 0 and not client.is_uncertified.is_set():
+            seconds = due_at - time.time()
+            if seconds > 0 and not client.is_uncertified.is_set():
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(min(seconds, _LOOK_SECONDS)):
                         await client.is_uncertified.wait()
@@ -69,7 +81,7 @@ class Renewer:
             try:
                 due_at = time.time() + await self._renew(client)
             except CallFailed:
-                # The site's other calls fail too, and they say why.
+                # The failure is not logged, because the site's other calls fail too, and they say why.
                 await self.wait_while_expired()
                 await asyncio.sleep(_RETRY_SECONDS)
                 due_at = 0
@@ -81,11 +93,16 @@ class Renewer:
                 due_at = math.inf
 
     async def wait_while_expired(self) -> None:
-        """For the operator's or the launcher's certificate. The wait ends anyway, since our clock may err."""
+        """If the certificate from the operator or the launcher has expired, wait for its replacement.
+
+        The wait ends after a while even without one, because this machine's clock may be wrong.
+        """
         if not self.reread or Identity.of(self.credentials.certificate).expires_at > datetime.now(UTC):
             return
-        if self._mourned is not (expired := self.credentials):
-            self._mourned, advice = expired, "see that the operator runs, which replaces it"
+        expired = self.credentials
+        if self._expiry_logged is not expired:
+            self._expiry_logged = expired
+            advice = "see that the operator runs, which replaces it"
             log.error("%s: Its certificate has expired; %s", self.site, advice, extra={"site": self.site})
         for _ in range(_EXPIRED_SECONDS // _RETRY_SECONDS):
             await asyncio.sleep(_RETRY_SECONDS)
@@ -93,7 +110,9 @@ class Renewer:
                 return
 
     async def _renew(self, client: SiteClient) -> float:
-        grant = await self._call(pb.RenewRequest(work_key=public_part(key := new_key())))
+        """Give the client a new work certificate, and return the seconds until the next is due."""
+        key = new_key()
+        grant = await self._call(pb.RenewRequest(work_key=public_part(key)))
         await client.use(Credentials(self.credentials.authority, grant.work_certificate, key))
         log.info("%s: Got a certificate for %d s", self.site, grant.work_seconds, extra={"site": self.site})
         if self.keep and grant.renewal_certificate:
