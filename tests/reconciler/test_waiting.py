@@ -79,10 +79,10 @@ def test_pod_security_that_refuses_the_pod(world):
 def test_the_charts_wrong_image_is_replaced_once_the_values_are_mended(world):
     state = container("collaborator", waiting={"reason": "ErrImagePull"})
     world.kubelet.write(pending_pod(world), containerStatuses=[state])
-    world.restart_operator(images=IMAGES.model_copy(update={"collaborator": "mended"}))
+    world.restart_operator(images=IMAGES.model_copy(update={"collaborator": "corrected"}))
     world.kubelet.left_pending.add("a")
-    world.until(lambda: [pod["spec"]["containers"][0]["image"] for pod in world.pods("a")] == ["mended"])
-    assert world.status()["images"]["collaborator"] == "mended"
+    world.until(lambda: [pod["spec"]["containers"][0]["image"] for pod in world.pods("a")] == ["corrected"])
+    assert world.status()["images"]["collaborator"] == "corrected"
 
 
 def test_a_job_that_a_queue_has_suspended_shows_as_queued_and_is_left_alone(world):

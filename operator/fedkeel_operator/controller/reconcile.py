@@ -1,4 +1,4 @@
-"""One pass over one Federation: read it, mend its children, write its status once, then post Events."""
+"""One pass over one Federation: read it, reconcile its children, write its status once, then post Events."""
 
 import json
 from collections.abc import Callable
@@ -10,17 +10,18 @@ from fedkeel.spec.fields import MAX_NAME_CHARS
 from fedkeel.spec.loader import ManifestError, parse_federation
 from fedkeel.spec.schema import KIND, Federation, FederationSpec, Metadata
 from fedkeel.status.live import FINAL_PHASES, WAITING_FOR_STORAGE
-from fedkeel_operator.controller import custody, reporting
+from fedkeel_operator.controller import reporting
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.controller.certificates import Certificates
 from fedkeel_operator.controller.children import Children, NameTaken
+from fedkeel_operator.controller.claims import apply_reclaim_policy, note_outcome
 from fedkeel_operator.controller.images import ImageNotes
 from fedkeel_operator.controller.link import Link
-from fedkeel_operator.controller.mending import Mender
 from fedkeel_operator.controller.publishing import publish
 from fedkeel_operator.controller.recovery import Recovery, let_go_of_lost_pods
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.controller.states import has_ended, is_going, is_ready, site_of
+from fedkeel_operator.controller.workloads import WorkloadReconciler
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.jobs import RUN_ANNOTATION
@@ -54,7 +55,7 @@ class Reconciler:
 
     def _begin(self, identity: str) -> None:
         self._identity, self._reclaimed_for = identity, 0
-        self._mender, self._recovery = Mender(), Recovery()
+        self._workloads, self._recovery = WorkloadReconciler(), Recovery()
         self._certificates, self._image_notes = Certificates(), ImageNotes()
 
     async def close(self) -> None:
@@ -105,7 +106,7 @@ class Reconciler:
             await _delete_pods(children, earlier)
             jobs = await children.jobs()
         if self._reclaimed_for != generation:
-            await custody.apply_reclaim_policy(self._api, federation)
+            await apply_reclaim_policy(self._api, federation)
             self._reclaimed_for = generation
         # Suspending a failed run, and then resuming it, is how to try again with the same spec.
         if federation.spec.suspend and not (is_over and before.phase == "Succeeded"):
@@ -122,7 +123,7 @@ class Reconciler:
         after = after.model_copy(update={"applied": applied})
         # The first release noted no outcome, and its conditions change in the first pass after an upgrade.
         if after.phase != before.phase or (is_over and after.conditions != before.conditions):
-            await custody.note_outcome(self._api, federation, after)
+            await note_outcome(self._api, federation, after)
         await publish(self._api, body, shown, after, findings)
         if after.phase in FINAL_PHASES:
             return await self._wind_down(children, jobs, after)
@@ -145,7 +146,7 @@ class Reconciler:
         self, before: FederationStatus, generation: int, children: Children, jobs: dict[str, Object]
     ) -> tuple[FederationStatus, list[Finding]]:
         federation, listed = children.federation, list(jobs.values())
-        if (authority := self._mender.authority) and is_ready(jobs.get(names.aggregator_name(federation))):
+        if (authority := self._workloads.authority) and is_ready(jobs.get(names.aggregator_name(federation))):
             await self._connect(children, authority)
         seen = self._link.status_for(federation.metadata.generation) if self._link else None
         is_ending = seen is not None and seen.phase in FINAL_PHASES
@@ -160,7 +161,7 @@ class Reconciler:
         images = before.images if before.images and is_pinned else self._defaults.images
         defaults = replace(self._defaults, images=images)
         try:
-            trouble = await self._mender.mend(
+            trouble = await self._workloads.reconcile(
                 children,
                 jobs,
                 defaults,
@@ -172,9 +173,9 @@ class Reconciler:
             trouble = Finding(reporting.CHILD_REFUSED, str(error))
         await self._certificates.tend(children, jobs)
         trouble = trouble or self._certificates.trouble
-        if not authority and self._mender.authority:
+        if not authority and self._workloads.authority:
             self._wake()
-        others = [*verdicts.earlier, *self._mender.findings]
+        others = [*verdicts.earlier, *self._workloads.findings]
         after = reporting.next_status(
             before, generation, seen, trouble, children.now, verdicts.findings, others
         )

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from fedkeel.pki.authority import Authority
-from fedkeel_operator.controller import custody, reporting, states
+from fedkeel_operator.controller import reporting, states
 from fedkeel_operator.controller.api import Refused
 from fedkeel_operator.controller.certificates import ensure_certificate
 from fedkeel_operator.controller.children import Children, NameTaken
+from fedkeel_operator.controller.claims import find_origin, grow_results
 from fedkeel_operator.controller.recovery import Verdicts
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests.defaults import Defaults
@@ -29,7 +30,7 @@ class _Checked:
     too_small: Finding | None
 
 
-class Mender:
+class WorkloadReconciler:
     """Losing what it holds between passes costs only time."""
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class Mender:
         """What is amiss, but holds nothing up."""
         return [self._checked.too_small] if self._checked and self._checked.too_small else []
 
-    async def mend(
+    async def reconcile(
         self,
         children: Children,
         jobs: dict[str, Object],
@@ -57,7 +58,7 @@ class Mender:
         federation, checked = children.federation, self._checked
         generation = federation.metadata.generation
         if not checked or checked.generation != generation or children.now - checked.at >= _FULL_CHECK:
-            origin = await custody.find_origin(children.api, federation, round)
+            origin = await find_origin(children.api, federation, round)
             if isinstance(origin, Finding):
                 return origin
             authority = await children.ensure_authority()
@@ -65,7 +66,7 @@ class Mender:
             if generation > 1 and not (checked and checked.generation == generation):
                 await children.delete_services(only_unwanted=True)
             secrets = await children.existing_secrets(defaults.pull_secrets)
-            too_small = await custody.grow_results(children.api, federation)
+            too_small = await grow_results(children.api, federation)
             checked = self._checked = _Checked(
                 generation, children.now, authority, origin, secrets, too_small
             )
@@ -76,7 +77,7 @@ class Mender:
                 if job is None:
                     await ensure_certificate(children, checked.authority, workload.job)
                     await children.ensure_mounted(workload)
-                troubles.append(await _mend_job(children, workload, job, verdicts, is_training))
+                troubles.append(await _reconcile_job(children, workload, job, verdicts, is_training))
                 # Only now, so that a claim that is refused does not keep a Job that has to be replaced.
                 if job and checked.at == children.now:
                     await children.ensure_mounted(workload)
@@ -92,7 +93,7 @@ class Mender:
         return next(filter(None, troubles), None)
 
 
-async def _mend_job(
+async def _reconcile_job(
     children: Children, workload: Workload, job: Object | None, verdicts: Verdicts, is_training: bool
 ) -> Finding | None:
     meta = workload.job["metadata"]
