@@ -3,8 +3,10 @@ from types import SimpleNamespace
 import aiohttp
 import pytest
 
-from fedkeel_operator.controller import health
+from fedkeel_operator.controller import resync
 from fedkeel_operator.controller.api import Refused
+from fedkeel_operator.controller.health import LivenessProbe
+from fedkeel_operator.controller.server import start_server
 from tests.faults.rig import free_port, until
 
 
@@ -18,12 +20,15 @@ async def test_the_probe_fails_only_when_no_namespace_can_be_listed(monkeypatch,
             raise Refused(403, "forbidden")
         return [{"metadata": {"namespace": namespace, "name": "unseen", "generation": 1}}]
 
-    monkeypatch.setattr(health, "_SWEEP_SECONDS", 0.01)
-    monkeypatch.setattr(health, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    probe = health.Health(SimpleNamespace(find=find), namespaces, lambda _, name: woken.add(name))
-    await probe.serve(url := f"http://127.0.0.1:{free_port()}/healthz")
-    clock[0], before = 61, len(asked)
+    monkeypatch.setattr(resync, "_INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr(resync, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    loop = resync.ResyncLoop(SimpleNamespace(find=find), namespaces, lambda _, name: woken.add(name))
+    url = f"http://127.0.0.1:{free_port()}/healthz"
+    server = await start_server(url, LivenessProbe(loop))
+    clock[0] = 61
+    before = len(asked)
     await until(lambda: len(asked) > before + 2)
     async with aiohttp.ClientSession() as session, session.get(url) as response:
         assert (response.status, woken) == (code, {"unseen"} if code == 200 else set())
-    await probe.close()
+    loop.close()
+    await server.cleanup()

@@ -16,7 +16,9 @@ import kopf
 from fedkeel import logs
 from fedkeel.spec.schema import GROUP, PLURAL, VERSION
 from fedkeel_operator.controller.api import Api
-from fedkeel_operator.controller.health import Health
+from fedkeel_operator.controller.health import LivenessProbe
+from fedkeel_operator.controller.resync import ResyncLoop
+from fedkeel_operator.controller.server import start_server
 from fedkeel_operator.controller.workers import Workers
 from fedkeel_operator.manifests.defaults import Defaults, Isolation
 from fedkeel_operator.manifests.names import FEDERATION_LABEL
@@ -28,19 +30,22 @@ _CRD_CHECK_SECONDS = 5
 @kopf.on.startup()
 async def start(memo: kopf.Memo, **_: Any) -> None:
     memo.api = await Api.connect()
-    # kopf looks for the resource only once, and would otherwise run on, healthy and idle.
+    # kopf looks for the CRD only once. Without it, the operator would look healthy and do nothing.
     while not await memo.api.serves_federations():
         logging.getLogger(__name__).warning("Waiting for the Federation CRD; apply crds/, or set crd.install")
         await asyncio.sleep(_CRD_CHECK_SECONDS)
     memo.workers = Workers(memo.api, memo.defaults)
-    memo.health = Health(memo.api, memo.namespaces, memo.workers.wake)
+    memo.resync = ResyncLoop(memo.api, memo.namespaces, memo.workers.wake)
+    memo.server = None
     if memo.liveness:
-        await memo.health.serve(memo.liveness)
+        memo.server = await start_server(memo.liveness, LivenessProbe(memo.resync))
 
 
 @kopf.on.cleanup()
 async def stop(memo: kopf.Memo, **_: Any) -> None:
-    await memo.health.close()
+    memo.resync.close()
+    if memo.server:
+        await memo.server.cleanup()
     await memo.workers.close()
     await memo.api.close()
 
