@@ -36,7 +36,7 @@ _RESOURCES = {
 
 
 class Refused(Exception):
-    """The API server said no. The message is its own."""
+    """The API server rejected a request. The message is the server's own."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
@@ -44,13 +44,15 @@ class Refused(Exception):
 
 
 class Unavailable(Exception):
-    """The API server is away or busy, which says nothing of the request."""
+    """The API server is unreachable or busy, so the same request may succeed later."""
 
 
 class Api:
+    """A client of the Kubernetes API. Any call may raise Refused or Unavailable."""
+
     def __init__(self, client: ApiClient) -> None:
         self._client = client
-        self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+        self._concurrency = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     @classmethod
     async def connect(cls) -> Self:
@@ -71,19 +73,20 @@ class Api:
         return any(resource["name"] == PLURAL for resource in (found or {}).get("resources", ()))
 
     async def find(self, kind: str, namespace: str, labels: str = "", *, fields: str = "") -> list[Object]:
-        """With no namespace, in all."""
+        """List the objects that match the label and field selectors. An empty namespace means all."""
         query = {"labelSelector": labels, "fieldSelector": fields}
         found = await self._call("GET", _path(kind, namespace), query=query)
         return list(found["items"])
 
     async def create(self, body: Object, *, dry_run: bool = False) -> Object:
         # Strict, so that a misspelt field in a podTemplate is an error rather than dropped.
-        query = {"fieldManager": _FIELD_MANAGER, "fieldValidation": "Strict"} | (
-            {"dryRun": "All"} if dry_run else {}
-        )
+        query = {"fieldManager": _FIELD_MANAGER, "fieldValidation": "Strict"}
+        if dry_run:
+            query["dryRun"] = "All"
         return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body, query)
 
     async def apply(self, body: Object, subresource: str = "") -> Object:
+        """Create or update an object by server-side apply, taking over fields that others have set."""
         path = _path(body["kind"], body["metadata"]["namespace"], body["metadata"]["name"], subresource)
         query = {"fieldManager": _FIELD_MANAGER, "force": "true"}
         return await self._call("PATCH", path, body, query, "application/apply-patch+yaml")
@@ -120,7 +123,7 @@ class Api:
             auth_settings=["BearerToken"],
         )
         try:
-            async with self._turns:
+            async with self._concurrency:
                 response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
                 content = await response.read()
         except (aiohttp.ClientError, OSError) as error:
@@ -139,7 +142,9 @@ class Api:
 
 def _path(kind: str, namespace: str, *rest: str) -> str:
     prefix, plural = _RESOURCES[kind]
-    return "/".join([prefix, *(("namespaces", namespace) if namespace else ()), plural, *filter(None, rest)])
+    if namespace:
+        prefix += f"/namespaces/{namespace}"
+    return "/".join([prefix, plural, *filter(None, rest)])
 
 
 def _explanation(content: bytes) -> str:

@@ -1,14 +1,21 @@
-"""Brings a Federation's children in line with what the manifests want."""
+"""Reads, creates and deletes a Federation's children: the objects that the operator makes for it."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
-from fedkeel_operator.controller.states import created_at, has_ended, has_failed, is_going, is_queued, site_of
+from fedkeel_operator.controller.states import (
+    created_at,
+    has_ended,
+    has_failed,
+    is_being_deleted,
+    is_queued,
+    site_of,
+)
 from fedkeel_operator.manifests import claims, names, network, secrets
 from fedkeel_operator.manifests.defaults import Isolation
 from fedkeel_operator.manifests.jobs import (
@@ -25,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
 OUTCOME_DELAY = timedelta(seconds=10)
-"""By this long after a Job completes, the outcome that ended it has reached the operator."""
+"""If a pod exits because the run has ended, the operator hears of that end within this time."""
 
 
 class NameTaken(Exception):
@@ -34,11 +41,14 @@ class NameTaken(Exception):
 
 @dataclass(frozen=True)
 class Children:
+    """Access to one Federation's children during one pass. `now` is the time of that pass."""
+
     api: Api
     federation: Federation
     now: datetime
 
     async def jobs(self) -> dict[str, Object]:
+        """Return the Jobs that the Federation owns, by name."""
         meta = self.federation.metadata
         found = await self.api.find("Job", meta.namespace, f"{names.FEDERATION_LABEL}={meta.name}")
         return {job["metadata"]["name"]: job for job in found if names.is_owned(job, self.federation)}
@@ -49,82 +59,60 @@ class Children:
         return await self.api.find("Pod", meta.namespace, selector)
 
     async def authority(self) -> Authority | None:
-        name = secrets.authority_secret_name(self.federation)
-        found = await self.api.get("Secret", self.federation.metadata.namespace, name)
+        found = await self._get("Secret", secrets.authority_secret_name(self.federation))
         return secrets.read_authority(found) if found else None
 
     async def ensure_authority(self) -> Authority:
-        federation, namespace = self.federation, self.federation.metadata.namespace
+        """Return the run's CA. If it has none, store the inherited one or a new one."""
         if own := await self.authority():
             return own
-        results = await self._results() if federation.spec.storage.existing_claim else None
-        # A copy of this Federation's own CA is not taken: deleting the Secret is how to replace that.
-        is_continued = results and claims.last_user(results) != claims.identity(federation)
-        kept = (
-            await self.api.get("Secret", namespace, secrets.kept_authority_name(results))
-            if results and is_continued
-            else None
-        )
-        authority = secrets.read_authority(kept) if kept else Authority.create(self.now)
-        return secrets.read_authority(await self.api.create(secrets.authority_secret(federation, authority)))
+        authority = await self._inherited_authority() or Authority.create(self.now)
+        secret = await self.api.create(secrets.authority_secret(self.federation, authority))
+        return secrets.read_authority(secret)
 
     async def keep_authority(self, authority: Authority) -> None:
-        federation = self.federation
-        if any(entry.external for entry in federation.spec.collaborators) and (
-            results := await self._results()
-        ):
-            wanted = secrets.kept_authority_secret(federation, authority, results)
-            await self._ensure("Secret", wanted["metadata"]["name"], wanted.copy)
+        """Store a copy of the CA with the results claim, if the run has external sites."""
+        if not any(entry.external for entry in self.federation.spec.collaborators):
+            return
+        if results := await self._results_claim():
+            await self._get_or_create(secrets.kept_authority_secret(self.federation, authority, results))
 
     async def apply_network(self, isolation: Isolation) -> None:
-        federation = self.federation
-        policies = network.network_policies(federation, isolation)
-        for wanted in filter(
-            None, (*policies, network.service(federation), network.external_service(federation))
-        ):
-            kind, meta = wanted["kind"], wanted["metadata"]
-            found = await self.api.get(kind, meta["namespace"], meta["name"])
-            is_ours = bool(found and names.is_owned(found, federation))
-            if wanted in policies and isolation == "none":
-                if is_ours:
-                    await self.api.delete(kind, meta["namespace"], meta["name"])
-            elif found and not is_ours:
-                raise NameTaken(_taken(kind, meta["name"]))
-            elif not _contains(found, wanted):
-                await self.api.apply(wanted)
+        """Apply the NetworkPolicies and the Services. With no isolation, delete the policies instead."""
+        for policy in network.network_policies(self.federation, isolation):
+            if isolation == "none":
+                await self._delete_if_owned(policy["kind"], policy["metadata"]["name"])
+            else:
+                await self._apply(policy)
+        await self._apply(network.service(self.federation))
+        if external := network.external_service(self.federation):
+            await self._apply(external)
 
-    async def delete_services(self, *, only_unwanted: bool = False) -> None:
-        federation, namespace = self.federation, self.federation.metadata.namespace
-        doomed = [] if only_unwanted else [names.aggregator_name(federation)]
-        if not (only_unwanted and federation.spec.aggregator.service):
-            doomed.append(network.external_service_name(federation))
-        for name in doomed:
-            found = await self.api.get("Service", namespace, name)
-            if found and names.is_owned(found, federation):
-                await self.api.delete("Service", namespace, name)
+    async def delete_services(self) -> None:
+        await self._delete_if_owned("Service", names.aggregator_name(self.federation))
+        await self.delete_external_service()
+
+    async def delete_external_service(self) -> None:
+        await self._delete_if_owned("Service", network.external_service_name(self.federation))
 
     async def existing_secrets(self, candidates: Iterable[str]) -> tuple[str, ...]:
-        """A pod that names any pull secret gets none from its ServiceAccount, so none may be missing."""
+        """Return those of the pull secrets that exist in the Federation's namespace.
+
+        A pod that names any pull secret gets none from its ServiceAccount, so it must not name a missing one.
+        """
         namespace = self.federation.metadata.namespace
         return tuple([name for name in candidates if await self.api.get("Secret", namespace, name)])
 
     async def ensure_mounted(self, workload: Workload) -> None:
-        federation = self.federation
+        """Create the claims and ConfigMaps that a Job needs, and adopt those that exist already."""
         for wanted in workload.mounted:
-            kind, meta = wanted["kind"], wanted["metadata"]
-            found = await self._ensure(kind, meta["name"], wanted.copy)
-            # A claim that is taken over gets the labels by which it is found once its Federation is gone.
-            marks = {"annotations": meta.get("annotations", {}), "labels": meta["labels"]}
-            # It must not go with the Federation that had it before, either.
-            owners = found["metadata"].get("ownerReferences", [])
-            kept = [o for o in owners if o["kind"] != KIND or o["uid"] == federation.metadata.uid]
-            if kept != owners:
-                marks["ownerReferences"] = kept
-            if marks["annotations"] and not _contains(found["metadata"], marks):
-                await self.api.patch(kind, meta["namespace"], meta["name"], {"metadata": marks})
+            found = await self._get_or_create(wanted)
+            # Only the objects that outlive a Federation have annotations, and only they change hands.
+            if wanted["metadata"].get("annotations"):
+                await self._adopt(found, wanted)
 
-    async def vet_job(self, workload: Workload) -> None:
-        """Raise Refused if the Job is malformed, so that a typo does not stop the one that works."""
+    async def validate_job(self, workload: Workload) -> None:
+        """Raise Refused if a dry run finds the Job malformed, so that a typo cannot stop the working Job."""
         meta = workload.job["metadata"] | {"name": names.child_name(self.federation, "dry-run")}
         try:
             await self.api.create(workload.job | {"metadata": meta}, dry_run=True)
@@ -142,45 +130,54 @@ class Children:
             raise
 
     async def delete_job(self, job: Object, keep_manifest: str | None = None) -> None:
-        """It stays until its pods have gone, so its replacement never runs beside them."""
+        """Delete a Job, and the ConfigMap with its manifest unless that is named `keep_manifest`.
+
+        The Job stays until its pods have gone, so its replacement never runs beside them.
+        """
         meta = job["metadata"]
-        if not is_going(job):
+        if not is_being_deleted(job):
             manifest = meta.get("annotations", {}).get(MANIFEST_ANNOTATION)
             if manifest not in (None, keep_manifest):
                 await self.api.delete("ConfigMap", meta["namespace"], manifest)
             await self.api.delete("Job", meta["namespace"], meta["name"], after_its_pods=True)
 
     async def stop_job(self, job: Object) -> None:
-        """Delete it, and keep the last pod that failed. A queue would undo a mere suspension."""
-        if not is_going(job):
+        """Delete a Job, and keep its last failed pod. Suspending it would not do: a queue may resume it."""
+        if not is_being_deleted(job):
             own = await self.pods(f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}")
             if failed := list(filter(has_failed, own)):
                 await self.keep_pod(max(failed, key=created_at))
             await self.delete_job(job)
 
     async def abandon_job(self, job: Object) -> None:
-        """For one whose pod is lost. Should that still run, the store and the aggregator fence it off."""
+        """Delete a Job without waiting for its pod, which is lost.
+
+        If that pod still runs, the store and the aggregator fence it off.
+        """
         await self.api.delete("Job", job["metadata"]["namespace"], job["metadata"]["name"])
 
     async def keep_pod(self, pod: Object) -> None:
-        """Take a failed pod from its Job, in place of the last that was kept for the same site."""
+        """Make the Federation the owner of a failed pod, so that its log outlives its Job.
+
+        This replaces the pod that was last kept for the same site.
+        """
         await self.delete_kept_pods(like=pod)
-        marks = {
-            "ownerReferences": names.metadata(self.federation, "")["ownerReferences"],
+        changes = {
+            "ownerReferences": [names.owner_reference(self.federation)],
             "labels": {names.KEPT_LABEL: "true"},
             # The Job controller removes its finalizer only from pods that are a Job's, or nobody's.
             "finalizers": [name for name in pod["metadata"].get("finalizers", ()) if name != _JOB_FINALIZER],
         }
-        await self.patch_pod(pod, {"metadata": marks})
+        await self.patch_pod(pod, {"metadata": changes})
 
     async def delete_kept_pods(self, like: Object | None = None) -> None:
-        """All, or those of the site that a Job or a pod belongs to."""
+        """Delete the pods kept for their logs: all, or those of the same site as the Job or pod `like`."""
         for pod in await self.pods(names.KEPT_LABEL):
             if names.is_owned(pod, self.federation) and (like is None or site_of(pod) == site_of(like)):
                 await self.api.delete("Pod", pod["metadata"]["namespace"], pod["metadata"]["name"])
 
     async def patch_pod(self, pod: Object, changes: Object) -> None:
-        """The pod may have gone, and a policy that forbids this must not stop the run."""
+        """Patch a pod if possible. It may have gone, and a policy that forbids this must not stop the run."""
         meta = pod["metadata"]
         try:
             await self.api.patch("Pod", meta["namespace"], meta["name"], changes)
@@ -189,40 +186,82 @@ class Children:
                 log.warning("Cannot change the pod %s/%s: %s", meta["namespace"], meta["name"], error)
 
     def needs_replacing(self, job: Object, workload: Workload, *, run_goes_on: bool) -> bool:
-        """A Job cannot be edited or run again, so it is replaced for either."""
-        found, wanted = job["metadata"].get("annotations", {}), workload.job["metadata"]["annotations"]
+        """Say whether a Job has to change or to run again. Kubernetes allows neither, so it is replaced."""
+        found = job["metadata"].get("annotations", {})
+        wanted = workload.job["metadata"]["annotations"]
         if found.get(INPUTS_ANNOTATION) != wanted[INPUTS_ANNOTATION]:
             return True
-        # `stateStorage` has been added. It is not among the inputs, or an upgrade would replace Jobs.
+        # The user has added `stateStorage`. Putting it in the digest would make an upgrade replace Jobs.
         if keeps_state_in_its_pod(job) and not keeps_state_in_its_pod(workload.job):
             return True
         # The first release ended a Job by suspending it.
         was_stopped = is_queued(job) and RUN_ANNOTATION not in found
-        if (has_ended(job) or was_stopped) and found.get(GENERATION_ANNOTATION) != wanted[
-            GENERATION_ANNOTATION
-        ]:
+        is_outdated = found.get(GENERATION_ANNOTATION) != wanted[GENERATION_ANNOTATION]
+        if (has_ended(job) or was_stopped) and is_outdated:
             return True
-        # A site can be told to stop by the aggregator of the generation before.
-        completed = job.get("status", {}).get("completionTime")
-        return bool(
-            run_goes_on and completed and self.now - datetime.fromisoformat(completed) > OUTCOME_DELAY
-        )
+        # The previous generation's aggregator may have told a site to stop, although the run goes on.
+        completed_at = job.get("status", {}).get("completionTime")
+        if run_goes_on and completed_at:
+            return self.now - datetime.fromisoformat(completed_at) > OUTCOME_DELAY
+        return False
 
-    async def _results(self) -> Object | None:
-        """The claim. A run at a URL cannot be continued by another Federation."""
-        federation, kind = self.federation, "PersistentVolumeClaim"
-        if federation.spec.storage.url:
+    async def _inherited_authority(self) -> Authority | None:
+        """Return the CA that an earlier Federation left with `existingClaim`, if there is one."""
+        if not self.federation.spec.storage.existing_claim:
             return None
-        return await self.api.get(kind, federation.metadata.namespace, claims.results_claim_name(federation))
+        results = await self._results_claim()
+        # A copy of this run's own CA is ignored, because deleting the CA's Secret is how users replace it.
+        if not results or claims.last_user(results) == claims.identity(self.federation):
+            return None
+        kept = await self._get("Secret", secrets.kept_authority_name(results))
+        return secrets.read_authority(kept) if kept else None
 
-    async def _ensure(self, kind: str, name: str, build: Callable[[], Object]) -> Object:
-        return await self.api.get(kind, self.federation.metadata.namespace, name) or await self.api.create(
-            build()
-        )
+    async def _results_claim(self) -> Object | None:
+        """Return the results claim. A run at a URL has none, and no other Federation can continue it."""
+        if self.federation.spec.storage.url:
+            return None
+        return await self._get("PersistentVolumeClaim", claims.results_claim_name(self.federation))
+
+    async def _adopt(self, found: Object, wanted: Object) -> None:
+        """Give an object this Federation's labels and annotations, and remove other Federations as owners.
+
+        The labels let it be found after this Federation has gone. An earlier owner would take it along
+        when that owner is deleted.
+        """
+        meta = wanted["metadata"]
+        changes = {"annotations": meta["annotations"], "labels": meta["labels"]}
+        owners = found["metadata"].get("ownerReferences", [])
+        uid = self.federation.metadata.uid
+        remaining = [owner for owner in owners if owner["kind"] != KIND or owner["uid"] == uid]
+        if remaining != owners:
+            changes["ownerReferences"] = remaining
+        if not _contains(found["metadata"], changes):
+            await self.api.patch(wanted["kind"], meta["namespace"], meta["name"], {"metadata": changes})
+
+    async def _apply(self, wanted: Object) -> None:
+        """Apply an object if it differs. Raise NameTaken if someone else's object has its name."""
+        name = wanted["metadata"]["name"]
+        found = await self._get(wanted["kind"], name)
+        if found and not names.is_owned(found, self.federation):
+            raise NameTaken(_taken(wanted["kind"], name))
+        if not _contains(found, wanted):
+            await self.api.apply(wanted)
+
+    async def _delete_if_owned(self, kind: str, name: str) -> None:
+        found = await self._get(kind, name)
+        if found and names.is_owned(found, self.federation):
+            await self.api.delete(kind, self.federation.metadata.namespace, name)
+
+    async def _get_or_create(self, wanted: Object) -> Object:
+        found = await self._get(wanted["kind"], wanted["metadata"]["name"])
+        return found or await self.api.create(wanted)
+
+    async def _get(self, kind: str, name: str) -> Object | None:
+        return await self.api.get(kind, self.federation.metadata.namespace, name)
 
 
 def _contains(found: object, wanted: object) -> bool:
-    """Whether all that is wanted is there. The API server and others add fields of their own."""
+    """Say whether `found` has all that `wanted` has. The API server and others add fields of their own."""
     if isinstance(wanted, dict):
         return isinstance(found, dict) and all(_contains(found.get(k), v) for k, v in wanted.items())
     if isinstance(wanted, list):

@@ -1,4 +1,4 @@
-"""Whether a run may use its results claim, how large that is, and whether its claims go when it does."""
+"""Manages a run's claims: who may use the results claim, its size, and whether claims outlive the run."""
 
 import contextlib
 import re
@@ -20,53 +20,62 @@ _UNITS = {
 
 
 async def find_origin(api: Api, federation: Federation, round: int) -> str | Finding:
-    """The identity under which this run began, or why the run cannot go on."""
-    storage, namespace = federation.spec.storage, federation.metadata.namespace
-    us = claims.identity(federation)
+    """Return the identity under which this run began, or a Finding if it cannot use its results claim.
+
+    `round` is the last committed round that the status shows.
+    """
+    storage = federation.spec.storage
+    identity = claims.identity(federation)
     if storage.url:
-        return us
+        return identity
     name = claims.results_claim_name(federation)
-    if (claim := await api.get(_CLAIM, namespace, name)) is None:
+    claim = await api.get(_CLAIM, federation.metadata.namespace, name)
+    if claim is None:
         if round:
             lost = f"Claim {name}, which held round {round}, is gone"
             return Finding(RESULTS_LOST, f"{lost}; restore it, or change spec.runId to start again")
-        if not storage.existing_claim:
-            return us
-        return Finding(
-            CLAIM_UNBOUND, f"The claim {name} of spec.storage.existingClaim does not exist; create it"
-        )
-    notes = claim["metadata"].get("annotations", {})
-    if (user := notes.get(claims.USER_ANNOTATION, us)) != us:
-        other_name = user.partition("/")[0]
-        other = await api.get(KIND, namespace, other_name)
-        phase = (other or {}).get("status", {}).get("phase")
-        if other and claims.identity_of(other) == user and phase not in (*FINAL_PHASES, "Suspended"):
-            return Finding(
-                CLAIM_IN_USE, f"Federation {other_name} is using claim {name}; suspend or delete it"
-            )
-    return str(notes.get(claims.ORIGIN_ANNOTATION, us))
+        if storage.existing_claim:
+            message = f"The claim {name} of spec.storage.existingClaim does not exist; create it"
+            return Finding(CLAIM_UNBOUND, message)
+        return identity
+    annotations = claim["metadata"].get("annotations", {})
+    user = annotations.get(claims.USER_ANNOTATION, identity)
+    if user != identity and await _is_active(api, federation.metadata.namespace, user):
+        other = claims.name_in(user)
+        return Finding(CLAIM_IN_USE, f"Federation {other} is using claim {name}; suspend or delete it")
+    return str(annotations.get(claims.ORIGIN_ANNOTATION, identity))
 
 
 async def apply_reclaim_policy(api: Api, federation: Federation) -> None:
-    """Delete covers this run's claims, those of removed sites too. Retain covers earlier runs' as well."""
-    meta, wanted = federation.metadata, federation.spec.storage.reclaim_policy == "Delete"
+    """Make the Federation an owner of its claims, or not, so that Kubernetes deletes or keeps them.
+
+    `Delete` applies to this run's claims, including those of removed sites. `Retain` applies to the
+    claims of earlier runs as well.
+    """
+    meta = federation.metadata
+    should_own = federation.spec.storage.reclaim_policy == "Delete"
     for claim in await api.find(_CLAIM, meta.namespace, f"{names.FEDERATION_LABEL}={meta.name}"):
+        if names.is_owned(claim, federation) == should_own:
+            continue
         origin = claim["metadata"].get("annotations", {}).get(claims.ORIGIN_ANNOTATION)
-        if wanted != names.is_owned(claim, federation) and (
-            origin == claims.identity(federation) or not wanted
-        ):
-            owners = [o for o in claim["metadata"].get("ownerReferences", ()) if o["uid"] != meta.uid]
-            owners += names.metadata(federation, "")["ownerReferences"] if wanted else []
-            await api.patch(
-                _CLAIM, meta.namespace, claim["metadata"]["name"], {"metadata": {"ownerReferences": owners}}
-            )
+        if should_own and origin != claims.identity(federation):
+            continue
+        owners = [owner for owner in claim["metadata"].get("ownerReferences", ()) if owner["uid"] != meta.uid]
+        if should_own:
+            owners.append(names.owner_reference(federation))
+        changes = {"metadata": {"ownerReferences": owners}}
+        await api.patch(_CLAIM, meta.namespace, claim["metadata"]["name"], changes)
 
 
 async def grow_results(api: Api, federation: Federation) -> Finding | None:
-    """A claim that someone has made larger stays so."""
-    size, namespace = federation.spec.storage.size, federation.metadata.namespace
+    """Enlarge the results claim to `spec.storage.size`, or say why that failed. It never shrinks one."""
+    size = federation.spec.storage.size
+    if not size:
+        return None
+    namespace = federation.metadata.namespace
     name = claims.results_claim_name(federation)
-    if not size or not (claim := await api.get(_CLAIM, namespace, name)):
+    claim = await api.get(_CLAIM, namespace, name)
+    if not claim:
         return None
     try:
         if _bytes(size) > _bytes(claim["spec"]["resources"]["requests"]["storage"]):
@@ -78,14 +87,28 @@ async def grow_results(api: Api, federation: Federation) -> Finding | None:
 
 
 async def note_outcome(api: Api, federation: Federation, status: FederationStatus) -> None:
-    """The results outlive the status. A note that cannot be made holds nothing up."""
-    outcome = f"{status.phase}: {status.message}" if status.phase in FINAL_PHASES else None
-    kind, name = "ConfigMap" if federation.spec.storage.url else _CLAIM, claims.results_claim_name(federation)
+    """Annotate the results with how the run ended, or remove the annotation if the run goes on.
+
+    The results outlive the Federation and its status. A refusal is ignored, so that it blocks nothing.
+    """
+    annotation = None
+    if status.phase in FINAL_PHASES:
+        annotation = claims.Outcome(status.phase, status.message).to_annotation()
+    kind = "ConfigMap" if federation.spec.storage.url else _CLAIM
+    changes = {"metadata": {"annotations": {claims.OUTCOME_ANNOTATION: annotation}}}
     with contextlib.suppress(Refused):
-        change = {"metadata": {"annotations": {claims.OUTCOME_ANNOTATION: outcome}}}
-        await api.patch(kind, federation.metadata.namespace, name, change)
+        await api.patch(kind, federation.metadata.namespace, claims.results_claim_name(federation), changes)
+
+
+async def _is_active(api: Api, namespace: str, identity: str) -> bool:
+    """Say whether the run with this identity still exists, and has neither ended nor been suspended."""
+    federation = await api.get(KIND, namespace, claims.name_in(identity))
+    if not federation or claims.identity_of(federation) != identity:
+        return False
+    return federation.get("status", {}).get("phase") not in (*FINAL_PHASES, "Suspended")
 
 
 def _bytes(quantity: str) -> Decimal:
+    """Convert a Kubernetes quantity, such as `10Gi`, to bytes."""
     number, unit = re.findall(r"(.*\d)(\D*)", quantity)[0]
     return Decimal(number) * Decimal(str(_UNITS.get(unit, 1)))

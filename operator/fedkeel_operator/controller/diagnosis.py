@@ -17,9 +17,9 @@ NODE_LOST = "NodeLost"
 EVICTED = "Evicted"
 
 _GRACE = timedelta(seconds=10)
-"""A pod takes a moment to be placed, and a volume to mount."""
+"""How long a new pod may take to be scheduled and to mount its volumes before that is looked into."""
 _PROVISIONING = timedelta(seconds=45)
-"""How long a claim may stay unbound with no complaint from anyone."""
+"""How long a claim may stay unbound before that is reported, if no Event says that provisioning failed."""
 _PULL_REASONS = ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
 _DETAIL_CHARS = 400
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -27,11 +27,13 @@ _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 @dataclass(frozen=True)
 class Cause:
+    """Why a Job has no working pod. Users read it as "Site NAME `what`: `detail`"."""
+
     reason: str
     what: str
     detail: str
     pod_uid: str | None = None
-    """Of the pod that was lost, if that is the cause."""
+    """The UID of the pod that failed or was lost, if that is the cause."""
 
     def finding(self, site: str | None) -> Finding:
         detail = printable(" ".join(self.detail.split()))[:_DETAIL_CHARS]
@@ -39,36 +41,47 @@ class Cause:
 
 
 class Diagnosis:
+    """Explains Jobs that are not ready, from a survey of their pods and from Kubernetes' Events."""
+
     def __init__(self, api: Api, survey: Survey, now: datetime) -> None:
         self._api = api
         self._survey = survey
         self._now = now
 
     async def of(self, job: Object) -> Cause | None:
-        """This may cost several calls."""
+        """Return why the Job has no working pod, if a cause is known. This may take several API calls."""
         if states.is_queued(job):
             return _queued(job)
         if lost := self._survey.lost_pod(job):
-            return (
-                _stuck(lost) if lost["spec"]["nodeName"] in self._survey.answering_nodes else _node_lost(lost)
-            )
-        pods = [pod for pod in self._survey.pods(job) if not states.is_going(pod)]
+            if lost["spec"]["nodeName"] in self._survey.answering_nodes:
+                return _stuck(lost)
+            return _node_lost(lost)
+        pods = [pod for pod in self._survey.pods(job) if not states.is_being_deleted(pod)]
         if live := [pod for pod in pods if states.is_live(pod)]:
-            if states.end_beside_a_sidecar(live[-1]):
-                return _why_ended(live[-1])
-            is_pending = live[-1]["status"]["phase"] == "Pending"
-            return (
-                await self._why_pending(live[-1], self._survey.pod_left_behind(job)) if is_pending else None
-            )
-        is_stuck = not job.get("status", {}).get("succeeded") and self._age(job) > _GRACE
+            newest = live[-1]
+            if states.exit_masked_by_sidecar(newest):
+                return _why_ended(newest)
+            if newest["status"]["phase"] == "Pending":
+                return await self._why_pending(newest, self._survey.pod_left_behind(job))
+            return None
+        if refusal := await self._why_not_created(job, pods):
+            return refusal
+        if pods and states.has_failed(pods[-1]):
+            return _why_ended(pods[-1])
+        return None
+
+    async def _why_not_created(self, job: Object, pods: list[Object]) -> Cause | None:
+        """Look for a refusal to create the Job's next pod, such as a quota's."""
+        if job.get("status", {}).get("succeeded") or self._age(job) <= _GRACE:
+            return None
         since = pods[-1]["metadata"]["creationTimestamp"] if pods else ""
-        if is_stuck and (refusal := await self._warning(job, "FailedCreate", since=since)):
-            # Each try names another pod, which would make a new message of the same refusal.
-            refusal = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", refusal)
-            return Cause(
-                "QuotaExceeded" if "quota" in refusal else "PodRefused", "cannot have a pod", refusal
-            )
-        return _why_ended(pods[-1]) if pods and states.has_failed(pods[-1]) else None
+        refusal = await self._warning(job, "FailedCreate", since=since)
+        if not refusal:
+            return None
+        # Drop the pod's name. It differs with each try, so the same refusal would look like a new one.
+        refusal = re.sub(r'^Error creating: (pods "[^"]*" is forbidden: )?', "", refusal)
+        reason = "QuotaExceeded" if "quota" in refusal else "PodRefused"
+        return Cause(reason, "cannot have a pod", refusal)
 
     async def _why_pending(self, pod: Object, left_behind: Object | None) -> Cause | None:
         for container in states.containers(pod):
@@ -85,14 +98,18 @@ class Diagnosis:
         if "nodeName" not in pod["spec"]:
             return await self._why_unplaced(pod, left_behind)
         warning = await self._warning(pod, "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
+        if not warning:
+            return None
         if left_behind and "Multi-Attach" in warning:
             return _held(pod, left_behind)
+        # The kubelet writes both "volume" and "MountVolume".
         reason = "MountFailed" if "olume" in warning else "ContainerNotCreated"
-        return Cause(reason, "cannot start its pod", warning) if warning else None
+        return Cause(reason, "cannot start its pod", warning)
 
     async def _why_unplaced(self, pod: Object, left_behind: Object | None) -> Cause | None:
         verdict = states.condition(pod, "PodScheduled").get("message", "")
-        # A claim that binds on first use is also unbound while no node fits for another reason.
+        # Blame a claim only if the scheduler does, or has said nothing. A claim that binds on first use
+        # also stays unbound while no node fits for another reason.
         if not verdict or re.search("persistent ?volume|volume node affinity", verdict, re.IGNORECASE):
             for name in _claim_names(pod):
                 claim = await self._api.get("PersistentVolumeClaim", pod["metadata"]["namespace"], name)
@@ -109,6 +126,7 @@ class Diagnosis:
         return Cause("Unschedulable", "cannot be scheduled", verdict) if verdict else None
 
     async def _warning(self, subject: Object, *reasons: str, since: str = "") -> str:
+        """Return the message of the newest Warning with one of these reasons after `since`, or else ""."""
         meta = subject["metadata"]
         found = await self._api.find(
             "Event", meta["namespace"], fields=f"involvedObject.uid={meta['uid']},type=Warning"
@@ -137,7 +155,8 @@ def _node_lost(pod: Object) -> Cause:
 
 
 def _stuck(pod: Object) -> Cause:
-    meta, node = pod["metadata"], pod["spec"]["nodeName"]
+    meta = pod["metadata"]
+    node = pod["spec"]["nodeName"]
     advice = (
         "it is replaced unless it is pinned there; look for a hung mount or driver on the node, "
         f"and then run kubectl delete pod {meta['name']} --force"
@@ -146,7 +165,9 @@ def _stuck(pod: Object) -> Cause:
 
 
 def _held(pod: Object, left_behind: Object) -> Cause:
-    node, claims = left_behind["spec"]["nodeName"], " or ".join(_claim_names(pod))
+    """Explain a pod that cannot have its volume, because an earlier pod holds it on a lost node."""
+    node = left_behind["spec"]["nodeName"]
+    claims = " or ".join(_claim_names(pod))
     advice = (
         "bring the node back. If it is off for good and the volume is not on its own disk, free that with "
         f"kubectl taint node {node} node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"
@@ -155,34 +176,58 @@ def _held(pod: Object, left_behind: Object) -> Cause:
 
 
 def _why_ended(pod: Object) -> Cause | None:
-    status, uid = pod["status"], pod["metadata"]["uid"]
-    # The operator itself sets a deadline, to end a pod whose sidecar has outlived our container.
-    if (reason := status.get("reason")) and reason != "DeadlineExceeded":
-        node, said = pod["spec"].get("nodeName"), status.get("message", "").strip().rstrip(".") or reason
-        advice = "Give its podTemplate requests and limits that fit what it uses, or another node"
-        is_about_room = reason == EVICTED or reason.startswith("OutOf")
-        detail = f"{said:.280}. {advice if is_about_room else f'See kubectl describe node {node}'}"
-        was_refused = said.startswith("Pod was rejected")
-        return Cause(
-            EVICTED, f"was {'refused by' if was_refused else 'evicted from'} node {node}", detail, uid
-        )
+    reason = pod["status"].get("reason")
+    # DeadlineExceeded is no cause: the operator sets that deadline when a sidecar outlives our container.
+    if reason and reason != "DeadlineExceeded":
+        return _evicted(pod, reason)
     if states.holds(pod, "DisruptionTarget"):
         return None
-    # A new site is turned away until the aggregator has restarted with its name.
-    harmless = (0, Exit.TERMINATED, *((Exit.RETRY,) if states.site_of(pod) else ()))
-    ours = states.our_container(pod)
-    # A sidecar ends when it is told to, with whatever code.
-    first = [spec["name"] for spec in pod["spec"].get("initContainers", ()) if "restartPolicy" not in spec]
-    for container in (found for found in states.containers(pod) if found is ours or found["name"] in first):
-        end = container["state"].get("terminated", {})
-        if end.get("reason") == "OOMKilled":
-            fix = f"raise the memory limit of container {container['name']} in its podTemplate"
-            return Cause("OutOfMemory", "was killed for lack of memory", fix, uid)
-        if end and end["exitCode"] not in (harmless if container is ours else (0,)):
-            last_words = end.get("message", "").strip().rpartition("\n")[2]
-            what = f"exited with code {end['exitCode']} in container {container['name']}"
-            return Cause("Crashed", what, f"{_see_log(pod, container)}. {last_words}", uid)
+    for container in states.containers(pod):
+        if cause := _why_container_failed(pod, container):
+            return cause
     return None
+
+
+def _evicted(pod: Object, reason: str) -> Cause:
+    """Explain a pod that its node has evicted, or has refused to run."""
+    node = pod["spec"].get("nodeName")
+    message = pod["status"].get("message", "").strip().rstrip(".") or reason
+    if reason == EVICTED or reason.startswith("OutOf"):
+        advice = "Give its podTemplate requests and limits that fit what it uses, or another node"
+    else:
+        advice = f"See kubectl describe node {node}"
+    verb = "refused by" if message.startswith("Pod was rejected") else "evicted from"
+    return Cause(EVICTED, f"was {verb} node {node}", f"{message:.280}. {advice}", pod["metadata"]["uid"])
+
+
+def _why_container_failed(pod: Object, container: Object) -> Cause | None:
+    name = container["name"]
+    if container is states.our_container(pod):
+        harmless_codes = [0, Exit.TERMINATED]
+        if states.site_of(pod):
+            # A new site is turned away until the aggregator has restarted with its name.
+            harmless_codes.append(Exit.RETRY)
+    elif _is_plain_init_container(pod, name):
+        harmless_codes = [0]
+    else:
+        # A sidecar is stopped with its pod, and may then exit with any code.
+        return None
+    end = container["state"].get("terminated", {})
+    uid = pod["metadata"]["uid"]
+    if end.get("reason") == "OOMKilled":
+        fix = f"raise the memory limit of container {name} in its podTemplate"
+        return Cause("OutOfMemory", "was killed for lack of memory", fix, uid)
+    if end and end["exitCode"] not in harmless_codes:
+        last_line = end.get("message", "").strip().rpartition("\n")[2]
+        what = f"exited with code {end['exitCode']} in container {name}"
+        return Cause("Crashed", what, f"{_see_log(pod, container)}. {last_line}", uid)
+    return None
+
+
+def _is_plain_init_container(pod: Object, name: str) -> bool:
+    """Tell an init container from a native sidecar, which is listed with them but has a restartPolicy."""
+    specs = pod["spec"].get("initContainers", ())
+    return any(spec["name"] == name and "restartPolicy" not in spec for spec in specs)
 
 
 def _see_log(pod: Object, container: Object) -> str:

@@ -9,38 +9,52 @@ from fedkeel_operator.manifests.jobs import IMAGE_ANNOTATION
 from fedkeel_operator.manifests.names import Object
 
 _REMINDER = {"metadata": {"annotations": {f"{GROUP}/image-reminder": "sent"}}}
-"""A busy kubelet may miss a change to a new pod until its next sync, a minute or more later.
+"""A second patch, which makes the kubelet write the pod's downward API files again.
 
-Any further change makes it write the pod's files again.
+A busy kubelet may miss the first change to a new pod until its next sync, a minute or more later.
 """
 _REMINDER_DELAY = timedelta(seconds=3)
 
 
-class ImageNotes:
-    """Losing what it holds between passes costs only time."""
+class ImageAnnotator:
+    """Copies the image's digest from the status of each site's pod to an annotation that the pod can read.
+
+    What it remembers between passes only saves time, so an operator that restarts can do without it.
+    """
 
     def __init__(self) -> None:
-        self._noted_versions: set[str] = set()
+        self._handled_job_versions: set[str] = set()
         self._reminders: list[tuple[datetime, Object]] = []
-        """Each has its time and its pod, and the earliest is first."""
+        """The pods that still need a reminder, each with the time when it is due, earliest first."""
 
     @property
     def next_pass(self) -> timedelta | None:
-        """How soon it needs one, if it does."""
+        """How soon a pass is needed to send a reminder, or None if none is pending."""
         return _REMINDER_DELAY if self._reminders else None
 
-    async def tend(self, children: Children, jobs: list[Object]) -> None:
-        while self._reminders and self._reminders[0][0] <= children.now:
-            _, pod = self._reminders[0]
-            await children.patch_pod(pod, _REMINDER)
-            del self._reminders[0]
-        ready = {
+    async def annotate(self, children: Children, jobs: list[Object]) -> None:
+        """Send the reminders that are due. List the pods only if a site's Job is ready and has changed."""
+        await self._send_due_reminders(children)
+        ready_versions = {
             job["metadata"]["resourceVersion"] for job in jobs if states.site_of(job) and states.is_ready(job)
         }
-        for pod in await children.pods() if ready - self._noted_versions else ():
-            digest = states.our_container(pod).get("imageID", "").rpartition("@")[2]
-            is_noted = IMAGE_ANNOTATION in pod["metadata"].get("annotations", {})
-            if digest and states.site_of(pod) and states.is_live(pod) and not is_noted:
-                await children.patch_pod(pod, {"metadata": {"annotations": {IMAGE_ANNOTATION: digest}}})
-                self._reminders.append((children.now + _REMINDER_DELAY, pod))
-        self._noted_versions = ready
+        if ready_versions - self._handled_job_versions:
+            for pod in await children.pods():
+                await self._annotate_pod(children, pod)
+        self._handled_job_versions = ready_versions
+
+    async def _send_due_reminders(self, children: Children) -> None:
+        while self._reminders:
+            due_at, pod = self._reminders[0]
+            if due_at > children.now:
+                return
+            await children.patch_pod(pod, _REMINDER)
+            # It is removed only after the patch, so that it is sent again if the API server was busy.
+            del self._reminders[0]
+
+    async def _annotate_pod(self, children: Children, pod: Object) -> None:
+        digest = states.our_container(pod).get("imageID", "").rpartition("@")[2]
+        is_annotated = IMAGE_ANNOTATION in pod["metadata"].get("annotations", {})
+        if digest and states.site_of(pod) and states.is_live(pod) and not is_annotated:
+            await children.patch_pod(pod, {"metadata": {"annotations": {IMAGE_ANNOTATION: digest}}})
+            self._reminders.append((children.now + _REMINDER_DELAY, pod))

@@ -18,6 +18,8 @@ _RETRY_SECONDS = 1
 
 
 class Link:
+    """Follows an aggregator's status in the background, and reconnects whenever the stream breaks."""
+
     def __init__(self, address: str, authority: Authority, on_change: Callable[[], None]) -> None:
         self.authority = authority
         self._observer = Observer(address, lambda: authority.issue_client(OBSERVER_NAME, datetime.now(UTC)))
@@ -26,10 +28,11 @@ class Link:
         self._task = asyncio.create_task(self._follow(address))
 
     def status_for(self, generation: int) -> RunStatus | None:
-        """None while the aggregator cannot be reached, or still runs an earlier spec."""
+        """Return the latest status, or None if the aggregator is unreachable or runs another generation."""
         return self._latest if self._latest and self._latest.generation == generation else None
 
     async def release(self) -> None:
+        """Tell the aggregator that its outcome is recorded, so that it may exit. A failed call is ignored."""
         with contextlib.suppress(CallFailed):
             await self._observer.release()
 

@@ -24,11 +24,13 @@ for _outcome in ("ok", "error"):
 
 
 def show(federations: Iterable[Object]) -> None:
+    """Set the gauges from a listing of all Federations, and drop the series of those that have gone."""
     _PHASE.clear()
     _DEGRADED.clear()
     _READY.clear()
     for federation in federations:
-        meta, status = federation["metadata"], federation.get("status", {})
+        meta = federation["metadata"]
+        status = federation.get("status", {})
         _PHASE.labels(meta["namespace"], meta["name"], status.get("phase", "Pending")).set(1)
         _READY.labels(meta["namespace"], meta["name"]).set(holds(federation, "Ready"))
         for condition in status.get("conditions", ()):

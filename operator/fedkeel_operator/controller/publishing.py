@@ -39,19 +39,25 @@ async def publish(
 
 
 async def _write_status(api: Api, change: Object, version: str) -> None:
-    """Never onto a new Federation of the same name: the API server checks the version, but not the UID."""
+    """Write the status, and retry if the Federation has been edited since it was read.
+
+    The API server checks the resourceVersion but not the UID. So each retry checks the UID here, to keep
+    the status off a new Federation of the same name.
+    """
     meta = change["metadata"]
     while True:
         try:
             await api.apply(change | {"metadata": meta | {"resourceVersion": version}}, "status")
             return
         except Refused as error:
-            current = await api.get(KIND, meta["namespace"], meta["name"]) if error.code == 409 else None
+            if error.code != 409:
+                raise
+            current = await api.get(KIND, meta["namespace"], meta["name"])
             if not current or current["metadata"]["uid"] != meta["uid"]:
                 raise
-            tried, version = version, current["metadata"]["resourceVersion"]
-            if version == tried:
+            if current["metadata"]["resourceVersion"] == version:
                 raise
+            version = current["metadata"]["resourceVersion"]
 
 
 def _event(event: reporting.Event, subject: Object) -> Object:

@@ -1,8 +1,11 @@
-"""Watches the Jobs that have no working pod: says why, and gets them one where Kubernetes would not.
+"""Examines the Jobs that have no working pod: says why, and decides which of them to replace.
 
-Backing off is left to the Job controller, which doubles its delay with every pod that a Job loses, and never
-forgets one. So a Job is replaced by a new one, which has no past, when a round has been committed since its
-last loss. Until then it stays, and so do its failed pods.
+Backing off is left to the Job controller. It doubles its delay with every pod that a Job loses, and never
+resets it. A new Job starts with no delay, so a Job that loses a pod is replaced if a round has been
+committed since its previous loss. Otherwise it stays, and so do its failed pods.
+
+A pod that was deleted, or lost with its node, is not at fault. Its Job is replaced a few times even
+without a commit.
 """
 
 from dataclasses import dataclass, field, replace
@@ -16,14 +19,20 @@ from fedkeel_operator.controller.reporting import MAX_FINDINGS, Finding
 from fedkeel_operator.controller.survey import Survey
 from fedkeel_operator.manifests.names import Object
 
-_SURVEY_LASTS = timedelta(seconds=4)
-_LOSS_IS_NEWS = timedelta(seconds=60)
+_SURVEY_INTERVAL = timedelta(seconds=4)
+_SINGLE_LOSS_REPORTED_FOR = timedelta(seconds=60)
 _QUICK_REPLACEMENTS = 3
-"""Between two commits, for pods that were deleted or lost with their node."""
-_SHORTEST_LIFE = timedelta(seconds=10)
-"""Rounds may go on without a site that always crashes, and must not have it restarted without a pause."""
+"""How often between two commits a Job is replaced at once, if its pod was deleted or lost with its node."""
+_MIN_AGE_AFTER_FAILURE = timedelta(seconds=10)
+"""A younger Job with a failed pod is not replaced.
+
+Rounds may go on without a site that always crashes, and must not restart it without a pause.
+"""
 _LOST_AGAIN_PAUSE = timedelta(minutes=5)
-"""A pod that tolerates every taint may be put on the dead node again."""
+"""The time between replacements for lost pods, once the quick ones are used up.
+
+A pod that tolerates every taint may be put on the dead node again and again.
+"""
 _KEEPS_LOSING = Cause(
     EVICTED,
     "keeps losing its pod",
@@ -32,162 +41,234 @@ _KEEPS_LOSING = Cause(
 
 
 @dataclass
-class _Past:
-    """Of one site, or of the aggregator."""
+class _PodHistory:
+    """The pods that one site, or the aggregator, has lost. It spans the Jobs that replace each other."""
 
     round: int
-    """The last that was committed when it last lost a pod."""
+    """The last committed round at the time of the latest loss."""
     replacements: int = 0
+    """How often the Job has been replaced since that round's commit."""
     lost_pods: set[str] = field(default_factory=set)
-    """Both count from that commit."""
+    """The UIDs of the pods that were lost since that round's commit."""
     last_loss: tuple[Cause, datetime] | None = None
-    started_job: str = ""
-    """The UID of its Job, once that has had a pod."""
-    settled_loss: str = ""
-    """The version of its Job at which a missing pod was last looked into."""
+    started_job_uid: str = ""
+    """The UID of the Job, once it has had a pod. A Job that is still starting has lost nothing."""
+    handled_job_version: str = ""
+    """The Job's resourceVersion when a missing pod was last dealt with."""
 
     def losses(self, round: int) -> int:
-        return max(len(self.lost_pods), self.replacements) if round == self.round else 0
+        """Count the pods that were lost since the commit of `round`."""
+        if round != self.round:
+            return 0
+        return max(len(self.lost_pods), self.replacements)
 
-    def news(self, round: int, now: datetime) -> Cause | None:
-        """One loss is news for a while. Several stay so until a round is committed."""
-        if self.last_loss and self.losses(round) < 2 and now - self.last_loss[1] >= _LOSS_IS_NEWS:
+    def loss_to_report(self, round: int, now: datetime) -> Cause | None:
+        """Return the latest loss: for a minute if it was the only one, else until a round is committed."""
+        if self.last_loss is None:
+            return None
+        cause, lost_at = self.last_loss
+        if self.losses(round) < 2 and now - lost_at >= _SINGLE_LOSS_REPORTED_FOR:
             self.last_loss = None
-        return self.last_loss[0] if self.last_loss else None
+            return None
+        return cause
+
+    def is_missing_its_pod(self, job: Object) -> bool:
+        return self.started_job_uid == _uid(job) and states.lacks_a_pod(job)
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class Assessment:
+    """What one pass has found out about a run's Jobs, and which of them it should replace."""
+
     findings: list[Finding]
     """Why Jobs have no working pod now."""
-    earlier: list[Finding]
-    """Of pods that were lost lately, and have been replaced."""
+    recent_losses: list[Finding]
+    """Why pods were lost lately that have since been replaced."""
     cannot_pull: set[str]
+    """The UIDs of the Jobs whose pod cannot pull an image."""
     to_replace: dict[str, Object | None]
-    """Jobs' UIDs, each with its last pod. One that has failed outlives the Job, and a live one is lost."""
+    """The UID of each Job to replace, with its last pod.
+
+    A pod that has failed is kept for its log. A pod that still counts as live is a lost one.
+    """
 
 
 class Recovery:
-    """Losing what it holds between passes costs only time."""
+    """Assesses one run's Jobs in each pass, and counts the pods that they lose.
+
+    The counts only pace the replacements, so an operator that restarts can begin again from zero.
+    """
 
     def __init__(self) -> None:
-        self._pasts: dict[str | None, _Past] = {}
+        self._histories: dict[str | None, _PodHistory] = {}
+        """The history of each site by its name, and the aggregator's under None."""
         self._causes: dict[str, Cause] = {}
-        """By the UID of the Job."""
+        """The latest diagnosis of each Job that is not ready, by the Job's UID."""
         self._surveyed_at: datetime | None = None
 
-    async def tend(
+    async def assess(
         self, children: Children, jobs: list[Object], round: int, seen: RunStatus | None
-    ) -> Verdicts:
-        # The aggregator's comes first, because no site can work without it.
+    ) -> Assessment:
+        """Assess the Jobs. `round` is the last committed round, and `seen` is the aggregator's status."""
+        # The aggregator's Job comes first, because no site can work without it.
         jobs = sorted(jobs, key=lambda job: states.site_of(job) is not None)
         for job in jobs:
-            # A first loss counts as the first since a commit.
-            past = self._pasts.setdefault(states.site_of(job), _Past(round - 1))
-            if states.is_queued(job):
-                past.started_job = ""
-            elif job.get("status", {}).get("active") or job.get("status", {}).get("failed"):
-                past.started_job = job["metadata"]["uid"]
-        suspects = [job for job in jobs if not (states.is_ready(job) or states.is_going(job))]
-        is_due = not self._surveyed_at or children.now - self._surveyed_at >= _SURVEY_LASTS
+            self._track(job, round)
+        unready = [job for job in jobs if not (states.is_ready(job) or states.is_being_deleted(job))]
         to_replace: dict[str, Object | None] = {}
-        if suspects and (is_due or any(map(self._has_just_lost_its_pod, suspects))):
-            survey, self._surveyed_at = await Survey.of(children, suspects), children.now
-            await self._diagnose(Diagnosis(children.api, survey, children.now), suspects, round, children.now)
-            for job in suspects:
-                await _end_outlived_pods(children, survey.pods(job))
-                if self._decide_to_replace(job, survey, round, seen, children.now):
-                    to_replace[job["metadata"]["uid"]] = next(reversed(survey.pods(job)), None)
-        causes = {job["metadata"]["uid"]: self._causes.get(job["metadata"]["uid"]) for job in suspects}
-        self._causes = {uid: cause for uid, cause in causes.items() if cause}
-        present = {states.site_of(job): self._causes.get(job["metadata"]["uid"]) for job in jobs}
-        findings = [self._finding(site, cause, round) for site, cause in present.items() if cause]
-        # A site has no Job for a moment while that is replaced.
-        earlier = [
-            self._finding(site, cause, round)
-            for site, past in self._pasts.items()
-            if not present.get(site) and (cause := past.news(round, children.now))
-        ]
+        if unready and self._needs_survey(unready, children.now):
+            to_replace = await self._examine(children, unready, round, seen)
+        unready_uids = set(map(_uid, unready))
+        self._causes = {uid: cause for uid, cause in self._causes.items() if uid in unready_uids}
+
+        cause_by_site = {states.site_of(job): self._causes.get(_uid(job)) for job in jobs}
+        findings = [self._finding(site, cause, round) for site, cause in cause_by_site.items() if cause]
+        recent_losses = []
+        # This goes by the histories, because a site has no Job for a moment while that is replaced.
+        for site, history in self._histories.items():
+            if cause_by_site.get(site):
+                continue
+            if loss := history.loss_to_report(round, children.now):
+                recent_losses.append(self._finding(site, loss, round))
         cannot_pull = {uid for uid, cause in self._causes.items() if cause.reason == PULL_FAILED}
-        return Verdicts(findings, earlier, cannot_pull, to_replace)
+        return Assessment(findings, recent_losses, cannot_pull, to_replace)
+
+    def _track(self, job: Object, round: int) -> None:
+        # A history starts one round back, so that the first loss counts as the first since a commit.
+        history = self._histories.setdefault(states.site_of(job), _PodHistory(round - 1))
+        status = job.get("status", {})
+        if states.is_queued(job):
+            history.started_job_uid = ""
+        elif status.get("active") or status.get("failed"):
+            history.started_job_uid = _uid(job)
+
+    def _needs_survey(self, unready: list[Object], now: datetime) -> bool:
+        if not self._surveyed_at or now - self._surveyed_at >= _SURVEY_INTERVAL:
+            return True
+        return any(map(self._has_just_lost_its_pod, unready))
 
     def _has_just_lost_its_pod(self, job: Object) -> bool:
-        past, meta = self._pasts[states.site_of(job)], job["metadata"]
-        is_news = past.settled_loss != meta["resourceVersion"]
-        return is_news and past.started_job == meta["uid"] and states.lacks_a_pod(job)
+        history = self._histories[states.site_of(job)]
+        has_changed = history.handled_job_version != job["metadata"]["resourceVersion"]
+        return has_changed and history.is_missing_its_pod(job)
 
-    async def _diagnose(self, diagnosis: Diagnosis, jobs: list[Object], round: int, now: datetime) -> None:
-        """It stops at a few, because each may cost further calls."""
+    async def _examine(
+        self, children: Children, jobs: list[Object], round: int, seen: RunStatus | None
+    ) -> dict[str, Object | None]:
+        """Survey and diagnose the Jobs' pods, and return `Assessment.to_replace`."""
+        survey = await Survey.of(children, jobs)
+        self._surveyed_at = children.now
+        await self._diagnose(Diagnosis(children.api, survey, children.now), jobs, children.now)
+        to_replace = {}
+        for job in jobs:
+            pods = survey.pods(job)
+            await _end_pods_held_by_sidecars(children, pods)
+            if self._decide_to_replace(job, survey, round, seen, children.now):
+                to_replace[_uid(job)] = pods[-1] if pods else None
+        return to_replace
+
+    async def _diagnose(self, diagnosis: Diagnosis, jobs: list[Object], now: datetime) -> None:
+        """Find as many causes as the status can show, and no more, because each may take API calls."""
         self._causes = {}
         for job in jobs:
-            if len(self._causes) < MAX_FINDINGS and (cause := await diagnosis.of(job)):
-                self._causes[job["metadata"]["uid"]] = cause
+            if len(self._causes) >= MAX_FINDINGS:
+                return
+            if cause := await diagnosis.of(job):
+                self._causes[_uid(job)] = cause
                 if cause.pod_uid:
-                    self._pasts[states.site_of(job)].last_loss = cause, now
+                    self._histories[states.site_of(job)].last_loss = (cause, now)
 
     def _decide_to_replace(
         self, job: Object, survey: Survey, round: int, seen: RunStatus | None, now: datetime
     ) -> bool:
-        site, meta, age = states.site_of(job), job["metadata"], now - states.created_at(job)
-        past, pods, lost = self._pasts[site], survey.pods(job), survey.lost_pod(job)
-        is_without_a_pod = past.started_job == meta["uid"] and states.lacks_a_pod(job)
-        if not (lost or (is_without_a_pod and not any(map(states.is_live, pods)))):
-            return False
-        if lost and ("nodeName" in job["spec"]["template"]["spec"] or _still_works(lost, seen)):
-            return False
-        failed = {pod["metadata"]["uid"] for pod in pods if states.has_failed(pod)}
-        has_advanced = round > past.round and (not failed or age >= _SHORTEST_LIFE)
-        if round > past.round:
-            past.replacements, past.lost_pods = 0, set()
-        past.round, past.settled_loss = round, meta["resourceVersion"]
-        past.lost_pods |= {pods[-1]["metadata"]["uid"]} if pods else set()
-        is_quick = past.replacements < _QUICK_REPLACEMENTS
+        """If the Job has lost its pod, record that loss and say whether to replace the Job."""
+        history = self._histories[states.site_of(job)]
+        pods = survey.pods(job)
+        lost = survey.lost_pod(job)
         if lost:
-            is_replaced = is_quick or age >= _LOST_AGAIN_PAUSE
+            is_pinned_to_node = "nodeName" in job["spec"]["template"]["spec"]
+            if is_pinned_to_node or _still_works(lost, seen):
+                return False
+        elif not history.is_missing_its_pod(job) or any(map(states.is_live, pods)):
+            return False
+
+        has_new_commit = round > history.round
+        if has_new_commit:
+            history.replacements = 0
+            history.lost_pods = set()
+        history.round = round
+        history.handled_job_version = job["metadata"]["resourceVersion"]
+        if pods:
+            history.lost_pods.add(_uid(pods[-1]))
+
+        age = now - states.created_at(job)
+        has_quick_replacement = history.replacements < _QUICK_REPLACEMENTS
+        if lost:
+            should_replace = has_quick_replacement or age >= _LOST_AGAIN_PAUSE
+        elif any(map(states.has_failed, pods)):
+            should_replace = has_new_commit and age >= _MIN_AGE_AFTER_FAILURE
         else:
-            is_replaced = has_advanced or (is_quick and not failed)
-        past.replacements += is_replaced
+            should_replace = has_quick_replacement
+        if should_replace:
+            history.replacements += 1
         if not pods:
-            past.last_loss = None if is_replaced else (_KEEPS_LOSING, now)
-        return is_replaced
+            # A deleted pod leaves nothing to diagnose, and is worth reporting only if it keeps happening.
+            history.last_loss = None if should_replace else (_KEEPS_LOSING, now)
+        return should_replace
 
     def _finding(self, site: str | None, cause: Cause, round: int) -> Finding:
-        if cause.pod_uid and (losses := self._pasts[site].losses(round)) > 1:
+        losses = self._histories[site].losses(round)
+        if cause.pod_uid and losses > 1:
             cause = replace(cause, detail=f"it has lost {losses} pods since round {round}; {cause.detail}")
         return cause.finding(site)
 
 
-async def let_go_of_lost_pods(children: Children, jobs: list[Object]) -> None:
-    """A Job that is being deleted waits for its pods, which never end if they are lost."""
-    going = [job for job in jobs if states.is_going(job)]
-    stuck = [
-        job
-        for job in going
-        if children.now - datetime.fromisoformat(job["metadata"]["deletionTimestamp"]) >= _SURVEY_LASTS
-    ]
-    if stuck:
-        survey = await Survey.of(children, stuck)
-        for job in filter(survey.lost_pod, stuck):
+async def abandon_jobs_with_lost_pods(children: Children, jobs: list[Object]) -> None:
+    """Finish deleting the Jobs that wait for a lost pod to end, which it never will."""
+    waiting = [job for job in jobs if _deletion_is_slow(job, children.now)]
+    if not waiting:
+        return
+    survey = await Survey.of(children, waiting)
+    for job in waiting:
+        if survey.lost_pod(job):
             await children.abandon_job(job)
 
 
-async def _end_outlived_pods(children: Children, pods: list[Object]) -> None:
-    """With a deadline, the kubelet ends the sidecars, and the pod fails as it would have without them."""
+def _deletion_is_slow(job: Object, now: datetime) -> bool:
+    if not states.is_being_deleted(job):
+        return False
+    return now - datetime.fromisoformat(job["metadata"]["deletionTimestamp"]) >= _SURVEY_INTERVAL
+
+
+async def _end_pods_held_by_sidecars(children: Children, pods: list[Object]) -> None:
+    """Set a deadline on each pod in which only sidecars still run.
+
+    The kubelet then ends the sidecars, and the pod fails as it would have without them.
+    """
     for pod in pods:
-        if not (end := states.end_beside_a_sidecar(pod)) or pod["spec"].get("activeDeadlineSeconds") == 1:
+        end = states.exit_masked_by_sidecar(pod)
+        if not end or pod["spec"].get("activeDeadlineSeconds") == 1:
             continue
-        # A container that was told of the run's end may know of it before the operator does.
+        # After a clean exit, wait: the container may have heard of the run's end before the operator.
         if end["exitCode"] or children.now - datetime.fromisoformat(end["finishedAt"]) > OUTCOME_DELAY:
             await children.patch_pod(pod, {"spec": {"activeDeadlineSeconds": 1}})
 
 
 def _still_works(pod: Object, seen: RunStatus | None) -> bool:
-    """A pod may go on training while only its kubelet is away. Absent sites come first in the status."""
-    if not seen or states.is_going(pod):
+    """Say whether a lost pod is still connected. It may go on training while only its kubelet is away."""
+    if not seen or states.is_being_deleted(pod):
         return False
-    if (name := states.site_of(pod)) is None:
-        # The Service sends no new connection to a pod that is not ready.
+    name = states.site_of(pod)
+    if name is None:
+        # An aggregator's pod that is not ready gets no new connections from the Service.
         return False
     listed = {site.name: site.connected for site in seen.collaborators.sites}
+    if name in listed:
+        return listed[name]
+    # The status lists only some sites, absent ones first. If it lists all the absent, this one is connected.
     absent = seen.collaborators.total - seen.collaborators.connected
-    return listed.get(name, absent == list(listed.values()).count(False))
+    return absent == list(listed.values()).count(False)
+
+
+def _uid(child: Object) -> str:
+    return str(child["metadata"]["uid"])

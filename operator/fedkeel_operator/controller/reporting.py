@@ -1,12 +1,12 @@
-"""Works out a Federation's next status, and the Events that the change deserves. No calls are made here."""
+"""Works out a Federation's next status, and the Events to post for the change. It makes no API calls."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from fedkeel.limits import MAX_MESSAGE_CHARS
 from fedkeel.status.live import FINAL_PHASES, TRAINING, WAITING_FOR_SITES, WAITING_FOR_STORAGE, RunStatus
-from fedkeel_operator.manifests.status import Condition, FederationPhase, FederationStatus, is_stuck
+from fedkeel_operator.manifests.status import Condition, FederationPhase, FederationStatus
 
 CHILD_REFUSED = "ChildRefused"
 RESULTS_LOST = "ResultsLost"
@@ -17,7 +17,9 @@ ROUNDS_MISSED = "RoundsMissed"
 QUEUED = "Queued"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
 MAX_FINDINGS = 5
+"""How many findings the Degraded condition spells out."""
 _PROGRESS_EVENTS = 10
+"""How many Progress Events a run posts at most, however many rounds it has."""
 _FROM_THE_AGGREGATOR = (
     "round",
     "seconds_per_round",
@@ -31,12 +33,21 @@ _FROM_THE_AGGREGATOR = (
 
 @dataclass(frozen=True)
 class Finding:
+    """Something to tell the user about a run, as the reason and the message of a condition or an Event.
+
+    Details that change over time belong after the message's first colon: see `_subject`.
+    """
+
     reason: str
     message: str
+    stalls_run: bool = False
+    """Whether the run cannot end until someone acts."""
 
 
 @dataclass(frozen=True)
 class Event:
+    """A Kubernetes Event to post on the Federation. Its type is Normal or Warning."""
+
     type: str
     reason: str
     message: str
@@ -55,59 +66,77 @@ def next_status(
     diagnosed: Sequence[Finding] = (),
     others: Sequence[Finding] = (),
 ) -> FederationStatus:
-    """Only the aggregator's word, `seen`, ends a run. Otherwise the operator's own trouble comes first.
+    """Return the status of a run that is neither suspended nor already over.
 
-    What is `diagnosed` of the pods explains a wait, and only degrades a run that goes on without them.
-    The `others` only degrade it.
+    - `seen` is the aggregator's status, if it answers. Nothing else can end a run.
+    - `trouble` is what keeps the operator from doing its part. It becomes the message until the run ends.
+    - `diagnosed` says why Jobs have no working pod. That explains a run that waits, and only degrades
+      a run that goes on without those pods.
+    - `others` only degrade the run.
     """
-    phase = seen.phase if seen else before.phase if before.phase == "Running" else "Pending"
-    is_waiting = seen is None or seen.reason == WAITING_FOR_SITES
-    cause = trouble or (diagnosed[0] if diagnosed and is_waiting else None)
-    if seen and (phase in FINAL_PHASES or not cause):
-        cause = Finding(seen.reason, seen.message)
-    cause = cause or Finding(WAITING_FOR_AGGREGATOR, "Waiting for the aggregator's pod to answer")
-    faults = [finding for finding in diagnosed if finding.reason != QUEUED]
-    findings = [] if phase in FINAL_PHASES else [*filter(None, [trouble]), *faults, *others]
-    if seen and seen.reason == WAITING_FOR_STORAGE:
-        findings.append(Finding(seen.reason, seen.message))
+    phase: FederationPhase = seen.phase if seen else _phase_without_aggregator(before)
+    findings = []
+    if phase not in FINAL_PHASES:
+        if trouble:
+            findings.append(trouble)
+        findings += [finding for finding in diagnosed if finding.reason != QUEUED]
+        findings += others
+    findings += storage_wait(seen)
     if seen and phase != "Succeeded":
-        problems = (site for site in seen.collaborators.sites if site.problem)
-        findings += [Finding(TASK_FAILED, f"{site.name} failed at {site.problem}") for site in problems]
+        failing = [site for site in seen.collaborators.sites if site.problem]
+        findings += [Finding(TASK_FAILED, f"{site.name} failed at {site.problem}") for site in failing]
     findings += missed_rounds(seen)
-    after = _with_conditions(before, generation, phase, cause, findings, now)
-    return _rounded(
-        after.model_copy(update={name: getattr(seen, name) for name in _FROM_THE_AGGREGATOR if seen})
-    )
+    after = _with_conditions(before, generation, phase, _main_cause(seen, trouble, diagnosed), findings, now)
+    if seen:
+        after = after.model_copy(update={name: getattr(seen, name) for name in _FROM_THE_AGGREGATOR})
+    return _with_best_rounded(after)
 
 
 def missed_rounds(seen: RunStatus | None) -> list[Finding]:
-    """The counts follow the colon, so that each site gets one Event."""
-    serious = [absence for absence in (seen.absences if seen else ()) if absence.is_serious]
+    """Report the sites that have missed many rounds. The counts follow the colon, so each gets one Event."""
+    if seen is None:
+        return []
     return [
-        Finding(ROUNDS_MISSED, f"Site {absence.site} has missed rounds: {absence}") for absence in serious
+        Finding(ROUNDS_MISSED, f"Site {absence.site} has missed rounds: {absence}")
+        for absence in seen.absences
+        if absence.is_serious
     ]
 
 
+def storage_wait(seen: RunStatus | None) -> list[Finding]:
+    """Report that the aggregator waits for its store, if it does."""
+    if seen and seen.reason == WAITING_FOR_STORAGE:
+        return [Finding(seen.reason, seen.message)]
+    return []
+
+
 def suspended(before: FederationStatus, generation: int, jobs_left: int, now: datetime) -> FederationStatus:
+    """Return the status of a run with `spec.suspend`. Its phase is Suspended once all its Jobs have gone."""
     phase: FederationPhase = "Suspended"
     cause = Finding("Suspended", f"Suspended after round {before.round}")
     if jobs_left:
-        phase = "Running" if before.phase == "Running" else "Pending"
+        phase = _phase_without_aggregator(before)
         cause = Finding("Suspending", "Suspending: waiting for the pods to end")
     after = _with_conditions(before, generation, phase, cause, (), now)
-    # With nothing applied, resuming starts a new aggregator, whatever an earlier one still says.
+    # Clearing `applied` gives the resumed run a new generation, so an earlier aggregator's status is ignored.
     return after.model_copy(update={"collaborators": None, "applied": None})
 
 
 def observed_again(before: FederationStatus, generation: int) -> FederationStatus:
-    """For an edit that leaves a finished run finished. The first release's conditions become today's."""
+    """Return the status of a finished run that stays finished, for example after an edit of its TTL.
+
+    The conditions are rebuilt, which also brings those written by the first release up to date.
+    """
     ending = _ending(before)
-    same = before.model_copy(update={"observed_generation": generation})
+    observed = {"observed_generation": generation}
     cause = Finding(ending.reason, ending.message)
-    after = _with_conditions(same, generation, before.phase, cause, (), ended_at(before))
+    current = before.model_copy(update=observed)
+    after = _with_conditions(current, generation, before.phase, cause, (), ended_at(before))
+    # The findings behind Degraded are gone with the aggregator, so that condition is carried over.
     degraded = next(c for c in before.conditions if c.type == "Degraded")
-    conditions = [*after.conditions[:-1], degraded.model_copy(update={"observed_generation": generation})]
-    return _rounded(after.model_copy(update={"conditions": conditions}))
+    conditions = [c for c in after.conditions if c.type != "Degraded"]
+    conditions.append(degraded.model_copy(update=observed))
+    return _with_best_rounded(after.model_copy(update={"conditions": conditions}))
 
 
 def ended_at(status: FederationStatus) -> datetime:
@@ -117,31 +146,34 @@ def ended_at(status: FederationStatus) -> datetime:
 def events_for(
     before: FederationStatus, after: FederationStatus, rounds: int, findings: Sequence[Finding] = ()
 ) -> Iterator[Event]:
+    """Yield the Events for a change of status. `rounds` is how many the spec asks for."""
     if before.run_id != after.run_id and before.observed_generation:
         name = f"run {after.run_id}" if after.run_id else "the run with no runId"
         yield Event("Normal", "RunChanged", f"Going over to {name}; see kubectl fedkeel runs for the others")
         before = FederationStatus()
     if not before.images and after.images:
         yield Event("Normal", "Created", "Creating the certificates, the claim, the Service and the Jobs")
-    if before.phase != after.phase == "Suspended":
+    has_new_phase = before.phase != after.phase
+    if has_new_phase and after.phase == "Suspended":
         yield Event("Normal", "Suspended", after.message)
-    if after.phase != before.phase == "Suspended":
+    if has_new_phase and before.phase == "Suspended":
         yield Event("Normal", "Resumed", f"Resuming after round {after.round}")
-    # The details after the colon change as Kubernetes tries again.
-    told, telling = (
-        [line.partition(": ")[0] for line in _degradation(s).splitlines()] for s in (before, after)
-    )
+    new_subjects = _degraded_subjects(after) - _degraded_subjects(before)
     for finding in findings:
-        if (subject := _line(finding).partition(": ")[0]) in telling and subject not in told:
+        if _subject(_line(finding)) in new_subjects:
             yield Event("Warning", finding.reason, finding.message)
-    if before.phase != after.phase == "Running":
+    if has_new_phase and after.phase == "Running":
         yield Event("Normal", "Started", f"Training from round {after.round + 1} of {rounds}")
+    yield from _run_warnings(before, after)
+    yield from _progress_events(before, after, rounds)
+
+
+def _run_warnings(before: FederationStatus, after: FederationStatus) -> Iterator[Event]:
     # One round may be lost to a damaged commit, which the aggregator reports itself.
     if after.round < before.round - 1:
         lost = f"The store held round {before.round}, and the run has gone back to round {after.round}"
-        yield Event(
-            "Warning", RESULTS_LOST, f"{lost}; to keep the earlier run, suspend this one and restore it"
-        )
+        advice = "to keep the earlier run, suspend this one and restore it"
+        yield Event("Warning", RESULTS_LOST, f"{lost}; {advice}")
     known = _site_problems(before)
     for site, problem in _site_problems(after).items():
         if known.get(site) != problem:
@@ -149,16 +181,37 @@ def events_for(
     for warning in after.warnings:
         if warning not in before.warnings:
             yield Event("Warning", "RunWarning", warning)
-    best = (
-        f"; best {after.best.metric} {after.best.value:.4g} in round {after.best.round}" if after.best else ""
-    )
+
+
+def _progress_events(before: FederationStatus, after: FederationStatus, rounds: int) -> Iterator[Event]:
+    """Yield an Event when the run has ended, or has completed another tenth of its rounds."""
+    best = ""
+    if after.best:
+        best = f"; best {after.best.metric} {after.best.value:.4g} in round {after.best.round}"
     if after.phase in FINAL_PHASES:
         if before.phase not in FINAL_PHASES or ended_at(before) != ended_at(after):
-            yield Event(
-                "Normal" if after.phase == "Succeeded" else "Warning", after.phase, after.message + best
-            )
+            kind = "Normal" if after.phase == "Succeeded" else "Warning"
+            yield Event(kind, after.phase, after.message + best)
     elif after.round * _PROGRESS_EVENTS // rounds > before.round * _PROGRESS_EVENTS // rounds:
         yield Event("Normal", "Progress", f"Completed round {after.round} of {rounds}{best}")
+
+
+def _phase_without_aggregator(before: FederationStatus) -> FederationPhase:
+    return "Running" if before.phase == "Running" else "Pending"
+
+
+def _main_cause(seen: RunStatus | None, trouble: Finding | None, diagnosed: Sequence[Finding]) -> Finding:
+    """Choose what the status gives as its message, and as the reason of the Ready condition."""
+    if seen and seen.phase in FINAL_PHASES:
+        return Finding(seen.reason, seen.message)
+    if trouble:
+        return trouble
+    is_waiting = seen is None or seen.reason == WAITING_FOR_SITES
+    if diagnosed and is_waiting:
+        return diagnosed[0]
+    if seen:
+        return Finding(seen.reason, seen.message)
+    return Finding(WAITING_FOR_AGGREGATOR, "Waiting for the aggregator's pod to answer")
 
 
 def _with_conditions(
@@ -169,54 +222,80 @@ def _with_conditions(
     findings: Sequence[Finding],
     now: datetime,
 ) -> FederationStatus:
-    cause = Finding(cause.reason, cause.message[:MAX_MESSAGE_CHARS])
-    lines = "\n".join(map(_line, findings[:MAX_FINDINGS]))
-    if len(findings) > MAX_FINDINGS:
-        lines += f"\nand {len(findings) - MAX_FINDINGS} more"
+    """Return `before` with this phase, the message of `cause`, and all the conditions that follow."""
+    cause = replace(cause, message=cause.message[:MAX_MESSAGE_CHARS])
     holds = {
         # Helm and Flux wait for Ready, and give up at Stalled.
         "Ready": (phase == "Running" and cause.reason == TRAINING) or phase in ("Succeeded", "Suspended"),
         "Complete": phase == "Succeeded",
         "Failed": phase == "Failed",
-        "Stalled": phase == "Failed" or is_stuck(cause.reason, cause.message),
+        "Stalled": phase == "Failed" or cause.stalls_run,
         "Degraded": bool(findings),
     }
-    said = {kind: cause if true or kind == "Ready" else Finding(phase, "") for kind, true in holds.items()}
-    said["Degraded"] = Finding(findings[0].reason, lines) if findings else Finding("AsExpected", "")
-    since = {
+    unchanged_since = {
         c.type: c.last_transition_time for c in before.conditions if (c.status == "True") == holds.get(c.type)
     }
     if before.observed_generation != generation and phase in FINAL_PHASES:
-        since = {}
-    conditions = [
-        Condition(
-            type=kind,
-            status="True" if true else "False",
-            reason=said[kind].reason,
-            message=said[kind].message,
-            observed_generation=generation,
-            last_transition_time=since.get(kind, now.replace(microsecond=0)),
+        # An edited run has ended anew, even if no status showed it running in between.
+        unchanged_since = {}
+    conditions = []
+    for kind, is_true in holds.items():
+        if kind == "Degraded":
+            explanation = _summary(findings)
+        elif is_true or kind == "Ready":
+            explanation = cause
+        else:
+            explanation = Finding(phase, "")
+        conditions.append(
+            Condition(
+                type=kind,
+                status="True" if is_true else "False",
+                reason=explanation.reason,
+                message=explanation.message,
+                observed_generation=generation,
+                last_transition_time=unchanged_since.get(kind, now.replace(microsecond=0)),
+            )
         )
-        for kind, true in holds.items()
-    ]
     changes = {"phase": phase, "message": cause.message, "observed_generation": generation}
     return before.model_copy(update=changes | {"conditions": conditions})
+
+
+def _summary(findings: Sequence[Finding]) -> Finding:
+    """Return the reason and the message of the Degraded condition, which has a line for each finding."""
+    if not findings:
+        return Finding("AsExpected", "")
+    lines = [_line(finding) for finding in findings[:MAX_FINDINGS]]
+    if len(findings) > MAX_FINDINGS:
+        lines.append(f"and {len(findings) - MAX_FINDINGS} more")
+    return Finding(findings[0].reason, "\n".join(lines))
 
 
 def _ending(status: FederationStatus) -> Condition:
     return next(c for c in status.conditions if c.type in ("Complete", "Failed") and c.status == "True")
 
 
-def _rounded(status: FederationStatus) -> FederationStatus:
-    return status.model_copy(update={"best_rounded": status.best and f"{status.best.value:.4g}"})
+def _with_best_rounded(status: FederationStatus) -> FederationStatus:
+    rounded = f"{status.best.value:.4g}" if status.best else None
+    return status.model_copy(update={"best_rounded": rounded})
 
 
 def _line(finding: Finding) -> str:
     return " ".join(finding.message.split())[:MAX_MESSAGE_CHARS]
 
 
-def _degradation(status: FederationStatus) -> str:
-    return next((condition.message for condition in status.conditions if condition.type == "Degraded"), "")
+def _degraded_subjects(status: FederationStatus) -> set[str]:
+    message = next((c.message for c in status.conditions if c.type == "Degraded"), "")
+    return {_subject(line) for line in message.splitlines()}
+
+
+def _subject(line: str) -> str:
+    """Return what a line of the Degraded condition is about: the part before its first colon.
+
+    A finding gets one Event, although the details after the colon change as Kubernetes tries again.
+    This has to read text, because that message is the only record, in the released status, of what
+    has been reported.
+    """
+    return line.partition(": ")[0]
 
 
 def _site_problems(status: FederationStatus) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Reads how a Job or a pod stands. No calls are made here."""
+"""Reads the state of a Job or a pod from its fields. It makes no API calls."""
 
 from datetime import datetime
 
@@ -6,6 +6,7 @@ from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, SITE_LABE
 
 
 def site_of(child: Object) -> str | None:
+    """Return the site that a Job or a pod belongs to, or None for the aggregator."""
     labels: dict[str, str] = child["metadata"]["labels"]
     return labels.get(SITE_LABEL)
 
@@ -14,18 +15,18 @@ def created_at(child: Object) -> datetime:
     return datetime.fromisoformat(child["metadata"]["creationTimestamp"])
 
 
-def is_going(child: Object) -> bool:
+def is_being_deleted(child: Object) -> bool:
     return "deletionTimestamp" in child["metadata"]
 
 
 def condition(child: Object, kind: str) -> Object:
-    """Empty if there is none."""
-    return next(
-        (found for found in child.get("status", {}).get("conditions", ()) if found["type"] == kind), {}
-    )
+    """Return the condition of this type, or an empty dict."""
+    conditions = child.get("status", {}).get("conditions", ())
+    return next((found for found in conditions if found["type"] == kind), {})
 
 
 def holds(child: Object, kind: str) -> bool:
+    """Say whether the condition of this type is true."""
     return condition(child, kind).get("status") == "True"
 
 
@@ -38,15 +39,17 @@ def has_ended(job: Object) -> bool:
 
 
 def is_queued(job: Object) -> bool:
-    """The operator suspends no Job, so someone else has, as Kueue does."""
+    """Say whether a queue such as Kueue, or a person, has suspended the Job. The operator never does."""
     return bool(job["spec"].get("suspend")) and not has_ended(job)
 
 
 def lacks_a_pod(job: Object) -> bool:
-    """Whether the Job is to have a pod, and Kubernetes has accounted for all that it has had."""
-    signs_of_life = ("active", "terminating", "succeeded", "uncountedTerminatedPods")
-    is_ending = has_ended(job) or holds(job, "FailureTarget")
-    return not (is_ending or is_queued(job) or any(job.get("status", {}).get(sign) for sign in signs_of_life))
+    """Say whether the Job should have a pod and has none, with all its earlier pods accounted for."""
+    if has_ended(job) or holds(job, "FailureTarget") or is_queued(job):
+        return False
+    status = job.get("status", {})
+    pod_counts = ("active", "terminating", "succeeded", "uncountedTerminatedPods")
+    return not any(status.get(count) for count in pod_counts)
 
 
 def is_live(pod: Object) -> bool:
@@ -54,24 +57,29 @@ def is_live(pod: Object) -> bool:
 
 
 def has_failed(pod: Object) -> bool:
-    """A pod that someone has deleted fails too, on its way out."""
-    return pod["status"]["phase"] == "Failed" and not is_going(pod)
+    """Say whether a pod has failed by itself. A deleted pod also passes through the phase Failed."""
+    return pod["status"]["phase"] == "Failed" and not is_being_deleted(pod)
 
 
 def containers(pod: Object) -> list[Object]:
-    """Their statuses, with the init containers' first."""
+    """Return the statuses of the pod's containers, with the init containers first."""
     return [*pod["status"].get("initContainerStatuses", ()), *pod["status"].get("containerStatuses", ())]
 
 
 def our_container(pod: Object) -> Object:
-    """Its status, or nothing."""
+    """Return the status of the container that runs fedkeel, or an empty dict."""
     name = COLLABORATOR if site_of(pod) else AGGREGATOR
     return next((container for container in containers(pod) if container["name"] == name), {})
 
 
-def end_beside_a_sidecar(pod: Object) -> Object:
-    """How our container ended, if another keeps the pod running. The kubelet ends native sidecars itself."""
-    others = pod["status"].get("containerStatuses", ())
-    is_kept_alive = is_live(pod) and any("terminated" not in container["state"] for container in others)
+def exit_masked_by_sidecar(pod: Object) -> Object:
+    """Return how our container ended, if another container keeps the pod running. Else return an empty dict.
+
+    Native sidecars do not count, because the kubelet ends those itself.
+    """
+    if not is_live(pod) or is_being_deleted(pod):
+        return {}
+    if all("terminated" in container["state"] for container in pod["status"].get("containerStatuses", ())):
+        return {}
     end: Object = our_container(pod).get("state", {}).get("terminated", {})
-    return end if is_kept_alive and not is_going(pod) else {}
+    return end

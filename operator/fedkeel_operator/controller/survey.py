@@ -1,4 +1,7 @@
-"""One look at the pods of some Jobs, and at whether their nodes still answer."""
+"""Takes a snapshot of some Jobs' pods, and works out which of them are lost.
+
+A pod is lost if its node does not answer, or if its kubelet cannot end it.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,53 +10,66 @@ from typing import Self
 
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.controller.children import Children
-from fedkeel_operator.controller.states import condition, created_at, holds, is_going, is_live, site_of
+from fedkeel_operator.controller.states import (
+    condition,
+    created_at,
+    holds,
+    is_being_deleted,
+    is_live,
+    site_of,
+)
 from fedkeel_operator.manifests.names import COMPONENT_LABEL, Object
 
 _OVERDUE = timedelta(seconds=15)
-"""After a pod's grace period. A kubelet that runs has ended the pod by then."""
+"""A pod is lost this long after its grace period, if its node cannot be read. A live kubelet is quicker."""
 _STUCK = timedelta(seconds=45)
-"""The same on a node that answers, where a hung mount or driver may keep a pod from ending."""
+"""The same limit on a node that answers, where a hung mount or driver may keep a pod from ending."""
 
 
 @dataclass(frozen=True)
 class Survey:
+    """The pods of some Jobs at one moment, and the state of their nodes."""
+
     _pods: dict[tuple[str, str | None], list[Object]]
-    """By component and site, oldest first."""
+    """The pods by component and site, oldest first. Those of earlier Jobs are included."""
     _lost: set[str]
     """The UIDs of the pods that no kubelet answers for, or that their kubelet cannot end."""
     answering_nodes: set[str]
 
     @classmethod
     async def of(cls, children: Children, jobs: Collection[Object]) -> Self:
-        pods: dict[tuple[str, str | None], list[Object]] = {_role(job): [] for job in jobs}
+        by_role: dict[tuple[str, str | None], list[Object]] = {_role(job): [] for job in jobs}
+        scheduled = []
         for pod in sorted(await children.pods(), key=created_at):
-            pods.get(_role(pod), []).append(pod)
-        placed = [
-            pod for found in pods.values() for pod in found if is_live(pod) and "nodeName" in pod["spec"]
-        ]
-        answers = {
-            name: await _answers(children.api, name) for name in {pod["spec"]["nodeName"] for pod in placed}
+            if _role(pod) not in by_role:
+                continue
+            by_role[_role(pod)].append(pod)
+            if is_live(pod) and "nodeName" in pod["spec"]:
+                scheduled.append(pod)
+        nodes = {pod["spec"]["nodeName"] for pod in scheduled}
+        answers = {node: await _answers(children.api, node) for node in nodes}
+        lost = {
+            pod["metadata"]["uid"]
+            for pod in scheduled
+            if _is_lost(pod, answers[pod["spec"]["nodeName"]], children.now)
         }
-        lost = [pod for pod in placed if _is_lost(pod, answers[pod["spec"]["nodeName"]], children.now)]
-        return cls(
-            pods, {pod["metadata"]["uid"] for pod in lost}, {name for name in answers if answers[name]}
-        )
+        answering_nodes = {node for node in nodes if answers[node]}
+        return cls(by_role, lost, answering_nodes)
 
     def pods(self, job: Object) -> list[Object]:
-        """Oldest first."""
+        """Return the Job's own pods, oldest first."""
         return [pod for pod in self._pods.get(_role(job), ()) if _belongs(pod, job)]
 
     def is_lost(self, pod: Object) -> bool:
         return pod["metadata"]["uid"] in self._lost
 
     def lost_pod(self, job: Object) -> Object | None:
-        """The pod for which the Job would wait for ever."""
+        """Return the Job's newest live pod if all its live pods are lost. The Job would wait for ever."""
         live = [pod for pod in self.pods(job) if is_live(pod)]
         return live[-1] if live and all(map(self.is_lost, live)) else None
 
     def pod_left_behind(self, job: Object) -> Object | None:
-        """One that an earlier Job of the same site had on a node that is still lost."""
+        """Return a lost pod that an earlier Job of the same site has left, if there is one."""
         earlier = [pod for pod in self._pods.get(_role(job), ()) if not _belongs(pod, job)]
         return next(filter(self.is_lost, reversed(earlier)), None)
 
@@ -67,7 +83,7 @@ def _belongs(pod: Object, job: Object) -> bool:
 
 
 async def _answers(api: Api, node: str) -> bool | None:
-    """None if the operator has only Roles, with which no node can be read."""
+    """Say whether a node is Ready. Return None if the operator has only Roles, which cannot read nodes."""
     try:
         found = await api.get("Node", "", node)
     except Refused:
@@ -76,13 +92,15 @@ async def _answers(api: Api, node: str) -> bool | None:
 
 
 def _is_lost(pod: Object, node_answers: bool | None, now: datetime) -> bool:
-    delay = (
-        now - datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]) if is_going(pod) else timedelta()
-    )
+    overdue_by = timedelta()
+    if is_being_deleted(pod):
+        overdue_by = now - datetime.fromisoformat(pod["metadata"]["deletionTimestamp"])
     if node_answers is not None:
-        return not node_answers or delay > _STUCK
-    if delay > _OVERDUE:
+        return not node_answers or overdue_by > _STUCK
+    if overdue_by > _OVERDUE:
         return True
-    # Kubernetes marks the pods of a silent node as not ready, and leaves the rest as its kubelet wrote it.
-    reasons = ["ContainersReady", *(gate["conditionType"] for gate in pod["spec"].get("readinessGates", ()))]
-    return condition(pod, "Ready").get("status") == "False" and all(holds(pod, kind) for kind in reasons)
+    # Kubernetes marks the pods of a silent node as not Ready, and leaves their other conditions alone.
+    # So a pod is on such a node if it is not Ready although all that Ready depends on is true.
+    gates = [gate["conditionType"] for gate in pod["spec"].get("readinessGates", ())]
+    should_be_ready = all(holds(pod, kind) for kind in ("ContainersReady", *gates))
+    return should_be_ready and condition(pod, "Ready").get("status") == "False"

@@ -1,4 +1,4 @@
-"""One task per Federation that has work to do, so that passes over it never overlap."""
+"""Runs one task for each Federation that has work to do, so that passes over it never overlap."""
 
 import asyncio
 import contextlib
@@ -17,16 +17,22 @@ _PASS_INTERVAL_SECONDS = 1
 
 
 class Workers:
+    """The running tasks. Each ends when its Federation needs no further pass, and `wake` starts it again."""
+
     def __init__(self, api: Api, defaults: Defaults) -> None:
         self._api = api
         self._defaults = defaults
         self._running: dict[tuple[str, str], tuple[asyncio.Event, asyncio.Task[None]]] = {}
 
     def wake(self, namespace: str, name: str) -> None:
-        if (namespace, name) not in self._running:
+        """Ask for a pass over this Federation."""
+        if (namespace, name) in self._running:
+            woken, _ = self._running[namespace, name]
+        else:
             woken = asyncio.Event()
-            self._running[namespace, name] = woken, asyncio.create_task(self._work(namespace, name, woken))
-        self._running[namespace, name][0].set()
+            task = asyncio.create_task(self._work(namespace, name, woken))
+            self._running[namespace, name] = (woken, task)
+        woken.set()
 
     async def close(self) -> None:
         tasks = [task for _, task in self._running.values()]
@@ -52,6 +58,7 @@ class Workers:
 
 
 async def _pass(reconciler: Reconciler, namespace: str, name: str) -> timedelta | None:
+    """Make one pass, and return how soon the next is needed. An error is logged, and leads to a retry."""
     fields = {"namespace": namespace, "federation": name}
     try:
         with metrics.PASS_SECONDS.time():

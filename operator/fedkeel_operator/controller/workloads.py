@@ -1,4 +1,4 @@
-"""Brings the children of a Federation that is to run in line with its spec."""
+"""Creates and replaces the Jobs of a Federation that should be running, and all that those Jobs need."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -9,41 +9,49 @@ from fedkeel_operator.controller.api import Refused
 from fedkeel_operator.controller.certificates import ensure_certificate
 from fedkeel_operator.controller.children import Children, NameTaken
 from fedkeel_operator.controller.claims import find_origin, grow_results
-from fedkeel_operator.controller.recovery import Verdicts
+from fedkeel_operator.controller.recovery import Assessment
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.jobs import MANIFEST_ANNOTATION, PULL_ANNOTATION, Workload, workloads
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.status import JOB_FAILED, job_failed
 
-_FULL_CHECK = timedelta(seconds=15)
-"""How long the children that are not watched, all but Jobs, go unchecked."""
+_FULL_CHECK_INTERVAL = timedelta(seconds=15)
+"""How often the children other than Jobs are checked. The operator watches only the Jobs."""
 
 
 @dataclass(frozen=True)
-class _Checked:
+class _FullCheck:
+    """What the last check of the children other than Jobs found."""
+
     generation: int
     at: datetime
     authority: Authority
     origin: str
     pull_secrets: tuple[str, ...]
-    too_small: Finding | None
+    claim_not_grown: Finding | None
 
 
 class WorkloadReconciler:
-    """Losing what it holds between passes costs only time."""
+    """Brings one run's Jobs, claims, Secrets and network objects in line with its spec.
+
+    It remembers only its last full check, so an operator that restarts simply checks again.
+    """
 
     def __init__(self) -> None:
-        self._checked: _Checked | None = None
+        self._last_check: _FullCheck | None = None
 
     @property
     def authority(self) -> Authority | None:
-        return self._checked.authority if self._checked else None
+        """The run's CA, or None before the first full check."""
+        return self._last_check.authority if self._last_check else None
 
     @property
     def findings(self) -> list[Finding]:
-        """What is amiss, but holds nothing up."""
-        return [self._checked.too_small] if self._checked and self._checked.too_small else []
+        """The problems that degrade the run but do not block it."""
+        if self._last_check and self._last_check.claim_not_grown:
+            return [self._last_check.claim_not_grown]
+        return []
 
     async def reconcile(
         self,
@@ -51,76 +59,103 @@ class WorkloadReconciler:
         jobs: dict[str, Object],
         defaults: Defaults,
         round: int,
-        verdicts: Verdicts,
+        assessment: Assessment,
         *,
         is_training: bool,
     ) -> Finding | None:
-        federation, checked = children.federation, self._checked
-        generation = federation.metadata.generation
-        if not checked or checked.generation != generation or children.now - checked.at >= _FULL_CHECK:
-            origin = await find_origin(children.api, federation, round)
-            if isinstance(origin, Finding):
-                return origin
-            authority = await children.ensure_authority()
-            await children.apply_network(defaults.isolation)
-            if generation > 1 and not (checked and checked.generation == generation):
-                await children.delete_services(only_unwanted=True)
-            secrets = await children.existing_secrets(defaults.pull_secrets)
-            too_small = await grow_results(children.api, federation)
-            checked = self._checked = _Checked(
-                generation, children.now, authority, origin, secrets, too_small
-            )
-        defaults, unwanted, troubles = replace(defaults, pull_secrets=checked.pull_secrets), dict(jobs), []
-        for workload in workloads(federation, checked.authority, defaults, checked.origin):
+        """Create, replace and delete Jobs. Return the first problem that keeps one from running."""
+        check = await self._full_check(children, defaults, round)
+        if isinstance(check, Finding):
+            return check
+        is_fresh = check.at == children.now
+        defaults = replace(defaults, pull_secrets=check.pull_secrets)
+        unwanted = dict(jobs)
+        troubles = []
+        for workload in workloads(children.federation, check.authority, defaults, check.origin):
             job = unwanted.pop(workload.job["metadata"]["name"], None)
             try:
                 if job is None:
-                    await ensure_certificate(children, checked.authority, workload.job)
-                    await children.ensure_mounted(workload)
-                troubles.append(await _reconcile_job(children, workload, job, verdicts, is_training))
-                # Only now, so that a claim that is refused does not keep a Job that has to be replaced.
-                if job and checked.at == children.now:
+                    await _start(children, check.authority, workload)
+                    continue
+                if trouble := await _reconcile_job(children, workload, job, assessment, is_training):
+                    troubles.append(trouble)
+                # This comes after the Job, so that a refused claim cannot keep it from being replaced.
+                if is_fresh:
                     await children.ensure_mounted(workload)
             except (Refused, NameTaken) as error:
                 who = reporting.who(workload.site).lower()
                 troubles.append(Finding(reporting.CHILD_REFUSED, f"Cannot start {who}: {error}"))
-        if checked.at == children.now:
-            await children.keep_authority(checked.authority)
+        if is_fresh:
+            await children.keep_authority(check.authority)
         for job in unwanted.values():
-            if not states.is_going(job):
+            if not states.is_being_deleted(job):
                 await children.delete_kept_pods(like=job)
                 await children.delete_job(job)
-        return next(filter(None, troubles), None)
+        return troubles[0] if troubles else None
+
+    async def _full_check(self, children: Children, defaults: Defaults, round: int) -> _FullCheck | Finding:
+        """Check the results claim, the CA and the network, or return the last check if it is recent."""
+        federation = children.federation
+        generation = federation.metadata.generation
+        last = self._last_check
+        is_new_generation = last is None or last.generation != generation
+        if last and not is_new_generation and children.now - last.at < _FULL_CHECK_INTERVAL:
+            return last
+        origin = await find_origin(children.api, federation, round)
+        if isinstance(origin, Finding):
+            return origin
+        authority = await children.ensure_authority()
+        await children.apply_network(defaults.isolation)
+        may_have_been_edited = is_new_generation and generation > 1
+        if may_have_been_edited and not federation.spec.aggregator.service:
+            await children.delete_external_service()
+        pull_secrets = await children.existing_secrets(defaults.pull_secrets)
+        not_grown = await grow_results(children.api, federation)
+        self._last_check = _FullCheck(generation, children.now, authority, origin, pull_secrets, not_grown)
+        return self._last_check
+
+
+async def _start(children: Children, authority: Authority, workload: Workload) -> None:
+    await ensure_certificate(children, authority, workload.job)
+    await children.ensure_mounted(workload)
+    await children.create_job(workload)
 
 
 async def _reconcile_job(
-    children: Children, workload: Workload, job: Object | None, verdicts: Verdicts, is_training: bool
+    children: Children, workload: Workload, job: Object, assessment: Assessment, is_training: bool
 ) -> Finding | None:
-    meta = workload.job["metadata"]
-    if job is None:
-        await children.create_job(workload)
-        return None
-    if states.is_going(job):
+    """Delete a Job that has to be replaced, or report one that has failed."""
+    if states.is_being_deleted(job):
         return None
     uid = job["metadata"]["uid"]
+    is_aggregator = workload.site is None
+    has_new_image = uid in assessment.cannot_pull and _pull_digest(job) != _pull_digest(workload.job)
     if (
-        uid in verdicts.to_replace
-        or (uid in verdicts.cannot_pull and _pulling(job) != _pulling(workload.job))
-        or children.needs_replacing(job, workload, run_goes_on=is_training or workload.site is None)
+        uid in assessment.to_replace
+        or has_new_image
+        or children.needs_replacing(job, workload, run_goes_on=is_training or is_aggregator)
     ):
-        await children.vet_job(workload)
-        last_pod = verdicts.to_replace.get(uid)
-        if last_pod and states.has_failed(last_pod):
-            await children.keep_pod(last_pod)
-        await children.delete_job(job, keep_manifest=meta["annotations"].get(MANIFEST_ANNOTATION))
-        if last_pod and states.is_live(last_pod):
-            await children.abandon_job(job)
+        await _delete_for_replacement(children, workload, job, assessment.to_replace.get(uid))
     elif states.holds(job, "Failed"):
-        advice = f"see kubectl logs job/{meta['name']}, then delete the Job to try again"
-        return Finding(JOB_FAILED, f"{job_failed(workload.site)}; {advice}")
+        advice = f"see kubectl logs job/{job['metadata']['name']}, then delete the Job to try again"
+        # A run may still end without one of its sites, but not without its aggregator.
+        return Finding(JOB_FAILED, f"{job_failed(workload.site)}; {advice}", stalls_run=is_aggregator)
     return None
 
 
-def _pulling(job: Object) -> object:
-    """From the annotation, because admission may have rewritten the template."""
+async def _delete_for_replacement(
+    children: Children, workload: Workload, job: Object, last_pod: Object | None
+) -> None:
+    """Delete a Job if its replacement is valid. A later pass creates the replacement."""
+    await children.validate_job(workload)
+    if last_pod and states.has_failed(last_pod):
+        await children.keep_pod(last_pod)
+    manifest = workload.job["metadata"]["annotations"].get(MANIFEST_ANNOTATION)
+    await children.delete_job(job, keep_manifest=manifest)
+    if last_pod and states.is_live(last_pod):
+        await children.abandon_job(job)
+
+
+def _pull_digest(job: Object) -> object:
+    """Return the digest of the image and pull secrets as we wrote them. A webhook may edit the template."""
     return job["metadata"].get("annotations", {}).get(PULL_ANNOTATION)

@@ -1,4 +1,10 @@
-"""Where a run keeps things: the results claim or URL, and the sites' claims. Each run has its own."""
+"""Builds the objects in which a run keeps things: the results claim or URL, and the sites' claims.
+
+Each run has its own. An identity, which is NAME/UID or NAME/UID/RUN-ID, names one run of one Federation.
+"""
+
+from dataclasses import dataclass
+from typing import Self
 
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel.spec.storage import DEFAULT_STORAGE_SIZE
@@ -10,22 +16,48 @@ ORIGIN_ANNOTATION = f"{GROUP}/origin"
 USER_ANNOTATION = f"{GROUP}/used-by"
 """The identity under which the results were last used."""
 OUTCOME_ANNOTATION = f"{GROUP}/outcome"
-"""PHASE: MESSAGE, on the results of a run that has ended."""
+"""How the run ended, on the results of a run that has. See `Outcome`."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a run ended: the phase and the message of its last status."""
+
+    phase: str
+    message: str
+
+    def to_annotation(self) -> str:
+        return f"{self.phase}: {self.message}"
+
+    @classmethod
+    def from_annotation(cls, text: str) -> Self:
+        """Parse "PHASE: MESSAGE". An empty text gives an empty phase.
+
+        This has to read text, because that released format is all that outlives the Federation.
+        """
+        phase, _, message = text.partition(": ")
+        return cls(phase, message)
 
 
 def identity(federation: Federation) -> str:
-    """NAME/UID, or NAME/UID/RUN-ID."""
+    """Return the identity of the Federation's current run."""
     return f"{federation.metadata.name}/{run_key(federation)}"
 
 
 def identity_of(body: Object) -> str:
-    """The same for a Federation as the API server has it, whose spec may be invalid."""
+    """Return the same as `identity`, for a Federation as the API server has it. Its spec may be invalid."""
     meta = body["metadata"]
     return "/".join(filter(None, (meta["name"], meta["uid"], body["spec"].get("runId"))))
 
 
+def name_in(identity: str) -> str:
+    return identity.partition("/")[0]
+
+
 def run_id_in(identity: str) -> str:
-    return identity.partition("/")[2].partition("/")[2]
+    _, _, key = identity.partition("/")
+    _, _, run_id = key.partition("/")
+    return run_id
 
 
 def last_user(results: Object) -> str | None:
@@ -34,23 +66,30 @@ def last_user(results: Object) -> str | None:
 
 
 def results_claim_name(federation: Federation) -> str:
-    """With a URL, this names the ConfigMap that says where the results are."""
+    """Return the name of the results claim or, for a run at a URL, of the ConfigMap that holds the URL."""
     return federation.spec.storage.existing_claim or child_name(federation, "results", run_key(federation))
 
 
 def is_the_users_own(results: Object) -> bool:
-    """Whether someone brought this claim as `existingClaim`. The operator names its own by their origin."""
+    """Say whether a user brought this claim as `existingClaim`.
+
+    The name of a claim that the operator made ends in a digest of its origin.
+    """
     meta = results["metadata"]
     name, _, key = meta["annotations"][ORIGIN_ANNOTATION].partition("/")
     return not meta["name"].endswith(digest(name, "results", key))
 
 
 def results_url(federation: Federation) -> str | None:
+    """Return the run's own prefix under `spec.storage.url`, or None if the run uses a claim."""
     url = federation.spec.storage.url
-    return url and f"{url.rstrip('/')}/{identity(federation).replace('/', '-')}"
+    if not url:
+        return None
+    return f"{url.rstrip('/')}/{identity(federation).replace('/', '-')}"
 
 
 def results(federation: Federation, origin: str, annotations: dict[str, str]) -> Object:
+    """Build the results claim or, for a run at a URL, the ConfigMap that holds the URL."""
     storage = federation.spec.storage
     meta = _metadata(federation, results_claim_name(federation), None, origin)
     meta["annotations"] |= {USER_ANNOTATION: identity(federation), **annotations}
@@ -60,16 +99,19 @@ def results(federation: Federation, origin: str, annotations: dict[str, str]) ->
 
 
 def state_claim(federation: Federation, origin: str, site: str) -> Object | None:
-    if (storage := federation.spec.site_claim) is None:
+    """Build a site's claim, if sites have one. It is named after the Federation that began the run."""
+    storage = federation.spec.site_claim
+    if storage is None:
         return None
-    name, _, key = origin.partition("/")
-    first = federation.model_copy(update={"metadata": federation.metadata.model_copy(update={"name": name})})
-    meta = _metadata(federation, child_name(first, f"{site}-state", key), site, origin)
+    original_name, _, key = origin.partition("/")
+    original_meta = federation.metadata.model_copy(update={"name": original_name})
+    original = federation.model_copy(update={"metadata": original_meta})
+    meta = _metadata(federation, child_name(original, f"{site}-state", key), site, origin)
     return _claim(meta, storage.storage_class_name, storage.size)
 
 
 def _metadata(federation: Federation, name: str, site: str | None, origin: str) -> Object:
-    """With no owner, it outlives the Federation."""
+    """Build a claim's metadata. Unless the reclaim policy is Delete, it has no owner, and so is kept."""
     meta = metadata(federation, name, site, owned=federation.spec.storage.reclaim_policy == "Delete")
     return meta | {"annotations": {ORIGIN_ANNOTATION: origin}}
 

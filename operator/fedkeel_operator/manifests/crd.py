@@ -42,8 +42,11 @@ _COLUMNS = [
 
 
 def generated_files() -> dict[str, str]:
-    """By path from the repository's root. The chart has a template because Helm never upgrades its crds/."""
-    # Through JSON, or values that appear twice would be written as YAML anchors.
+    """Return the content of each generated file, by its path from the repository's root.
+
+    The chart has the CRD as a template, because Helm never upgrades what is in a chart's crds/.
+    """
+    # The round trip through JSON copies values that appear twice, which YAML would write as anchors.
     text = yaml.safe_dump(json.loads(json.dumps(_definition())), sort_keys=False, width=110)
     kept = text.replace("metadata:\n", "metadata:\n  annotations:\n    helm.sh/resource-policy: keep\n", 1)
     return {
@@ -57,7 +60,8 @@ def generated_files() -> dict[str, str]:
 
 
 def _definition() -> Object:
-    spec, status = _object(FederationSpec, with_defaults=True), _object(FederationStatus, with_defaults=False)
+    spec = _object(FederationSpec, with_defaults=True)
+    status = _object(FederationStatus, with_defaults=False)
     spec[_RULES] += frozen_rules()
     schema = {
         "type": "object",
@@ -101,23 +105,26 @@ def _object(model: type[BaseModel], *, with_defaults: bool) -> Object:
     """Turn pydantic's JSON Schema into a structural one: no references, no unions, no titles."""
     source = model.model_json_schema()
     result: Object = {"type": "object", "properties": {}}
-    rules = list(source.get(_RULES, ()))
     for field in model.model_fields.values():
         name = str(field.alias)
         result["properties"][name] = _value(source["properties"][name], field.annotation, with_defaults)
-    return result | {
-        key: value for key, value in (("required", source.get("required")), (_RULES, rules)) if value
-    }
+    for key in ("required", _RULES):
+        if source.get(key):
+            result[key] = list(source[key])
+    return result
 
 
 def _value(source: Object, annotation: Any, with_defaults: bool) -> Object:
+    """Convert the schema of one field, whose Python type is `annotation`."""
     # An optional field is its type or null, and the API server drops nulls by itself.
-    node = {k: v for k, v in (source.get("anyOf", [{}])[0] | source).items() if k not in ("anyOf", "title")}
+    not_null = source.get("anyOf", [{}])[0]
+    node = {key: value for key, value in (not_null | source).items() if key not in ("anyOf", "title")}
     default = node.pop("default", None)
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if flag in node:
             # In OpenAPI 3.0 these are flags on the bound.
-            node[bound], node[flag] = node[flag], True
+            node[bound] = node[flag]
+            node[flag] = True
     nested = next((k for k in (annotation, *get_args(annotation)) if _is_model(k)), None)
     if nested and node.pop("$ref", None):
         node |= _object(nested, with_defaults=with_defaults)

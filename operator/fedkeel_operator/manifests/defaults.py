@@ -1,4 +1,4 @@
-"""What the chart decides for every Federation's pods. A change reaches only Jobs that are made after it."""
+"""Holds the chart's settings for every Federation's pods."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,31 +9,37 @@ from fedkeel_operator.manifests.pods import DELETE
 from fedkeel_operator.manifests.status import Images
 
 Isolation = Literal["none", "ingress", "egress"]
-"""What NetworkPolicies limit: nothing, the ways in, or those and the sites' ways out."""
+"""What NetworkPolicies limit: nothing, incoming traffic, or that and the sites' outgoing traffic."""
 
 
 @dataclass(frozen=True)
 class Defaults:
+    """The settings that the operator gets as flags. A change reaches only Jobs that are made after it."""
+
     images: Images
     linger_seconds: int
     pull_secrets: tuple[str, ...] = ()
     resources: dict[str, Object] = field(default_factory=dict)
-    """By container name."""
+    """The default requests and limits, by container name."""
     log_format: str = "text"
     pull_policy: str | None = None
-    """For the chart's own images."""
+    """The imagePullPolicy for the two `images`. It does not apply to a user's image."""
     is_openshift: bool = False
     isolation: Isolation = "ingress"
 
     def resources_of(self, container: str) -> Object:
         return self.resources.get(container, {"requests": {"cpu": "100m", "memory": "256Mi"}})
 
-    def pulling_of(self, image: str) -> Object:
+    def pull_policy_of(self, image: str) -> Object:
+        """Return the fields to add to a container that runs this image."""
         is_ours = image in (self.images.aggregator, self.images.collaborator)
-        return {"imagePullPolicy": self.pull_policy} if is_ours and self.pull_policy else {}
+        if is_ours and self.pull_policy:
+            return {"imagePullPolicy": self.pull_policy}
+        return {}
 
     @property
     def overlay(self) -> Object:
+        """The pod template that these settings amount to. OpenShift assigns user and group IDs itself."""
         spec = {
             "imagePullSecrets": [{"name": name} for name in self.pull_secrets] or None,
             "securityContext": dict.fromkeys(FIXED_IDS, DELETE) if self.is_openshift else None,

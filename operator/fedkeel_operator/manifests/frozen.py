@@ -1,4 +1,7 @@
-"""The CRD's rules for frozen fields. They all stand on the spec, because only there can they see `runId`."""
+"""Builds the CRD's CEL rules for frozen fields, which cannot change during a run.
+
+All the rules are attached to the spec itself, because only there can they see whether `runId` has changed.
+"""
 
 import re
 from collections.abc import Iterator
@@ -12,35 +15,43 @@ _MESSAGE = "cannot change during a run; undo the edit, or change spec.runId too,
 
 
 def frozen_rules() -> list[Object]:
-    # A fieldPath cannot reach into a list.
-    return [
-        {"rule": f"{IS_NEW_RUN} || ({rule})", "reason": "FieldValueForbidden"}
-        | (
-            {"message": f"{path} {_MESSAGE}"}
-            if "[]" in path
-            else {"message": _MESSAGE, "fieldPath": f".{path}"}
-        )
-        for path, rule in _rules(FederationSpec)
-    ]
+    return [_validation(path, rule) for path, rule in _rules(FederationSpec)]
 
 
 def frozen_paths() -> set[str]:
     return {path for path, _ in _rules(FederationSpec)}
 
 
+def _validation(path: str, rule: str) -> Object:
+    validation = {"rule": f"{IS_NEW_RUN} || ({rule})", "reason": "FieldValueForbidden"}
+    if "[]" in path:
+        # A fieldPath cannot reach into a list, so the message names the field.
+        return validation | {"message": f"{path} {_MESSAGE}"}
+    return validation | {"message": _MESSAGE, "fieldPath": f".{path}"}
+
+
 def _rules(section: type[Section]) -> Iterator[tuple[str, str]]:
-    """Each frozen field's path from `section`, and its rule with that section as `self`."""
+    """Yield each frozen field's path from `section`, and its rule with that section as `self`."""
     for field in section.model_fields.values():
-        name, kind = str(field.alias), field.annotation
-        if mark := next((mark for mark in field.metadata if isinstance(mark, Frozen)), None):
-            yield name, mark.rule or unchanged(name)
+        name = str(field.alias)
+        kind = field.annotation
+        marks = [mark for mark in field.metadata if isinstance(mark, Frozen)]
+        if marks:
+            yield name, marks[0].rule or unchanged(name)
         elif _is_section(kind):
             for path, rule in _rules(kind):
                 yield f"{name}.{path}", _rebased(rule, f"self.{name}", f"oldSelf.{name}")
-        elif get_origin(kind) is list and _is_section(entry := get_args(kind)[0]):
-            for path, rule in _rules(entry):
-                same = f"old.name != new.name || ({_rebased(rule, 'new', 'old')})"
-                yield f"{name}[].{path}", f"self.{name}.all(new, oldSelf.{name}.all(old, {same}))"
+        elif get_origin(kind) is list:
+            yield from _list_rules(name, get_args(kind)[0])
+
+
+def _list_rules(name: str, entry_type: object) -> Iterator[tuple[str, str]]:
+    """Yield the rules for a list's entries. Each entry is compared with the old entry of the same name."""
+    if not _is_section(entry_type):
+        return
+    for path, rule in _rules(entry_type):
+        same = f"old.name != new.name || ({_rebased(rule, 'new', 'old')})"
+        yield f"{name}[].{path}", f"self.{name}.all(new, oldSelf.{name}.all(old, {same}))"
 
 
 def _is_section(kind: object) -> TypeGuard[type[Section]]:
@@ -48,4 +59,5 @@ def _is_section(kind: object) -> TypeGuard[type[Section]]:
 
 
 def _rebased(rule: str, new: str, old: str) -> str:
+    """Rewrite a rule so that it says `new` for `self`, and `old` for `oldSelf`."""
     return re.sub(r"\b(self|oldSelf)\b", lambda found: new if found[0] == "self" else old, rule)

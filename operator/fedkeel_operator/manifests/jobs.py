@@ -1,4 +1,4 @@
-"""The aggregator's and the collaborators' Jobs, each with the objects that it mounts."""
+"""Builds the Jobs of the aggregator and the sites, each with the objects that it mounts."""
 
 import contextlib
 from collections.abc import Sequence, Set
@@ -18,7 +18,10 @@ from fedkeel_operator.manifests.reader import reader_annotations
 from fedkeel_operator.manifests.secrets import authority_secret_name, credentials_secret_name
 
 INPUTS_ANNOTATION = f"{GROUP}/inputs"
-"""A digest of what the user decides about a Job, and no more, so that an upgrade replaces nothing."""
+"""A digest of what the user decides about a Job. The Job is replaced when it changes.
+
+It leaves out what the operator decides, so that upgrading the operator replaces no Job.
+"""
 PULL_ANNOTATION = f"{GROUP}/pull"
 """A digest of the images and pull secrets. A Job that cannot pull is replaced when they change."""
 GENERATION_ANNOTATION = f"{GROUP}/generation"
@@ -38,17 +41,22 @@ _CODE_PATH = "/opt/fedkeel/code"
 
 @dataclass(frozen=True)
 class Workload:
+    """The Job of one site or of the aggregator, with the objects that have to exist before it."""
+
     site: str | None
-    """None for the aggregator."""
+    """The site's name, or None for the aggregator."""
     job: Object
     mounted: list[Object]
-    """Apart from the credentials, which have to be issued."""
+    """Its claims and ConfigMaps. The Secret with its certificate is left to the controller to issue."""
 
 
 def workloads(
     federation: Federation, authority: Authority, defaults: Defaults, origin: str
 ) -> list[Workload]:
-    """`origin` is the identity under which the run began."""
+    """Build the aggregator's workload, and then one for each site that is not external.
+
+    `origin` is the identity under which the run began.
+    """
     inside = [member for member in members(federation.spec).values() if not member.entry.external]
     sites = [_collaborator(federation, authority, defaults, origin, member) for member in inside]
     without_storage = {
@@ -60,7 +68,11 @@ def workloads(
 
 
 def keeps_state_in_its_pod(job: Object) -> bool:
-    """A user's template may put any volume there, or be malformed, which is for the API server to say."""
+    """Say whether a site's state lies on a volume that is deleted with its pod.
+
+    This looks at the finished Job, because a user's template may mount any volume there. A malformed
+    template gives False, and is left for the API server to reject.
+    """
     with contextlib.suppress(AttributeError, KeyError, TypeError):
         template = job["spec"]["template"]
         mounts = container_named(COLLABORATOR, template)["volumeMounts"]
@@ -71,7 +83,7 @@ def keeps_state_in_its_pod(job: Object) -> bool:
 
 
 def mounts_secret(job: Object, name: str) -> bool:
-    # A user's template may be malformed, which is for the API server to say.
+    # A malformed template gives False, and is left for the API server to reject.
     with contextlib.suppress(AttributeError, KeyError, TypeError):
         volumes = job["spec"]["template"]["spec"]["volumes"]
         return any(volume.get("secret", {}).get("secretName") == name for volume in volumes)
@@ -81,80 +93,93 @@ def mounts_secret(job: Object, name: str) -> bool:
 def _aggregator(
     federation: Federation, authority: Authority, defaults: Defaults, origin: str, without_storage: Set[str]
 ) -> Workload:
-    images, url = defaults.images, claims.results_url(federation)
-    meta, spec = federation.metadata, federation.spec
-    # Only a custom rule runs the user's code in the aggregator, and so needs the user's image.
-    is_custom = spec.aggregation.entrypoint is not None
-    reads_code = is_custom or (spec.initial_model and spec.initial_model.may_lie_with_the_code)
-    code_arguments, code_mount = _code(spec.learner) if reads_code else ([], {})
-    image = spec.aggregator.image or (
-        spec.learner.image or images.collaborator if is_custom else images.aggregator
-    )
-    # A name per generation, because a kubelet may serve a changed ConfigMap's old content for a while.
-    manifest_name = names.child_name(federation, "manifest", meta.uid, meta.generation)
-    manifest = {
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": names.metadata(federation, manifest_name),
-        "immutable": True,
-        "data": {"federation.json": federation.to_json()},
-    }
+    """Build the aggregator's workload. `without_storage` names the sites that lose state with their pod."""
+    spec = federation.spec
+    url = claims.results_url(federation)
+    manifest = _manifest_config_map(federation)
+    manifest_name = manifest["metadata"]["name"]
+    arguments = ["--store-url", url] if url else ["--store", claims.STORE_PATH]
+    arguments += ["--credentials", _CREDENTIALS_PATH]
+    arguments += ["--listen", f"[::]:{network.GRPC_PORT}"]
+    arguments += ["--linger-seconds", str(defaults.linger_seconds)]
+    arguments += ["--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)]
+    mounts = {"fedkeel-tls": _credentials_mount(federation, authority, None)}
+    has_custom_rule = spec.aggregation.entrypoint is not None
+    if has_custom_rule or (spec.initial_model and spec.initial_model.may_lie_with_the_code):
+        code_arguments, code_mount = _code(spec.learner)
+        arguments += code_arguments
+        mounts |= code_mount
+    mounts["fedkeel-manifest"] = (_MANIFEST_PATH, {"configMap": {"name": manifest_name}})
+    if spec.certificate_seconds:
+        arguments += ["--authority", _AUTHORITY_PATH]
+        secret = {"secret": {"secretName": authority_secret_name(federation)}}
+        mounts["fedkeel-ca"] = (_AUTHORITY_PATH, secret)
+    if not url:
+        claim = {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}}
+        mounts["fedkeel-store"] = (claims.STORE_PATH, claim)
+
+    image = _aggregator_image(federation, defaults)
     container = {
         "name": AGGREGATOR,
         "image": image,
         "command": ["fedkeel", "aggregator", f"{_MANIFEST_PATH}/federation.json"],
-        "args": [
-            *(("--store-url", url) if url else ("--store", claims.STORE_PATH)),
-            *("--credentials", _CREDENTIALS_PATH),
-            *("--listen", f"[::]:{network.GRPC_PORT}", "--linger-seconds", str(defaults.linger_seconds)),
-            *("--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)),
-            *code_arguments,
-            *(("--authority", _AUTHORITY_PATH) if spec.certificate_seconds else ()),
-        ],
+        "args": arguments,
         "ports": [
             {"name": "tls", "containerPort": network.GRPC_PORT},
             {"name": "metrics", "containerPort": network.METRICS_PORT},
         ],
     }
-    mounts = {
-        "fedkeel-tls": _credentials_mount(federation, authority, None),
-        **code_mount,
-        "fedkeel-manifest": (_MANIFEST_PATH, {"configMap": {"name": manifest_name}}),
-    }
-    if spec.certificate_seconds:
-        mounts["fedkeel-ca"] = _AUTHORITY_PATH, {"secret": {"secretName": authority_secret_name(federation)}}
-    if not url:
-        source = {"persistentVolumeClaim": {"claimName": claims.results_claim_name(federation)}}
-        mounts["fedkeel-store"] = claims.STORE_PATH, source
     scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(network.METRICS_PORT)}
     variable = {"name": WITHOUT_STORAGE_VARIABLE, "value": " ".join(sorted(without_storage))}
     own = {
         "metadata": {"annotations": scrape},
         "spec": {"containers": [{"name": AGGREGATOR, "env": [variable]}]},
     }
-    overlays = [own, spec.aggregator.pod_template]
-    template = _template(federation, defaults, None, container, mounts, overlays)
+    template = _template(federation, defaults, None, container, mounts, [own, spec.aggregator.pod_template])
     ours = container_named(AGGREGATOR, template)
-    if spec.storage.secret_name and isinstance(sources := ours.get("envFrom", []), list):
+    sources = ours.get("envFrom", [])
+    if spec.storage.secret_name and isinstance(sources, list):
         ours["envFrom"] = [*sources, {"secretRef": {"name": spec.storage.secret_name}}]
-    inputs = [authority.fingerprint, meta.generation]
-    job = _job(
-        federation,
-        names.aggregator_name(federation),
-        None,
-        template,
-        inputs,
-        spec.aggregator.job_labels or {},
-    )
+
+    inputs = [authority.fingerprint, federation.metadata.generation]
+    labels = spec.aggregator.job_labels or {}
+    job = _job(federation, names.aggregator_name(federation), None, template, inputs, labels)
     job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
-    notes = reader_annotations(image, spec.aggregator.pod_template, template, ours if url else {})
-    return Workload(None, job, [manifest, claims.results(federation, origin, notes)])
+    annotations = reader_annotations(image, spec.aggregator.pod_template, template, ours if url else {})
+    return Workload(None, job, [manifest, claims.results(federation, origin, annotations)])
+
+
+def _aggregator_image(federation: Federation, defaults: Defaults) -> str:
+    spec = federation.spec
+    if spec.aggregator.image:
+        return spec.aggregator.image
+    # Only a custom rule runs the user's code in the aggregator, and so needs the learner's image.
+    if spec.aggregation.entrypoint is not None:
+        return spec.learner.image or defaults.images.collaborator
+    return defaults.images.aggregator
+
+
+def _manifest_config_map(federation: Federation) -> Object:
+    """Build the ConfigMap from which the aggregator reads the Federation.
+
+    Each generation has its own, because a kubelet may serve a changed ConfigMap's old content for a while.
+    """
+    meta = federation.metadata
+    name = names.child_name(federation, "manifest", meta.uid, meta.generation)
+    return {
+        "apiVersion": "v1",
+        "kind": "ConfigMap",
+        "metadata": names.metadata(federation, name),
+        "immutable": True,
+        "data": {"federation.json": federation.to_json()},
+    }
 
 
 def _collaborator(
     federation: Federation, authority: Authority, defaults: Defaults, origin: str, member: Member
 ) -> Workload:
-    learner, site = federation.spec.learner, member.name
+    learner = federation.spec.learner
+    site = member.name
     claim = claims.state_claim(federation, origin, site)
     state = {"persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} if claim else {"emptyDir": {}}
     digest = {"fieldPath": f"metadata.annotations['{IMAGE_ANNOTATION}']"}
@@ -194,17 +219,22 @@ def _template(
     mounts: dict[str, tuple[str, Object]],
     overlays: list[Object],
 ) -> Object:
-    name, role = federation.metadata.name, container["name"]
+    """Build a pod template around our container. The chart's settings apply first, then the overlays."""
+    name = federation.metadata.name
+    role = container["name"]
     variables = {logs.FEDERATION_VARIABLE: name, logs.FORMAT_VARIABLE: defaults.log_format}
     logging = {"name": role, "env": [{"name": key, "value": value} for key, value in variables.items()]}
     layers = [defaults.overlay, {"spec": {"containers": [logging]}}, *overlays]
     sized = container | {"resources": default_resources(role, defaults.resources_of(role), overlays)}
-    sized |= defaults.pulling_of(container["image"])
+    sized |= defaults.pull_policy_of(container["image"])
     return pod_template(sized, mounts, names.labels(name, role, site), layers)
 
 
 def _code(learner: LearnerSpec) -> tuple[list[str], dict[str, tuple[str, Object]]]:
-    """Arguments and mounts. Without a ConfigMap, the image's working folder stands in for the manifest's."""
+    """Return the arguments and the mounts that lead a container to the user's code.
+
+    Without a ConfigMap, the image's working folder takes the place of the folder that holds the manifest.
+    """
     if learner.code is None:
         return ["--code", "."], {}
     return ["--code", _CODE_PATH], {
@@ -224,8 +254,9 @@ def _job(
     inputs: Sequence[object],
     labels: dict[str, str],
 ) -> Object:
+    container = COLLABORATOR if site else AGGREGATOR
+
     def exits(action: str, code: Exit) -> Object:
-        container = COLLABORATOR if site else AGGREGATOR
         return {
             "action": action,
             "onExitCodes": {"containerName": container, "operator": "In", "values": [code]},
@@ -237,7 +268,7 @@ def _job(
         GENERATION_ANNOTATION: str(federation.metadata.generation),
         RUN_ANNOTATION: federation.spec.run_id or "",
     }
-    image = container_named(COLLABORATOR if site else AGGREGATOR, template).get("image")
+    image = container_named(container, template).get("image")
     secrets = template["spec"].get("imagePullSecrets") if image else None
     annotations[PULL_ANNOTATION] = names.digest(image, secrets)
     return {

@@ -29,43 +29,59 @@ def digest(*values: object) -> str:
 
 
 def child_name(federation: Federation, role: str, *unique_to: object) -> str:
-    """NAME-ROLE-DIGEST, fit for any kind. The digest keeps `a-b`'s `c` apart from `a`'s `b-c`."""
+    """Return NAME-ROLE-DIGEST, shortened to be a valid name for any kind of object.
+
+    The digest keeps role `c` of Federation `a-b` apart from role `b-c` of Federation `a`.
+    """
     name = federation.metadata.name
-    readable = f"{'' if name[0].isalpha() else 'f'}{name.replace('.', '-')}-{role}"
-    return f"{readable[: MAX_NAME_CHARS - _DIGEST_CHARS - 1].rstrip('-')}-{digest(name, role, *unique_to)}"
+    readable = f"{name.replace('.', '-')}-{role}"
+    if not name[0].isalpha():
+        # A Service's name has to start with a letter.
+        readable = f"f{readable}"
+    shortened = readable[: MAX_NAME_CHARS - _DIGEST_CHARS - 1].rstrip("-")
+    return f"{shortened}-{digest(name, role, *unique_to)}"
 
 
 def run_key(federation: Federation) -> str:
-    """Tells a run from every other of the same name: UID, or UID/RUN-ID."""
+    """Return UID or UID/RUN-ID, which tells a run from every other under the same Federation name."""
     return "/".join(filter(None, (federation.metadata.uid, federation.spec.run_id)))
 
 
 def plain_name(federation: Federation, role: str) -> str:
-    """People type it, so it has no digest when it can do without."""
+    """Return NAME-ROLE for an object whose name people type. If that is invalid, use `child_name`."""
     plain = f"{federation.metadata.name}-{role}"
     return plain if _SERVICE_NAME.fullmatch(plain) else child_name(federation, role)
 
 
 def aggregator_name(federation: Federation) -> str:
-    """Of its Job, its Service and its NetworkPolicy."""
+    """Return the name of the aggregator's Job, Service and NetworkPolicy."""
     return plain_name(federation, AGGREGATOR)
 
 
 def labels(federation_name: str, component: str, site: str | None = None) -> dict[str, str]:
     found = {APP_LABEL: APP, COMPONENT_LABEL: component, FEDERATION_LABEL: federation_name}
-    return found | {SITE_LABEL: site} if site else found
+    if site:
+        found[SITE_LABEL] = site
+    return found
 
 
 def metadata(federation: Federation, name: str, site: str | None = None, *, owned: bool = True) -> Object:
-    """The Federation's own labels are not copied, or a GitOps tool would take its children for strays."""
+    """Build a child's metadata.
+
+    The Federation's own labels are not copied. A GitOps tool would take children with its labels for
+    objects that have been removed from git.
+    """
     meta = federation.metadata
     component = COLLABORATOR if site else AGGREGATOR
     result: Object = {"name": name, "namespace": meta.namespace, "labels": labels(meta.name, component, site)}
     if owned:
-        result["ownerReferences"] = [
-            {"apiVersion": API_VERSION, "kind": KIND, "name": meta.name, "uid": meta.uid, "controller": True}
-        ]
+        result["ownerReferences"] = [owner_reference(federation)]
     return result
+
+
+def owner_reference(federation: Federation) -> Object:
+    meta = federation.metadata
+    return {"apiVersion": API_VERSION, "kind": KIND, "name": meta.name, "uid": meta.uid, "controller": True}
 
 
 def is_owned(child: Object, federation: Federation) -> bool:

@@ -1,4 +1,4 @@
-"""The aggregator's Services, and the policies that close every other way into a federation's pods."""
+"""Builds the aggregator's Services, and the NetworkPolicies that block other traffic to a run's pods."""
 
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import names
@@ -10,7 +10,7 @@ METRICS_PORT = 9090
 _MESH_PORT = 15008
 """An ambient mesh tunnels all of a pod's traffic through this port."""
 _DNS_PORTS = (53, 5353)
-"""OpenShift's DNS pods listen on the second."""
+"""OpenShift's DNS pods listen on 5353."""
 _NODE_PORTS = range(30000, 32768)
 _KEYS_ANNOTATION = f"{GROUP}/annotations"
 
@@ -44,62 +44,73 @@ def external_service_name(federation: Federation) -> str:
 
 
 def external_service(federation: Federation) -> Object | None:
+    """Build the Service for external sites, if the spec asks for one."""
     aggregator = federation.spec.aggregator
-    if not (wanted := aggregator.service):
+    wanted = aggregator.service
+    if not wanted:
         return None
-    port = int(aggregator.external_address.rpartition(":")[2]) if aggregator.external_address else GRPC_PORT
-    on_nodes = {"nodePort": port} if wanted.type == "NodePort" and port in _NODE_PORTS else {}
+    number = GRPC_PORT
+    if aggregator.external_address:
+        number = int(aggregator.external_address.rpartition(":")[2])
+    port = {"name": "tls", "port": number, "targetPort": GRPC_PORT}
+    if wanted.type == "NodePort" and number in _NODE_PORTS:
+        port["nodePort"] = number
     meta = names.metadata(federation, external_service_name(federation))
+    # The controller ignores extra annotations, so it sees a removed one only by this digest of the keys.
+    meta["annotations"] = wanted.annotations | {_KEYS_ANNOTATION: names.digest(sorted(wanted.annotations))}
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        # The digest shows when an annotation has been taken away.
-        "metadata": meta
-        | {"annotations": wanted.annotations | {_KEYS_ANNOTATION: names.digest(sorted(wanted.annotations))}},
+        "metadata": meta,
         "spec": {
             "type": wanted.type,
             "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
-            "ports": [{"name": "tls", "port": port, "targetPort": GRPC_PORT, **on_nodes}],
+            "ports": [port],
         },
     }
 
 
 def network_policies(federation: Federation, isolation: Isolation) -> list[Object]:
-    """Ports are numbers, because some network plugins drop a rule that names one."""
-    name = federation.metadata.name
-    aggregator, sites = (
-        {"matchLabels": names.labels(name, role)} for role in (names.AGGREGATOR, names.COLLABORATOR)
-    )
+    """Build the sites' policy and the aggregator's."""
+    aggregator = {"matchLabels": names.labels(federation.metadata.name, names.AGGREGATOR)}
+    sites = {"matchLabels": names.labels(federation.metadata.name, names.COLLABORATOR)}
     operators = {"matchLabels": {names.APP_LABEL: names.APP, names.COMPONENT_LABEL: "operator"}}
-    has_outsiders = any(entry.external for entry in federation.spec.collaborators)
-    ways_in = [
+
+    sites_spec: Object = {"podSelector": sites, "policyTypes": ["Ingress"]}
+    if isolation == "egress":
+        sites_spec["policyTypes"].append("Egress")
+        sites_spec["egress"] = [
+            {"ports": _ports(GRPC_PORT, _MESH_PORT), "to": [{"podSelector": aggregator}]},
+            # DNS is allowed to any address: it may be a pod, a cache on the node, or the cloud's own.
+            {"ports": [*_ports(*_DNS_PORTS), *_ports(*_DNS_PORTS, protocol="UDP")]},
+        ]
+
+    open_to_all = [METRICS_PORT, _MESH_PORT]
+    if any(entry.external for entry in federation.spec.collaborators):
+        open_to_all.append(GRPC_PORT)
+    ingress = [
         {
             "ports": _ports(GRPC_PORT),
             "from": [{"podSelector": sites}, {"namespaceSelector": {}, "podSelector": operators}],
         },
-        {"ports": _ports(METRICS_PORT, _MESH_PORT, *([GRPC_PORT] if has_outsiders else []))},
+        {"ports": _ports(*open_to_all)},
     ]
-    of_sites: Object = {"podSelector": sites, "policyTypes": ["Ingress"]}
-    if isolation == "egress":
-        ways_out = [
-            {"ports": _ports(GRPC_PORT, _MESH_PORT), "to": [{"podSelector": aggregator}]},
-            # A cluster's DNS may be a pod, a cache on the node, or the cloud's own.
-            {"ports": [*_ports(*_DNS_PORTS), *_ports(*_DNS_PORTS, protocol="UDP")]},
-        ]
-        of_sites |= {"policyTypes": ["Ingress", "Egress"], "egress": ways_out}
-    specs = {
-        names.plain_name(federation, "sites"): of_sites,
-        names.aggregator_name(federation): {
-            "podSelector": aggregator,
-            "policyTypes": ["Ingress"],
-            "ingress": ways_in,
-        },
-    }
-    kind = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy"}
+    aggregator_spec = {"podSelector": aggregator, "policyTypes": ["Ingress"], "ingress": ingress}
     return [
-        kind | {"metadata": names.metadata(federation, name), "spec": spec} for name, spec in specs.items()
+        _policy(federation, names.plain_name(federation, "sites"), sites_spec),
+        _policy(federation, names.aggregator_name(federation), aggregator_spec),
     ]
+
+
+def _policy(federation: Federation, name: str, spec: Object) -> Object:
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": names.metadata(federation, name),
+        "spec": spec,
+    }
 
 
 def _ports(*numbers: int, protocol: str = "TCP") -> list[Object]:
+    """List ports by number, because some network plugins drop a rule that gives a port's name."""
     return [{"port": number, "protocol": protocol} for number in numbers]

@@ -1,4 +1,4 @@
-"""How a user's `podTemplate` is merged into our pods."""
+"""Merges a user's `podTemplate` into the pods that fedkeel builds."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from fedkeel.spec.pods import Mounts, restricted_pod
 from fedkeel_operator.manifests.names import Object
 
 DELETE = {"$patch": "delete"}
-"""Removes a key. A null cannot: `kubectl apply` drops nulls on the way, and `kubectl create` does not."""
+"""The value that removes a key. Null cannot serve, because `kubectl apply` drops it and `create` keeps it."""
 _MERGE_KEYS = {
     **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
     "volumeMounts": "mountPath",
@@ -22,6 +22,7 @@ def pod_template(
     labels: Mapping[str, str],
     overlays: Sequence[Object],
 ) -> Object:
+    """Build a restricted pod around one container, and merge the overlays into it in order."""
     template = restricted_pod(container, mounts)
     # Our labels come last, because the Service and the NetworkPolicy select by them.
     for overlay in (*overlays, {"metadata": {"labels": dict(labels)}}):
@@ -30,7 +31,10 @@ def pod_template(
 
 
 def default_resources(name: str, defaults: Object, overlays: Sequence[Object]) -> Object:
-    """A default limit could lie below the user's request, so it is only for what the user has not sized."""
+    """Return the default resources of container `name`, without limits on what the user has requested.
+
+    A default limit could lie below the user's request.
+    """
     sized: set[str] = set()
     for overlay in overlays:
         with contextlib.suppress(AttributeError, TypeError):
@@ -38,11 +42,17 @@ def default_resources(name: str, defaults: Object, overlays: Sequence[Object]) -
     limits = {
         resource: amount for resource, amount in defaults.get("limits", {}).items() if resource not in sized
     }
-    return {"requests": defaults.get("requests", {})} | ({"limits": limits} if limits else {})
+    resources = {"requests": defaults.get("requests", {})}
+    if limits:
+        resources["limits"] = limits
+    return resources
 
 
 def container_named(name: str, template: Object) -> Object:
-    """Empty if there is none, or if the user's template is malformed, which is for the API server to say."""
+    """Return the template's container of this name, or an empty dict.
+
+    A malformed template also gives an empty dict, and is left for the API server to reject.
+    """
     spec = template.get("spec")
     found = spec.get("containers") if isinstance(spec, dict) else None
     if not isinstance(found, list):
@@ -51,7 +61,7 @@ def container_named(name: str, template: Object) -> Object:
 
 
 def _merge(base: Any, overlay: Any, field: str = "") -> Any:
-    """Mappings merge, and so do the lists of _MERGE_KEYS. Any other value replaces."""
+    """Merge `overlay` into `base`. Mappings and the lists in _MERGE_KEYS merge, and other values replace."""
     if isinstance(overlay, dict):
         merged = dict(base) if isinstance(base, dict) else {}
         for name, value in overlay.items():

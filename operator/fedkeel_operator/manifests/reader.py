@@ -1,6 +1,7 @@
-"""A short-lived pod through which the results are read from their claim or URL.
+"""Builds the reader: a short-lived pod through which the plugin reads results from their claim or URL.
 
-How to start it is noted on the claim, or on a ConfigMap that names the URL. Both outlive the Federation.
+The reader's settings are kept in an annotation on the claim, or on the ConfigMap that names the URL,
+because those outlive the Federation.
 """
 
 import json
@@ -33,32 +34,23 @@ _INHERITED_BY_CONTAINER = {"imagePullPolicy": None, "resources": {"limits": {"cp
 
 
 def reader_annotations(
-    image: str, aggregator_template: Object, finished: Object, credentials: Object
+    image: str, user_template: Object, merged_template: Object, credentials: Object
 ) -> dict[str, str]:
-    """The reader is placed, admitted and pulled as the user arranged for the aggregator.
+    """Record the settings that let a reader be scheduled, admitted and pulled just as the aggregator is.
 
-    `finished` is its whole pod, and `credentials` a container whose environment and mounted keys it needs.
+    `user_template` is the aggregator's `podTemplate`, and `merged_template` is its whole pod.
+    `credentials` is the container whose environment and mounted files give access to the object store.
+    It is empty for results in a claim.
     """
-    volumes = _pick(aggregator_template, {"spec": {"volumes": None}}).get("spec", {}).get("volumes")
-    files = [v for v in _entries(volumes) if credentials and v.keys() & {"secret", "configMap", "projected"}]
-    mounts = [
-        m
-        for m in _entries(credentials.get("volumeMounts"))
-        if any(m.get("name") == v.get("name") for v in files)
-    ]
-    from_the_chart = _pick(finished, {"spec": {"imagePullSecrets": None, "securityContext": None}})
-    if isinstance(context := from_the_chart.get("spec", {}).get("securityContext"), dict):
-        from_the_chart["spec"]["securityContext"] = dict.fromkeys(FIXED_IDS, DELETE) | context
+    container = _pick(container_named(names.AGGREGATOR, user_template), {"securityContext": None})
+    container |= _pick(container_named(names.AGGREGATOR, merged_template), _INHERITED_BY_CONTAINER)
+    container |= _pick(credentials, {"env": None, "envFrom": None})
     settings = {
         "image": image,
-        "pod": _pick(aggregator_template, _INHERITED),
-        "container": _pick(container_named(names.AGGREGATOR, aggregator_template), {"securityContext": None})
-        | _pick(container_named(names.AGGREGATOR, finished), _INHERITED_BY_CONTAINER)
-        | _pick(credentials, {"env": None, "envFrom": None}),
-        "pulling": from_the_chart,
-        "files": {"spec": {"volumes": files, "containers": [{"name": READER, "volumeMounts": mounts}]}}
-        if files
-        else {},
+        "pod": _pick(user_template, _INHERITED),
+        "container": container,
+        "pulling": _chart_overlay(merged_template),
+        "files": _credential_files_overlay(user_template, credentials),
     }
     return {_ANNOTATION: json.dumps(settings, sort_keys=True)}
 
@@ -68,7 +60,10 @@ def holds_results(record: Object) -> bool:
 
 
 def reader_pod(claim: Object, node: str | None, image: str | None = None) -> Object:
-    """`claim` may be a ConfigMap that names a URL. `node` is where the claim is in use now."""
+    """Build the reader for a results claim, or for a ConfigMap that names a URL.
+
+    `node` is the node on which the claim is in use, if it is.
+    """
     meta = claim["metadata"]
     settings = json.loads(meta["annotations"][_ANNOTATION])
     container = {
@@ -77,20 +72,19 @@ def reader_pod(claim: Object, node: str | None, image: str | None = None) -> Obj
         "command": ["sleep", str(_LIFETIME_SECONDS)],
         "resources": {"requests": {"cpu": "10m", "memory": "128Mi"}},
     }
-    source = {"persistentVolumeClaim": {"claimName": meta["name"], "readOnly": True}}
+    mounts = {}
+    is_config_map = "data" in claim
+    if not is_config_map:
+        source = {"persistentVolumeClaim": {"claimName": meta["name"], "readOnly": True}}
+        mounts["fedkeel-store"] = (STORE_PATH, source)
     spec = {
         "containers": [settings["container"] | {"name": READER}],
         "terminationGracePeriodSeconds": 1,
         "nodeName": node,
     }
+    overlays = [settings["pod"], settings.get("pulling", {}), settings.get("files", {}), {"spec": spec}]
     labels = names.labels(meta["labels"][names.FEDERATION_LABEL], READER)
-    mounts = {} if "data" in claim else {"fedkeel-store": (STORE_PATH, source)}
-    pod = pod_template(
-        container,
-        mounts,
-        labels,
-        [settings["pod"], *(settings.get(k, {}) for k in ("pulling", "files")), {"spec": spec}],
-    )
+    pod = pod_template(container, mounts, labels, overlays)
     pod["metadata"] |= {
         "generateName": f"{meta['name'][:50].rstrip('-')}-{READER}-",
         "namespace": meta["namespace"],
@@ -98,12 +92,40 @@ def reader_pod(claim: Object, node: str | None, image: str | None = None) -> Obj
     return {"apiVersion": "v1", "kind": "Pod", **pod}
 
 
+def _chart_overlay(merged_template: Object) -> Object:
+    """Return the pull secrets and the security context, to which the chart's settings may have added."""
+    overlay = _pick(merged_template, {"spec": {"imagePullSecrets": None, "securityContext": None}})
+    context = overlay.get("spec", {}).get("securityContext")
+    if isinstance(context, dict):
+        # A user or group ID that the aggregator's pod lacks, as on OpenShift, is removed from the reader too.
+        overlay["spec"]["securityContext"] = dict.fromkeys(FIXED_IDS, DELETE) | context
+    return overlay
+
+
+def _credential_files_overlay(user_template: Object, credentials: Object) -> Object:
+    """Return the user's volumes that may hold keys for the object store, with their mounts."""
+    if not credentials:
+        return {}
+    spec = _pick(user_template, {"spec": {"volumes": None}}).get("spec", {})
+    sources = {"secret", "configMap", "projected"}
+    volumes = [volume for volume in _entries(spec.get("volumes")) if volume.keys() & sources]
+    if not volumes:
+        return {}
+    volume_names = [volume.get("name") for volume in volumes]
+    all_mounts = _entries(credentials.get("volumeMounts"))
+    mounts = [mount for mount in all_mounts if mount.get("name") in volume_names]
+    return {"spec": {"volumes": volumes, "containers": [{"name": READER, "volumeMounts": mounts}]}}
+
+
 def _entries(value: Any) -> list[Object]:
-    return [entry for entry in value if isinstance(entry, dict)] if isinstance(value, list) else []
+    """Return the mappings in a list from a user's template, which may be malformed."""
+    if not isinstance(value, list):
+        return []
+    return [entry for entry in value if isinstance(entry, dict)]
 
 
 def _pick(source: Any, wanted: Object) -> Object:
-    """The parts of `source` that `wanted` names; None there takes the whole value."""
+    """Return the parts of `source` that `wanted` names. None in `wanted` takes the whole value."""
     if not isinstance(source, dict):
         return {}
     return {k: _pick(source[k], part) if part else source[k] for k, part in wanted.items() if k in source}

@@ -27,17 +27,31 @@ def reference_page(schema: Object) -> str:
 
 
 def _rows(parent: Object, prefix: str, frozen: Set[str]) -> Iterator[tuple[str, ...]]:
+    """Yield a table row for each field of `parent`, followed by the rows of the fields inside it."""
     for name, node in parent.get("properties", {}).items():
-        notes = ["required"] * (name in parent.get("required", ())) + ["frozen"] * (prefix + name in frozen)
+        path = prefix + name
+        notes = []
+        if name in parent.get("required", ()):
+            notes.append("required")
+        if path in frozen:
+            notes.append("frozen")
         if "default" in node and "properties" not in node:
             notes.append(f"default `{json.dumps(node['default'])}`")
-        for bound, words in _BOUNDS.items():
-            if bound in node:
-                is_open = node.get(f"exclusive{bound.capitalize()}")
-                notes.append(f"{_OPEN_BOUNDS[bound] if is_open else words} {node[bound]:,}")
+        notes += _bounds(node)
         meaning = re.sub(r"([*|<])", r"\\\1", node["description"])
-        yield f"`{prefix}{name}`", _type(node), "; ".join(notes), meaning
-        yield from _rows(node.get("items", node), f"{prefix}{name}{'[]' * ('items' in node)}.", frozen)
+        yield f"`{path}`", _type(node), "; ".join(notes), meaning
+        if "items" in node:
+            yield from _rows(node["items"], f"{path}[].", frozen)
+        else:
+            yield from _rows(node, f"{path}.", frozen)
+
+
+def _bounds(node: Object) -> Iterator[str]:
+    for bound in _BOUNDS:
+        if bound in node:
+            is_open = node.get(f"exclusive{bound.capitalize()}")
+            words = _OPEN_BOUNDS[bound] if is_open else _BOUNDS[bound]
+            yield f"{words} {node[bound]:,}"
 
 
 def _type(node: Object) -> str:

@@ -1,4 +1,4 @@
-"""Secrets for the CA and for each pod's credentials. A new CA means new names."""
+"""Builds the Secrets for the CA and for each pod's credentials. A new CA gives the credentials new names."""
 
 from base64 import b64decode, b64encode
 
@@ -9,14 +9,13 @@ from fedkeel_operator.manifests.names import AGGREGATOR, Object, child_name, met
 
 
 def authority_secret_name(federation: Federation) -> str:
-    """Each run has its own, so no pod or external site of an earlier run can reach a later one."""
+    """Name the CA's Secret. Each run has its own CA, so no site of an earlier run can reach a later one."""
     return child_name(federation, "ca", run_key(federation))
 
 
 def authority_secret(federation: Federation, authority: Authority) -> Object:
-    return _secret(metadata(federation, authority_secret_name(federation)), authority.files()) | {
-        "immutable": True
-    }
+    meta = metadata(federation, authority_secret_name(federation))
+    return _secret(meta, authority.files()) | {"immutable": True}
 
 
 def kept_authority_name(results: Object) -> str:
@@ -24,8 +23,12 @@ def kept_authority_name(results: Object) -> str:
 
 
 def kept_authority_secret(federation: Federation, authority: Authority, results: Object) -> Object:
-    """A copy that the results' claim owns, so that external sites can go on with a run that is continued."""
-    meta, owner = metadata(federation, kept_authority_name(results), owned=False), results["metadata"]
+    """Build a copy of the CA that the results claim owns.
+
+    A Federation that continues the run takes it over, so the external sites' certificates stay valid.
+    """
+    meta = metadata(federation, kept_authority_name(results), owned=False)
+    owner = results["metadata"]
     meta["ownerReferences"] = [
         {"apiVersion": "v1", "kind": results["kind"], "name": owner["name"], "uid": owner["uid"]}
     ]

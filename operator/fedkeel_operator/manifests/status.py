@@ -20,15 +20,23 @@ UNSEEN = {
 
 
 def job_failed(site: str | None) -> str:
-    return f"The Job of {f'site {site}' if site else 'the aggregator'} has failed"
+    """Return how the message of a JobFailed condition begins."""
+    owner = f"site {site}" if site else "the aggregator"
+    return f"The Job of {owner} has failed"
 
 
-def is_stuck(reason: str | None, message: str) -> bool:
-    """Whether a run cannot end until someone acts. It may well end without one of its sites."""
+def is_stalled_in_first_release(reason: str | None, message: str) -> bool:
+    """Say whether a run cannot end until someone acts, from its Ready condition's reason and its message.
+
+    This has to read text. The first release's status has no Stalled condition, and only its message
+    says whether the Job that failed is the aggregator's. A run may still end without one of its sites.
+    """
     return reason == INVALID_SPEC or (reason == JOB_FAILED and message.startswith(job_failed(None)))
 
 
 class Condition(Record):
+    """One entry of `status.conditions`, in Kubernetes' usual form."""
+
     type: str = Field(
         description="Ready (the run is as its spec asks: training, suspended or complete), Complete, Failed, "
         "Stalled (it cannot go on without a change) or Degraded."
@@ -41,21 +49,29 @@ class Condition(Record):
 
 
 class Images(Record):
+    """The images for pods whose spec names none."""
+
     aggregator: str = Field(description="Used unless spec.aggregator.image is set.")
     collaborator: str = Field(description="Used unless spec.learner.image is set.")
 
 
 class StorageStatus(Record):
+    """Where the results are: in a claim, or at a URL."""
+
     claim_name: str | None = Field(None, description="The PersistentVolumeClaim that holds the results.")
     url: str | None = Field(None, description="The prefix that holds them instead.")
 
 
 class Applied(Record):
+    """The last edit of the spec that changed the run, and so restarted the aggregator."""
+
     generation: int = Field(description="The generation that the aggregator runs.")
     digest: str = Field(description="Of the fields whose change restarts the aggregator.")
 
 
 class FederationStatus(Record):
+    """All that the operator writes to a Federation's `status`."""
+
     phase: FederationPhase = Field("Pending", description="Pending until the initial model is committed.")
     message: str = Field("", description="What the run is waiting for, or how it ended.")
     observed_generation: int = Field(0, description="The generation that this status describes.")

@@ -1,4 +1,4 @@
-"""`kubectl fedkeel`: one module per verb. It calls kubectl, so it has exactly the user's access."""
+"""The plugin `kubectl fedkeel`. It works by calling kubectl, so it has exactly the user's access."""
 
 import sys
 
@@ -32,7 +32,7 @@ def main() -> None:
 
 
 def complete() -> None:
-    """What kubectl runs to complete a plugin's words. The last line, 4, tells it to offer no files."""
+    """Print the completions that kubectl asks for. A last line of `:4` tells it to offer no file names."""
     *words, partial = sys.argv[1:] or [""]
     offers = ShellComplete(commands, {}, "kubectl fedkeel", "").get_completions(words, partial)
     for offer in offers:

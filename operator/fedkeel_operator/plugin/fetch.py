@@ -1,3 +1,5 @@
+"""The command `fetch`, which copies a run's result files to this machine."""
+
 import shutil
 import sys
 import tarfile
@@ -8,7 +10,7 @@ from typing import IO
 import click
 
 from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST, RESULT_FILES, SPEC, STORE, note_failure
-from fedkeel_operator.manifests.claims import OUTCOME_ANNOTATION
+from fedkeel_operator.manifests.claims import Outcome
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.plugin.following import progress_line, wait_until_ended
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
@@ -33,9 +35,11 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, ru
     Example:
       kubectl fedkeel fetch digits --wait --output results
     """
-    folder, found = output or Path(federation), kubectl.get(FEDERATIONS, federation)
+    folder = output or Path(federation)
+    found = kubectl.get(FEDERATIONS, federation)
     picked = None if run is None else pick_run(kubectl, federation, run)
     if picked and not picked.is_current_run_of(found):
+        # The Federation's status describes another run than the one to fetch.
         found = None
     if found and wait:
         found = wait_until_ended(kubectl, found)
@@ -70,7 +74,7 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, ru
 
 
 def _warn_of_absences(history: Path) -> None:
-    """They are taken from the history, because the Federation may be gone."""
+    """Warn of sites that missed rounds. This reads the history, because the Federation may be gone."""
     from fedkeel.reports.runs import BadRun, read_history
     from fedkeel.status.absences import Absences
 
@@ -83,33 +87,39 @@ def _warn_of_absences(history: Path) -> None:
 
 
 def _failure(run: StoredRun, federation: Object | None) -> str | None:
-    phase, _, message = run.note(OUTCOME_ANNOTATION).partition(": ")
+    """Return why the run failed, or None if it has not."""
     if federation:
-        phase, message = federation["status"]["phase"], federation["status"]["message"]
-    return message if phase == "Failed" else None
+        outcome = Outcome(federation["status"]["phase"], federation["status"]["message"])
+    else:
+        outcome = run.outcome
+    return outcome.message if outcome.phase == "Failed" else None
 
 
 def _latest_run(kubectl: Kubectl, name: str, federation: Object | None) -> StoredRun:
+    """Return the Federation's current run or, if the Federation is gone, its newest readable one."""
     found = stored_runs(kubectl, name)
     if federation is None:
-        if not (readable := [run for run in found if run.is_readable]):
+        readable = [run for run in found if run.is_readable]
+        if not readable:
             raise click.ClickException(
                 f"no Federation {name}, and no results of one, in this namespace; try -n"
             )
         click.echo(f"Federation {name} is gone; reading its newest run, in {readable[-1].place}", err=True)
         return readable[-1]
     status = federation.get("status", {})
-    if not (storage := status.get("storage")) or status.get("runId") != federation["spec"].get("runId"):
+    storage = status.get("storage")
+    if not storage or status.get("runId") != federation["spec"].get("runId"):
         raise click.ClickException(
             f"the operator has not set up this run of {name} yet; see kubectl fedkeel status {name}"
         )
     if url := storage.get("url"):
-        if run := next((run for run in found if run.url == url), None):
-            return run
+        for run in found:
+            if run.url == url:
+                return run
         raise click.ClickException(
             f"the ConfigMap that says how to read {url} is gone; run fedkeel export {url}"
         )
-    # A claim that another Federation has taken over is under that one's name.
+    # The claim is read by name: if another Federation has taken it over, it has that one's labels.
     claim = kubectl.get(CLAIMS, storage["claimName"])
     if not claim or "deletionTimestamp" in claim["metadata"]:
         raise click.ClickException(f"claim {storage['claimName']} is deleted; see kubectl get pvc")
@@ -117,13 +127,15 @@ def _latest_run(kubectl: Kubectl, name: str, federation: Object | None) -> Store
 
 
 def _unpack(archive: IO[bytes], folder: Path) -> None:
-    """Only the known names are taken, and earlier files are replaced only once all are whole."""
+    """Extract the result files, and nothing else. Earlier files are replaced only once all are whole."""
     archive.seek(0)
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
         try:
             with tarfile.open(fileobj=archive) as tar:
-                for name in (LAST, BEST, HISTORY, *({CROSS_SITE, SPEC} & set(tar.getnames()))):
-                    if (source := tar.extractfile(name)) is None:
+                optional = {CROSS_SITE, SPEC} & set(tar.getnames())
+                for name in (LAST, BEST, HISTORY, *optional):
+                    source = tar.extractfile(name)
+                    if source is None:
                         raise KeyError(name)
                     with Path(drafts, name).open("wb") as target:
                         shutil.copyfileobj(source, target)
@@ -132,8 +144,9 @@ def _unpack(archive: IO[bytes], folder: Path) -> None:
                 "the transfer was cut short and nothing was changed; try again"
             ) from None
         for name in RESULT_FILES:
-            if (draft := Path(drafts, name)).exists():
+            draft = Path(drafts, name)
+            if draft.exists():
                 draft.replace(folder / name)
             else:
-                # It would be taken for this run's.
+                # A file left by an earlier fetch would be mistaken for this run's.
                 (folder / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Waits for a run to end either way, which `kubectl wait` cannot do."""
+"""Waits until a run has either succeeded or failed, which `kubectl wait` cannot do."""
 
 import time
 
@@ -7,10 +7,10 @@ import click
 from fedkeel.status.live import FINAL_PHASES
 from fedkeel.text import printable
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.status import UNSEEN, is_stuck
+from fedkeel_operator.manifests.status import UNSEEN, is_stalled_in_first_release
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl
 
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 
 
 def progress_line(federation: Object) -> str:
@@ -18,28 +18,37 @@ def progress_line(federation: Object) -> str:
     return printable(f"{status['phase']}: {status['message']}")
 
 
-def _is_stuck(status: Object) -> bool:
-    reason = next((c["reason"] for c in status.get("conditions", ()) if c["type"] == "Ready"), None)
-    return is_stuck(reason, status["message"])
+def _is_stalled(status: Object) -> bool:
+    """Say whether the run cannot end until someone acts."""
+    conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
+    if "Stalled" in conditions:
+        return bool(conditions["Stalled"]["status"] == "True")
+    return is_stalled_in_first_release(conditions.get("Ready", {}).get("reason"), status["message"])
 
 
 def wait_until_ended(kubectl: Kubectl, federation: Object) -> Object:
-    """Says whatever changes. A run may outlast many an outage of the API server, so those end nothing."""
-    name, said, line = federation["metadata"]["name"], None, progress_line(federation)
+    """Print each change of progress, and return the Federation once its run has ended.
+
+    A failed read is tried again, because a long run may outlast many outages of the API server.
+    """
+    name = federation["metadata"]["name"]
+    line = progress_line(federation)
+    last_printed = None
     while True:
         status = federation.get("status", {})
         is_current = status.get("observedGeneration") == federation["metadata"]["generation"]
         if status.get("observedGeneration") and not is_current:
             line = "The operator has not yet seen the last edit"
-        if line != said:
-            click.echo(said := line, err=True)
+        if line != last_printed:
+            click.echo(line, err=True)
+            last_printed = line
         if is_current and status["phase"] in FINAL_PHASES:
             return federation
-        if is_current and _is_stuck(status):
+        if is_current and _is_stalled(status):
             raise click.ClickException(
                 f"Federation {name} cannot end until that is mended; nothing was fetched"
             )
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
         try:
             found = kubectl.get(FEDERATIONS, name)
         except click.ClickException as error:
@@ -47,4 +56,5 @@ def wait_until_ended(kubectl: Kubectl, federation: Object) -> Object:
             continue
         if found is None:
             raise click.ClickException(f"Federation {name} has been deleted; fetch again for what it left")
-        federation, line = found, progress_line(found)
+        federation = found
+        line = progress_line(found)

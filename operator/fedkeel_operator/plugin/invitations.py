@@ -1,4 +1,4 @@
-"""`invite` and `revoke`."""
+"""The commands `invite` and `revoke`, which give and withdraw an external site's access."""
 
 import json
 import time
@@ -39,12 +39,14 @@ def invite(kubectl: Kubectl, federation: str, site: str, hours: float) -> None:
     found, _, entry = _external_site(kubectl, federation, site)
     if site not in entry.site_names():
         raise click.ClickException(f"{site} has replicas; invite each of them, from {site}-0 on")
-    if not (address := found.spec.aggregator.external_address):
+    address = found.spec.aggregator.external_address
+    if not address:
         raise click.ClickException(
             "set spec.aggregator.externalAddress first, to the HOST:PORT that the site will dial; "
             f"with spec.aggregator.service, see kubectl get service {network.external_service_name(found)}"
         )
-    if not (secret := kubectl.get("secret", secrets.authority_secret_name(found))):
+    secret = kubectl.get("secret", secrets.authority_secret_name(found))
+    if not secret:
         raise click.ClickException(
             f"Federation {federation} has no CA yet; see kubectl fedkeel status {federation}"
         )
@@ -76,12 +78,13 @@ def revoke(kubectl: Kubectl, federation: str, site: str, timeout: int) -> None:
         raise click.ClickException(
             f"{site} shares its entry with other sites; to revoke them all, name {entry.name}"
         )
-    path, labels = f"/spec/collaborators/{place}", names.labels(federation, names.AGGREGATOR)
+    path = f"/spec/collaborators/{place}"
     patch = [
         {"op": "test", "path": "/metadata/generation", "value": found.metadata.generation},
         {"op": "add", "path": f"{path}/credentialGeneration", "value": entry.generation + 1},
     ]
     kubectl.run("patch", f"{FEDERATIONS}/{federation}", "--type=json", f"--patch={json.dumps(patch)}")
+    labels = names.labels(federation, names.AGGREGATOR)
     give_up_at = time.monotonic() + timeout
     while any(_is_older(job, found.metadata.generation + 1) for job in kubectl.find("jobs", labels)):
         if time.monotonic() > give_up_at:
@@ -96,11 +99,15 @@ def revoke(kubectl: Kubectl, federation: str, site: str, timeout: int) -> None:
 
 
 def _is_older(job: names.Object, generation: int) -> bool:
-    """An aggregator knows only the spec that its Job was made for. A Job is deleted only after its pods."""
+    """Say whether an aggregator's Job was made for an earlier spec, and so still accepts the site.
+
+    A Job is deleted only after its pods, so once it has gone, that aggregator has too.
+    """
     return int(job["metadata"]["annotations"][GENERATION_ANNOTATION]) < generation
 
 
 def _external_site(kubectl: Kubectl, name: str, site: str) -> tuple[Federation, int, Collaborator]:
+    """Return the Federation, the index of the site's entry in `spec.collaborators`, and that entry."""
     try:
         federation = parse_federation(kubectl.federation(name))
     except ManifestError as error:

@@ -18,11 +18,14 @@ FEDERATIONS = f"{PLURAL}.{GROUP}"
 
 @dataclass(frozen=True)
 class Kubectl:
+    """Runs kubectl. Each field that is set is passed as the flag of the same name."""
+
     kubeconfig: str | None
     context: str | None
     namespace: str | None
 
     def run(self, *arguments: str, given: Object | None = None, output: IO[bytes] | None = None) -> bytes:
+        """Run a command with `given` as JSON on its input. Return its output, or write that to `output`."""
         try:
             done = subprocess.run(
                 self._command(arguments),
@@ -53,11 +56,12 @@ class Kubectl:
         raise click.ClickException(f"there is no Federation {name} in this namespace; try -n")
 
     def become(self, *arguments: str) -> NoReturn:
-        """For output that streams until Ctrl-C."""
+        """Replace this process with kubectl, for output that streams until Ctrl-C."""
         os.execvp("kubectl", self._command(arguments))
 
     def _command(self, arguments: tuple[str, ...]) -> list[str]:
-        return ["kubectl", *(f"--{name}={value}" for name, value in vars(self).items() if value), *arguments]
+        flags = [f"--{name}={value}" for name, value in vars(self).items() if value]
+        return ["kubectl", *flags, *arguments]
 
 
 def selector(labels: dict[str, str]) -> str:
@@ -65,12 +69,14 @@ def selector(labels: dict[str, str]) -> str:
 
 
 def _federation_names(context: click.Context, _: click.Parameter, partial: str) -> list[str]:
+    """Complete a Federation's name in the shell."""
     kubectl = Kubectl(*map(context.params.get, ("kubeconfig", "context", "namespace")))
     try:
         found = kubectl.run("get", FEDERATIONS, "--request-timeout=2s", "--output=name").decode().split()
     except click.ClickException:
         return []
-    return [name for line in found if (name := line.rpartition("/")[2]).startswith(partial)]
+    names = [line.rpartition("/")[2] for line in found]
+    return [name for name in names if name.startswith(partial)]
 
 
 federation_argument = click.argument("federation", shell_complete=_federation_names)

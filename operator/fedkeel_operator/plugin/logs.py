@@ -1,3 +1,5 @@
+"""The command `logs`, which prints the logs of a run's pods."""
+
 import click
 
 from fedkeel_operator.manifests import names

@@ -1,4 +1,4 @@
-"""Runs a command of fedkeel's on a run's store, in a pod that is made for that."""
+"""Runs a fedkeel command on a run's store, in a reader pod that is made for the purpose."""
 
 import contextlib
 import json
@@ -19,8 +19,11 @@ _HOPELESS = ("CreateContainerConfigError", "ErrImagePull", "ImagePullBackOff", "
 def on_store(
     kubectl: Kubectl, run: StoredRun, verb: str, output: IO[bytes] | None = None, image: str | None = None
 ) -> None:
-    wanted = reader_pod(run.record, None if run.url else _node_with(kubectl, run), image)
-    pod = json.loads(kubectl.run("create", "--filename=-", "--output=json", given=wanted))["metadata"]["name"]
+    """Run `fedkeel VERB STORE` in a new reader pod, and delete the pod afterwards."""
+    node = None if run.url else _node_with(kubectl, run)
+    wanted = reader_pod(run.record, node, image)
+    created = kubectl.run("create", "--filename=-", "--output=json", given=wanted)
+    pod = json.loads(created)["metadata"]["name"]
     try:
         _wait_until_running(kubectl, pod)
         kubectl.run(
@@ -31,7 +34,7 @@ def on_store(
 
 
 def _node_with(kubectl: Kubectl, run: StoredRun) -> str | None:
-    """The node on which the claim is in use, because it can be attached to only one."""
+    """Return the node on which the claim is in use. The reader must run there: a claim attaches to one."""
     for pod in kubectl.find("pods", run.labels):
         claims = [
             volume.get("persistentVolumeClaim", {}).get("claimName") for volume in pod["spec"]["volumes"]
@@ -51,12 +54,7 @@ def _wait_until_running(kubectl: Kubectl, pod: str) -> None:
         waits = [container["state"].get("waiting", {}) for container in status.get("containerStatuses", ())]
         hopeless = status["phase"] == "Failed" or any(wait.get("reason") in _HOPELESS for wait in waits)
         if hopeless or time.monotonic() > deadline:
-            why = next(
-                (
-                    part["message"]
-                    for part in (*waits, status, *status.get("conditions", ()))
-                    if "message" in part
-                ),
-                status["phase"],
-            )
+            parts = [*waits, status, *status.get("conditions", ())]
+            messages = [part["message"] for part in parts if "message" in part]
+            why = messages[0] if messages else status["phase"]
             raise click.ClickException(f"the pod that reads the results does not start: {why}")

@@ -1,4 +1,4 @@
-"""`runs` and `delete-run`."""
+"""The commands `runs` and `delete-run`, which list and delete stored runs."""
 
 import json
 
@@ -23,7 +23,8 @@ def runs(kubectl: Kubectl, federation: str) -> None:
     Example:
       kubectl fedkeel runs digits
     """
-    if not (found := stored_runs(kubectl, federation)):
+    found = stored_runs(kubectl, federation)
+    if not found:
         raise click.ClickException(f"no run of {federation} is stored in this namespace; try -n")
     current = kubectl.get(FEDERATIONS, federation)
     rows = [
@@ -50,23 +51,27 @@ def delete_run(kubectl: Kubectl, federation: str, run: str, yes: bool, image: st
     """
     found = pick_run(kubectl, federation, run)
     _refuse_if_needed(kubectl, found, run)
-    states = [
-        claim["metadata"]["name"]
+    origin = found.annotation(claims.ORIGIN_ANNOTATION)
+    site_claims = [
+        f"{CLAIMS}/{claim['metadata']['name']}"
         for claim in kubectl.find(CLAIMS, names.labels(federation, names.COLLABORATOR))
-        if StoredRun(claim).note(claims.ORIGIN_ANNOTATION) == found.note(claims.ORIGIN_ANNOTATION)
+        if StoredRun(claim).annotation(claims.ORIGIN_ANNOTATION) == origin
     ]
-    doomed = f"the results in {found.place}" + (f", and {len(states)} of the sites' claims" if states else "")
+    what = f"the results in {found.place}"
+    if site_claims:
+        what += f", and {len(site_claims)} of the sites' claims"
     if not yes:
-        click.confirm(f"Delete {doomed}?", abort=True, err=True)
+        click.confirm(f"Delete {what}?", abort=True, err=True)
     if found.url:
         _erase(kubectl, found, image)
     # The record goes last, so that a command that is cut short can be repeated.
     record = f"{'configmaps' if found.url else CLAIMS}/{found.name}"
-    kubectl.run("delete", "--wait=false", *(f"{CLAIMS}/{name}" for name in states), record)
-    click.echo(f"Deleted {doomed}")
+    kubectl.run("delete", "--wait=false", *site_claims, record)
+    click.echo(f"Deleted {what}")
 
 
 def _refuse_if_needed(kubectl: Kubectl, run: StoredRun, called: str) -> None:
+    """Raise an error if a Federation still uses the run, or if its claim is the user's own."""
     for federation in json.loads(kubectl.run("get", FEDERATIONS, "--output=json"))["items"]:
         name = federation["metadata"]["name"]
         if run.is_current_run_of(federation):
@@ -81,9 +86,11 @@ def _refuse_if_needed(kubectl: Kubectl, run: StoredRun, called: str) -> None:
 
 
 def _erase(kubectl: Kubectl, run: StoredRun, image: str | None) -> None:
+    """Delete a run's files from its object store."""
     try:
         on_store(kubectl, run, "erase", image=image)
     except click.ClickException as error:
+        # This error of click's is the only sign that the image has the first release, which lacks `erase`.
         if "No such command" in error.message:
             raise click.ClickException(
                 "the run's image has fedkeel 0.1.0, which cannot delete a run; name a newer one with --image"
@@ -97,4 +104,4 @@ def _erase(kubectl: Kubectl, run: StoredRun, image: str | None) -> None:
 def _state(run: StoredRun, federation: Object | None) -> str:
     if federation and run.is_current_run_of(federation):
         return f"{federation['status'].get('phase', 'Pending')} (current)"
-    return printable(run.note(claims.OUTCOME_ANNOTATION).partition(":")[0]) or "Stopped"
+    return printable(run.outcome.phase) or "Stopped"

@@ -1,3 +1,5 @@
+"""The command `status`, which shows how a run stands."""
+
 from datetime import timedelta
 
 import click
@@ -31,12 +33,11 @@ def status(kubectl: Kubectl, federation: str, output: str | None) -> None:
 
 
 def describe(federation: Object) -> str:
-    meta, rounds, found = (
-        federation["metadata"],
-        federation["spec"]["rounds"],
-        federation.get("status", UNSEEN),
-    )
-    done, storage, best = found.get("round", 0), found.get("storage", {}), found.get("best")
+    """Return the text to print: a line for each fact that has a value, and then a table of the sites."""
+    meta = federation["metadata"]
+    rounds = federation["spec"]["rounds"]
+    found = federation.get("status", UNSEEN)
+    done = found.get("round", 0)
     filled = min(_BAR_CHARS, _BAR_CHARS * done // rounds)
     facts = [
         ("Federation", f"{meta['namespace']}/{meta['name']}"),
@@ -45,13 +46,17 @@ def describe(federation: Object) -> str:
         ("Progress", f"[{'#' * filled:.<{_BAR_CHARS}}] round {done} of {rounds}"),
         ("Time left", _time_left(found, rounds - done)),
         ("Now", found["message"]),
-        *((task.capitalize(), _numbers(means)) for task, means in sorted(found.get("metrics", {}).items())),
-        ("Best", best and f"{best['metric']} {best['value']:.4g}, in round {best['round']}"),
-        ("Epsilon", f"{found['epsilon']:.4g}" if "epsilon" in found else ""),
-        ("Results", storage.get("url") or (storage and f"claim {storage['claimName']}")),
-        *(("Problem", line) for line in _problems(found) if line != found["message"]),
-        *(("Warning", warning) for warning in found.get("warnings", ())),
     ]
+    for task, means in sorted(found.get("metrics", {}).items()):
+        facts.append((task.capitalize(), _numbers(means)))
+    if best := found.get("best"):
+        facts.append(("Best", f"{best['metric']} {best['value']:.4g}, in round {best['round']}"))
+    if "epsilon" in found:
+        facts.append(("Epsilon", f"{found['epsilon']:.4g}"))
+    if storage := found.get("storage"):
+        facts.append(("Results", storage.get("url") or f"claim {storage['claimName']}"))
+    facts += [("Problem", line) for line in _problems(found) if line != found["message"]]
+    facts += [("Warning", warning) for warning in found.get("warnings", ())]
     if found["observedGeneration"] not in (0, meta["generation"]):
         facts.append(("Warning", "The operator has not yet seen the last edit"))
     lines = table([(f"{name}:", value) for name, value in facts if value])
@@ -60,7 +65,8 @@ def describe(federation: Object) -> str:
 
 def _time_left(found: Object, rounds_left: int) -> str:
     is_training = any((c["type"], c["reason"]) == ("Ready", TRAINING) for c in found.get("conditions", ()))
-    if not is_training or not (seconds := found.get("secondsPerRound")):
+    seconds = found.get("secondsPerRound")
+    if not is_training or not seconds:
         return ""
     return f"about {timedelta(seconds=round(seconds * max(0, rounds_left)))}, at {seconds:.3g} s a round"
 
@@ -75,23 +81,24 @@ def _problems(found: Object) -> list[str]:
 
 
 def _sites(found: Object) -> list[str]:
-    if not (collaborators := found.get("collaborators")):
+    collaborators = found.get("collaborators")
+    if not collaborators:
         return []
-    # What the aggregator last said of connections does not outlast the run.
     is_live = found["phase"] in ("Pending", "Running")
-    rows = [
-        (
-            site["name"],
-            ("yes" if site["connected"] else "no") if is_live else "-",
-            site.get("task", "-"),
-            f"{site['lastTask']}: {site['lastOutcome']}" if "lastTask" in site else "-",
-            site.get("device", "-"),
-        )
-        for site in collaborators["sites"]
-    ]
-    more = collaborators["total"] - len(rows)
-    rest = [f"and {more} more; {collaborators['connected']} of all were last connected"] if more else []
-    return ["", *table([("SITE", "CONNECTED", "WAITED FOR", "LAST TASK", "DEVICE"), *rows]), *rest]
+    rows = [_site_row(site, is_live) for site in collaborators["sites"]]
+    lines = ["", *table([("SITE", "CONNECTED", "WAITED FOR", "LAST TASK", "DEVICE"), *rows])]
+    if unlisted := collaborators["total"] - len(rows):
+        lines.append(f"and {unlisted} more; {collaborators['connected']} of all were last connected")
+    return lines
+
+
+def _site_row(site: Object, is_live: bool) -> tuple[str, ...]:
+    # Once the run has stopped, what the aggregator last said about connections is out of date.
+    connected = "-"
+    if is_live:
+        connected = "yes" if site["connected"] else "no"
+    last_task = f"{site['lastTask']}: {site['lastOutcome']}" if "lastTask" in site else "-"
+    return site["name"], connected, site.get("task", "-"), last_task, site.get("device", "-")
 
 
 def _numbers(means: dict[str, float]) -> str:

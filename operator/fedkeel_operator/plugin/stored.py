@@ -15,8 +15,10 @@ CLAIMS = "persistentvolumeclaims"
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run whose results are stored, as its claim or ConfigMap describes it."""
+
     record: Object
-    """Its claim, or the ConfigMap that names its URL."""
+    """The results claim, or the ConfigMap that names the results' URL."""
 
     @property
     def name(self) -> str:
@@ -37,7 +39,7 @@ class StoredRun:
 
     @property
     def run_id(self) -> str:
-        return claims.run_id_in(self.note(claims.USER_ANNOTATION))
+        return claims.run_id_in(self.annotation(claims.USER_ANNOTATION))
 
     @property
     def created_at(self) -> str:
@@ -47,22 +49,27 @@ class StoredRun:
     def is_readable(self) -> bool:
         return bool(self.url) or self.record["status"].get("phase") == "Bound"
 
-    def note(self, annotation: str) -> str:
-        return str(self.record["metadata"].get("annotations", {}).get(annotation, ""))
+    @property
+    def outcome(self) -> claims.Outcome:
+        """How the run ended. The phase is empty if no end was recorded."""
+        return claims.Outcome.from_annotation(self.annotation(claims.OUTCOME_ANNOTATION))
+
+    def annotation(self, key: str) -> str:
+        return str(self.record["metadata"].get("annotations", {}).get(key, ""))
 
     def is_current_run_of(self, federation: Object | None) -> bool:
         if federation is None:
             return False
-        # The operator notes a claim's new user only once that starts to train.
+        # The spec is checked too, because a claim is annotated with its new user only when that run starts.
         is_named = federation["spec"].get("storage", {}).get("existingClaim") == self.name
-        return is_named or self.note(claims.USER_ANNOTATION) == claims.identity_of(federation)
+        return is_named or self.annotation(claims.USER_ANNOTATION) == claims.identity_of(federation)
 
 
 def stored_runs(kubectl: Kubectl, name: str) -> list[StoredRun]:
-    """Oldest first."""
+    """Return the runs that are stored under a Federation's name, oldest first."""
     labels = names.labels(name, names.AGGREGATOR)
     records = kubectl.find(CLAIMS, labels)
-    # Someone whose runs are all in claims needs no right to ConfigMaps.
+    # A user whose runs are all in claims needs no permission to list ConfigMaps.
     with contextlib.suppress(click.ClickException):
         records += kubectl.find("configmaps", labels)
     found = [StoredRun(r) for r in records if holds_results(r) and "deletionTimestamp" not in r["metadata"]]
@@ -70,7 +77,7 @@ def stored_runs(kubectl: Kubectl, name: str) -> list[StoredRun]:
 
 
 def pick_run(kubectl: Kubectl, name: str, wanted: str) -> StoredRun:
-    """By its runId, or by its name in the list."""
+    """Return the one stored run whose runId, or whose name in `kubectl fedkeel runs`, is `wanted`."""
     found = [run for run in stored_runs(kubectl, name) if wanted and wanted in (run.name, run.run_id)]
     if not found:
         raise click.ClickException(f"{name} has no stored run {wanted!r}; see kubectl fedkeel runs {name}")

@@ -1,4 +1,4 @@
-"""`suspend` and `resume`. Both only set `spec.suspend`, so a GitOps tool may set it back."""
+"""The commands `suspend` and `resume`. Both only set `spec.suspend`, so a GitOps tool may set it back."""
 
 import json
 
