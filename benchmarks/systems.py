@@ -62,10 +62,12 @@ def write_manifest(folder: Path, workload: Workload, **more: object) -> Path:
     return path
 
 
-def fedkeel(workload: Workload, *flags: str, **spec: object) -> Measure:
+def fedkeel(workload: Workload, *flags: str, source: Path | None = None, **spec: object) -> Measure:
+    """`source` is the runtime folder of another version of fedkeel to run."""
+    path = {"PYTHONPATH": f"{source}{os.pathsep}{HERE}"} if source else LEARNER_PATH
     with new_folder() as folder, ExitStack() as stack:
         command = [sys.executable, "-m", "fedkeel", "run", write_manifest(folder, workload, **spec)]
-        launcher = start(stack, [*command, "--output", folder, *flags], LEARNER_PATH, folder / "launcher.log")
+        launcher = start(stack, [*command, "--output", folder, *flags], path, folder / "launcher.log")
         aggregator = wait_for(
             launcher, lambda: next((c for c in launcher.children() if "aggregator" in c.cmdline()), None)
         )

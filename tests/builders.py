@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedkeel.spec.loader import parse_federation
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import DTYPE_NAMES, dtype_named
+from fedkeel.tensors.layout import Layout
 
 ROOT = Path(__file__).parent.parent
 STATEFUL = {
@@ -16,6 +18,13 @@ STATEFUL = {
     "learner": {"entrypoint": "learners:Stateful", "optimizerState": "ContinueLocal"},
 }
 """Settings under which the aggregator and the sites both carry state, error feedback included."""
+
+QUESTIONS = {
+    "rounds": None,
+    "workflow": {"type": "Custom", "entrypoint": "learners:explore"},
+    "learner": {"entrypoint": "learners:Answering"},
+}
+"""Settings for a custom workflow in which the aggregator and the sites both carry state."""
 
 
 def manifest(name="test", sites=("a", "b"), learner=None, **spec):
@@ -46,6 +55,11 @@ def awkward_model():
         "empty": np.zeros((0, 3), np.float32),
         "transposed é aggregated": np.arange(6, dtype=np.float32).reshape(2, 3).T,
     }
+
+
+def layout_of(model, buffers=()):
+    """The layout of a bundle that holds only this model."""
+    return BundleLayout.of(Layout.of(model, buffers))
 
 
 def assert_identical(found, expected):

@@ -34,6 +34,7 @@ def pytest_addoption(parser):
         "--cluster", action="store_true", help="install the chart in KUBECONFIG's cluster and test it"
     )
     parser.addoption("--slow", action="store_true", help="add the slow tests whose inputs have not changed")
+    parser.addoption("--rewrite-scenarios", action="store_true", help="write the scripts' output anew")
     parser.addoption("--heavy", action="store_true", help="add the tests that need 20 GB or many minutes")
 
 

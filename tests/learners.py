@@ -1,4 +1,7 @@
-"""numpy learners for the tests that run real processes, locally and as pods. `config` scripts them."""
+"""numpy learners for the tests that run real processes, locally and as pods. `config` scripts them.
+
+The first release imports this module too, so it may import by name only what that release had.
+"""
 
 import os
 import signal
@@ -8,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+import fedkeel
 from fedkeel import Learner, Result
 
 
@@ -266,3 +270,38 @@ def add_history(model, updates, state, round):
     """A custom rule: the first site's model, plus the sum of all round numbers so far."""
     state["sum"] = state.get("sum", 0) + round
     return {**updates[0].tensors, "w": updates[0].tensors["w"] + state["sum"]}
+
+
+class Answering(Learner):
+    """Its sums depend on the question, the task's seed, its own state and the order of adding.
+
+    It fails in the rounds that `sitsOut` gives it.
+    """
+
+    def __init__(self, site):
+        self.site, self.config = site, site.config
+        self.scale = 10.0 ** (4 * (sum(site.name.encode()) % 3 - 1))
+
+    hold = Counter.hold
+
+    def answer(self, question, task):
+        if task.round in self.config.get("sitsOut", {}).get(self.site.name, ()):
+            raise RuntimeError("sitting this round out")
+        if task.round == self.config.get("holdAt"):
+            self.hold(task)
+        count = task.state.get("count", 0) + 1
+        noise = np.random.default_rng(task.seed).standard_normal(question["point"].shape)
+        sums = {"pull": self.scale * (noise - question["point"]) / count, "large": 2**60 + count}
+        return Result(sums=sums, weight=2, metrics={"count": count}, state={"count": count})
+
+
+def explore(round):
+    """A workflow whose questions grow, and whose result depends on every total and on its own state."""
+    point = round.state.get("point", np.zeros(0))
+    if round.number:
+        point = point + round.totals["pull"] / 10**4
+        round.state.setdefault("large", []).append(round.totals["large"] - len(round.sites) * 2**60)
+    if round.number == round.config.get("questions", 3):
+        return fedkeel.Finish({"point": point, "large": round.state["large"]})
+    round.state["point"] = np.append(point, np.ones(20))
+    return fedkeel.Ask({"point": round.state["point"], "label": f"question {round.number + 1}"})

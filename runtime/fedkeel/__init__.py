@@ -4,6 +4,6 @@ The public Python API is the names here, and those in the `__all__` of `torch`, 
 `fedkeel.learning`. Everything else is private and may change in any release.
 """
 
-from fedkeel.api import Learner, Result, Site, Task, Update
+from fedkeel.api import Ask, Finish, Learner, Result, Round, Site, Task, Update
 
-__all__ = ["Learner", "Result", "Site", "Task", "Update"]
+__all__ = ["Ask", "Finish", "Learner", "Result", "Round", "Site", "Task", "Update"]

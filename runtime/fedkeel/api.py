@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,10 +39,13 @@ class _Checkpoints(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One request to train or to evaluate."""
+    """One request to train, to evaluate or to answer a question."""
 
     round: int = 1
-    """Training in round r (from 1) makes model r. Evaluating model r (from 0) has round r."""
+    """Training in round r (from 1) makes model r. Evaluating model r (from 0) has round r.
+
+    Questions are numbered from 1.
+    """
     learning_rate: float | None = None
     seed: int = 0
     """A stable hash of the federation's seed, the round, the site and the kind of task; below 2**31.
@@ -73,9 +76,11 @@ class Result:
     metrics: Mapping[str, SupportsFloat] = field(default_factory=dict)
     """Name -> number. Anything else is left out, with a note in the history."""
     state: Mapping[str, Any] | None = None
-    """Arrays and JSON values that `train` keeps on the site for later tasks. None keeps the earlier state."""
+    """Arrays and JSON values that `train` or `answer` keeps on the site. None keeps the earlier state."""
     optimizer_state: Mapping[str, NDArray[Any]] | None = None
     """The local optimizer's arrays. Required from `train` whenever the task has an `optimizer_state`."""
+    sums: Mapping[str, NDArray[Any] | float] | None = None
+    """Name -> number or array, to be added up over the sites. Required from `answer`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,23 +94,76 @@ class Update:
     """The site's trained model. Each lookup loads one tensor anew."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """What a custom workflow is called with: first to begin, and then with the answers to each question."""
+
+    number: int = 0
+    """How many questions have been answered."""
+    totals: dict[str, Any] = field(default_factory=dict)
+    """The totals of the sites' `Result.sums` for the last question. Arrays are int64 or float64."""
+    sites: tuple[str, ...] = ()
+    """The sites whose sums are in the totals."""
+    site_count: int = 1
+    """How many sites the manifest names."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """Arrays and JSON values that last from call to call, and through crashes. Change it in place."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """The manifest's `learner.config`."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A custom workflow returns this to put a question to the sites."""
+
+    question: Mapping[str, Any]
+    """Arrays and JSON values, which every site's `answer` is given."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """A custom workflow returns this to end the run."""
+
+    result: Mapping[str, Any]
+    """Its arrays go into result.safetensors, and its JSON values into result.json."""
+
+
 class _NoEvaluation(NotImplementedError):
-    """Sets a learner that does not evaluate apart from one whose code hit a NotImplementedError."""
+    """The learner does not evaluate.
+
+    This tells that apart from a NotImplementedError in the learner's code.
+    """
 
 
-class Learner(ABC):
-    """Trains and scores a model on one site's data. It owns the arrays that it is handed."""
+class _MissingMethod(NotImplementedError):
+    """The learner lacks a method that the run's workflow needs."""
 
-    @abstractmethod
+    def __init__(self, learner: Learner, signature: str) -> None:
+        super().__init__(
+            f"{type(learner).__name__} has no method {signature}, which this workflow needs; add it"
+        )
+
+
+class Learner(ABC):  # noqa: B024
+    """Works on one site's data.
+
+    Define the methods that your workflow needs. It owns the arrays that it is given.
+    """
+
     def initial_model(self) -> Mapping[str, NDArray[Any]]:
-        """Return model 0. One site is asked, once; with `localTensors`, every site is."""
+        """Return model 0. One site is asked, once. With `localTensors`, every site is asked."""
+        raise _MissingMethod(self, "initial_model()")
 
-    @abstractmethod
     def train(self, model: dict[str, NDArray[Any]], task: Task) -> Result:
         """Train from `model` and return the whole trained model."""
+        raise _MissingMethod(self, "train(model, task)")
+
+    def answer(self, question: dict[str, Any], task: Task) -> Result:
+        """Answer a custom workflow's question with `Result.sums`."""
+        raise _MissingMethod(self, "answer(question, task)")
 
     def evaluate(self, model: dict[str, NDArray[Any]], task: Task) -> Result:
-        """Score `model`. Optional."""
+        """Score `model`. A training run can do without this."""
         raise _NoEvaluation
 
     def buffers(self) -> Collection[str]:

@@ -16,6 +16,9 @@ MAX_TENSORS = 100_000
 MAX_TENSOR_NAME_BYTES = 1024
 MAX_TENSOR_RANK = 32
 
+MAX_JSON_BYTES = 2**24
+"""For a workflow's question, its state and its result, each without its arrays."""
+
 MAX_METRICS = 256
 MAX_METRIC_NAME_CHARS = 128
 MAX_WEIGHT = 1e18
@@ -24,4 +27,4 @@ MAX_MESSAGE_CHARS = 1000
 MAX_NOTICES = 10
 MAX_TRACEBACK_CHARS = 8000
 MAX_CONNECT_SECONDS = 20
-"""For TCP, a proxy and TLS together. A path that always needs longer can never be used."""
+"""The time for TCP, a proxy and TLS together. A network path that always needs longer cannot be used."""

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.storage_wait import Room
+from fedkeel.aggregator.driver import Driver
+from fedkeel.aggregator.storage_wait import StorageWait
 from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
-from fedkeel.rounds.selection import reserves
+from fedkeel.rounds.events import DeadlinePassed
+from fedkeel.rounds.selection import assign_groups, reserves, select_sites
 from fedkeel.spec.members import members
 from fedkeel.storage.results import ResultFolder
 from fedkeel.transport import chunks, messages
@@ -104,19 +105,21 @@ async def test_with_many_sites_even_a_small_model_waits_for_its_place(
 async def test_a_reserve_that_joins_past_the_deadline_is_told_at_once(stage, monkeypatch):
     overdue = asyncio.Event()
 
-    def pass_once(coordinator):
+    def pass_once(driver, seconds):
         """No later deadline comes to wake the site."""
-        coordinator.machine.deadline_passed()
-        overdue.set()
+        if driver.machine.progress:
+            driver.send(DeadlinePassed())
+            overdue.set()
 
-    monkeypatch.setattr(Coordinator, "_on_deadline", lambda self: self.machine.progress and pass_once(self))
+    monkeypatch.setattr(Driver, "_on_deadline", pass_once)
     participation = {"sampleFraction": 0.3, "deadlineSeconds": 0.05}
     await stage.start(MODEL, sites="abc", participation=participation)
     await overdue.wait()
     await stage.a.client.close()
     status = await stage.status_when(lambda status: not status.collaborators.connected)
     spec = federation(sites="abc", participation=participation).spec
-    late = stage.site(next(site for site in reserves(spec, members(spec), 1) if site != "a"))
+    drawn = select_sites(spec, assign_groups(spec, members(spec), 1), 1)
+    late = stage.site(next(site for site in reserves(spec, members(spec), drawn, 1) if site != "a"))
     await late.evaluate(0)
     assert (status.round, (await late.train(1, MODEL)).verdict) == (0, Verdict.COUNTED)
 
@@ -133,7 +136,7 @@ async def test_what_is_kept_only_to_save_time_gives_way_on_a_full_disk(stage, mo
         update(results, record)
 
     monkeypatch.setattr(ResultFolder, "update", update_if_there_is_room)
-    monkeypatch.setattr(Room, "_note", lambda _, key, lack: lacks.append(lack))
+    monkeypatch.setattr(StorageWait, "_begin", lambda _, key, lack: lacks.append(lack))
     await stage.start(MODEL, staging_bytes=0, sites="a", rounds=3)
     for round in (1, 2, 3):
         await stage.a.evaluate(round - 1)

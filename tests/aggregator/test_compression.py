@@ -12,6 +12,8 @@ from fedkeel.codec.tensor_codec import Encoded
 from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.protocol.tasks import Kind, Outcome, Report
+from fedkeel.tensors.bundle import Bundle
+from fedkeel.tensors.layout import Section
 from fedkeel.transport import messages
 from fedkeel.transport.channels import Incompatible
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel
@@ -32,8 +34,10 @@ class Holder:
     async def fetch(self, round):
         """Return the model, and the bytes that it took."""
         order, before = await self.site.order(Kind.TRAIN, round + 1), await self._bytes_down()
-        layout = await self.inbox.fetch(order, self.codec)
-        return layout.views(self.buffer.view(layout.nbytes)), await self._bytes_down() - before
+        layout = await self.inbox.fetch(order.input, self.codec)
+        return Bundle(layout, self.buffer.view(layout.nbytes))[
+            Section.MODEL
+        ], await self._bytes_down() - before
 
     async def _bytes_down(self):
         return (await self.stage.scrape())["fedkeel_transfer_bytes_total", "down", "test"]
@@ -112,7 +116,7 @@ async def test_the_file_offered_for_model_0_is_no_base_for_model_1(stage):
     )
     site = stage.site("a")
     holder, order = Holder(stage, site, "KC"), await site.order(Kind.INITIALIZE, 0)
-    await holder.inbox.fetch(order, holder.codec)
+    await holder.inbox.fetch(order.input, holder.codec)
     await site.send(order, big(0))
     await site.evaluate(0)
     await site.train(1, big(1))

@@ -29,7 +29,7 @@ every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 def writing_too_late(site):
     """Each write finds its call ended, as if the news had not yet reached the event loop."""
-    line = site.client._lines[0]
+    line = site.client._connections[0]
     start = line.submit
 
     def submit(**options):

@@ -110,7 +110,7 @@ async def test_an_upload_cut_midway_counts_for_nothing_and_costs_no_attempt(stag
         assert (await call.read()).verdict == pb.Receipt.PROCEED
         assert "ended early" in await call.details()
     # That call ended the one that a had kept open, which a must have heard before it sends.
-    await a.client._lines[0].open_submit.code()
+    await a.client._connections[0].open_submit.code()
     assert (await a.send(order, filled(2, CHUNK_BYTES))).verdict is Verdict.COUNTED
     await b.train(1, filled(4, CHUNK_BYTES))
     assert_identical(await stage.model_after(1), filled(3, CHUNK_BYTES))

@@ -94,7 +94,10 @@ def test_an_upgrade_from_the_first_release_restarts_no_training_pod_and_reaches_
 
 
 @pytest.mark.slow(
-    *(f"operator/fedkeel_operator/controller/{name}.py" for name in ("__main__", "api", "health", "workers")),
+    *(
+        f"operator/fedkeel_operator/controller/{name}.py"
+        for name in ("__main__", "api", "health", "resync", "server", "workers")
+    ),
     "charts/fedkeel/templates/deployment.yaml",
 )
 def test_an_idle_operator_writes_nothing_and_one_cut_off_for_a_minute_recovers(system, namespace):

@@ -7,7 +7,7 @@ import pytest
 
 from fedkeel.collaborator.policy import SitePolicy
 from fedkeel.collaborator.process.ipc import Done, LearnerSource
-from fedkeel.collaborator.session import _Site
+from fedkeel.collaborator.session import _Session
 from fedkeel.process import first_finished
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.spec.site_settings import SiteSettings
@@ -51,7 +51,7 @@ async def test_after_a_late_receipt_a_site_does_what_it_is_asked_next(moment, wa
         return Receipt(Verdict.COUNTED if submitted[1:] else Verdict.LATE, "restarted")
 
     source = LearnerSource(site="a", entrypoint="", code=None, state_dir=None, cache_dir=None)
-    site = _Site(
+    site = _Session(
         SimpleNamespace(join=join, submit=submit),
         SimpleNamespace(run=run, inboxes={"a": None}),
         source,

@@ -11,10 +11,9 @@ from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run
 from fedkeel.collaborator.state import SiteState, StateLost
 from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.spec.site_settings import SiteSettings
-from fedkeel.tensors.layout import Layout
-from tests.builders import wait_until
+from tests.builders import layout_of, wait_until
 
-LAYOUT = Layout.of({"w": np.zeros(2, np.float32), "n": np.array(0)})
+LAYOUT = layout_of({"w": np.zeros(2, np.float32), "n": np.array(0)})
 MODULE = """
 import os, time, pathlib
 import numpy as np
@@ -133,7 +132,7 @@ async def test_widened_floats_are_rounded_and_the_received_model_is_the_learners
     for _ in range(2):
         report = await train(body, settings={"compression": {"download": {"codec": "Float16"}}})
         assert report.outcome is Outcome.OK
-    sent = LAYOUT.views(host.outboxes["a"].view(LAYOUT.nbytes))
+    sent = LAYOUT.sections["model"].views(host.outboxes["a"].view(LAYOUT.nbytes))
     assert (sent["w"].tolist(), sent["n"]) == (np.float32([0.1, 0.2]).tolist(), 1)
 
 

@@ -6,11 +6,14 @@ from torch import nn
 
 from fedkeel import Learner
 from fedkeel.collaborator.results import BadResult
-from fedkeel.collaborator.sharing import Parts
+from fedkeel.collaborator.sharing import Sharing
 from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.tensors.bundle import Bundle
+from fedkeel.tensors.layout import Section
 from tests.learning.test_torch import learner as torch_learner
 
 pytestmark = pytest.mark.filterwarnings("ignore:A local tensor stays")
+MODEL = Section.MODEL
 FLAT = np.arange(12.0)
 
 
@@ -21,16 +24,18 @@ class Holding(Learner):
     def initial_model(self):
         return self.model
 
-    def train(self, model, task):
-        raise NotImplementedError
 
-
-def parts_of(learner, *patterns):
-    return Parts(SiteSettings.model_validate({"localTensors": list(patterns)}), learner)
+def sharing_of(learner, *patterns):
+    return Sharing(SiteSettings.model_validate({"localTensors": list(patterns)}), learner)
 
 
 def uploaded(learner, *patterns):
-    return list(parts_of(learner, *patterns).first_upload(learner.initial_model())[0])
+    return list(sharing_of(learner, *patterns).shared_at_first({MODEL: learner.initial_model()})[MODEL])
+
+
+def shared_of(sharing, trained, received):
+    sections, _ = sharing.split({MODEL: trained, Section.OPTIMIZER: {}}, Bundle.of(MODEL, received))
+    return sections[MODEL]
 
 
 def test_tied_weights_stay_whichever_name_matches_and_the_user_is_told():
@@ -55,25 +60,25 @@ def test_a_learner_that_returns_copies_of_a_modules_tensors_keeps_its_ties():
 
 def test_a_tie_that_only_training_shows_is_refused_and_a_copy_is_pointed_out(recwarn):
     model = {"own": FLAT.copy(), "twin": FLAT.copy(), "flat": np.zeros(3), "own_flat": np.zeros(3)}
-    parts = parts_of(Holding(model), "own*")
+    sharing = sharing_of(Holding(model), "own*")
     received = {name: model[name] for name in ("twin", "flat")}
     untied = {name: tensor + 1 for name, tensor in model.items()} | {"twin": FLAT + 2}
-    assert list(parts.split(untied, {}, received)[0]) == ["twin", "flat"]
+    assert list(shared_of(sharing, untied, received)) == ["twin", "flat"]
     assert not recwarn
     with pytest.raises(BadResult, match="'twin' shares memory with the local tensor 'own'"):
-        parts.split(untied | {"twin": untied["own"][::-1]}, {}, received)
+        shared_of(sharing, untied | {"twin": untied["own"][::-1]}, received)
     with pytest.warns(
         UserWarning, match="'twin' leaves the site with the very values of the local tensor 'own'"
     ):
-        parts.split(untied | {"twin": FLAT + 1}, {}, received)
+        shared_of(sharing, untied | {"twin": FLAT + 1}, received)
 
 
 def test_a_run_that_the_first_release_began_goes_on_and_leaks_no_more():
-    parts = parts_of(Holding({"own": FLAT, "alias": FLAT, "w": np.zeros(1)}), "own")
+    sharing = sharing_of(Holding({"own": FLAT, "alias": FLAT, "w": np.zeros(1)}), "own")
     received = {"alias": FLAT + 50, "w": np.zeros(1)}
-    whole = parts.whole_model(received, {"own": FLAT + 100})
+    whole = sharing.whole_model(received, {"own": FLAT + 100})
     assert whole["alias"][0] == 100
-    shared, _ = parts.split({name: tensor + 1 for name, tensor in whole.items()}, {}, received)
+    shared = shared_of(sharing, {name: tensor + 1 for name, tensor in whole.items()}, received)
     assert (shared["alias"][0], shared["w"][0]) == (50, 1)
 
 
@@ -82,7 +87,7 @@ def test_untied_tensors_of_a_torch_module_may_train_alike():
     ours = torch_learner(heads)
     received = {name: tensor.copy() for name, tensor in ours.initial_model().items()}
     trained = received | dict.fromkeys(("shared.bias", "personal.bias"), np.float32([1, 2, 3]))
-    assert list(parts_of(ours, "personal.*").split(trained, {}, received)[0]) == [
+    assert list(shared_of(sharing_of(ours, "personal.*"), trained, received)) == [
         "shared.weight",
         "shared.bias",
     ]

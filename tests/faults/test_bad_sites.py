@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from fedkeel.aggregator.rpc import transfer_limits
+from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import open_channel
@@ -64,7 +65,7 @@ STREAMS = {
     ),
     "a later round": (lambda order: [opening(replace(order, round=order.round + 1))], "^LATE"),
     "an earlier round": (lambda order: [opening(replace(order, round=0))], "^LATE"),
-    "another model's": (lambda order: [opening(replace(order, model_id="0-0"))], "^LATE"),
+    "another model's": (lambda order: [opening(replace(order, input=Reference(0, 0)))], "^LATE"),
 }
 
 
@@ -141,7 +142,7 @@ async def test_a_trickle_loses_its_place(stage, monkeypatch):
 async def test_a_download_that_is_not_read_gives_up_its_place_and_is_told_why(stage, monkeypatch):
     monkeypatch.setattr(transfer_limits, "_LARGE_TRANSFERS", 1)
     await stage.start({"w": np.zeros(16 * CHUNK_BYTES, np.float32)})
-    request = pb.DownloadRequest(model_id=(await stage.a.order(Kind.TRAIN, 1)).model_id).SerializeToString()
+    request = pb.DownloadRequest(model_id=(await stage.a.order(Kind.TRAIN, 1)).input.id).SerializeToString()
 
     async def download(site):
         channel = await stage.stack.enter_async_context(open_channel(stage.address, stage.keys(site)))
@@ -208,7 +209,7 @@ async def test_a_flood_leaves_the_aggregators_memory_bounded(rig):
     order = await site.order(Kind.TRAIN, 1, 3)
     other = await rig.stack.enter_async_context(open_channel(address, rig.keys("a")))
     download = other.unary_stream("/fedkeel.v1.Aggregator/Download", pb.DownloadRequest.SerializeToString)
-    request = pb.DownloadRequest(model_id=order.model_id)
+    request = pb.DownloadRequest(model_id=order.input.id)
     unread = [download(request, metadata=[("fedkeel-site", "a")]) for _ in range(100)]
     stale = opening(Order(Kind.TRAIN, 9)) + large
     await asyncio.gather(*(submit(channel, itertools.repeat(stale)) for _ in range(200)))

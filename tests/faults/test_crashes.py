@@ -69,7 +69,7 @@ async def test_a_site_that_crash_loops_is_named_and_a_deadline_lets_the_other_go
     ("pattern", "damage"),
     [
         ("commits/*", lambda content: content[:100]),
-        ("models/*.state.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1])),
+        ("models/*state.safetensors", lambda content: content[:-1] + bytes([content[-1] ^ 1])),
     ],
     ids=["truncated record", "altered state"],
 )

@@ -1,5 +1,7 @@
 """The first release's sites and aggregator, taken from git, work with this one's."""
 
+import os
+import signal
 import subprocess
 
 import pytest
@@ -20,10 +22,26 @@ def release(tmp_path):
     return tmp_path / "runtime"
 
 
+SHARED_OPTIMIZER = {"learner": {"optimizerState": "ContinueGlobal"}, "evaluation": {"crossSite": True}}
+PLAIN = {"aggregation": {}, "compression": {}}
+
+
 @pytest.mark.parametrize(
     ("earlier", "size", "options"),
-    [("aggregator", 400_000, {"aggregation": {}, "compression": {}}), ("aggregator", 9, {}), ("a", 9, {})],
-    ids=["aggregator, plain and large", "aggregator", "site"],
+    [
+        ("aggregator", 400_000, PLAIN),
+        ("aggregator", 9, {}),
+        ("aggregator", 9, SHARED_OPTIMIZER),
+        ("a", 9, {}),
+        ("a", 9, SHARED_OPTIMIZER | PLAIN),
+    ],
+    ids=[
+        "aggregator, plain and large",
+        "aggregator",
+        "aggregator, all sections",
+        "site",
+        "site, all sections",
+    ],
 )
 async def test_a_mixed_federation_ends_like_any_other(rig, release, earlier, size, options):
     rig.sources[earlier] = release
@@ -33,3 +51,28 @@ async def test_a_mixed_federation_ends_like_any_other(rig, release, earlier, siz
     await rig.assert_ends_as_if_undisturbed()
     assert rig.log(earlier).startswith("earlier")
     assert (await rig.status_when(lambda _: True)).warnings == []
+
+
+@pytest.mark.parametrize("options", [{}, SHARED_OPTIMIZER], ids=["own optimizers", "shared optimizer"])
+async def test_a_run_that_the_release_began_goes_on_to_the_same_tensors(rig, release, options):
+    rig.sources = dict.fromkeys(("aggregator", "a", "b"), release)
+    rig.write({"holdAt": 3}, rounds=4, **options)
+    processes = [rig.aggregator(), rig.site("a"), rig.site("b")]
+    await rig.held("a", "b")
+    for process in processes:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    rig.let_go()
+    rig.sources = {"rolled back": release}
+    aggregator = rig.aggregator()
+    for site in "ab":
+        rig.site(site)
+    await rig.assert_ends_as_if_undisturbed()
+    status = await rig.status_when(lambda _: True)
+    assert status.resumed_round == 2
+    assert status.warnings == []
+
+    aggregator.kill()
+    aggregator.wait()
+    rig.aggregator(log="rolled back")
+    assert "use a newer fedkeel" in (await rig.status_when(lambda _: True)).message

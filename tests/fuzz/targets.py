@@ -12,10 +12,11 @@ from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import TensorError, dtype_named, is_finite
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, StoredTensor, stored_tensors
+from fedkeel.tensors.stored import MemoryRegion, StoredTensor
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.unpacker import Unpacker
@@ -29,7 +30,7 @@ _MODEL = {
     "flags": np.array([True, False]),
     "empty": np.zeros((0, 2), np.float32),
 }
-_LAYOUT = Layout.of(_MODEL)
+_LAYOUT = BundleLayout.of(Layout.of(_MODEL))
 _BASES = {model_key(info.name, 0): StoredTensor.wrap(info, _MODEL[info.name]) for info in _LAYOUT}
 _CODECS = [TensorCodec(), *map(samples.codec, samples.LOSSY)]
 _REPORT = Report(Order(Kind.TRAIN, 1), Outcome.OK, 1, {"loss": 1})
@@ -107,7 +108,7 @@ def _unpack(codec, layout, contents):
     screen(messages.read_report(chunks.parse(contents[0]).fields.report))
     for content in contents:
         unpacker.feed(chunks.parse(content))
-    for tensor in stored_tensors(*unpacker.result()):
+    for tensor in unpacker.result().tensors():
         name, values = tensor.info.name, tensor.array()
         assert layout is None or (values.dtype, values.shape) == (_MODEL[name].dtype, _MODEL[name].shape)
-        assert is_finite(values) or name in unpacker.non_finite
+        assert is_finite(values) or tensor.info in unpacker.non_finite

@@ -11,9 +11,10 @@ from datetime import UTC, datetime
 from unittest.mock import patch
 
 from fedkeel.aggregator.server import Settings, serve
-from fedkeel.collaborator.executor import Executor, Signals
+from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer
 from fedkeel.collaborator.session import collaborate
+from fedkeel.collaborator.site import Signals
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.loader import load_federation

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.builders import ROOT
+from tests.builders import QUESTIONS, ROOT, STATEFUL
 from tests.local import in_process
 
 
@@ -22,3 +22,32 @@ def test_a_stored_run_of_format_1_goes_on_with_all_its_state(project, stored):
     assert {
         result["outcome"] for line in history for site in line["sites"].values() for result in site.values()
     } == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "result"),
+    [
+        (
+            "train",
+            STATEFUL
+            | {
+                "learner": {
+                    "entrypoint": "learners:Stateful",
+                    "optimizerState": "ContinueGlobal",
+                    "config": {"size": 9},
+                }
+            },
+            "last.safetensors",
+        ),
+        ("custom", QUESTIONS, "result.safetensors"),
+    ],
+    ids=["train", "custom"],
+)
+def test_a_stored_run_of_format_2_ends_like_a_new_one(new_project, stored, options, result):
+    resumed, new = (new_project().write(**options | {"rounds": 3}) for _ in range(2))
+    shutil.copytree(ROOT / "tests/storage/format-2" / stored, resumed.output)
+    assert in_process.play(resumed.folder, resumed.output).resumed_round == 2
+    new.play()
+    for name, expected in load_file(new.output / result).items():
+        np.testing.assert_allclose(load_file(resumed.output / result)[name], expected, rtol=1e-6)
+    assert [line["round"] for line in resumed.history()] == [0, 1, 2, 3]

@@ -60,3 +60,11 @@ def test_bash_completes_commands_flags_and_choices(tmp_path):
         offer fedkeel r; offer fedkeel a; offer fedkeel run --f; offer fedkeel init --learner t
     """
     assert run(commands, tmp_path).splitlines() == ["report run", "", "--fresh", "torch"]
+
+
+def test_workflows(tmp_path):
+    for name, content in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", text("docs/workflows.md"), re.DOTALL):
+        (tmp_path / name).write_text(content)
+    run(script("docs/workflows.md"), tmp_path)
+    result = json.loads((tmp_path / "runs/spread/result.json").read_text())
+    assert result == {"count": 5, "mean": 3, "deviation": pytest.approx(2.5**0.5)}

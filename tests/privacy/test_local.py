@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
-from fedkeel.collaborator.executor import Executor, Signals
+from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run, SharedBuffer
+from fedkeel.collaborator.site import Signals
+from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.layout import Layout
 from tests.privacy.gaussian import assert_standard_normal, assert_unrelated
 
@@ -29,12 +32,12 @@ def ask(tmp_path):
         config = {"size": SIZE, "step": step, "weight": 500}
         build = Build(source=source, index=0, count=1, seed=0, config=config, settings=settings)
         LAYOUT.gather({"w": np.full(SIZE, start), "steps": np.array(7)}, inbox.view(LAYOUT.nbytes))
-        request = Run("a", Order(kind, round, **fields), LAYOUT.rows())
+        request = Run("a", Order(kind, round, **fields), BundleLayout.of(LAYOUT).rows())
         done = Executor(build, inbox, outbox).run(
             request, Signals(lambda: False, lambda: False, lambda: None)
         )
         if upload:
-            sent = Outbox(outbox, LAYOUT, "a", round).upload(done.deltas)[0]
+            sent = Outbox(outbox, BundleLayout.of(LAYOUT), "a", round).upload(done.deltas)[0]
             return done.report, sent.payload[-2 * SIZE :].tobytes()
         sent = LAYOUT.views(inbox.view(LAYOUT.nbytes))
         assert sent["steps"] == 7 or kind is not Kind.TRAIN
@@ -61,7 +64,7 @@ def test_every_coordinate_gets_new_noise_in_each_round(ask, step):
 def test_a_repeated_task_sends_the_same_draw_whatever_its_attempt_or_model(ask):
     _, first = ask(1, step=1)
     np.testing.assert_array_equal(ask(1, step=1, attempt=2)[1], first)
-    np.testing.assert_allclose(ask(1, start=5, step=-9, model_id="other")[1], first, atol=1e-5)
+    np.testing.assert_allclose(ask(1, start=5, step=-9, input=Reference(0, 1))[1], first, atol=1e-5)
 
 
 def test_the_codec_sees_only_the_noised_update(ask):

@@ -76,6 +76,8 @@ def test_values_and_defaults_are_the_same_on_both_sides(namespace, tmp_path):
     ("edit", "frozen_field"),
     [
         ({"seed": 1}, "spec.seed"),
+        ({"workflow": {"type": "Evaluate"}}, "spec.workflow"),
+        ({"workflow": {"type": "Train"}}, None),
         ({"learner": {"config": {"deep": {"a": 2}}}}, "spec.learner.config"),
         ({"learner": {"learningRate": 1}}, "spec.learner.learningRate"),
         ({"collaborators": [{"name": "a", "config": {"x": 2}}]}, "collaborators[].config"),

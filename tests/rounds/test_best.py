@@ -4,10 +4,9 @@ import math
 
 import pytest
 
-from fedkeel.aggregator.cautions import about_the_best_model
 from fedkeel.protocol.tasks import Kind, Outcome
-from fedkeel.rounds.best import best_in
 from fedkeel.status.history import HistoryLine
+from fedkeel.workflows.train.best import best_in
 from tests.rounds.driver import Run
 
 FAILS = {"outcome": Outcome.EXCEPTION}
@@ -22,9 +21,7 @@ def play(losses, answers_of_b):
         if round in answers_of_b:
             run.answer("b", Kind.EVALUATE, **answers_of_b[round])
         run.step(loss=loss)
-    return run.machine.progress, " ".join(
-        about_the_best_model(run.spec, run.machine.progress, has_ended=True)
-    )
+    return run.ranking, " ".join(run.machine.standing().doubts_about_best)
 
 
 @pytest.mark.parametrize("gap", GAPS.values(), ids=GAPS)
@@ -32,25 +29,25 @@ def play(losses, answers_of_b):
     ("losses", "best"), [([9, 8, 7, 6, 5], 4), ([9, 8, 1, 8.5, 9], 2), ([9, 1, 7, 6, 5], 1)]
 )
 def test_a_site_whose_evaluation_breaks_for_good_is_passed_over(gap, losses, best):
-    progress, warnings = play(losses, dict.fromkeys((2, 3, 4), gap))
-    assert progress.best.round == best
+    ranking, warnings = play(losses, dict.fromkeys((2, 3, 4), gap))
+    assert ranking.best.round == best
     assert ("chosen without b" in warnings) == (best > 1)
 
 
 def test_a_site_that_recovers_does_not_hand_the_win_to_a_worse_model():
-    progress, _ = play([9, 8, 1, 7, 6], dict.fromkeys((1, 2, 3), FAILS))
-    assert progress.best.round == 2
+    ranking, _ = play([9, 8, 1, 7, 6], dict.fromkeys((1, 2, 3), FAILS))
+    assert ranking.best.round == 2
 
 
 def test_a_model_that_diverges_at_one_site_is_not_the_best_and_the_run_says_why():
-    progress, warnings = play([9, 8, 7, 6, 5], dict.fromkeys((2, 3, 4), DIVERGES))
-    assert progress.best.round == 1
+    ranking, warnings = play([9, 8, 7, 6, 5], dict.fromkeys((2, 3, 4), DIVERGES))
+    assert ranking.best.round == 1
     assert "stays that of round 1" in warnings
 
 
 def test_nor_is_it_if_the_site_then_fails():
-    progress, _ = play([9, 8, 7, 6, 5], {2: DIVERGES, 3: FAILS, 4: FAILS})
-    assert progress.best.round == 1
+    ranking, _ = play([9, 8, 7, 6, 5], {2: DIVERGES, 3: FAILS, 4: FAILS})
+    assert ranking.best.round == 1
 
 
 def test_nor_if_the_site_was_late_for_the_best_model():
@@ -61,17 +58,17 @@ def test_nor_if_the_site_was_late_for_the_best_model():
     for loss in (7, 6, 5):
         run.answer("b", Kind.EVALUATE, **DIVERGES)
         run.step(loss=loss)
-    assert run.machine.progress.best.round == 1
+    assert run.ranking.best.round == 1
 
 
 def test_a_site_whose_score_is_always_nan_has_no_say():
-    progress, _ = play([9, 8, 1, 7], dict.fromkeys(range(4), DIVERGES))
-    assert progress.best.round == 2
+    ranking, _ = play([9, 8, 1, 7], dict.fromkeys(range(4), DIVERGES))
+    assert ranking.best.round == 2
 
 
 def test_a_single_failure_on_the_last_model_is_told():
-    progress, warnings = play([9, 8, 7], {2: FAILS})
-    assert progress.best.round == 1
+    ranking, warnings = play([9, 8, 7], {2: FAILS})
+    assert ranking.best.round == 1
     assert "b failed to score it" in warnings
 
 
@@ -82,9 +79,9 @@ def test_the_history_gives_the_same_choice():
         if round:
             run.answer("b", Kind.EVALUATE, **FAILS)
         run.step(loss=loss)
-        history.append(run.machine.progress.last_scored)
-    assert best_in(history, None) == run.machine.progress.best
-    assert run.machine.progress.best.round == 1
+        history.append(run.machine.progress.last_finished)
+    assert best_in(history, None) == run.ranking.best
+    assert run.ranking.best.round == 1
 
 
 def test_a_history_of_the_first_release_has_nan_in_its_messages_alone():

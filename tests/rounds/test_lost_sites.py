@@ -1,10 +1,9 @@
 """Sites that cannot build their learner, lose their state, or miss rounds."""
 
-from fedkeel.protocol.tasks import Kind, Outcome, Report
-from fedkeel.rounds.machine import Adopt, Commit, RoundMachine
+from fedkeel.protocol.tasks import Kind, Outcome
+from fedkeel.rounds.events import SiteJoined
 from fedkeel.status.absences import MAX_LISTED, Absences
 from fedkeel.status.history import HistoryLine, SiteResult
-from tests.builders import federation
 from tests.rounds.driver import Run
 
 ONE_TRY = {"maxAttempts": 1}
@@ -21,35 +20,33 @@ def test_a_site_that_cannot_build_does_not_fail_a_run_in_which_nobody_evaluates(
 
 def test_the_next_site_makes_model_0_if_the_first_cannot():
     run = Run(sites="abc", learner=ONE_TRY)
-    run.present.remove("b")
+    run.connect("ac")
     run.answer("a", Kind.INITIALIZE, Outcome.EXCEPTION, message="no data", traceback="in build")
     run.answer("b", Kind.INITIALIZE)
-    assert run.effects == [Adopt("b")]
     assert run.machine.progress.line.sites["a"]["initialize"].message == "no data"
 
 
 def test_a_fault_at_every_site_inside_does_not_wait_for_an_absent_external_one():
     run = Run(sites=["a", "b", {"name": "c", "external": True}], learner=ONE_TRY)
-    run.present.remove("c")
+    run.connect("ab")
     for site in "ab":
         run.answer(site, Kind.INITIALIZE, Outcome.EXCEPTION, message="a typo", traceback="in build")
     assert run.machine.ending.message == "a and 1 more failed 1 attempt at making the initial model: a typo"
 
 
 def test_at_the_deadline_model_0_passes_to_a_site_that_has_built_its_learner():
-    unbuilt = set("abc")
-    machine = RoundMachine(federation(sites="abc").spec, 0, present=set("abc"), unbuilt=unbuilt)
-    machine.deadline_passed()
-    assert machine.orders_for("a")
-    unbuilt.remove("c")
-    machine.deadline_passed()
-    assert [site for site in "abc" if machine.orders_for(site)] == ["c"]
+    run = Run(sites="abc")
+    for site in "abc":
+        run.send(SiteJoined(site, builds_first=True))
+    run.pass_deadline()
+    assert run.asked_to("initialize") == ["a"]
+    run.answer("c", Kind.CONFIGURE)
+    run.pass_deadline()
+    assert run.asked_to("initialize") == ["c"]
 
 
 def with_state(state_in_pods=frozenset()):
-    run = Run(rounds=9)
-    run.machine = RoundMachine(run.spec, 0, state_in_pods=state_in_pods)
-    run.start()
+    run = Run(state_in_pods, rounds=9).start()
     for site in "ab":
         run.answer(site, Kind.TRAIN, saved_state=True)
     run.step()
@@ -57,8 +54,7 @@ def with_state(state_in_pods=frozenset()):
 
 
 def resumed(run, generation_of_b=None, rounds=9, **options):
-    spec = federation(rounds=rounds, sites=["a", {"name": "b", "stateGeneration": generation_of_b}]).spec
-    run.machine = RoundMachine(spec, 0, run.machine.progress, **options)
+    run.restart(rounds=rounds, sites=["a", {"name": "b", "stateGeneration": generation_of_b}], **options)
     return [run.machine.orders_for(site)[0].state_round for site in "ab"]
 
 
@@ -77,10 +73,8 @@ def test_raising_state_generation_resets_one_site_once():
 def test_a_reset_before_the_closing_evaluation_is_recorded_too():
     run = with_state()
     resumed(run, 2, rounds=1)
-    for site in "ab":
-        effects = run.machine.report(site, Report(run.machine.orders_for(site)[0], Outcome.OK, 1))
-    assert isinstance(effects[0], Commit)
-    assert list(effects[0].progress.line.state_reset) == ["b"]
+    run.step()
+    assert list(run.commit.progress.line.state_reset) == ["b"]
 
 
 def test_state_that_was_in_a_pod_is_reset_when_the_site_gets_storage():

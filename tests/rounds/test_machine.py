@@ -4,8 +4,8 @@ import pytest
 
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict, task_seed
-from fedkeel.rounds.machine import Fold, RoundMachine
-from tests.builders import federation
+from fedkeel.rounds.events import Committed, DeadlinePassed, JobDone, Reported, Started
+from fedkeel.rounds.machine import IllegalEvent
 from tests.rounds.driver import Run
 
 
@@ -25,35 +25,37 @@ def test_a_run_is_an_initial_model_then_rounds_then_a_closing_evaluation():
 
 
 @pytest.mark.parametrize("arrival", list(permutations("abc")), ids="".join)
-def test_updates_are_folded_in_name_order_whatever_their_arrival(arrival):
+def test_updates_are_reduced_in_name_order_whatever_their_arrival(arrival):
     run = Run(sites="abc").start()
     for site in arrival:
         run.answer(site, Kind.TRAIN)
         ready = [name for name in "abc" if all(len(run.tasks(s)) == 1 for s in "abc" if s <= name)]
-        assert run.effects == [Fold(1, name, 1.0) for name in ready]
+        assert list(run.reduced) == ready
 
 
-def test_nothing_of_the_next_round_shows_before_its_commit():
-    machine = Run(sites="a").start().machine
-    effects = [
-        e for order in machine.orders_for("a") for e in machine.report("a", Report(order, Outcome.OK, 1))
-    ]
-    assert effects[-1].round.weights == {"a": 1}
-    machine.model_ready(0)
-    assert (machine.orders_for("a"), machine.progress.round) == ((), 0)
-    machine.committed("next")
-    assert [order.model_id for order in machine.orders_for("a")] == ["next", "next"]
+@pytest.mark.parametrize("event", [Started(), JobDone(), Committed()], ids=lambda event: type(event).__name__)
+def test_an_event_that_the_state_does_not_allow_is_refused(event):
+    with pytest.raises(IllegalEvent, match="cannot happen in the state ASKING"):
+        Run().machine.handle(event, 0)
+
+
+def test_no_deadline_can_pass_while_no_task_is_open():
+    run = Run(sites="a").start()
+    run.is_held = True
+    run.step()
+    with pytest.raises(IllegalEvent, match="cannot happen in the state WORKING"):
+        run.send(DeadlinePassed())
 
 
 def test_a_repeat_is_a_duplicate_and_an_older_round_is_late():
     run = Run(rounds=5).start()
     report = run.answer("a", Kind.TRAIN)
-    assert run.machine.verdict("a", report.order) is Verdict.DUPLICATE
-    assert run.machine.report("a", report) == []
+    assert run.machine.verdict("a", report) is Verdict.DUPLICATE
+    assert run.machine.handle(Reported("a", report), 0) == []
     run.step()
     run.step()
-    assert run.machine.verdict("a", report.order) is Verdict.LATE
-    assert run.machine.report("a", report) == []
+    assert run.machine.verdict("a", report) is Verdict.LATE
+    assert run.machine.handle(Reported("a", report), 0) == []
 
 
 def test_a_failing_site_is_retried_then_excused_for_that_round_only():
@@ -63,7 +65,7 @@ def test_a_failing_site_is_retried_then_excused_for_that_round_only():
     ]
     run.step()
     assert attempts == [1, 2]
-    assert run.effects[-1].round.weights == {"b": 1.0}
+    assert run.updates == {"b": 1.0}
     assert run.machine.progress.line.sites["a"]["train"].message == "boom"
     assert ("train", 2) in run.tasks("a")
 
@@ -101,7 +103,7 @@ def test_the_best_model_is_the_first_with_the_best_score(best, metric, round):
     run = Run(rounds=3, evaluation={"best": best}).start()
     for value in (0.1, 0.9, 0.9, 0.1):
         run.step(**{metric: value})
-    assert (run.machine.progress.best.metric, run.machine.progress.best.round) == (metric, round)
+    assert (run.ranking.best.metric, run.ranking.best.round) == (metric, round)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,7 @@ def test_a_mean_that_leaves_out_a_site_cannot_make_a_model_the_best(gap):
         if b_has_a_gap:
             run.answer("b", Kind.EVALUATE, **gap)
         run.step(loss=others)
-    assert run.machine.progress.best.round == 1
+    assert run.ranking.best.round == 1
 
 
 @pytest.mark.parametrize(
@@ -122,22 +124,23 @@ def test_a_mean_that_leaves_out_a_site_cannot_make_a_model_the_best(gap):
 def test_the_goal_follows_from_the_metrics_name(metric, goal):
     run = Run(evaluation={"best": {"metric": metric}}).start()
     run.step(**{metric: 1})
-    assert run.machine.progress.best.goal == goal
+    assert run.ranking.best.goal == goal
 
 
 def test_work_for_another_number_of_replicas_is_late():
-    before, after = (federation(sites=[{"name": "s", "replicas": n}]).spec for n in (1, 2))
-    progress = Run().start().machine.progress
-    order = RoundMachine(before, 0, progress).orders_for("s-0")[1]
-    assert RoundMachine(after, 0, progress).verdict("s-0", order) is Verdict.LATE
+    run = Run(sites=[{"name": "s", "replicas": 1}]).start()
+    report = Report(run.machine.orders_for("s-0")[1], Outcome.OK)
+    assert run.restart().machine.verdict("s-0", report) is Verdict.COUNTED
+    assert run.restart(sites=[{"name": "s", "replicas": 2}]).machine.verdict("s-0", report) is Verdict.LATE
 
 
 def test_a_machine_built_from_a_commit_asks_for_the_same_work():
     run = Run().start()
     run.answer("a", Kind.TRAIN, saved_state=True)
     run.step()
-    resumed = RoundMachine(run.spec, 0, run.machine.progress, "model-1")
-    assert [resumed.orders_for(site) for site in "ab"] == [run.machine.orders_for(site) for site in "ab"]
+    before = [run.machine.orders_for(site) for site in "ab"]
+    resumed = run.restart().machine
+    assert [resumed.orders_for(site) for site in "ab"] == before
     assert [resumed.orders_for(site)[1].state_round for site in "ab"] == [1, 0]
 
 

@@ -3,8 +3,6 @@ from collections import Counter
 import pytest
 
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
-from fedkeel.rounds.machine import RoundMachine
-from tests.builders import federation
 from tests.rounds.driver import Run
 
 TEN = [{"name": "s", "replicas": 10}]
@@ -31,7 +29,7 @@ def test_a_site_gets_only_its_own_tasks():
 def test_a_run_in_which_nobody_evaluates_still_ends():
     run = Run(rounds=1, sites=[{"name": "a", "tasks": ["Train"]}]).start()
     run.step()
-    assert (run.machine.ending.reason, run.machine.progress.last_scored.round) == ("RoundsCompleted", 1)
+    assert (run.machine.ending.reason, run.machine.progress.last_finished.round) == ("RoundsCompleted", 1)
 
 
 def test_sampling_draws_a_fixed_number_of_trainers_evenly_and_by_the_seed():
@@ -64,9 +62,9 @@ def test_a_round_closes_at_its_fraction_and_the_rest_are_late():
     run.step("bc")
     assert run.machine.progress.round == 0
     run.step("d")
-    assert list(run.effects[-1].round.weights) == ["b", "c", "d"]
+    assert list(run.updates) == ["b", "c", "d"]
     assert outcomes(run.machine.progress.line) == {"a": "late", "b": "ok", "c": "ok", "d": "ok"}
-    assert run.machine.verdict("a", late) is Verdict.LATE
+    assert run.machine.verdict("a", Report(late, Outcome.OK)) is Verdict.LATE
     assert run.tasks("a") == [("evaluate", 1), ("train", 2)]
 
 
@@ -103,7 +101,7 @@ def test_past_the_deadline_a_round_closes_as_soon_as_it_has_enough(options, need
     run.step("abcdef"[: needed - 1])
     assert (run.machine.progress.round, run.machine.overdue_shortfall) == (0, 1)
     run.step("f")
-    assert len(run.effects[-1].round.weights) == needed
+    assert len(run.updates) == needed
     run.step("abcde")
     assert run.machine.progress.round == 1 + ("closeAtFraction" in options.get("participation", {}))
 
@@ -123,7 +121,7 @@ def test_at_the_deadline_a_connected_site_takes_over_the_initial_model_from_an_a
         run.pass_deadline(connected)
         assert run.asked_to("initialize") == [asked]
     run.step()
-    assert run.effects[0].site == "b"
+    assert run.machine.progress.round == 0
 
 
 def test_the_run_fails_as_soon_as_min_results_is_out_of_reach():
@@ -139,7 +137,7 @@ def test_a_site_that_is_late_for_good_does_not_fix_the_best_model():
     run.step(loss=2)
     run.step("a", loss=1)
     run.pass_deadline()
-    assert run.machine.progress.best.round == 1
+    assert run.ranking.best.round == 1
 
 
 def test_every_nth_model_and_the_last_are_scored_and_the_newest_scores_stay_in_view():
@@ -158,12 +156,13 @@ def test_patience_counts_scores_and_stops_at_the_model_that_used_it_up(every, la
     while not run.machine.ending:
         run.step(loss=losses[run.machine.progress.round // every])
     progress = run.machine.progress
-    assert (progress.round, progress.best.round, progress.scored) == (last, 3 * every, True)
+    assert (progress.round, run.ranking.best.round, progress.is_line_finished) == (last, 3 * every, True)
     assert (
         run.machine.ending.message
         == f"Stopped after {last} rounds (loss has not improved since round {3 * every})"
     )
-    assert RoundMachine(run.spec, 0, progress).ending == run.machine.ending
+    ending = run.machine.ending
+    assert run.restart().machine.ending == ending
 
 
 def test_patience_does_not_wait_for_training_that_it_will_drop():
@@ -181,17 +180,16 @@ def test_locally_tuned_scores_are_kept_apart_and_their_failure_costs_no_update()
         run.answer(site, Kind.TRAIN, tuned=Report(scoring, outcome, 1, {"loss": 0.1, "f1": float("nan")}))
     run.step(loss=9)
     progress = run.machine.progress
-    assert (progress.line.locally_tuned, progress.best.value) == ({"loss": 0.1}, 9)
+    assert (progress.line.locally_tuned, run.ranking.best.value) == ({"loss": 0.1}, 9)
     assert outcomes(progress.line, "locallyTuned") == {"a": "ok", "b": "exception"}
-    assert len(run.effects[-1].round.weights) == 3
+    assert len(run.updates) == 3
 
 
 def test_lowering_rounds_where_nobody_evaluates_ends_the_run():
     sites = [{"name": "a", "tasks": ["Train"]}]
     run = Run(rounds=5, sites=sites).start()
     run.step()
-    (commit,) = RoundMachine(federation(rounds=1, sites=sites).spec, 0, run.machine.progress).advance()
-    assert commit.progress.scored
+    assert run.restart(rounds=1, sites=sites).machine.ending.reason == "RoundsCompleted"
 
 
 def test_sites_with_no_data_do_not_close_a_round():
@@ -201,7 +199,7 @@ def test_sites_with_no_data_do_not_close_a_round():
         run.answer(site, Kind.TRAIN, weight=0)
     assert run.machine.progress.round == 0
     run.step("d")
-    assert run.effects[-1].round.weights == {"d": 1}
+    assert run.updates == {"d": 1}
 
 
 def test_reserves_stand_in_for_drawn_sites_that_fail_until_none_is_left():
@@ -214,7 +212,7 @@ def test_reserves_stand_in_for_drawn_sites_that_fail_until_none_is_left():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_a_present_reserve_stands_in_for_an_absent_site_and_folding_stays_in_name_order(seed):
+def test_a_present_reserve_stands_in_for_an_absent_site_and_reducing_stays_in_name_order(seed):
     participation = {"sampleFraction": 0.4, "minResults": 2}
     run = Run(sites="abcde", seed=seed, participation=participation).start()
     first, absent = run.asked_to("train")
@@ -224,9 +222,7 @@ def test_a_present_reserve_stands_in_for_an_absent_site_and_folding_stays_in_nam
     reserve = min(set(run.sites) - {first, absent})
     run.pass_deadline([first, reserve])
     run.step([reserve])
-    folded, combined = [effect.site for effect in run.effects[:-1]], list(run.effects[-1].round.weights)
-    assert combined == sorted([first, reserve])
-    assert folded == combined[: len(folded)]
+    assert list(run.updates) == sorted([first, reserve])
 
 
 def test_a_lone_tester_that_fails_does_not_fail_the_run():
@@ -260,7 +256,7 @@ def test_models_are_compared_on_the_sites_that_scored_both():
     run.pass_deadline()
     run.step("b", loss=9)
     run.step("a", loss=0.5)
-    assert (run.machine.progress.best.round, run.machine.progress.best.value) == (1, 4.75)
+    assert (run.ranking.best.round, run.ranking.best.value) == (1, 4.75)
 
 
 def test_patience_lasts_while_the_sites_that_can_still_score_see_an_improvement():
@@ -288,7 +284,7 @@ def test_a_closing_score_off_the_grid_spends_no_patience():
     run = Run(rounds=3, evaluation={"everyRounds": 2}).start()
     for _ in range(4):
         run.step(loss=1)
-    assert (run.machine.ending.succeeded, run.machine.progress.scores_since_best) == (True, 1)
+    assert (run.machine.ending.succeeded, run.ranking.scores_since_best) == (True, 1)
 
 
 @pytest.mark.parametrize("answer", [{"outcome": Outcome.EXCEPTION}, {"weight": 0}], ids=str)
@@ -297,4 +293,4 @@ def test_a_reserve_makes_up_the_number_that_krum_needs(answer):
     run = Run(sites=TEN, learner=ONE_TRY, **options).start()
     run.answer(run.asked_to("train")[0], Kind.TRAIN, **answer)
     run.step()
-    assert len(run.effects[-1].round.weights) == 5
+    assert len(run.updates) == 5

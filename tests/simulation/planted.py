@@ -3,25 +3,27 @@
 import asyncio
 from dataclasses import replace
 
-from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.driver import Driver
+from fedkeel.aggregator.saving import Saver
 from fedkeel.collaborator.state import SiteState
-from fedkeel.protocol.tasks import Kind, Verdict
+from fedkeel.protocol.tasks import Verdict
 from fedkeel.storage.folder import Folder
 
 
 def count_a_repeat_twice(monkeypatch):
     """An update that still waits for its turn weighs double when it comes again."""
-    accept = Coordinator.accept
+    accept = Driver.accept
 
     def planted(self, site, report, upload):
-        verdict, step = accept(self, site, report, upload), self.machine._step
-        counted = step.reports[Kind.TRAIN].get(site)
-        is_waiting = site in step._asked[Kind.TRAIN][step._released :] and not step.closed
-        if verdict is Verdict.DUPLICATE and counted and counted.order == report.order and is_waiting:
-            step.reports[Kind.TRAIN][site] = replace(counted, weight=counted.weight + report.weight)
+        verdict = accept(self, site, report, upload)
+        tally = self.machine._tasks._tallies.get(report.order.kind)
+        if verdict is Verdict.DUPLICATE and report.order.kind.contributes and tally:
+            counted = tally.reports.get(site)
+            if counted and counted.order == report.order and site in tally.asked[tally.released :]:
+                tally.reports[site] = replace(counted, weight=counted.weight + report.weight)
         return verdict
 
-    monkeypatch.setattr(Coordinator, "accept", planted)
+    monkeypatch.setattr(Driver, "accept", planted)
 
 
 def advance_site_state_before_the_commit(monkeypatch):
@@ -33,6 +35,29 @@ def advance_site_state_before_the_commit(monkeypatch):
         return load(self, part, max(saved) if saved and part == "residuals" else round)
 
     monkeypatch.setattr(SiteState, "load", planted)
+
+
+def answer_from_the_newest_state(monkeypatch):
+    """A site answers from the state that it saved last, not from the state that its task names."""
+    load = SiteState.load
+
+    def planted(self, part, round):
+        saved = [int(path.stem) for path in self._folder.path(part).glob("*.safetensors")]
+        return load(self, part, max(saved, default=round))
+
+    monkeypatch.setattr(SiteState, "load", planted)
+
+
+def forget_the_workflows_state_in_a_restart(monkeypatch):
+    """The question comes back from the store, and the state that was committed with it does not."""
+    load = Saver.load
+
+    def planted(self):
+        run = load(self)
+        self.trees.get("workflow state", {}).get("large", []).clear()
+        return run
+
+    monkeypatch.setattr(Saver, "load", planted)
 
 
 def publish_before_the_commit(monkeypatch):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.status.live import FINAL_PHASES, RunStatus
-from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
+from fedkeel.status.result_files import BEST, HISTORY, LAST
 from fedkeel.storage.tensor_files import read_tensors
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.workflows.table import WORKFLOWS
 
 AGGREGATOR = "aggregator"
 
@@ -30,8 +31,8 @@ class Watch:
             self._fail(Broken(5, "a call with another's certificate was answered"))
         elif isinstance(message, pb.Directive):
             for order in message.assignment.orders:
-                if order.kind in ("train", "evaluate"):
-                    self.publish(order.round - (order.kind == "train"), f"a task for {certificate}")
+                if order.kind in ("train", "evaluate", "answer"):
+                    self.publish(order.input.round, f"a task for {certificate}")
         elif certificate == OBSERVER_NAME:
             self.status = RunStatus.model_validate_json(message.json)
             if self.status.phase == "Running":
@@ -64,7 +65,7 @@ class Watch:
         if round > self._committed:
             records = (self._folder / "store/commits").glob("*.json")
             durable = [path for path in records if self._disk.is_durable(AGGREGATOR, path)]
-            rounds = [json.loads(path.read_text())["body"]["model"]["round"] for path in durable]
+            rounds = [json.loads(path.read_text())["body"]["progress"]["line"]["round"] for path in durable]
             self._committed = max(rounds, default=-1)
         if round > self._committed:
             self._fail(Broken(2, f"{where} tells of model {round} before its commit"))
@@ -74,11 +75,12 @@ class Watch:
 class Results:
     history: list
     files: dict
-    """The bytes of every model, and of the cross-site matrix."""
+    """The bytes of every result file but the history, and of the sites' own models."""
 
     @classmethod
     def read(cls, folder):
-        paths = [folder / LAST, folder / BEST, *folder.glob(CROSS_SITE), *folder.glob(f"*/state/{LAST}")]
+        names = [name for workflow in WORKFLOWS.values() for name in workflow.result_files]
+        paths = [path for name in (*names, f"*/state/{LAST}") for path in folder.glob(name)]
         return cls(
             [json.loads(line) for line in (folder / HISTORY).read_text().splitlines()],
             {str(path.relative_to(folder)): path.read_bytes() for path in paths},
@@ -89,7 +91,7 @@ class Results:
         missed = {}
         for line in self.history:
             for site, tasks in line["sites"].items():
-                if tasks.get("train", {}).get("outcome") in ("late", "aborted"):
+                if _contribution(tasks).get("outcome") in ("late", "aborted"):
                     missed.setdefault(site, []).append(line["round"])
         return missed
 
@@ -104,7 +106,9 @@ def compare(found, expected, may_be_late):
             raise Broken(3, f"round {line['round']} weighs {_updates(line, 'weight')}")
         if _updates(line, "metrics") != _updates(other, "metrics"):
             raise Broken(2, f"round {line['round']} started from other state: {_updates(line, 'metrics')}")
-    for name in [LAST] if may_be_late else sorted(expected.files.keys() | found.files.keys()):
+    for name in sorted(expected.files.keys() | found.files.keys()):
+        if may_be_late and name == BEST:
+            continue
         if found.files.get(name) != expected.files.get(name):
             raise Broken(1, f"{name} is not that of an undisturbed run")
     for line, other in zip(found.history, expected.history, strict=True):
@@ -112,6 +116,10 @@ def compare(found, expected, may_be_late):
             raise Broken(2, f"round {line['round']} has other results: {line['sites']}")
 
 
+def _contribution(tasks):
+    return tasks.get("train") or tasks.get("answer") or {}
+
+
 def _updates(line, field):
-    results = {site: tasks.get("train", {}) for site, tasks in line["sites"].items()}
+    results = {site: _contribution(tasks) for site, tasks in line["sites"].items()}
     return {site: result[field] for site, result in results.items() if result.get("outcome") == "ok"}

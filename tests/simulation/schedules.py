@@ -6,7 +6,7 @@ import tempfile
 from functools import lru_cache
 from pathlib import Path
 
-from tests.builders import STATEFUL, federation
+from tests.builders import QUESTIONS, STATEFUL, federation
 from tests.simulation.faults import Faults
 from tests.simulation.promises import Broken, Results, compare
 from tests.simulation.world import World
@@ -14,6 +14,8 @@ from tests.simulation.world import World
 _SITES = ("north", "south", "west")
 _BASE = {**STATEFUL, "sites": _SITES, "rounds": 3}
 _UNSCORED = {"entrypoint": "learners:Unscored", "optimizerState": "ContinueGlobal"}
+_EVALUATE = {"sites": _SITES, "rounds": None, "workflow": {"type": "Evaluate"}}
+CUSTOM = QUESTIONS | {"sites": _SITES, "workflow": {"type": "Custom", "entrypoint": "tests.learners:explore"}}
 SETTINGS = (
     _BASE,
     _BASE | {"participation": {"deadlineSeconds": 4}},
@@ -26,6 +28,9 @@ SETTINGS = (
     # Plain FedAvg has its own ways: fused tensors, pushed models, and one buffer for each site.
     _BASE | {"aggregation": {}, "compression": {}, "learner": _UNSCORED},
     _BASE | {"aggregation": {}, "compression": {}, "participation": {"deadlineSeconds": 4}},
+    _EVALUATE | {"learner": {"entrypoint": "learners:Stateful"}},
+    CUSTOM,
+    CUSTOM | {"participation": {"deadlineSeconds": 4}},
 )
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
@@ -37,7 +42,8 @@ def simulate(faults, seed):
     if may_be_late := "deadlineSeconds" in options.get("participation", {}):
         # The same sites report in the undisturbed run, because the others' learners fail.
         learner = options["learner"] | {"config": {"sitsOut": found.missed_rounds()}, "maxAttempts": 1}
-        options = options | {"participation": {}, "learner": learner}
+        # Without any deadline, a custom workflow would need every site.
+        options = options | {"participation": {"deadlineSeconds": 4000}, "learner": learner}
     compare(found, undisturbed(json.dumps(options)), may_be_late)
 
 

@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
+from fedkeel.workflows.table import WORKFLOWS
 from tests.builders import ROOT
 from tests.simulation import planted
 from tests.simulation.faults import Faults
 from tests.simulation.promises import Broken
-from tests.simulation.schedules import SETTINGS, simulate, undisturbed
+from tests.simulation.schedules import CUSTOM, SETTINGS, simulate, undisturbed
 
 
 @pytest.mark.parametrize("first", range(0, 80, 20))
@@ -31,18 +32,33 @@ def test_a_seed_replays_exactly_in_another_process():
     assert faults.struck
 
 
+def test_every_workflow_is_simulated():
+    assert {options.get("workflow", {}).get("type", "Train") for options in SETTINGS} == WORKFLOWS.keys()
+
+
 @pytest.mark.parametrize(
-    ("plant", "finding"),
+    ("plant", "options", "finding"),
     [
-        (planted.count_a_repeat_twice, "promise 3 is broken: round . weighs"),
-        (planted.advance_site_state_before_the_commit, "promise 1 is broken: .*safetensors is not"),
-        (planted.publish_before_the_commit, "promise 2 is broken: .* before its commit"),
+        (planted.count_a_repeat_twice, SETTINGS[0], "promise 3 is broken: round . weighs"),
+        (
+            planted.advance_site_state_before_the_commit,
+            SETTINGS[0],
+            "promise 1 is broken: .*safetensors is not",
+        ),
+        (planted.publish_before_the_commit, SETTINGS[0], "promise 2 is broken: .* before its commit"),
+        (
+            planted.answer_from_the_newest_state,
+            CUSTOM,
+            "promise 2 is broken: round . started from other state",
+        ),
+        (planted.forget_the_workflows_state_in_a_restart, CUSTOM, "promise 1 is broken: result.json is not"),
+        (planted.publish_before_the_commit, CUSTOM, "promise 2 is broken: .* before its commit"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_planted_bug_is_caught(monkeypatch, plant, finding):
-    undisturbed(json.dumps(SETTINGS[0]))
+def test_a_planted_bug_is_caught(monkeypatch, plant, options, finding):
+    undisturbed(json.dumps(options))
     plant(monkeypatch)
     with pytest.raises(Broken, match=finding):
-        for seed in range(0, 50 * len(SETTINGS), len(SETTINGS)):
+        for seed in range(SETTINGS.index(options), 50 * len(SETTINGS), len(SETTINGS)):
             simulate(Faults(seed), seed)

@@ -10,8 +10,9 @@ from unittest.mock import AsyncMock, patch
 from fedkeel.aggregator import server
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.collaborator import session
-from fedkeel.collaborator.executor import Executor, Signals
+from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer
+from fedkeel.collaborator.site import Signals
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.members import members
 from fedkeel.status.live import FINAL_PHASES

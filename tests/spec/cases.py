@@ -50,7 +50,14 @@ def group(fraction, task):
 
 
 _PRIVACY = {"mode": "Central", "clipNorm": 1, "noiseMultiplier": 1}
+_EVALUATE = {"type": "Evaluate"}
+_CUSTOM = {"type": "Custom", "entrypoint": "mine:fit"}
 EDGE_MANIFESTS = {
+    "evaluation with no rounds and nobody to train": manifest(
+        workflow=_EVALUATE, rounds=None, sites=[{"name": "a", "tasks": ["Evaluate"]}]
+    ),
+    "a custom workflow with no rounds": manifest(workflow=_CUSTOM, rounds=None),
+    "the default workflow spelled out": manifest(workflow={}),
     "privacy": manifest(privacy=_PRIVACY, aggregation={"optimizer": {"name": "Yogi"}}),
     "local privacy with a deadline": manifest(
         privacy=_PRIVACY | {"mode": "Local"}, participation={"deadlineSeconds": 9, "minResults": 2}
@@ -76,6 +83,21 @@ EDGE_MANIFESTS = {
 }
 
 BAD_MANIFESTS = {
+    "training with no rounds": (manifest(rounds=None), "rounds is required for training"),
+    "unknown workflow": (manifest(workflow={"type": "Dream"}), "spec.workflow.type"),
+    "custom workflow with no code": (
+        manifest(workflow={"type": "Custom"}),
+        "entrypoint is required with type Custom",
+    ),
+    "code for another workflow": (
+        manifest(workflow=_CUSTOM | _EVALUATE),
+        "entrypoint is only for type Custom",
+    ),
+    "privacy for questions": (manifest(workflow=_CUSTOM, privacy=_PRIVACY), "for the workflow Train alone"),
+    "evaluation with nobody to evaluate": (
+        manifest(workflow=_EVALUATE, sites=[{"name": "a", "tasks": ["Train"]}]),
+        "needs a site that evaluates",
+    ),
     "private median": (
         manifest(privacy=_PRIVACY, aggregation={"method": "Median"}),
         "for WeightedMean alone",
@@ -98,7 +120,6 @@ BAD_MANIFESTS = {
         manifest(aggregator={"externalAddress": "https://fl:443"}),
         "such as fl.example.org:443",
     ),
-    "no rounds": (manifest(rounds=None), "spec.rounds: is required"),
     "zero rounds": (manifest(rounds=0), "spec.rounds: expected greater than or equal to 1; got 0"),
     "rounds as text": (manifest(rounds="3"), 'spec.rounds: expected a valid integer; got "3"'),
     "misspelt field": (manifest(learner={"learningrate": 1}), "did you mean learningRate?"),

@@ -26,9 +26,10 @@ from fedkeel.rounds.progress import Progress
 from fedkeel.spec.schema import VERSION
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.status.history import HistoryLine
+from fedkeel.status.result_files import OF_EVERY_RUN
 from fedkeel.storage.records import CommitRecord
-from fedkeel.storage.results import RESULT_FILES
 from fedkeel.transport import federation_pb2
+from fedkeel.workflows.table import WORKFLOWS
 from fedkeel_operator import plugin
 from fedkeel_operator.controller import metrics as operator_metrics
 from fedkeel_operator.controller import reporting
@@ -62,7 +63,8 @@ def surface():
         *fields(SiteFile.model_json_schema(), "file site.yaml"),
         *fields(HistoryLine.model_json_schema(), "file history.jsonl"),
         *fields(json.loads((ROOT / "charts/fedkeel/values.schema.json").read_text()), "chart values"),
-        *(f"file {name}" for name in RESULT_FILES),
+        *(f"file {name}" for name in OF_EVERY_RUN),
+        *(f"file {name}" for workflow in WORKFLOWS.values() for name in workflow.result_files),
         *(f"csv column {place} is {name}" for place, name in enumerate(Figure._fields, 1)),
         *(f"exit {code.name} is {code.value}" for code in Exit),
         *(f"extra {name}" for name in project["optional-dependencies"] if name != "dev"),

@@ -1,18 +1,16 @@
 from pathlib import Path
 
 import numpy as np
-import pytest
 
-from fedkeel.aggregation.weighted_mean import WeightedMean
+from fedkeel.aggregation.reducer import Contribution
+from fedkeel.aggregation.weighted_mean import mean_of
 from fedkeel.tensors.db import TensorDB
 from fedkeel.tensors.dtypes import as_bytes, dtype_named
 from fedkeel.tensors.key import model_key, trained_key
-from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.layout import Layout, Section
 from fedkeel.tensors.staging import Staging
 from fedkeel.tensors.stored import FileRegion, MemoryRegion, StoredTensor
 from tests.builders import assert_identical, awkward_model
-
-KEY = trained_key("t", 1)
 
 
 def stored(array):
@@ -20,13 +18,14 @@ def stored(array):
 
 
 def mean(arrays, weights):
-    db, sites = TensorDB(), [f"{i:04d}" for i in range(len(arrays))]
-    db.cache({KEY.from_site(site): stored(array) for site, array in zip(sites, arrays, strict=True)})
-    return (
-        db.aggregate(KEY, dict(zip(sites, weights, strict=True)), WeightedMean)
-        .array()
-        .astype(arrays[0].dtype)
-    )
+    info = stored(arrays[0]).info
+    updates = [
+        Contribution("", weight, {}, {info: stored(array)})
+        for array, weight in zip(arrays, weights, strict=True)
+    ]
+    result = np.empty(info.shape, info.dtype)
+    mean_of([info], updates).write(info, result.reshape(-1))
+    return result
 
 
 def test_equal_updates_come_back_unchanged_in_every_dtype_and_shape():
@@ -44,30 +43,18 @@ def test_narrow_floats_are_summed_in_a_wide_one():
     assert mean([np.full(1, 60_000, np.float16)] * 2, [500, 500])[0] == 60_000
 
 
-def test_an_aggregate_needs_every_contribution_and_is_then_cached():
+def test_the_db_gives_an_upload_away_once_and_keeps_sections_apart():
     db = TensorDB()
-    db.cache({KEY.from_site("a"): stored(np.array([0.0]))})
-    assert db.aggregate(KEY, {"a": 1, "b": 3}, WeightedMean) is None
-    db.fold(KEY, "a", 1, WeightedMean)
-    assert db.get(KEY.from_site("a")) is None
-    db.cache({KEY.from_site("b"): stored(np.array([4.0]))})
-    result = db.aggregate(KEY, {"a": 1, "b": 3}, WeightedMean)
-    assert result.array() == [3.0]
-    assert db.get(KEY) is result
+    keys = [trained_key("t", 1, section=section).from_site("a") for section in Section]
+    db.cache({key: stored(np.array(number)) for number, key in enumerate(keys)})
+    assert [tensor.array() for tensor in db.take(keys)] == list(range(len(keys)))
+    assert db.get(keys[0]) is None
 
 
-def test_folding_out_of_name_order_is_refused():
-    db = TensorDB()
-    db.cache({KEY.from_site(site): stored(np.zeros(1)) for site in "ab"})
-    db.fold(KEY, "b", 1, WeightedMean)
-    with pytest.raises(ValueError, match="a cannot be folded into 't' after b"):
-        db.fold(KEY, "a", 1, WeightedMean)
-
-
-def test_clean_up_keeps_the_newest_round():
+def test_the_db_drops_earlier_rounds():
     db, keys = TensorDB(), [model_key("t", 1), model_key("t", 2)]
     db.cache({key: stored(np.zeros(1)) for key in keys})
-    db.clean_up()
+    db.drop_before(2)
     assert [db.get(key) is not None for key in keys] == [False, True]
 
 

@@ -6,16 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedkeel.codec.tensor_codec import TensorCodec
+from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.dtypes import DTYPE_NAMES, TensorError, dtype_named
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, stored_tensors
+from fedkeel.tensors.stored import MemoryRegion
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel, parse
 from fedkeel.transport.framing import frame
 from fedkeel.transport.messages import ProtocolError
 from fedkeel.transport.unpacker import Unpacker
-from tests.builders import ROOT, assert_identical, awkward_model
+from tests.builders import ROOT, assert_identical, awkward_model, layout_of
 
 
 def send(model):
@@ -24,11 +25,11 @@ def send(model):
 
 
 def receive(contents, like=None, allocate=lambda nbytes: MemoryRegion(np.empty(nbytes, np.uint8))):
-    layout = like and Layout.of(like)
+    layout = like and layout_of(like)
     unpacker = Unpacker(TensorCodec(), lambda name: model_key(name, 0), layout, allocate, watch_values=True)
     for content in contents:
         unpacker.feed(parse(content))
-    return {tensor.info.name: tensor.array() for tensor in stored_tensors(*unpacker.result())}
+    return {tensor.info.name: tensor.array() for tensor in unpacker.result().tensors()}
 
 
 shapes = st.lists(st.integers(0, 5), max_size=3) | st.tuples(
@@ -52,7 +53,7 @@ def test_fusing_tensors_changes_nothing_on_the_wire(tensors):
     model = {str(i): random.integers(0, 9, shape).astype(dtype) for i, (dtype, shape) in enumerate(tensors)}
     layout = Layout.of(model)
     buffer = layout.gather(model, np.full(layout.nbytes, 255, np.uint8))
-    contents = list(Parcel.of_model(layout, buffer, model_key("", 0)).chunks())
+    contents = list(Parcel.of_bundle(Bundle(layout_of(model), buffer), model_key("", 0)).chunks())
     assert contents == send(model)
     assert_identical(receive(contents, like=model), model)
 

@@ -15,7 +15,7 @@
 {{- uniq $names | toJson }}
 {{- end }}
 
-{{/* Kubernetes would leave the operator on a dead node for five minutes, in which nothing is mended. */}}
+{{/* Kubernetes would leave the operator on a dead node for five minutes, in which no Federation is reconciled. */}}
 {{- define "fedkeel.tolerations" -}}
 {{- $all := .Values.tolerations | default list }}
 {{- $keys := list }}

@@ -65,10 +65,33 @@ spec:
             type: object
             properties:
               rounds:
-                description: How many rounds to train. Raising it continues a run.
                 maximum: 1000000
                 minimum: 1
                 type: integer
+                description: How many rounds to train. Raising it continues a run. Required for Train. For Custom,
+                  it is an optional limit on the questions.
+              workflow:
+                description: 'What the run does. Default: it trains.'
+                type: object
+                properties:
+                  type:
+                    description: Train a model, only score one, or run a workflow of your own.
+                    enum:
+                    - Train
+                    - Evaluate
+                    - Custom
+                    type: string
+                    default: Train
+                  entrypoint:
+                    maxLength: 256
+                    pattern: ^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
+                    type: string
+                    description: 'For Custom: module:callable. It runs in the aggregator, and is called with a Round.'
+                x-kubernetes-validations:
+                - message: entrypoint is only for type Custom; remove it
+                  rule: '!has(self.entrypoint) || self.type in [''Custom'']'
+                - message: entrypoint is required with type Custom
+                  rule: has(self.entrypoint) || !(self.type in ['Custom'])
               runId:
                 maxLength: 63
                 pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
@@ -800,8 +823,8 @@ spec:
                 type: object
                 properties:
                   image:
-                    description: 'The aggregator''s image. Default: the operator''s own; with a Custom rule, the
-                      learner''s.'
+                    description: 'The aggregator''s image. Default: the operator''s own; with a Custom rule or workflow,
+                      the learner''s.'
                     maxLength: 512
                     pattern: ^[^\s]*$
                     type: string
@@ -855,43 +878,53 @@ spec:
                 type: integer
                 description: When to delete a finished run's Jobs, pods and Service. The results stay.
             required:
-            - rounds
             - learner
             - collaborators
             x-kubernetes-validations:
+            - message: rounds is required for training; say how many rounds to train
+              rule: 'has(self.rounds) || !((has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'')'
+            - message: privacy is accounted for the workflow Train alone; remove privacy
+              rule: '!has(self.privacy) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'''
+            - message: workflow Evaluate needs a site that evaluates; give Evaluate to one
+              rule: '!((has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'') || self.collaborators.exists(c,
+                ''Evaluate'' in c.tasks)'
             - message: the groups need more sites than have both tasks; add sites, or remove a group
-              rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
-                self.participation.groups.map(g, [1, int(g.fraction * double(d) + 0.000000001)].max()).sum() <=
-                d)'
+              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+                size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, self.participation.groups.map(g,
+                [1, int(g.fraction * double(d) + 0.000000001)].max()).sum() <= d))'
             - message: no site would train; give Train to a site or to a group
-              rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
-                [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
-                - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
-                n != 0))'
+              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+                size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c,
+                ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c,
+                ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, n
+                != 0)))'
             - message: patience needs a site that evaluates in each round; give Evaluate to one, or remove it
-              rule: '!has(self.evaluation.patience) || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c, ''Evaluate'' in c.tasks ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c, ''Evaluate'' in c.tasks ? 0 : [1,
-                int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, n != 0))'
+              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.evaluation.patience)
+                || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
+                [self.collaborators.map(c, ''Evaluate'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
+                - self.participation.groups.map(c, ''Evaluate'' in c.tasks ? 0 : [1, int(c.fraction * double(d)
+                + 0.000000001)].max()).sum()].all(n, n != 0)))'
             - message: locallyTuned needs a site that both trains and evaluates; give one both tasks, or remove
                 it
-              rule: '!self.evaluation.locallyTuned || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c, size(c.tasks) == 2 ? 0 : [1, int(c.fraction
-                * double(d) + 0.000000001)].max()).sum()].all(n, n != 0))'
+              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!self.evaluation.locallyTuned
+                || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
+                [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum() -
+                self.participation.groups.map(c, size(c.tasks) == 2 ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
+                n != 0)))'
             - message: minResults is more than the sites that train in a round; lower it, or let more sites train
-              rule: '[self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
-                [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
-                - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
-                [1, int(self.participation.sampleFraction * double(n) + 0.000000001)].max() >= self.participation.minResults))'
+              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+                size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c,
+                ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c,
+                ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, [1,
+                int(self.participation.sampleFraction * double(n) + 0.000000001)].max() >= self.participation.minResults)))'
             - message: Krum needs at least 2*byzantine + 3 sites, and selected + byzantine, to train in each round;
                 add sites, or lower those
-              rule: '!has(self.aggregation.byzantine) || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction
-                * double(d) + 0.000000001)].max()).sum()].all(n, [[1, int(self.participation.sampleFraction * double(n)
-                + 0.000000001)].max()].all(k, [self.aggregation].all(a, k >= 2 * a.byzantine + 3 && (!has(a.selected)
-                || k >= a.selected + a.byzantine)))))'
+              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.aggregation.byzantine)
+                || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
+                [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
+                - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
+                [[1, int(self.participation.sampleFraction * double(n) + 0.000000001)].max()].all(k, [self.aggregation].all(a,
+                k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine))))))'
             - message: privacy is accounted for WeightedMean alone; remove aggregation.method
               rule: '!has(self.privacy) || self.aggregation.method == ''WeightedMean'''
             - message: privacy adds no noise to buffers, so they cannot be combined; remove aggregation.buffers
@@ -925,6 +958,13 @@ spec:
                 || size(self.learner.localTensors) > 0 || self.learner.optimizerState == ''ContinueLocal'' || (has(self.privacy)
                 && self.privacy.mode == ''Local'') || (self.compression.upload.codec != ''Lossless'' && (has(self.compression.errorFeedback)
                 ? self.compression.errorFeedback : self.compression.upload.codec != ''EDEN'')))'
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || ((has(self.workflow) ? self.workflow.type : ''Train'') == (has(oldSelf.workflow) ? oldSelf.workflow.type
+                : ''Train'') && ((has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'' || self.workflow
+                == oldSelf.workflow))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .workflow
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || (has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed))'
               reason: FieldValueForbidden
@@ -1160,6 +1200,11 @@ spec:
                       type: number
                     description: Weighted means for the last model that was scored.
                     type: object
+                  answer:
+                    additionalProperties:
+                      type: number
+                    type: object
+                    description: Weighted means from a Custom workflow's last round.
               best:
                 description: The best model so far.
                 type: object

@@ -10,7 +10,7 @@ from fedkeel.spec.schema import API_VERSION, KIND
 from fedkeel_operator.controller import reporting
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.status import FederationStatus
+from fedkeel_operator.manifests.status import FederationStatus, planned_rounds
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ async def publish(
     await _write_status(api, change, body["metadata"]["resourceVersion"])
     where = f"{identity['namespace']}/{identity['name']}"
     fields = {"namespace": identity["namespace"], "federation": identity["name"], "round": after.round}
-    for event in reporting.events_for(before, after, body["spec"]["rounds"], findings):
+    for event in reporting.events_for(before, after, planned_rounds(body["spec"]), findings):
         log.info("%s: %s: %s", where, event.reason, event.message, extra=fields)
         try:
             await api.create(_event(event, kind | identity))

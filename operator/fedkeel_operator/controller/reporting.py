@@ -144,9 +144,9 @@ def ended_at(status: FederationStatus) -> datetime:
 
 
 def events_for(
-    before: FederationStatus, after: FederationStatus, rounds: int, findings: Sequence[Finding] = ()
+    before: FederationStatus, after: FederationStatus, rounds: int | None, findings: Sequence[Finding] = ()
 ) -> Iterator[Event]:
-    """Yield the Events for a change of status. `rounds` is how many the spec asks for."""
+    """Yield the Events for a change of status. `rounds` is how many the run will take, if that is known."""
     if before.run_id != after.run_id and before.observed_generation:
         name = f"run {after.run_id}" if after.run_id else "the run with no runId"
         yield Event("Normal", "RunChanged", f"Going over to {name}; see kubectl fedkeel runs for the others")
@@ -163,7 +163,10 @@ def events_for(
         if _subject(_line(finding)) in new_subjects:
             yield Event("Warning", finding.reason, finding.message)
     if has_new_phase and after.phase == "Running":
-        yield Event("Normal", "Started", f"Training from round {after.round + 1} of {rounds}")
+        doing = (
+            f"Training from round {after.round + 1} of {rounds}" if rounds else "The workflow is under way"
+        )
+        yield Event("Normal", "Started", doing)
     yield from _run_warnings(before, after)
     yield from _progress_events(before, after, rounds)
 
@@ -183,7 +186,9 @@ def _run_warnings(before: FederationStatus, after: FederationStatus) -> Iterator
             yield Event("Warning", "RunWarning", warning)
 
 
-def _progress_events(before: FederationStatus, after: FederationStatus, rounds: int) -> Iterator[Event]:
+def _progress_events(
+    before: FederationStatus, after: FederationStatus, rounds: int | None
+) -> Iterator[Event]:
     """Yield an Event when the run has ended, or has completed another tenth of its rounds."""
     best = ""
     if after.best:
@@ -192,7 +197,7 @@ def _progress_events(before: FederationStatus, after: FederationStatus, rounds: 
         if before.phase not in FINAL_PHASES or ended_at(before) != ended_at(after):
             kind = "Normal" if after.phase == "Succeeded" else "Warning"
             yield Event(kind, after.phase, after.message + best)
-    elif after.round * _PROGRESS_EVENTS // rounds > before.round * _PROGRESS_EVENTS // rounds:
+    elif rounds and after.round * _PROGRESS_EVENTS // rounds > before.round * _PROGRESS_EVENTS // rounds:
         yield Event("Normal", "Progress", f"Completed round {after.round} of {rounds}{best}")
 
 

@@ -104,8 +104,7 @@ def _aggregator(
     arguments += ["--linger-seconds", str(defaults.linger_seconds)]
     arguments += ["--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)]
     mounts = {"fedkeel-tls": _credentials_mount(federation, authority, None)}
-    has_custom_rule = spec.aggregation.entrypoint is not None
-    if has_custom_rule or (spec.initial_model and spec.initial_model.may_lie_with_the_code):
+    if spec.runs_code_in_aggregator or (spec.initial_model and spec.initial_model.may_lie_with_the_code):
         code_arguments, code_mount = _code(spec.learner)
         arguments += code_arguments
         mounts |= code_mount
@@ -153,8 +152,8 @@ def _aggregator_image(federation: Federation, defaults: Defaults) -> str:
     spec = federation.spec
     if spec.aggregator.image:
         return spec.aggregator.image
-    # Only a custom rule runs the user's code in the aggregator, and so needs the learner's image.
-    if spec.aggregation.entrypoint is not None:
+    # The user's own code needs the packages in the learner's image.
+    if spec.runs_code_in_aggregator:
         return spec.learner.image or defaults.images.collaborator
     return defaults.images.aggregator
 

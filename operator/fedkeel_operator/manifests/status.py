@@ -1,7 +1,8 @@
 """A Federation's `status`. Descriptions here are what `kubectl explain` shows."""
 
+from collections.abc import Mapping
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -96,3 +97,9 @@ class FederationStatus(Record):
     applied: Applied | None = Field(
         None, description="The last edit that changed the run. A TTL or a reclaim policy does not."
     )
+
+
+def planned_rounds(spec: Mapping[str, Any]) -> int | None:
+    """How many rounds a run will take, from its spec as the API server has it. Only training knows that."""
+    trains = spec.get("workflow", {}).get("type", "Train") == "Train"
+    return spec["rounds"] if trains else None

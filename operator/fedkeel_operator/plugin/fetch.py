@@ -1,5 +1,6 @@
 """The command `fetch`, which copies a run's result files to this machine."""
 
+import json
 import shutil
 import sys
 import tarfile
@@ -9,7 +10,7 @@ from typing import IO
 
 import click
 
-from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST, RESULT_FILES, SPEC, STORE, note_failure
+from fedkeel.status.result_files import HISTORY, SPEC
 from fedkeel_operator.manifests.claims import Outcome
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.plugin.following import progress_line, wait_until_ended
@@ -27,7 +28,7 @@ from fedkeel_operator.plugin.stored import CLAIMS, StoredRun, pick_run, stored_r
 @click.option("--run", metavar="RUN", help="An earlier run: its runId, or a name that `runs` lists.")
 @with_kubectl
 def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, run: str | None) -> None:
-    """Copy last.safetensors, best.safetensors and history.jsonl to this machine.
+    """Copy a run's result files, such as last.safetensors and history.jsonl, to this machine.
 
     It works during a run, after it, and after the Federation has been deleted.
 
@@ -35,6 +36,8 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, ru
     Example:
       kubectl fedkeel fetch digits --wait --output results
     """
+    from fedkeel.storage.results import STORE, note_failure
+
     folder = output or Path(federation)
     found = kubectl.get(FEDERATIONS, federation)
     picked = None if run is None else pick_run(kubectl, federation, run)
@@ -56,7 +59,7 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, ru
             click.echo(f"Warning: {warning}", err=True)
         with tempfile.TemporaryFile(dir=folder) as archive:
             on_store(kubectl, stored, "export", archive)
-            _unpack(archive, folder)
+            names = _unpack(archive, folder)
         note_failure(folder, failure)
     except click.ClickException as error:
         if (folder / HISTORY).exists():
@@ -66,8 +69,9 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, ru
         raise click.ClickException(
             f"cannot write to {folder} ({error.strerror}); choose another --output"
         ) from None
-    for name in (LAST, BEST, HISTORY):
-        click.echo(folder / name)
+    for name in names:
+        if name != SPEC:
+            click.echo(folder / name)
     _warn_of_absences(folder / HISTORY)
     if wait and failure is not None:
         sys.exit(1)
@@ -126,27 +130,44 @@ def _latest_run(kubectl: Kubectl, name: str, federation: Object | None) -> Store
     return StoredRun(claim)
 
 
-def _unpack(archive: IO[bytes], folder: Path) -> None:
-    """Extract the result files, and nothing else. Earlier files are replaced only once all are whole."""
-    archive.seek(0)
+def _unpack(archive: IO[bytes], folder: Path) -> list[str]:
+    """Extract the result files, and return their names.
+
+    Earlier files are replaced only once all are whole.
+    """
+    from fedkeel.workflows.table import WORKFLOWS
+
+    of_any_workflow = [name for workflow in WORKFLOWS.values() for name in workflow.result_files]
     with tempfile.TemporaryDirectory(dir=folder) as drafts:
-        try:
-            with tarfile.open(fileobj=archive) as tar:
-                optional = {CROSS_SITE, SPEC} & set(tar.getnames())
-                for name in (LAST, BEST, HISTORY, *optional):
-                    source = tar.extractfile(name)
-                    if source is None:
-                        raise KeyError(name)
-                    with Path(drafts, name).open("wb") as target:
-                        shutil.copyfileobj(source, target)
-        except (tarfile.TarError, KeyError):
-            raise click.ClickException(
-                "the transfer was cut short and nothing was changed; try again"
-            ) from None
-        for name in RESULT_FILES:
-            draft = Path(drafts, name)
-            if draft.exists():
-                draft.replace(folder / name)
-            else:
-                # A file left by an earlier fetch would be mistaken for this run's.
-                (folder / name).unlink(missing_ok=True)
+        names = _extract(archive, {*of_any_workflow, HISTORY, SPEC}, Path(drafts))
+        spec = json.loads(Path(drafts, SPEC).read_bytes())
+        workflow = WORKFLOWS.get(spec.get("workflow", {}).get("type", "Train"))
+        for name in names:
+            Path(drafts, name).replace(folder / name)
+    for name in of_any_workflow:
+        if name in names or not (folder / name).exists():
+            continue
+        if workflow and name in workflow.result_files:
+            # It was left by an earlier fetch, and would be mistaken for this run's.
+            (folder / name).unlink()
+        else:
+            # It may well be the user's own, or the very model that this run has evaluated.
+            click.echo(f"Warning: {folder / name} is not of this run, and was left as it is", err=True)
+    return names
+
+
+def _extract(archive: IO[bytes], allowed: set[str], folder: Path) -> list[str]:
+    archive.seek(0)
+    try:
+        with tarfile.open(fileobj=archive) as tar:
+            names = [name for name in tar.getnames() if name in allowed]
+            # Every run has these two. Asking for them notices an archive that was cut between two files.
+            for name in {*names, HISTORY, SPEC}:
+                source = tar.extractfile(name)
+                if source is None:
+                    raise KeyError(name)
+                with (folder / name).open("wb") as target:
+                    shutil.copyfileobj(source, target)
+    except (tarfile.TarError, KeyError):
+        raise click.ClickException("the transfer was cut short and nothing was changed; try again") from None
+    return names

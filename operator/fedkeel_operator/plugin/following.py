@@ -46,7 +46,7 @@ def wait_until_ended(kubectl: Kubectl, federation: Object) -> Object:
             return federation
         if is_current and _is_stalled(status):
             raise click.ClickException(
-                f"Federation {name} cannot end until that is mended; nothing was fetched"
+                f"Federation {name} cannot end until that is fixed; nothing was fetched"
             )
         time.sleep(_POLL_SECONDS)
         try:

@@ -6,7 +6,7 @@ import click
 
 from fedkeel.status.live import TRAINING
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.status import UNSEEN
+from fedkeel_operator.manifests.status import UNSEEN, planned_rounds
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
 from fedkeel_operator.plugin.tables import table
 
@@ -35,16 +35,15 @@ def status(kubectl: Kubectl, federation: str, output: str | None) -> None:
 def describe(federation: Object) -> str:
     """Return the text to print: a line for each fact that has a value, and then a table of the sites."""
     meta = federation["metadata"]
-    rounds = federation["spec"]["rounds"]
+    rounds = planned_rounds(federation["spec"])
     found = federation.get("status", UNSEEN)
     done = found.get("round", 0)
-    filled = min(_BAR_CHARS, _BAR_CHARS * done // rounds)
     facts = [
         ("Federation", f"{meta['namespace']}/{meta['name']}"),
         ("Run", found.get("runId")),
         ("Phase", found.get("phase", "Pending")),
-        ("Progress", f"[{'#' * filled:.<{_BAR_CHARS}}] round {done} of {rounds}"),
-        ("Time left", _time_left(found, rounds - done)),
+        ("Progress", _progress(done, rounds)),
+        ("Time left", _time_left(found, rounds - done) if rounds else ""),
         ("Now", found["message"]),
     ]
     for task, means in sorted(found.get("metrics", {}).items()):
@@ -61,6 +60,13 @@ def describe(federation: Object) -> str:
         facts.append(("Warning", "The operator has not yet seen the last edit"))
     lines = table([(f"{name}:", value) for name, value in facts if value])
     return "\n".join([*lines, *_sites(found)])
+
+
+def _progress(done: int, rounds: int | None) -> str:
+    if rounds is None:
+        return f"round {done}" if done else ""
+    filled = min(_BAR_CHARS, _BAR_CHARS * done // rounds)
+    return f"[{'#' * filled:.<{_BAR_CHARS}}] round {done} of {rounds}"
 
 
 def _time_left(found: Object, rounds_left: int) -> str:

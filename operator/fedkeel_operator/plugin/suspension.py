@@ -4,6 +4,7 @@ import json
 
 import click
 
+from fedkeel_operator.manifests.status import planned_rounds
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
 
 _TIMEOUT = click.option(
@@ -44,7 +45,8 @@ def resume(kubectl: Kubectl, federation: str, timeout: str) -> None:
     if phase == "Failed":
         _suspend(kubectl, federation, timeout)
     elif not found["spec"].get("suspend"):
-        advice = "; raise spec.rounds to go on" if phase == "Succeeded" else ""
+        can_go_on = phase == "Succeeded" and planned_rounds(found["spec"])
+        advice = "; raise spec.rounds to go on" if can_go_on else ""
         click.echo(f"Federation {federation} is {phase}, not suspended{advice}")
         return
     _set(kubectl, federation, False)

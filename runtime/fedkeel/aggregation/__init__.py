@@ -1,1 +1,1 @@
-"""Rules that combine the sites' tensors, server optimizers, and schedules."""
+"""How uploads are combined: the Reducer interface, the table of rules, and the server optimizers."""

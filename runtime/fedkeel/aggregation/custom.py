@@ -1,46 +1,63 @@
 """Calls a user's own rule."""
 
-import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced
 from fedkeel.api import Update
-from fedkeel.tensors.dtypes import Model, TensorError
-from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.dtypes import Array, TensorError
+from fedkeel.tensors.flat_names import flat_name
+from fedkeel.tensors.layout import Layout, TensorInfo
 from fedkeel.tensors.returned import require_fit, to_model
+from fedkeel.tensors.stored import OnDemand
 from fedkeel.tensors.trees import UnsavableState, as_restored
-from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_traceback
+from fedkeel.usercode import UserCodeFailed, blamed_on, resolve
 
 
-class RuleFailed(Exception):
-    def __init__(self, message: str, traceback: str = "") -> None:
-        super().__init__(message)
-        self.traceback = traceback
+class RuleFailed(UserCodeFailed):
+    """A custom rule cannot be imported, has raised, or has returned something that does not fit."""
+
+
+def import_rule(entrypoint: str, code: Path | None) -> Any:
+    with blamed_on(entrypoint, RuleFailed):
+        return resolve(entrypoint, code, "spec.aggregation.entrypoint")
 
 
 class CustomRule:
-    def __init__(self, entrypoint: str, code: Path | None) -> None:
-        """Imports the rule now, so that a mistake shows before any training."""
-        self._name = entrypoint
-        try:
-            self._function = resolve(entrypoint, code, "spec.aggregation.entrypoint")
-        except (Exception, SystemExit) as error:
-            raise self._failure(error) from None
+    """Keeps every update, and then calls the function that `aggregation.entrypoint` names.
 
-    def __call__(
-        self, layout: Layout, model: Model, updates: list[Update], state: dict[str, Any], round: int
-    ) -> tuple[Model, dict[str, Any]]:
-        """Return the combination and the next state. The arguments are left as they are."""
-        state = as_restored(state)
-        try:
-            combined = to_model(self._function(copy.deepcopy(model), updates, state, round), "its result")
+    The function sees all sections as one model, with the names that the first release gave them.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._updates: list[Update] = []
+
+    def add(self, contribution: Contribution) -> None:
+        tensors = {flat_name(info): tensor for info, tensor in contribution.tensors.items()}
+        update = Update(
+            site=contribution.site,
+            weight=contribution.weight,
+            metrics=dict(contribution.metrics),
+            tensors=OnDemand(tensors),
+        )
+        self._updates.append(update)
+
+    def finish(self) -> Reduced:
+        context = self._context
+        entrypoint = context.spec.aggregation.entrypoint or ""
+        rule = import_rule(entrypoint, context.code)
+        model = {flat_name(info): tensor.copy() for info, tensor in context.model.items()}
+        layout = Layout(replace(info, name=flat_name(info)) for info in context.model)
+        state = as_restored(context.state)
+        with blamed_on(entrypoint, RuleFailed, self_explaining=(TensorError, UnsavableState)):
+            combined = to_model(rule(model, self._updates, state, context.reduction.round), "its result")
             require_fit(combined, layout)
-            # The next round must see the same whether or not the aggregator restarts before it.
-            return combined, as_restored(state)
-        except (Exception, SystemExit) as error:
-            raise self._failure(error) from None
+            # The next round must see the same state whether or not the aggregator restarts before it.
+            state = as_restored(state)
 
-    def _failure(self, error: BaseException) -> RuleFailed:
-        if isinstance(error, BadEntrypoint | TensorError | UnsavableState):
-            return RuleFailed(f"{self._name}: {error}")
-        return RuleFailed(f"{self._name}: {describe_exception(error)}", users_traceback(error))
+        def write(info: TensorInfo, into: Array) -> None:
+            into[...] = combined[flat_name(info)].reshape(-1)
+
+        return Reduced(context.combined, write, state)

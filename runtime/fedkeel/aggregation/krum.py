@@ -5,15 +5,42 @@ An update's score is the sum of its squared whole-model distances to its n - f -
 
 import numpy as np
 
-from fedkeel.aggregation.stacks import Models, points, squared_lengths
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced, Unusable
+from fedkeel.aggregation.stacks import points, squared_lengths
+from fedkeel.aggregation.weighted_mean import mean_of
+from fedkeel.tensors.dtypes import Array
 
 
-def choose(models: Models, count: int, byzantine: int, selected: int) -> list[int]:
-    """Return the places of the updates with the lowest scores. Of equals, the earlier name wins."""
-    distances = np.zeros((count, count))
-    for stack in points(models):
-        for site in range(count - 1):
-            distances[site, site + 1 :] += squared_lengths(stack[site + 1 :] - stack[site])
-    # The first of each sorted row is the update's distance to itself.
-    scores = np.sort(distances + distances.T, axis=1)[:, 1 : count - byzantine - 1].sum(axis=1)
-    return sorted(np.argsort(scores, kind="stable")[:selected].tolist())
+class Krum:
+    """Keeps every update, and gives the weighted mean of those with the lowest scores."""
+
+    def __init__(self, context: Context) -> None:
+        self._spec = context.spec.aggregation
+        self._infos = context.combined
+        self._updates: list[Contribution] = []
+
+    def add(self, contribution: Contribution) -> None:
+        self._updates.append(contribution)
+
+    def finish(self) -> Reduced:
+        count = len(self._updates)
+        needed = self._spec.updates_to_compare
+        if count < needed:
+            raise Unusable(f"Krum needs {needed} updates to compare, and there were {count}")
+        byzantine = self._spec.byzantine or 0
+        # With sites missing, taking as many as the spec says could take in the hostile ones.
+        selected = min(self._spec.selected or 1, count - byzantine)
+        # Of two equal scores, that of the earlier name wins.
+        ranking = np.argsort(self._scores(byzantine), kind="stable")
+        return mean_of(self._infos, [self._updates[place] for place in sorted(ranking[:selected])])
+
+    def _scores(self, byzantine: int) -> Array:
+        count = len(self._updates)
+        distances = np.zeros((count, count))
+        for stack in points(self._infos, self._updates):
+            for site in range(count - 1):
+                distances[site, site + 1 :] += squared_lengths(stack[site + 1 :] - stack[site])
+        nearest_first = np.sort(distances + distances.T, axis=1)
+        # The first of each row is the update's distance to itself.
+        scores: Array = nearest_first[:, 1 : count - byzantine - 1].sum(axis=1)
+        return scores

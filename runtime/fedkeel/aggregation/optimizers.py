@@ -32,31 +32,38 @@ def optimize(
     spec: Optimizer, step: int, x: Array, target: Array, slots: Mapping[str, Array]
 ) -> tuple[Array, Slots]:
     """Return the tensor's next value and next slots. The arguments are left as they are."""
-    rate = scheduled_rate(_or(spec.learning_rate, 1 if spec.name == "SGD" else 0.01), spec.schedule, step)
-    starts = (
-        {"m": 0.0, "v": spec.initial_accumulator or 0.0}
-        if spec.name != "SGD"
-        else {"m": 0.0}
-        if spec.momentum
-        else {}
-    )
-    if not starts and rate == 1:
+    default_rate = 1 if spec.name == "SGD" else 0.01
+    rate = scheduled_rate(_or(spec.learning_rate, default_rate), spec.schedule, step)
+    first_values = _first_values(spec)
+    if not first_values and rate == 1:
         # x + (target - x) is not always exactly the target.
         return target.astype(x.dtype), {}
-    flat, goal, moved = x.reshape(-1), target.reshape(-1), np.empty(x.size, x.dtype)
-    kept = {name: np.empty(x.size, np.float64 if x.dtype == np.float64 else np.float32) for name in starts}
+    change = _sgd if spec.name == "SGD" else _adaptive
+    slot_dtype = np.float64 if x.dtype == np.float64 else np.float32
+    next_slots = {name: np.empty(x.size, slot_dtype) for name in first_values}
+    next_x = np.empty(x.size, x.dtype)
+    flat_x = x.reshape(-1)
+    flat_target = target.reshape(-1)
     for start in range(0, x.size, BLOCK_ELEMENTS):
         place = slice(start, start + BLOCK_ELEMENTS)
-        here = flat[place].astype(np.float64)
-        state = {
-            n: slots[n][place].astype(np.float64) if slots else np.full_like(here, v)
-            for n, v in starts.items()
-        }
-        update = _sgd if spec.name == "SGD" else _adaptive
-        moved[place] = here + update(spec, rate, step + 1, goal[place] - here, state)
+        here = flat_x[place].astype(np.float64)
+        if slots:
+            state = {name: slots[name][place].astype(np.float64) for name in first_values}
+        else:
+            state = {name: np.full_like(here, value) for name, value in first_values.items()}
+        next_x[place] = here + change(spec, rate, step + 1, flat_target[place] - here, state)
         for name, values in state.items():
-            kept[name][place] = values
-    return moved.reshape(x.shape), kept
+            next_slots[name][place] = values
+    return next_x.reshape(x.shape), next_slots
+
+
+def _first_values(spec: Optimizer) -> dict[str, float]:
+    """The slots that this optimizer has, each with the value that it starts from."""
+    if spec.name != "SGD":
+        return {"m": 0.0, "v": spec.initial_accumulator or 0.0}
+    if spec.momentum:
+        return {"m": 0.0}
+    return {}
 
 
 def _sgd(spec: Optimizer, rate: float, _: int, delta: Array, state: Slots) -> Array:
@@ -67,15 +74,18 @@ def _sgd(spec: Optimizer, rate: float, _: int, delta: Array, state: Slots) -> Ar
 
 
 def _adaptive(spec: Optimizer, rate: float, t: int, delta: Array, state: Slots) -> Array:
-    beta1, beta2 = _or(spec.beta1, 0 if spec.name == "Adagrad" else 0.9), _or(spec.beta2, 0.99)
-    squared, v = delta * delta, state["v"]
+    beta1 = _or(spec.beta1, 0 if spec.name == "Adagrad" else 0.9)
+    beta2 = _or(spec.beta2, 0.99)
+    squared = delta * delta
+    v = state["v"]
     if spec.name == "Adagrad":
         v = v + squared
     elif spec.name == "Adam":
         v = beta2 * v + (1 - beta2) * squared
     else:
         v = v - (1 - beta2) * squared * np.sign(v - squared)
-    state["m"], state["v"] = beta1 * state["m"] + (1 - beta1) * delta, v
+    state["m"] = beta1 * state["m"] + (1 - beta1) * delta
+    state["v"] = v
     correction = math.sqrt(1 - beta2**t) / (1 - beta1**t) if spec.bias_correction else 1
     change: Array = rate * correction * state["m"] / (np.sqrt(v) + _or(spec.tau, 0.001))
     return change

@@ -2,37 +2,41 @@
 
     x + (sum of clip(x_i - x) + noise) / (q * N)
 
-Weights are ignored, because a site's own could make it count for more than the noise covers.
+Weights are ignored, because a site's own weight could make it count for more than the noise covers.
 """
-
-from collections.abc import Mapping
 
 import numpy as np
 
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced
 from fedkeel.privacy.clipping import add_change, clipping_factor
 from fedkeel.privacy.entropy import add_noise
-from fedkeel.spec.privacy import Privacy
-from fedkeel.tensors.dtypes import Array, Model
-from fedkeel.tensors.stored import StoredTensor
+from fedkeel.tensors.dtypes import Array
+from fedkeel.tensors.layout import TensorInfo
 
 
 class PrivateMean:
-    """One round's. `model` has the trained tensors alone."""
+    """Adds up clipped changes, and then noise. It has a result even if no site was drawn."""
 
-    def __init__(self, privacy: Privacy, model: Model) -> None:
-        self._privacy = privacy
-        self._model = model
-        self._sums = {name: np.zeros(tensor.size) for name, tensor in model.items()}
+    def __init__(self, context: Context) -> None:
+        if context.spec.privacy is None:
+            raise RuntimeError("PrivateMean needs spec.privacy")
+        self._privacy = context.spec.privacy
+        self._expected_count = context.reduction.expected_count
+        self._model = {info: context.model[info] for info in context.combined}
+        self._sums = {info: np.zeros(info.size) for info in context.combined}
 
-    def add(self, update: Mapping[str, StoredTensor]) -> None:
-        pairs = {name: (update[name], received) for name, received in self._model.items()}
+    def add(self, contribution: Contribution) -> None:
+        pairs = {info: (contribution.tensors[info], before) for info, before in self._model.items()}
         factor = clipping_factor(pairs.values(), self._privacy.clip_norm)
-        for name, pair in pairs.items():
-            add_change(self._sums[name], *pair, factor)
+        for info, (trained, before) in pairs.items():
+            add_change(self._sums[info], trained, before, factor)
 
-    def take(self, name: str, expected_updates: float) -> Array:
-        total, received = self._sums.pop(name), self._model[name]
+    def finish(self) -> Reduced:
+        return Reduced(list(self._model), self._write)
+
+    def _write(self, info: TensorInfo, into: Array) -> None:
+        total = self._sums.pop(info)
         add_noise(total, self._privacy.deviation)
-        total /= expected_updates
-        total += received.reshape(-1).astype(np.float64)
-        return total.reshape(received.shape)
+        total /= self._expected_count
+        total += self._model[info].reshape(-1).astype(np.float64)
+        into[...] = total

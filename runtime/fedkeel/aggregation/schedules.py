@@ -6,13 +6,15 @@ from fedkeel.spec.aggregation import Schedule
 
 
 def scheduled_rate(base: float, schedule: Schedule | None, step: int) -> float:
-    """`step` counts, from 0, the rounds that have changed the model."""
+    """Return the rate after `step` rounds that have changed the model."""
     if schedule is None:
         return base
     if step < schedule.warmup_rounds:
         return base * ((step + 1) / schedule.warmup_rounds)
     elapsed = (step - schedule.warmup_rounds) / (schedule.decay_rounds or 1)
-    elapsed, rate = math.floor(elapsed) if schedule.staircase else elapsed, schedule.rate or 0.0
+    if schedule.staircase:
+        elapsed = math.floor(elapsed)
+    rate = schedule.rate or 0.0
     match schedule.decay:
         case "Constant":
             return base

@@ -4,31 +4,36 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fedkeel.tensors.dtypes import Array
-from fedkeel.tensors.stored import StoredTensor
+from fedkeel.aggregation.reducer import Contribution
+from fedkeel.tensors.dtypes import Array, is_float
+from fedkeel.tensors.layout import TensorInfo
 
 _STACK_ELEMENTS = 2**18
 
-Models = Sequence[Sequence[StoredTensor]]
-"""For each floating-point tensor, every site's copy in name order."""
+
+def stacks(info: TensorInfo, updates: Sequence[Contribution]) -> Iterator[tuple[slice, Array]]:
+    """Yield places in one flattened tensor, each with a new array that has a row per site."""
+    elements = max(64, _STACK_ELEMENTS // len(updates))
+    readers = [update.tensors[info].blocks(elements) for update in updates]
+    for pieces in zip(*readers, strict=True):
+        place, _ = pieces[0]
+        yield place, np.stack([block for _, block in pieces])
 
 
-def stacks(copies: Sequence[StoredTensor]) -> Iterator[tuple[slice, Array]]:
-    """Yield places in the flattened tensor, each with a new array that has a row per site."""
-    elements = max(64, _STACK_ELEMENTS // len(copies))
-    for pieces in zip(*(copy.blocks(elements) for copy in copies), strict=True):
-        yield pieces[0][0], np.stack([block for _, block in pieces])
+def points(infos: Sequence[TensorInfo], updates: Sequence[Contribution]) -> Iterator[Array]:
+    """Yield stacks of all floating-point tensors in float64, for working out distances between whole models.
 
-
-def points(models: Models) -> Iterator[Array]:
-    """Yield the whole models' coordinates in float64, for distances. A mask's infinities count as 0."""
-    for copies in models:
-        for _, stack in stacks(copies):
+    A buffer, such as an attention mask, may hold infinities. They count as 0.
+    """
+    for info in infos:
+        if not is_float(info.dtype):
+            continue
+        for _, stack in stacks(info, updates):
             wide = stack.astype(np.float64)
-            yield np.where(np.isfinite(wide), wide, 0) if copies[0].info.buffer else wide
+            yield np.where(np.isfinite(wide), wide, 0) if info.buffer else wide
 
 
 def squared_lengths(rows: Array) -> Array:
-    # einsum adds in one order on one thread; a matrix product would depend on the number of threads.
+    # einsum adds in one order on one thread. A matrix product would depend on the number of threads.
     lengths: Array = np.einsum("ij,ij->i", rows, rows)
     return lengths

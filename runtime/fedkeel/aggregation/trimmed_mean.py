@@ -8,32 +8,41 @@ from fractions import Fraction
 
 import numpy as np
 
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced
 from fedkeel.aggregation.stacks import stacks
 from fedkeel.aggregation.weighted_mean import round_within
 from fedkeel.tensors.dtypes import Array, is_float
 from fedkeel.tensors.layout import TensorInfo
-from fedkeel.tensors.stored import StoredTensor
 
 
 class TrimmedMean:
-    """Drops floor(fraction * n) values from each end, but keeps the middle one or two: 0.5 is the median."""
+    """Drops floor(trimFraction * n) values from each end, but always keeps the middle one or two."""
 
-    def __init__(self, info: TensorInfo, fraction: float) -> None:
-        self._info = info
-        # In binary, 0.29 * 100 falls just short of 29.
-        self._fraction = Fraction(str(fraction))
-        self._copies: list[StoredTensor] = []
+    def __init__(self, context: Context) -> None:
+        self._infos = context.combined
+        # As a float, 0.29 * 100 falls just short of 29.
+        self._fraction = Fraction(str(context.spec.aggregation.trim_fraction or 0))
+        self._updates: list[Contribution] = []
 
-    def add(self, tensor: StoredTensor, weight: float) -> None:
-        self._copies.append(tensor)
+    def add(self, contribution: Contribution) -> None:
+        self._updates.append(contribution)
 
-    def absorb(self) -> None:
-        pass
+    def finish(self) -> Reduced:
+        return Reduced(self._infos, self._write)
 
-    def write(self, result: Array) -> None:
-        count, floating = len(self._copies), is_float(self._info.dtype)
+    def _write(self, info: TensorInfo, into: Array) -> None:
+        count = len(self._updates)
         dropped = min(math.floor(self._fraction * count), (count - 1) // 2)
-        for place, stack in stacks(self._copies):
-            kept = np.sort(stack.astype(np.float64) if floating else stack, axis=0)[dropped : count - dropped]
+        for place, stack in stacks(info, self._updates):
+            values = stack.astype(np.float64) if is_float(info.dtype) else stack
+            kept = np.sort(values, axis=0)[dropped : count - dropped]
             mean = kept.mean(axis=0, dtype=np.float64)
-            result[place] = mean if floating else round_within(mean, kept[0], kept[-1])
+            into[place] = mean if is_float(info.dtype) else round_within(mean, kept[0], kept[-1])
+
+
+class Median(TrimmedMean):
+    """The trimmed mean that keeps only the middle."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._fraction = Fraction(1, 2)

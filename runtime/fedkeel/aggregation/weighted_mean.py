@@ -4,12 +4,13 @@ Sums are made in float64. Integers and booleans get the nearest whole value, tie
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
 
 import numpy as np
 
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced
 from fedkeel.tensors.dtypes import Array, Bytes, is_float
 from fedkeel.tensors.layout import TensorInfo
 from fedkeel.tensors.stored import BLOCK_ELEMENTS, StoredTensor
@@ -20,11 +21,44 @@ _BLOCKS_WORTH_A_THREAD = 32
 
 
 class WeightedMean:
-    def __init__(
-        self, info: TensorInfo, memory: Callable[[int], Bytes] = lambda nbytes: np.empty(nbytes, np.uint8)
-    ) -> None:
+    """Adds each update to a running sum, and lets go of it."""
+
+    def __init__(self, context: Context) -> None:
+        self._means = {info: _TensorMean(info) for info in context.combined}
+        self._memory = context.memory
+        # A float64 sum is as large as two updates, so with only two sites it would save no memory.
+        self._keeps_a_sum = context.spec.site_count > 2
+
+    def add(self, contribution: Contribution) -> None:
+        for info, mean in self._means.items():
+            mean.add(contribution.tensors[info], contribution.weight)
+            if self._keeps_a_sum:
+                mean.absorb(self._memory)
+
+    def finish(self) -> Reduced:
+        def write(info: TensorInfo, into: Array) -> None:
+            self._means.pop(info).write(into)
+
+        return Reduced(list(self._means), write)
+
+
+def mean_of(infos: Sequence[TensorInfo], updates: Sequence[Contribution]) -> Reduced:
+    """The weighted mean of updates that a rule has kept."""
+
+    def write(info: TensorInfo, into: Array) -> None:
+        mean = _TensorMean(info)
+        for update in updates:
+            mean.add(update.tensors[info], update.weight)
+        mean.write(into)
+
+    return Reduced(infos, write)
+
+
+class _TensorMean:
+    """The weighted mean of one tensor. Weights are raw, because their total is not known until the end."""
+
+    def __init__(self, info: TensorInfo) -> None:
         self._info = info
-        self._memory = memory
         self._waiting: list[tuple[StoredTensor, float]] = []
         self._sum: Array | None = None
         self._total_weight = 0.0
@@ -40,15 +74,19 @@ class WeightedMean:
             low, high = self._bounds or (values, values)
             self._bounds = np.minimum(low, values), np.maximum(high, values)
 
-    def absorb(self) -> None:
-        total = self._memory(8 * self._info.size).view(np.float64) if self._sum is None else self._sum
+    def absorb(self, memory: Callable[[int], Bytes]) -> None:
+        """Move the waiting tensors into the sum, so that their memory comes free."""
+        total = self._sum
+        if total is None:
+            total = memory(8 * self._info.size).view(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
             for _ in self._sums(range(0, self._info.size, BLOCK_ELEMENTS), total.__getitem__):
                 pass
-        self._sum, self._waiting = total, []
+        self._sum = total
+        self._waiting = []
 
     def write(self, result: Array) -> None:
-        """The sites wait meanwhile, so a large tensor is shared among threads."""
+        """Fill a flat array with the mean. A large tensor is shared among threads, because all sites wait."""
         starts = range(0, self._info.size, BLOCK_ELEMENTS)
         count = min(_THREADS, len(starts) // _BLOCKS_WORTH_A_THREAD)
         if count < 2:
@@ -59,21 +97,28 @@ class WeightedMean:
             list(threads.map(self._write, parts, repeat(result)))
 
     def _write(self, starts: range, result: Array) -> None:
-        """Unless updates were absorbed, only one block of the sum exists at a time."""
-        block, bounds = np.empty(min(BLOCK_ELEMENTS, self._info.size)), self._bounds
+        """Write the blocks that begin at `starts`."""
+        block = np.empty(min(BLOCK_ELEMENTS, self._info.size))
         with np.errstate(over="ignore", invalid="ignore"):
             for place, total in self._sums(starts, lambda place: block[: place.stop - place.start]):
                 mean = np.divide(total, self._total_weight, out=block[: len(total)])
-                result[place] = round_within(mean, bounds[0][place], bounds[1][place]) if bounds else mean
+                if self._bounds:
+                    low, high = self._bounds
+                    mean = round_within(mean, low[place], high[place])
+                result[place] = mean
 
     def _sums(self, starts: range, room_for: Callable[[slice], Array]) -> Iterator[tuple[slice, Array]]:
-        """Yield the sum with the waiting updates in it, a block at a time."""
+        """Yield the sum with the waiting tensors added, a block at a time.
+
+        `room_for` says where a block goes.
+        """
         size = self._info.size
         scratch = np.empty(min(BLOCK_ELEMENTS, size))
         updates = [(tensor.blocks(first=starts.start), weight) for tensor, weight in self._waiting]
         for start in starts:
             place = slice(start, min(start + BLOCK_ELEMENTS, size))
-            scaled, room = scratch[: place.stop - start], room_for(place)
+            scaled = scratch[: place.stop - start]
+            room = room_for(place)
             total: Array = _ZERO if self._sum is None else self._sum[place]
             for blocks, weight in updates:
                 scaled[:] = next(blocks)[1]
@@ -83,6 +128,6 @@ class WeightedMean:
 
 
 def round_within(mean: Array, low: Array, high: Array) -> Array:
-    """The nearest values of the bounds' type that lie between them."""
+    """Round a mean to the type of `low` and `high`, without leaving the range between them."""
     with np.errstate(invalid="ignore"):
         return np.where(mean >= high, high, np.clip(np.rint(mean).astype(low.dtype), low, high))

@@ -1,1 +1,4 @@
-"""The server: wires the round machine, the tensors and the store together, and exports metrics."""
+"""The server.
+
+Its driver runs the round machine, its worker keeps the tensors and the store, and rpc/ talks to sites.
+"""

@@ -1,4 +1,4 @@
-"""A model as sites get it. It is encoded once for all of them."""
+"""What sites can download: one model or question at a time, which is encoded once for all of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,61 +7,88 @@ from typing import Self
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded, TensorCodec
+from fedkeel.protocol.references import Reference
 from fedkeel.spec.compression import Compression
-from fedkeel.tensors.dtypes import Array, Bytes, Model
+from fedkeel.tensors.bundle import Bundle
+from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.key import model_key
-from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.layout import Section, TensorInfo
 from fedkeel.transport.chunks import Parcel
 
-
-@dataclass(frozen=True)
-class Deltas:
-    base_id: str
-    tensors: Mapping[str, Encoded]
+Deltas = Mapping[TensorInfo, Encoded]
 
 
 @dataclass(frozen=True)
 class Download:
-    """Chunks are cut from the model's own buffer as they are sent, so that it is not in memory twice."""
+    """A bundle as sites get it. Its chunks are cut from its own buffer, so that it is not in memory twice."""
 
-    model_id: str
+    reference: Reference
     whole: Parcel
-    base_id: str = ""
+    base: Reference | None = None
     from_base: Parcel | None = None
+    """What a site gets instead of `whole` if it holds the model `base`."""
 
     @classmethod
     def of(
-        cls, model_id: str, round: int, layout: Layout, buffer: Bytes, deltas: Deltas | None = None
+        cls, reference: Reference, bundle: Bundle, base: Reference | None = None, deltas: Deltas | None = None
     ) -> Self:
-        whole = Parcel.of_model(layout, buffer, model_key("", round))
-        if not (deltas and deltas.tensors):
-            return cls(model_id, whole)
-        codec, model = TensorCodec(), layout.views(buffer)
+        whole = Parcel.of_bundle(bundle, model_key("", reference.round))
+        if not (base and deltas):
+            return cls(reference, whole)
+        lossless = TensorCodec()
         tensors = [
-            deltas.tensors.get(i.name) or codec.compress(model_key(i.name, round), i, model[i.name])
-            for i in layout
+            deltas.get(info) or lossless.compress(model_key(info.name, reference.round), info, values)
+            for info, values in bundle.arrays().items()
         ]
-        return cls(model_id, whole, deltas.base_id, Parcel.of(tensors))
+        return cls(reference, whole, base, Parcel.of(tensors))
 
     def parcel_for(self, held_model_id: str) -> Parcel:
-        return self.from_base if self.from_base and held_model_id == self.base_id else self.whole
+        if self.base and self.from_base and held_model_id == self.base.id:
+            return self.from_base
+        return self.whole
 
     @cached_property
     def only_chunk(self) -> bytes:
-        """The whole model, which has to fit one."""
+        """The whole bundle as one chunk. It has to be small enough for that."""
         (chunk,) = self.whole.chunks()
         return chunk
 
 
-def narrow_to_codec(
-    compression: Compression, round: int, layout: Layout, model: Model, base: Model, owed: Mapping[str, Array]
-) -> tuple[dict[str, Encoded], Model]:
-    """Put into `model` what a site that holds `base` will rebuild. Return the deltas and the residuals."""
-    codec, deltas, residuals = TensorCodec(compression.download), {}, {}
-    for info in layout if codec.is_lossy else ():
+class Downloads:
+    """Holds the current download. The worker replaces it, and the gRPC handlers read it."""
+
+    def __init__(self) -> None:
+        self.current: Download | None = None
+
+    def offer(self, download: Download) -> Reference:
+        self.current = download
+        return download.reference
+
+    def withdraw(self) -> None:
+        """Let go of the current download, so that its memory is free before the next one is made."""
+        self.current = None
+
+
+def encode_changes(
+    compression: Compression, round: int, new: Bundle, old: Bundle, owed: Mapping[str, Array]
+) -> tuple[Deltas, Model]:
+    """Encode the model's change with the download's lossy codec. Return the deltas and the new residuals.
+
+    The model in `new` is overwritten with what a site that holds `old` will rebuild, so that both sides
+    agree.
+    """
+    codec = TensorCodec(compression.download)
+    model = new[Section.MODEL]
+    base = old[Section.MODEL]
+    deltas = {}
+    residuals = {}
+    for info in new.layout.sections[Section.MODEL]:
         name = info.name
-        if sent := send_delta(codec, model_key(name, round), info, model[name], base[name], owed.get(name)):
-            model[name][...], deltas[name] = sent.received, sent.encoded
-            if compression.feeds_back(compression.download):
-                residuals[name] = sent.residual
+        sent = send_delta(codec, model_key(name, round), info, model[name], base[name], owed.get(name))
+        if sent is None:
+            continue
+        model[name][...] = sent.received
+        deltas[info] = sent.encoded
+        if compression.feeds_back(compression.download):
+            residuals[name] = sent.residual
     return deltas, residuals

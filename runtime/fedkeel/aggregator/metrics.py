@@ -14,26 +14,30 @@ from fedkeel.spec.schema import Federation
 from fedkeel.status.history import HistoryLine, ScoredTask
 from fedkeel.storage.records import CommitRecord
 
-RoundPhase = Literal["sites", "combine", "commit", "encode"]
+RoundPart = Literal["sites", "combine", "commit", "encode"]
+"""The parts of a round's time. They are the values of the label `phase`."""
 _ROUND_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000)
 _OUTCOMES = (Outcome.OK, *(outcome for outcome in Outcome if outcome.failed), Verdict.DUPLICATE, Verdict.LATE)
 
 
 class RunMetrics(Collector):
-    """Gauges are read from one commit, so a scrape never mixes two rounds."""
+    """One run's metrics. The gauges are all read from one commit, so a scrape never mixes two rounds."""
 
     def __init__(
         self, federation: Federation, connected: Callable[[], Set[str]], epsilon: Callable[[], float | None]
     ) -> None:
         self._name = name = federation.metadata.name
         self._epsilon = epsilon
-        self._rounds = federation.spec.rounds
+        self._rounds = federation.spec.planned_rounds or 0
         self._sites = list(members(federation.spec))
         self._connected = connected
         self._record: CommitRecord | None = None
         self.registry = registry = CollectorRegistry()
         updates = Counter(
-            "fedkeel_updates", "Training results, by outcome.", ["federation", "outcome"], registry=registry
+            "fedkeel_updates",
+            "Updates and answers, by outcome.",
+            ["federation", "outcome"],
+            registry=registry,
         )
         transfer = Counter(
             "fedkeel_transfer_bytes",
@@ -48,7 +52,8 @@ class RunMetrics(Collector):
             registry=registry,
         )
         self._updates = {str(outcome): updates.labels(name, outcome) for outcome in _OUTCOMES}
-        self._up, self._down = transfer.labels(name, "up"), transfer.labels(name, "down")
+        self._up = transfer.labels(name, "up")
+        self._down = transfer.labels(name, "down")
         self._duration = Histogram(
             "fedkeel_round_duration_seconds",
             "Time from one model to the next.",
@@ -62,8 +67,8 @@ class RunMetrics(Collector):
             ["federation", "phase"],
             registry=registry,
         )
-        self._phases = {phase: phases.labels(name, phase) for phase in get_args(RoundPhase)}
-        self._phase_began_at = time.monotonic()
+        self._parts = {part: phases.labels(name, part) for part in get_args(RoundPart)}
+        self._part_began_at = time.monotonic()
         ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -71,14 +76,16 @@ class RunMetrics(Collector):
         self._record = record
 
     def count_round(self, line: HistoryLine) -> None:
-        """A site that was cut off aborts its task and sends nothing, so it is counted here."""
+        """Count a committed round. Its late sites are counted here, because they abort and send nothing."""
         self._duration.observe(line.seconds)
-        self._updates[Outcome.LATE].inc(sum(t["train"].outcome == Outcome.LATE for t in line.sites.values()))
+        results = [result for tasks in line.sites.values() for result in tasks.values()]
+        self._updates[Outcome.LATE].inc(sum(result.outcome == Outcome.LATE for result in results))
 
-    def end_phase(self, phase: RoundPhase) -> None:
-        """It began when the one before it ended."""
-        began_at, self._phase_began_at = self._phase_began_at, time.monotonic()
-        self._phases[phase].inc(self._phase_began_at - began_at)
+    def end_part(self, part: RoundPart) -> None:
+        """Count the time since the last call towards this part."""
+        now = time.monotonic()
+        self._parts[part].inc(now - self._part_began_at)
+        self._part_began_at = now
 
     def count_update(self, outcome: str) -> None:
         self._updates[outcome].inc()
@@ -91,48 +98,33 @@ class RunMetrics(Collector):
         self._down.inc(bytes_down)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        record, connected = self._record, self._connected()
-        lines: list[tuple[ScoredTask, HistoryLine]] = []
-        if record:
-            lines += [("train", record.progress.line), ("locallyTuned", record.progress.line)]
-        if record and record.progress.newest_scores:
-            lines.append(("evaluate", record.progress.newest_scores))
-        yield self._gauge(
-            "rounds_completed", "Rounds committed.", [], [([], record.progress.round if record else 0)]
+        record = self._record
+        yield self._single("rounds_completed", "Rounds committed.", record.progress.round if record else 0)
+        yield self._single("rounds_target", "The rounds to train, or 0 for another workflow.", self._rounds)
+        yield self._single(
+            "last_commit_timestamp_seconds", "When the last commit was made.", record.time if record else None
         )
-        yield self._gauge("rounds_target", "The spec's rounds.", [], [([], self._rounds)])
+        yield self._single("privacy_epsilon", "The privacy spent.", self._epsilon())
+        means = []
+        by_site = []
+        for task, line in _newest_lines(record).items():
+            means += [([task, name], value) for name, value in line.means(task).items()]
+            for site, results in line.sites.items():
+                if task in results:
+                    by_site += [([site, task, name], value) for name, value in results[task].metrics.items()]
         yield self._gauge(
-            "last_commit_timestamp_seconds",
-            "When the last commit was made.",
-            [],
-            [([], record.time)] if record else [],
-        )
-        spent = self._epsilon()
-        yield self._gauge("privacy_epsilon", "The privacy spent.", [], [] if spent is None else [([], spent)])
-        yield self._gauge(
-            "model_metric",
-            "The weighted mean of a learner's metric.",
-            ["task", "metric"],
-            (([task, name], value) for task, line in lines for name, value in line.means(task).items()),
+            "model_metric", "The weighted mean of a learner's metric.", ["task", "metric"], means
         )
         yield self._gauge(
-            "site_metric",
-            "A learner's metric at one site.",
-            ["site", "task", "metric"],
-            (
-                ([site, task, name], value)
-                for task, line in lines
-                for site, results in line.sites.items()
-                if task in results
-                for name, value in results[task].metrics.items()
-            ),
+            "site_metric", "A learner's metric at one site.", ["site", "task", "metric"], by_site
         )
-        yield self._gauge(
-            "site_connected",
-            "1 while the site is connected.",
-            ["site"],
-            (([s], s in connected) for s in self._sites),
-        )
+        connected = self._connected()
+        presence = [([site], site in connected) for site in self._sites]
+        yield self._gauge("site_connected", "1 while the site is connected.", ["site"], presence)
+
+    def _single(self, name: str, help: str, value: float | None) -> GaugeMetricFamily:
+        """A gauge with one sample, or with none if there is no value."""
+        return self._gauge(name, help, [], [] if value is None else [([], value)])
 
     def _gauge(
         self, name: str, help: str, labels: list[str], samples: Iterable[tuple[list[str], float]]
@@ -141,3 +133,18 @@ class RunMetrics(Collector):
         for values, value in samples:
             family.add_metric([self._name, *values], value)
         return family
+
+
+def _newest_lines(record: CommitRecord | None) -> dict[ScoredTask, HistoryLine]:
+    """By task, the history line that has its newest metrics."""
+    if record is None:
+        return {}
+    progress = record.progress
+    lines: dict[ScoredTask, HistoryLine] = {
+        "train": progress.line,
+        "locallyTuned": progress.line,
+        "answer": progress.line,
+    }
+    if progress.newest_scores:
+        lines["evaluate"] = progress.newest_scores
+    return lines

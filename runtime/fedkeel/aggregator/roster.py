@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, KeysView
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -19,13 +19,14 @@ class Session:
     heard_at: float = field(default_factory=lambda: asyncio.get_running_loop().time())
 
     async def until(self, event: asyncio.Event, silence_seconds: float | None) -> bool:
-        """False if the site has been silent for that long first."""
+        """Wait for the event. Return False if the site is silent for `silence_seconds` first."""
         while not event.is_set():
             heard_at = self.heard_at
-            if silence_seconds and asyncio.get_running_loop().time() > heard_at + silence_seconds:
+            silent_at = heard_at + silence_seconds if silence_seconds else None
+            if silent_at is not None and asyncio.get_running_loop().time() > silent_at:
                 return False
             with suppress(TimeoutError):
-                async with asyncio.timeout_at(silence_seconds and heard_at + silence_seconds):
+                async with asyncio.timeout_at(silent_at):
                     return await event.wait()
             if self.heard_at == heard_at:
                 return False
@@ -33,26 +34,28 @@ class Session:
 
 
 class Roster:
+    """Has each connected site's session, and remembers the processes as which each site has joined."""
+
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._instances: dict[str, deque[str]] = {}
 
-    @property
-    def present(self) -> KeysView[str]:
-        """A live view, for the event loop alone."""
-        return self._sessions.keys()
+    def is_connected(self, site: str) -> bool:
+        return site in self._sessions
 
     def connected(self) -> set[str]:
         return set(self._sessions)
 
     def is_outdated(self, site: str, instance: str) -> bool:
+        """Whether a newer process of this site has joined since this one did."""
         seen = self._instances.get(site, deque())
         return instance in seen and instance != seen[-1]
 
     @contextmanager
     def session(self, site: str, instance: str) -> Iterator[Session]:
         seen = self._instances.setdefault(site, deque(maxlen=_REMEMBERED_INSTANCES))
-        if is_new_process := instance not in seen:
+        is_new_process = instance not in seen
+        if is_new_process:
             seen.append(instance)
         if earlier := self._sessions.get(site):
             earlier.replaced = True
@@ -73,6 +76,9 @@ class Roster:
             session.wake.set()
 
     def wake_all(self) -> None:
-        """In the order in which updates are folded, so that few have to wait for their turn."""
+        """Wake the sites in name order.
+
+        Their uploads are reduced in that order, so few then wait for their turn.
+        """
         for site in sorted(self._sessions):
             self._sessions[site].wake.set()

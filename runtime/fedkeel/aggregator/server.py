@@ -1,38 +1,54 @@
-"""An aggregator's life: bind, resume, serve until released."""
+"""Puts an aggregator together, and runs it: bind the port, resume the run, and serve until released."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from prometheus_client import start_http_server
+from prometheus_client import CollectorRegistry, start_http_server
 
-from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.keeper import ModelKeeper
+from fedkeel.aggregator import warnings
+from fedkeel.aggregator.access import Access
+from fedkeel.aggregator.driver import Driver
+from fedkeel.aggregator.monitor import Changes, Monitor
+from fedkeel.aggregator.receiving import Receiver
+from fedkeel.aggregator.resuming import open_run
+from fedkeel.aggregator.roster import Roster
+from fedkeel.aggregator.rpc.calls import Gate
 from fedkeel.aggregator.rpc.control import ControlService
-from fedkeel.aggregator.rpc.renewals import Issuer
-from fedkeel.aggregator.rpc.service import SiteService
+from fedkeel.aggregator.rpc.downloads import DownloadCalls
+from fedkeel.aggregator.rpc.joins import Joins
+from fedkeel.aggregator.rpc.renewals import Issuer, Renewals
+from fedkeel.aggregator.rpc.service import site_service
+from fedkeel.aggregator.rpc.uploads import Uploads
+from fedkeel.aggregator.site_health import SiteHealth
+from fedkeel.aggregator.storage_wait import StorageWait
+from fedkeel.aggregator.worker import Worker
 from fedkeel.pki.authority import Authority, hosts_in
 from fedkeel.pki.credentials import Credentials, CredentialsSource
 from fedkeel.process import Exit, first_finished
+from fedkeel.rounds.machine import RoundMachine
 from fedkeel.spec.schema import Federation, FederationSpec
 from fedkeel.storage.commits import Superseded
 from fedkeel.storage.enrolments import Enrolments
 from fedkeel.storage.store import open_store
 from fedkeel.tensors.staging import Staging
 from fedkeel.transport.channels import bind_server
+from fedkeel.workflows.table import workflow_of
 
 log = logging.getLogger(__name__)
 
 _STOP_GRACE_SECONDS = 0.1
 _SWEEP_SECONDS = 10
-"""Twice this is less than the 30 s after which Linux writes a changed file to disk."""
+"""An idle scratch file is closed within two sweeps, and so before Linux writes it to disk, after 30 s."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """Where this aggregator keeps its files and listens. None of it is in the manifest."""
+
     store: Path | str
     scratch: Path
     listen: str
@@ -40,15 +56,17 @@ class Settings:
     export: Path | None = None
     code: Path | None = None
     authority: Authority | None = None
-    """Needed if the spec has the aggregator issue certificates."""
+    """It is needed if the spec has the aggregator issue certificates."""
     entries_without_storage: frozenset[str] = frozenset()
-    """The collaborators whose state lasts only as long as their pods."""
+    """The entries of `collaborators` whose sites keep their state only as long as their pods last."""
     linger_seconds: float = 0
     staging_bytes: int = 128 * 2**20
 
 
 @dataclass(frozen=True)
 class Server:
+    """An aggregator that is serving."""
+
     port: int
     metrics_port: int | None
     finished: asyncio.Task[Exit]
@@ -58,47 +76,108 @@ class Server:
 async def serve(
     federation: Federation, credentials: CredentialsSource, settings: Settings
 ) -> AsyncIterator[Server]:
+    spec = federation.spec
     async with AsyncExitStack() as stack:
-        issuer = _issuer(federation.spec, credentials(), settings)
+        issuer = _issuer(spec, credentials(), settings)
         # Bind first, so that a second aggregator on the same port stops before it touches the store.
         server, port = bind_server(settings.listen, issuer.own_credentials if issuer else credentials)
+
         staging = Staging(settings.staging_bytes, settings.scratch)
         stack.callback(staging.sweep, everything=True)
         stack.callback(asyncio.create_task(_keep_sweeping(staging)).cancel)
-        keeper = ModelKeeper(
-            federation.spec, settings.store, settings.scratch, settings.export, settings.code, staging
+        changes = Changes()
+        storage_wait = StorageWait(changes.announce)
+        store = open_store(settings.store, settings.scratch)
+        worker = Worker(
+            spec,
+            store,
+            staging,
+            storage_wait,
+            scratch=settings.scratch,
+            export=settings.export,
+            code=settings.code,
         )
-        coordinator = Coordinator(federation, keeper, settings.entries_without_storage)
-        stack.push_async_callback(coordinator.close)
-        metrics_port = None
-        if settings.metrics_listen:
-            host, wanted_port = settings.metrics_listen
-            exporter, _ = start_http_server(wanted_port, host, coordinator.metrics.registry)
-            stack.callback(exporter.server_close)
-            stack.callback(exporter.shutdown)
-            metrics_port = exporter.server_port
-        control = ControlService(coordinator)
-        sites = SiteService(coordinator, staging, issuer)
-        server.add_generic_rpc_handlers([sites.handler(), control.handler()])
-        await coordinator.resume()
+        stack.push_async_callback(worker.close)
+        start = await worker.call(lambda: open_run(spec, store, worker))
+
+        access = Access(spec, start.min_generations)
+        without_storage = settings.entries_without_storage
+        state_in_pods = {
+            site for site, member in access.sites.items() if member.entry.name in without_storage
+        }
+        machine = RoundMachine(workflow_of(start.setup.spec), start.setup, start.progress, state_in_pods)
+        roster = Roster()
+        health = SiteHealth()
+        unused_settings = spec.unused_settings_warning()
+
+        def general_warnings() -> Iterator[str]:
+            if unused_settings:
+                yield unused_settings
+            yield from access.warnings()
+            yield from warnings.about_frozen_buffers(spec, worker.models.layout)
+            if progress := machine.progress:
+                yield from warnings.about_mixed_code(progress)
+                yield from warnings.about_state_generations(access.sites, progress)
+                yield from warnings.about_state_in_pods(
+                    {*health.with_state, *progress.state_rounds}, state_in_pods
+                )
+
+        monitor = Monitor(
+            federation,
+            machine,
+            roster,
+            start.past,
+            storage_wait=storage_wait,
+            changes=changes,
+            health=health,
+            warnings=general_warnings,
+        )
+        driver = Driver(machine, worker, roster, monitor, spec.participation.deadline_seconds)
+        stack.callback(driver.stop_deadline)
+        metrics_port = _serve_metrics(settings.metrics_listen, monitor.metrics.registry, stack)
+
+        gate = Gate(access, roster)
+        control = ControlService(monitor, machine)
+        receiver = Receiver(spec, worker.models, worker.db, staging)
+        sites = site_service(
+            Joins(spec, gate, driver, worker.downloads, health, changes),
+            DownloadCalls(gate, driver, worker.downloads),
+            Uploads(gate, driver, receiver, staging, storage_wait),
+            Renewals(spec, gate, issuer),
+        )
+        server.add_generic_rpc_handlers([sites, control.handler()])
+        await driver.start(start.first_event)
         await server.start()
         stack.push_async_callback(server.stop, _STOP_GRACE_SECONDS)
         log.info("Federation %s is listening on port %d", federation.metadata.name, port)
-        finished = asyncio.create_task(_run(coordinator, control, settings.linger_seconds))
+        finished = asyncio.create_task(_run(driver, control, settings.linger_seconds))
         stack.callback(finished.cancel)
         yield Server(port, metrics_port, finished)
 
 
 def _issuer(spec: FederationSpec, credentials: Credentials, settings: Settings) -> Issuer | None:
-    if not (seconds := spec.certificate_seconds):
+    if not spec.certificate_seconds:
         return None
-    if not (authority := settings.authority):
+    if not settings.authority:
         raise OSError("this spec has the aggregator issue certificates, so it needs --authority")
     hosts = hosts_in(credentials.certificate)
     if address := spec.aggregator.external_address:
         hosts.append(address.rpartition(":")[0])
-    enrolments = Enrolments(open_store(settings.store, settings.scratch), authority.fingerprint)
-    return Issuer(authority, seconds, hosts, enrolments)
+    enrolments = Enrolments(open_store(settings.store, settings.scratch), settings.authority.fingerprint)
+    return Issuer(settings.authority, spec.certificate_seconds, hosts, enrolments)
+
+
+def _serve_metrics(
+    listen: tuple[str, int] | None, registry: CollectorRegistry, stack: AsyncExitStack
+) -> int | None:
+    """Return the port, if metrics are served."""
+    if listen is None:
+        return None
+    host, port = listen
+    exporter, _ = start_http_server(port, host, registry)
+    stack.callback(exporter.server_close)
+    stack.callback(exporter.shutdown)
+    return exporter.server_port
 
 
 async def _keep_sweeping(staging: Staging) -> None:
@@ -107,12 +186,12 @@ async def _keep_sweeping(staging: Staging) -> None:
         await asyncio.to_thread(staging.sweep)
 
 
-async def _run(coordinator: Coordinator, control: ControlService, linger_seconds: float) -> Exit:
+async def _run(driver: Driver, control: ControlService, linger_seconds: float) -> Exit:
     try:
-        await first_finished(coordinator.work(), control.released.wait())
+        await first_finished(driver.work(), control.released.wait())
     except Superseded as error:
         log.error("Stopping: %s", error)
         return Exit.RETRY
-    # Prometheus gets a last scrape, and late sites are told to stop.
+    # This gives Prometheus time for a last scrape, and late sites time to hear that they should stop.
     await asyncio.sleep(linger_seconds)
     return Exit.DONE

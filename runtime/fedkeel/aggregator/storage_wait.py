@@ -1,4 +1,7 @@
-"""A full disk or a silent object store makes a run wait, and say so: either can be mended in place."""
+"""Makes a run wait for a full disk or a silent object store, and say so.
+
+Either can be fixed while it waits.
+"""
 
 import asyncio
 import logging
@@ -13,49 +16,54 @@ T = TypeVar("T")
 
 RETRY_SECONDS = 2
 ADVICE = "free some space, or enlarge the volume"
+_STORE = ""
+"""No site has this name, and it sorts before all of theirs."""
 
 
-class Room:
+class StorageWait:
+    """Knows what storage the run is waiting for: the store, or scratch space for some sites' uploads."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._lacks: dict[str, str] = {}
-        """By the site whose update found no room, and under "" for the store."""
+        self._reasons: dict[str, str] = {}
 
     @property
-    def lack(self) -> str | None:
-        return self._lacks[min(self._lacks)] if self._lacks else None
+    def reason(self) -> str | None:
+        """The words that follow "waiting for" in the status, if the run waits."""
+        return self._reasons[min(self._reasons)] if self._reasons else None
 
-    async def wait_for(self, write: Callable[[], Awaitable[T]]) -> T:
-        """Repeat a write to the store until it can be made."""
+    async def retry(self, write: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a use of the store until it succeeds."""
         try:
             while True:
                 try:
                     return await write()
                 except Unreachable as error:
-                    # The details change from try to try, and status should not.
-                    if "" not in self._lacks:
-                        self._note("", f"the object store ({error})")
+                    # Only the first error is shown. The details change from try to try, and status should
+                    # not.
+                    if _STORE not in self._reasons:
+                        self._begin(_STORE, f"the object store ({error})")
                 except OSError as error:
                     if not is_disk_full(error):
                         raise
-                    self._note("", f"room to save the round ({error.strerror}); {ADVICE}")
+                    self._begin(_STORE, f"room to save the round ({error.strerror}); {ADVICE}")
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
-            self.found_for("")
+            self.end(_STORE)
 
-    def lacking_for(self, site: str, error: OSError) -> None:
-        self._note(site, f"room for the update of {site} in the scratch folder ({error.strerror}); {ADVICE}")
+    def begin_for_upload(self, site: str, error: OSError) -> None:
+        self._begin(site, f"room for the update of {site} in the scratch folder ({error.strerror}); {ADVICE}")
 
-    def found_for(self, site: str) -> None:
-        if self._lacks.pop(site, None):
+    def end(self, site: str) -> None:
+        if self._reasons.pop(site, None):
             self._on_change()
 
-    def forget_updates(self) -> None:
-        for site in list(filter(None, self._lacks)):
-            self.found_for(site)
+    def end_for_all_uploads(self) -> None:
+        for site in self._reasons.keys() - {_STORE}:
+            self.end(site)
 
-    def _note(self, key: str, lack: str) -> None:
-        if self._lacks.get(key) != lack:
-            log.warning("Waiting for %s", lack)
-            self._lacks[key] = lack
+    def _begin(self, key: str, reason: str) -> None:
+        if self._reasons.get(key) != reason:
+            log.warning("Waiting for %s", reason)
+            self._reasons[key] = reason
             self._on_change()

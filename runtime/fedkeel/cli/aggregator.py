@@ -28,7 +28,7 @@ from fedkeel.cli.inputs import ABSOLUTE_PATH, load_or_exit
 @click.option(
     "--scratch", type=ABSOLUTE_PATH, default=tempfile.gettempdir, help="A folder for updates that wait."
 )
-@click.option("--code", type=ABSOLUTE_PATH, help="A folder from which to import a custom rule.")
+@click.option("--code", type=ABSOLUTE_PATH, help="A folder from which to import a custom rule or workflow.")
 @click.option("--linger-seconds", type=float, default=0, help="How long to serve on once released.")
 @click.option("--exit-with-stdin", is_flag=True, help="Stop when standard input closes.")
 def aggregator(

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from fedkeel.cli.inputs import warn
+
 
 @click.command(hidden=True)
 @click.argument("store")
@@ -20,7 +22,7 @@ def export(store: str) -> None:
         if run is None:
             raise click.ClickException("no model has been committed yet")
         for warning in run.warnings:
-            click.echo(f"Warning: {warning}", err=True)
-        write_archive(folder, run, sys.stdout.buffer)
+            warn(warning)
+        write_archive(folder, run, sys.stdout.buffer, warn)
     except (StorageError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -67,8 +67,8 @@ def run(
 ) -> None:
     """Run a federation as local processes.
 
-    Leaves last.safetensors, best.safetensors and history.jsonl in DIR. The same command resumes an
-    interrupted run. Exits 0 if the run succeeded, 1 if it failed, and 2 if the manifest is bad.
+    Leaves history.jsonl in DIR, and after training last.safetensors and best.safetensors. The same command
+    resumes an interrupted run. Exits 0 if the run succeeded, 1 if it failed, and 2 if the manifest is bad.
 
     \b
     Examples:

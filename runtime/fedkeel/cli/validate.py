@@ -30,10 +30,11 @@ def validate(file: Path, overrides: "list[Override]") -> None:
     spec = federation.spec
     if assumption := assumed_goal(spec.evaluation.best):
         warn(assumption)
-    size = f"sites: {spec.site_count}, rounds: {spec.rounds}"
-    click.echo(f"{click.format_filename(file)}: Federation {name} is valid ({size})")
+    if unused := spec.unused_settings_warning():
+        warn(unused)
+    click.echo(f"{click.format_filename(file)}: Federation {name} is valid ({spec.describe_size()})")
     if spec.privacy:
-        from fedkeel.rounds.budget import forecast
+        from fedkeel.workflows.train.budget import forecast
 
         rounds, epsilon = forecast(spec)
         click.echo(

@@ -23,6 +23,8 @@ Bases = Callable[[TensorKey], StoredTensor | None]
 
 @dataclass(frozen=True)
 class Sent:
+    """A delta that is ready to travel."""
+
     encoded: Encoded
     received: Array
     """Bit for bit what the receiver will hold."""
@@ -32,10 +34,13 @@ class Sent:
 def send_delta(
     codec: TensorCodec, key: TensorKey, info: TensorInfo, tensor: Array, base: Array, residual: Array | None
 ) -> Sent | None:
-    """None if the tensor has to travel whole: the codec does not take it, or something is not finite."""
+    """Encode a tensor's change.
+
+    Return None if the codec does not take the tensor, or a value is not finite.
+    """
     if not codec.is_lossy_for(info):
         return None
-    # A model's change travels as the aggregate's.
+    # A tensor that is tagged as the model is the base of deltas, so its own delta is tagged as an aggregate.
     source = key._replace(tags=frozenset({AGGREGATED})) if MODEL in key.tags else key
     delta_key, delta = codec.generate_delta(source, info, tensor, base)
     with np.errstate(all="ignore"):
@@ -55,7 +60,10 @@ def whole_envelope(key: TensorKey, info: TensorInfo) -> Envelope:
 
 
 def implied_envelope(codec: TensorCodec, key: TensorKey, info: TensorInfo, delta_bytes: int) -> Envelope:
-    """What a sender means who gives only the size of a tensor's delta, or 0 for the whole tensor."""
+    """Rebuild the envelope for a sender that gives only the size of a tensor's delta.
+
+    0 means the whole tensor.
+    """
     if not delta_bytes:
         return whole_envelope(key, info)
     return Envelope(_delta_key(codec, key), info, codec.name, delta_bytes)
@@ -74,7 +82,8 @@ def receiver(codec: TensorCodec, envelope: Envelope, expected: TensorKey, bases:
     _require_tags(envelope.key, _delta_key(codec, expected))
 
     def rebuild(piece: Bytes) -> Array:
-        if not len(delta := decode(piece)):
+        delta = decode(piece)
+        if not len(delta):
             return delta
         shaped = delta.reshape(envelope.info.shape)
         _, tensor = codec.apply_delta(key, shaped, base.array(), creates_model=MODEL in expected.tags)

@@ -1,4 +1,6 @@
-"""Encodes and decodes tensors and deltas, and keeps their keys' tags true, after OpenFL's TensorCodec."""
+"""Encodes and decodes tensors and deltas, and records each step in their keys' tags, after OpenFL's
+TensorCodec.
+"""
 
 import hashlib
 from dataclasses import dataclass
@@ -42,12 +44,17 @@ class Envelope:
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """One tensor as it travels."""
+
     envelope: Envelope
     payload: Bytes
 
 
 class TensorCodec:
-    """One direction's codec. A lossy one holds the lossless pipeline too."""
+    """The codec of one direction.
+
+    A lossy one still sends losslessly the tensors that its pipeline does not take.
+    """
 
     def __init__(self, spec: Codec | None = None) -> None:
         self._pipeline: Pipeline | None = None
@@ -82,7 +89,8 @@ class TensorCodec:
 
     def decompress(self, envelope: Envelope, *, require_lossless: bool = False) -> tuple[TensorKey, Decoder]:
         """Return the key that the decoded tensor will have, and the decoder for its payload."""
-        key, info = envelope.key, envelope.info
+        key = envelope.key
+        info = envelope.info
         if COMPRESSED in key.tags:
             _require_pipeline(envelope, lossless.NAME)
             return key.without_tag(COMPRESSED), lossless.decoder(info, envelope.payload_bytes)
@@ -115,7 +123,8 @@ class TensorCodec:
         return key._replace(tags=frozenset({MODEL})), tensor
 
     def find_dependencies(self, key: TensorKey) -> list[TensorKey]:
-        """The two tensors from which a model's can be rebuilt. Only a lossy codec sends deltas."""
+        """The keys of the base and the delta from which a model's tensor can be rebuilt, under a lossy codec.
+        """
         if MODEL not in key.tags or not self.is_lossy or key.round < 1:
             return []
         delta = key._replace(tags=frozenset({AGGREGATED, DELTA, LOSSY_COMPRESSED}))
@@ -123,6 +132,7 @@ class TensorCodec:
 
 
 def _gathering_decoder(pipeline: Pipeline, info: TensorInfo, payload_bytes: int) -> Decoder:
+    """A lossy payload can only be decoded whole, so this decoder keeps the pieces until the last one."""
     limit = pipeline.max_payload_bytes(info)
     if not 0 < payload_bytes <= limit:
         raise TensorError(
@@ -135,7 +145,8 @@ def _gathering_decoder(pipeline: Pipeline, info: TensorInfo, payload_bytes: int)
         gathered += piece.data
         if len(gathered) < payload_bytes:
             return np.empty(0, working_dtype(info))
-        payload, gathered = Payload(np.frombuffer(gathered, np.uint8)), bytearray()
+        payload = Payload(np.frombuffer(gathered, np.uint8))
+        gathered = bytearray()
         try:
             with np.errstate(all="ignore"):
                 return pipeline.decode(info, payload)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 
 from fedkeel.protocol.tasks import Order
@@ -12,9 +11,10 @@ _NAME = "interrupted/checkpoint"
 
 
 class Checkpoints:
-    """The file's first line names the order and the loop. Only that very loop may go on from it.
+    """Saves and finds the checkpoint of one order. A task may run several training loops, one after another.
 
-    The attempt is part of the order, so a checkpoint that makes its task fail is used once.
+    The file's first line names the order and the loop, and only that very loop may go on from it. The attempt
+    is part of the order, so a checkpoint that makes its task fail is used only once.
     """
 
     def __init__(
@@ -49,4 +49,17 @@ class Checkpoints:
             self._folder.delete(name)
 
     def _heading(self) -> str:
-        return json.dumps([asdict(self._order), self._loops]) + "\n"
+        """The form is the first release's, so that a checkpoint from before an upgrade is still used."""
+        order = self._order
+        fields = {
+            "kind": order.kind,
+            "round": order.round,
+            "attempt": order.attempt,
+            "model_id": order.input.id if order.input else "",
+            "seed": order.seed,
+            "learning_rate": order.learning_rate,
+            "state_round": order.state_round,
+            "site_count": order.site_count,
+            "score_tuned": order.score_tuned,
+        }
+        return json.dumps([fields, self._loops]) + "\n"

@@ -1,14 +1,16 @@
-"""The model that a site holds, and how the next one gets there."""
+"""The model or the question that a site holds, and how the next one gets there."""
 
 import logging
+from dataclasses import dataclass
 
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.collaborator.process.ipc import SharedBuffer
-from fedkeel.protocol.tasks import Kind, Order
-from fedkeel.storage.records import content_id, model_crc32
+from fedkeel.protocol.references import Reference
+from fedkeel.storage.records import model_crc32
+from fedkeel.tensors.bundle import Bundle, BundleLayout
 from fedkeel.tensors.key import model_key
-from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, stored_tensors
+from fedkeel.tensors.layout import Section
+from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.chunks import parse
 from fedkeel.transport.site_client import SiteClient
 from fedkeel.transport.unpacker import Unpacker
@@ -16,66 +18,74 @@ from fedkeel.transport.unpacker import Unpacker
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Held:
+    """What the buffer holds."""
+
+    reference: Reference
+    layout: BundleLayout
+
+
 class Inbox:
+    """Downloads a task's input into the buffer that the learner's process reads."""
+
     def __init__(self, client: SiteClient, buffer: SharedBuffer) -> None:
         self._client = client
         self._buffer = buffer
-        self._held: tuple[Order, Layout] | None = None
-        self._last_layout: Layout | None = None
-        self._pushed: dict[str, bytes | memoryview] = {}
+        self._held: _Held | None = None
+        self._last_layout: BundleLayout | None = None
+        self._pushed: dict[Reference, bytes | memoryview] = {}
 
-    def offer(self, model_id: str, chunk: bytes | memoryview) -> None:
-        """Keep a model that came with an assignment, until the buffer is free for it."""
-        self._pushed = {model_id: chunk}
+    def offer(self, reference: Reference, chunk: bytes | memoryview) -> None:
+        """Keep an input that came with an assignment, until the buffer is free for it."""
+        self._pushed = {reference: chunk}
 
     def forget(self) -> None:
-        """The buffer is about to be written over."""
+        """Call this before the buffer is written over."""
         self._held = None
 
-    async def fetch(self, order: Order, codec: TensorCodec) -> Layout:
-        """Bring in the order's model, unless it is there from the task before."""
-        if self._held and self._held[0].model_id == order.model_id:
-            return self._held[1]
+    async def fetch(self, reference: Reference, codec: TensorCodec) -> BundleLayout:
+        """Bring in the input, unless it is still there from the task before."""
+        held = self._held
+        if held and held.reference == reference:
+            return held.layout
         # Deltas are added in place, so a download that breaks off leaves no model at all.
-        base, self._held = self._held if codec.is_lossy else None, None
-        if base and (base[0].model_round != order.model_round - 1 or order.kind in (Kind.CROSS, Kind.KEEP)):
-            base = None
-        layout, had_deltas = await self._download(order, codec, base)
-        if had_deltas and self._content_id(order.model_round, layout) != order.model_id:
+        self._held = None
+        base = held if held and codec.is_lossy and reference.follows(held.reference) else None
+        layout, had_deltas = await self._download(reference, codec, base)
+        if had_deltas and self._crc32(layout) != reference.crc32:
             log.warning("The model rebuilt from a delta is not the aggregator's, so it is fetched whole")
-            layout, _ = await self._download(order, codec, None)
-        # What is offered for model 0 may have other types and another order than model 0 will.
-        self._held = None if order.kind is Kind.INITIALIZE else (order, layout)
+            layout, _ = await self._download(reference, codec, None)
+        self._held = _Held(reference, layout)
         return layout
 
     async def _download(
-        self, order: Order, codec: TensorCodec, base: tuple[Order, Layout] | None
-    ) -> tuple[Layout, bool]:
-        held_id, bases = "", {}
+        self, reference: Reference, codec: TensorCodec, base: _Held | None
+    ) -> tuple[BundleLayout, bool]:
+        """Return the layout, and whether any tensor came as a delta."""
+        bases = {}
         if base:
-            held_id, tensors = base[0].model_id, stored_tensors(base[1], self._region(base[1].nbytes))
-            bases = {model_key(tensor.info.name, base[0].model_round): tensor for tensor in tensors}
+            for tensor in StoredBundle(base.layout, self._region(base.layout.nbytes)).tensors():
+                bases[model_key(tensor.info.name, base.reference.round, tensor.info.section)] = tensor
         unpacker = Unpacker(
             codec,
-            lambda name: model_key(name, order.model_round),
-            base[1] if base else None,
+            lambda name: model_key(name, reference.round),
+            base.layout if base else None,
             self._region,
             bases=bases.get,
             likely_layout=self._last_layout,
             watch_values=False,
         )
-        if pushed := self._pushed.pop(order.model_id, None):
+        if pushed := self._pushed.pop(reference, None):
             unpacker.feed(parse(pushed))
         else:
-            await self._client.download(order.model_id, unpacker, held_id)
-        self._last_layout = unpacker.result()[0]
+            await self._client.download(reference.id, unpacker, base.reference.id if base else "")
+        self._last_layout = unpacker.result().layout
         return self._last_layout, unpacker.has_deltas
 
     def _region(self, nbytes: int) -> MemoryRegion:
         return MemoryRegion(self._buffer.view(nbytes))
 
-    def _content_id(self, round: int, layout: Layout) -> str:
-        return content_id(
-            round,
-            model_crc32(layout.without_optimizer_state(), layout.views(self._buffer.view(layout.nbytes))),
-        )
+    def _crc32(self, layout: BundleLayout) -> int:
+        bundle = Bundle(layout, self._buffer.view(layout.nbytes))
+        return model_crc32(layout.sections[Section.MODEL], bundle[Section.MODEL])

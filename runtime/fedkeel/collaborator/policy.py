@@ -5,22 +5,13 @@ import hashlib
 import json
 import logging
 import os
-import re
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from fedkeel.protocol.tasks import (
-    DISK_FULL,
-    STATE_LOST,
-    STATE_LOST_ADVICE,
-    WITHHELD,
-    Kind,
-    Outcome,
-    Report,
-    Software,
-)
+from fedkeel.collaborator.state import STATE_LOST_ADVICE
+from fedkeel.protocol.tasks import Kind, Outcome, Reason, Report, Software
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Welcome
@@ -29,35 +20,40 @@ log = logging.getLogger(__name__)
 
 SENT_LOG = "sent.jsonl"
 _RETRY_SECONDS = 5
-_TYPE_NAME = re.compile(r"[A-Z]\w*(?=:|$)")
 
 
 class SitePolicy:
-    """Those of a site that the federation's owner runs: there are none."""
+    """The policy of a site that the coordinator runs itself. It allows everything."""
 
     patience_seconds: float | None = None
+    """How long the site waits for an aggregator that it cannot reach. None is for ever."""
 
     def objection(self, welcome: Welcome) -> str | None:
+        """Say why the site will do no task under these settings, if that is so."""
         return None
 
     def adapt(self, welcome: Welcome) -> Welcome:
+        """Return the settings that the site works by."""
         return welcome
 
     async def clear(self, report: Report, tensors: Parcel | None) -> Report:
-        """The report as it may leave."""
+        """Return the report in the form in which it may leave the site."""
         return report
 
 
 class ExternalSitePolicy(SitePolicy):
+    """The policy in an external site's site.yaml. It also keeps the log of everything that was sent."""
+
     def __init__(self, file: SiteFile, state_dir: Path) -> None:
         self.patience_seconds = file.give_up_after_seconds
         self.saved_models: set[str] = set()
-        """The owners of those that this process has saved."""
+        """Which of GLOBAL_BEST and GLOBAL_LAST this process has saved."""
         self._file = file
         self._log = state_dir / SENT_LOG
 
     def objection(self, welcome: Welcome) -> str | None:
-        pinned, found = self._file.settings_digest, settings_digest(welcome)
+        pinned = self._file.settings_digest
+        found = settings_digest(welcome)
         if pinned and pinned != found:
             return f"the federation's settings have the digest {found}, and this site has agreed to {pinned}"
         if self._file.privacy and not welcome.settings.privacy:
@@ -72,10 +68,14 @@ class ExternalSitePolicy(SitePolicy):
         return replace(welcome, config=welcome.config | self._file.config, settings=settings)
 
     async def clear(self, report: Report, tensors: Parcel | None) -> Report:
-        """It is on record before it is sent, so the log may hold more than arrived, but never less."""
+        """Trim the report, and log it before it is sent.
+
+        So the log may hold more than arrived, but never less.
+        """
         report = self._trimmed(report)
-        if report.order.kind is Kind.KEEP and report.outcome is Outcome.OK:
-            self.saved_models.add(report.order.model_id.partition("/")[0])
+        order = report.order
+        if order.kind is Kind.KEEP and order.input and report.outcome is Outcome.OK:
+            self.saved_models.add(order.input.owner)
         while True:
             try:
                 await asyncio.to_thread(self._record, report, tensors)
@@ -101,24 +101,34 @@ class ExternalSitePolicy(SitePolicy):
         return self._file.metrics is None or metric in self._file.metrics
 
     def _record(self, report: Report, tensors: Parcel | None) -> None:
-        line = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "task": report.order.kind}
-        entry = {**line, "round": report.order.round, "attempt": report.order.attempt, **_content(report)}
+        entry = {
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "task": report.order.kind,
+            "round": report.order.round,
+            "attempt": report.order.attempt,
+            **_content(report),
+        }
         if tensors:
             digest = hashlib.sha256()
             for payload in tensors.payloads:
                 digest.update(payload.data)
             nbytes = sum(map(len, tensors.payloads))
-            entry |= {"tensors": list(tensors.names), "bytes": nbytes, "sha256": digest.hexdigest()}
+            entry |= {"tensors": tensors.names(), "bytes": nbytes, "sha256": digest.hexdigest()}
         with self._log.open("a+b") as file:
             # A crash may have left part of a line.
-            is_torn = (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * is_torn + json.dumps(entry).encode() + b"\n")
+            size = file.tell()
+            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+                file.write(b"\n")
+            file.write(json.dumps(entry).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
 
 
 def agreed_settings(welcome: Welcome) -> dict[str, Any]:
-    """What a site is told apart from its tasks. Without defaults, so that an upgrade keeps the digest."""
+    """Everything that a site is told except its tasks.
+
+    Defaults are left out, so that an upgrade keeps the digest.
+    """
     settings = welcome.settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     return {
         "index": welcome.index,
@@ -130,22 +140,22 @@ def agreed_settings(welcome: Welcome) -> dict[str, Any]:
 
 
 def settings_digest(welcome: Welcome) -> str:
-    return (
-        f"sha256:{hashlib.sha256(json.dumps(agreed_settings(welcome), sort_keys=True).encode()).hexdigest()}"
-    )
+    text = json.dumps(agreed_settings(welcome), sort_keys=True)
+    return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
 
 
 def _without_details(report: Report) -> str:
-    if report.lacks_room:
-        return DISK_FULL
-    if report.outcome is Outcome.REFUSED and report.message.startswith(f"{WITHHELD}: "):
-        return report.message
+    """Return the message that may leave. A learner's own text never does, because it may quote the data."""
+    match report.reason:
+        case Reason.DISK_FULL:
+            return Reason.DISK_FULL
+        case Reason.POLICY:
+            return report.message
+        case Reason.STATE_LOST:
+            return f"{Reason.STATE_LOST}: the site's state is missing or damaged; {STATE_LOST_ADVICE}"
     if not report.outcome.failed:
         return ""
-    if report.message.startswith(STATE_LOST) and report.message.endswith(STATE_LOST_ADVICE):
-        return f"{STATE_LOST}: the site's state is missing or damaged; {STATE_LOST_ADVICE}"
-    kind = _TYPE_NAME.match(report.message) if report.outcome is Outcome.EXCEPTION else None
-    return f"{kind[0] if kind else 'an error'} (the details stay on the site)"
+    return f"{report.exception_type or 'an error'} (the details stay on the site)"
 
 
 def _content(report: Report) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A site's life: stay joined, and do each open task once.
+"""A site's session with the aggregator: it stays joined, and does each open task once.
 
 Listening and working run side by side. A broken connection therefore interrupts no task: the site
 joins again, and a task is aborted only when an assignment no longer lists it.
@@ -12,21 +12,22 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from fedkeel.codec.tensor_codec import TensorCodec
+from fedkeel.collaborator.failures import refusal
 from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.policy import SitePolicy
 from fedkeel.collaborator.process.host import LearnerHost
-from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run
+from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
-from fedkeel.protocol.tasks import WITHHELD, Order, Outcome, Report, Software, Verdict
-from fedkeel.rounds.step import site_result
+from fedkeel.protocol.tasks import Order, Outcome, Report, Software, Verdict
+from fedkeel.rounds.scoring import site_result
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
+from fedkeel.tensors.bundle import Bundle, BundleLayout
 from fedkeel.tensors.key import trained_key
-from fedkeel.tensors.layout import Layout
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.chunks import Parcel
-from fedkeel.transport.messages import Assignment, Stop, Welcome
+from fedkeel.transport.messages import Assignment, Receipt, Stop, Welcome
 from fedkeel.transport.renewal import Renewer
 from fedkeel.transport.site_client import SiteClient
 
@@ -46,16 +47,18 @@ async def collaborate(
 ) -> Exit:
     """Work as these sites until all are done or one cannot go on. Then close the host of their learners."""
     host = host or LearnerHost(source.site for _, source in sites)
-    lives = [asyncio.create_task(_live(address, credentials, host, source)) for credentials, source in sites]
+    tasks = [
+        asyncio.create_task(_run_site(address, credentials, host, source)) for credentials, source in sites
+    ]
     try:
-        for life in asyncio.as_completed(lives):
-            if code := await life:
+        for finished in asyncio.as_completed(tasks):
+            if code := await finished:
                 return code
         return Exit.DONE
     finally:
-        for life in lives:
-            life.cancel()
-        await asyncio.gather(*lives, return_exceptions=True)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         await host.close()
 
 
@@ -68,9 +71,9 @@ async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, 
         renewer.proxy,
         lambda: host.is_building(source.site),
     )
-    site = _Site(client, host, source, policy, renewer)
+    session = _Session(client, host, source, policy, renewer)
     try:
-        stop = await first_finished(site.listen(), site.work(), renewer.serve(client))
+        stop = await first_finished(session.listen(), session.work(), renewer.serve(client))
     finally:
         await client.close()
     if stop is None:
@@ -78,7 +81,7 @@ async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, 
     return stop
 
 
-async def _live(
+async def _run_site(
     address: str, credentials: CredentialsSource, host: LearnerHost, source: LearnerSource
 ) -> Exit:
     log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
@@ -96,11 +99,15 @@ async def _live(
 
 
 class _SiteLog(logging.LoggerAdapter[logging.Logger]):
+    """Starts each message with the site's name, because several sites may share a process."""
+
     def process(self, msg: Any, kwargs: Any) -> tuple[str, Any]:
         return f"{(self.extra or {})['site']}: {msg}", {**kwargs, "extra": self.extra}
 
 
-class _Site:
+class _Session:
+    """One site. `listen` keeps its assignment up to date, and `work` does what that lists."""
+
     def __init__(
         self,
         client: SiteClient,
@@ -123,11 +130,16 @@ class _Site:
         self._assignment = Assignment()
         self._changed = asyncio.Event()
         self._answered: set[tuple[str, Order]] = set()
-        """With the id of the aggregator that acknowledged each: a restarted one has forgotten."""
+        """The orders that are done, each with the id of the aggregator that knows.
+
+        A new aggregator asks again.
+        """
 
     async def listen(self) -> Stop:
         """Return when the aggregator says that the run is over."""
-        patience, clock, reason = self._policy.patience_seconds, asyncio.get_running_loop().time, "no answer"
+        patience = self._policy.patience_seconds
+        clock = asyncio.get_running_loop().time
+        reason = "no answer"
         try:
             async with asyncio.timeout(patience) as silence:
                 while True:
@@ -149,14 +161,15 @@ class _Site:
 
     def _hear(self, directive: Welcome | Assignment) -> None:
         if isinstance(directive, Assignment):
-            if directive.model:
-                self._inbox.offer(directive.orders[-1].model_id, directive.model)
+            if directive.model and (pushed := directive.orders[-1].input):
+                self._inbox.offer(pushed, directive.model)
             self._assignment = Assignment(directive.orders, directive.aggregator_id)
             self._answered = {pair for pair in self._answered if pair[1] in directive.orders}
             self._changed.set()
             return
         self.log.info("Joined the federation")
-        self._objection, welcome = self._policy.objection(directive), self._policy.adapt(directive)
+        self._objection = self._policy.objection(directive)
+        welcome = self._policy.adapt(directive)
         self._build = Build(
             source=self._source,
             index=welcome.index,
@@ -170,7 +183,8 @@ class _Site:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            if not (build := self._build):
+            build = self._build
+            if build is None:
                 continue
             assignment = self._assignment
             for order in assignment.orders:
@@ -187,18 +201,28 @@ class _Site:
         if outcome is None:
             self.log.info("Aborted %s: the aggregator no longer wants it", order)
             if started.is_set():
-                # Only for the record, so it is tried once.
+                # This report is only for the history, so it is not repeated if it gets lost.
                 with contextlib.suppress(CallFailed):
                     await self._client.submit(await self._policy.clear(Report(order, Outcome.ABORTED), None))
             return
-        (report, tensors), assignment = outcome, self._assignment
+        report, tensors = outcome
+        assignment = self._assignment
         self._log_software(report.software)
         cleared = await self._policy.clear(report, tensors)
-        receipt = await self._persist(lambda: self._client.submit(cleared, tensors))
-        if report.lacks_room:
+        receipt = await self._retry(lambda: self._client.submit(cleared, tensors))
+        if report.is_disk_full:
             self.log.warning("Waiting to repeat %s: %s", order, report.message)
             await asyncio.sleep(_ROOM_RETRY_SECONDS)
             return
+        self._log_outcome(report, receipt)
+        if receipt.verdict is Verdict.LATE:
+            # A restarted aggregator may yet ask for it, so only the next assignment tells whether it is done.
+            await self._wait_while(lambda: self._assignment is assignment and order in assignment.orders)
+        else:
+            self._answered.add((receipt.aggregator_id, order))
+
+    def _log_outcome(self, report: Report, receipt: Receipt) -> None:
+        order = report.order
         if report.outcome.failed or receipt.refusal:
             self.log.error("Failed at %s: %s\n%s", order, receipt.refusal or report.message, report.traceback)
         elif report.outcome is Outcome.OK:
@@ -206,13 +230,9 @@ class _Site:
             self.log.info("Finished %s (%s)%s", order, receipt.verdict, metrics)
             if remarks := site_result(report).message:
                 self.log.warning("After %s: %s", order, remarks)
-        if (tuned := report.tuned) and tuned.outcome.failed:
+        tuned = report.tuned
+        if tuned and tuned.outcome.failed:
             self.log.error("Failed at scoring the trained model: %s\n%s", tuned.message, tuned.traceback)
-        if receipt.verdict is Verdict.LATE:
-            # A restarted aggregator may yet ask for it, so only the next assignment tells whether it is done.
-            await self._wait_while(lambda: self._assignment is assignment and order in assignment.orders)
-        else:
-            self._answered.add((receipt.aggregator_id, order))
 
     def _log_software(self, software: Software) -> None:
         if software in (Software(), self._software):
@@ -234,29 +254,37 @@ class _Site:
     async def _perform(
         self, build: Build, order: Order, started: asyncio.Event
     ) -> tuple[Report, Parcel | None] | None:
+        """Return the report and its upload. The type allows None only so that this can race a withdrawal."""
         if self._objection:
-            return Report(order, Outcome.REFUSED, message=f"{WITHHELD}: {self._objection}"), None
+            return refusal(order, self._objection), None
         if not order.kind.is_known:
-            return Report(
-                order, Outcome.UNKNOWN, message="this site's fedkeel is too old for it; upgrade it"
-            ), None
-        site, codec, layout = self._source.site, TensorCodec(build.settings.compression.download), None
-        if order.model_id:
-            layout = await self._persist(lambda: self._inbox.fetch(order, codec))
+            message = "this site's fedkeel is too old for it; upgrade it"
+            return Report(order, Outcome.UNKNOWN, message=message), None
+        received = BundleLayout({})
+        if reference := order.input:
+            codec = TensorCodec(build.settings.compression.download)
+            received = await self._retry(lambda: self._inbox.fetch(reference, codec))
         if order.kind.uploads and not build.has_own_outbox:
             self._inbox.forget()
-        request = Run(site, order, layout.rows() if layout else None)
+        request = Run(self._source.site, order, received.rows())
         done = await self._host.run(build, request, lambda: order in self._assignment.orders, started.set)
         if not done.report.has_tensors:
             return done.report, None
-        layout = layout if layout and not done.layout else Layout.from_rows(done.layout or ())
-        buffer = (self._host.outboxes if build.has_own_outbox else self._host.inboxes)[site]
-        if done.deltas:
-            return done.report, Parcel.of(Outbox(buffer, layout, site, order.round).upload(done.deltas))
-        key = trained_key("", order.round, site)
-        return done.report, Parcel.of_model(layout, buffer.view(layout.nbytes), key)
+        return done.report, self._parcel_of(done, build, received)
 
-    async def _persist(self, call: Callable[[], Awaitable[T]]) -> T:
+    def _parcel_of(self, done: Done, build: Build, received: BundleLayout) -> Parcel:
+        site = self._source.site
+        round = done.report.order.round
+        # An update has the layout that was received. That very object is used, because its headers are
+        # cached.
+        is_same = done.layout == received.rows()
+        layout = received if is_same else BundleLayout.from_rows(done.layout or {})
+        buffer = self._host.outboxes[site] if build.has_own_outbox else self._host.inboxes[site]
+        if done.deltas:
+            return Parcel.of(Outbox(buffer, layout, site, round).upload(done.deltas))
+        return Parcel.of_bundle(Bundle(layout, buffer.view(layout.nbytes)), trained_key("", round, site))
+
+    async def _retry(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:
             try:
                 return await call()
@@ -265,7 +293,7 @@ class _Site:
 
     async def _wait_to_retry(self, error: CallFailed) -> None:
         if not isinstance(error, Uncertified):
-            # A site often starts before its aggregator does.
+            # The first wait is no cause for a warning, because a site often starts before its aggregator.
             is_news = self._build or self._has_waited
             self.log.log(
                 logging.WARNING if is_news else logging.INFO, "Waiting for the aggregator: %s", error

@@ -1,6 +1,6 @@
-"""The model that travels is not quite the learner's: local tensors stay out, and optimizer state may join."""
+"""Decides which tensors leave a site. The model that travels is the learner's without its local tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import numpy as np
 
@@ -11,37 +11,90 @@ from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.ties import other_names
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.aliases import aliases_of, copy_among
-from fedkeel.tensors.dtypes import Array, Model, TensorError, is_sound
-from fedkeel.tensors.layout import OPTIMIZER, Layout, is_optimizer_state
+from fedkeel.tensors.bundle import HAS_STEPPED, Bundle
+from fedkeel.tensors.dtypes import Model, TensorError, is_sound
+from fedkeel.tensors.layout import Layout, Section
 from fedkeel.tensors.returned import require_fit, to_model
 from fedkeel.tensors.wrappers import counterparts
 from fedkeel.text import some
 
-_HAS_STEPPED = OPTIMIZER
-"""False in model 0, whose optimizer tensors are only placeholders."""
+Sections = Mapping[Section, Model]
 
 
-class Parts:
+class Sharing:
+    """Knows a site's local tensors, under all of their names.
+
+    Make it before any task, because a learner's initial model may be a view of weights that training changes.
+    """
+
     def __init__(self, settings: SiteSettings, learner: Learner) -> None:
-        """Call before any task, because a learner's initial model may be a view of its live weights."""
         self._settings = settings
         self._learner = learner
         self._order: list[str] = []
+        """The names of the learner's whole model, if it has local tensors."""
         self._first_local: Model = {}
         self._aliases: dict[str, str] = {}
-        """The names that are local only because they are another local tensor's, each with that other."""
-        if not settings.local_tensors:
-            return
-        model = to_model(learner.initial_model(), "the initial model")
+        """The names that match no pattern but are tied to a local tensor, each with the name of that tensor.
+        """
+        if settings.local_tensors:
+            self._find_local_tensors(to_model(learner.initial_model(), "the initial model"))
+
+    @property
+    def local_names(self) -> Set[str]:
+        return self._first_local.keys()
+
+    @property
+    def keeps_optimizer_state(self) -> bool:
+        """Whether any optimizer state stays on the site. Under ContinueGlobal, that of local tensors does."""
+        mode = self._settings.optimizer_state
+        return mode == "ContinueLocal" or (mode == "ContinueGlobal" and bool(self._first_local))
+
+    def local_among(self, offered: Model) -> list[str]:
+        """The tensors of `initialModel` that this site keeps, by the file's names for them."""
+        names = counterparts(offered, self._order)
+        return [name for name in offered if names.get(name) in self._first_local]
+
+    def whole_model(self, received: Model, saved_local: Model) -> Model:
+        """Return the learner's whole model as a copy, because the learner may change what it is given."""
+        found = received | self._first_local | saved_local
+        # A run that the first release began has saved its local tensors only under the names that match.
+        for alias, name in self._aliases.items():
+            if alias not in saved_local and found[alias].shape == found[name].shape:
+                found[alias] = saved_local.get(name, found[alias])
+        names = dict.fromkeys([*self._order, *found])
+        return {name: found[name].copy() for name in names if name in found}
+
+    def shared_at_first(self, initial: Sections) -> Sections:
+        """Return the parts of model 0 that travel."""
+        model = {name: tensor for name, tensor in initial[Section.MODEL].items() if not self._is_local(name)}
+        if Section.OPTIMIZER not in initial:
+            return {Section.MODEL: model}
+        slots = self._travelling(initial[Section.OPTIMIZER]) | {HAS_STEPPED: np.array(False)}
+        return {Section.MODEL: model, Section.OPTIMIZER: slots}
+
+    def split(self, trained: Sections, received: Bundle) -> tuple[Sections, dict[str, Model]]:
+        """Return the sections that travel, and the parts of the site's state that the rest becomes."""
+        shared_model, local = self._split_model(trained[Section.MODEL], received[Section.MODEL])
+        shared = {Section.MODEL: shared_model}
+        staying = {"local": local} if local else {}
+        slots = trained[Section.OPTIMIZER]
+        travelling: Model = {}
+        if self._settings.optimizer_state == "ContinueGlobal":
+            travelling = self._travelling(slots)
+            shared[Section.OPTIMIZER] = _optimizer_section(travelling, received[Section.OPTIMIZER])
+        if self.keeps_optimizer_state:
+            staying["optimizer"] = {name: slot for name, slot in slots.items() if name not in travelling}
+        return shared, staying
+
+    def _find_local_tensors(self, model: Model) -> None:
         self._order = list(model)
-        if unused := settings.patterns_that_miss(model):
+        if unused := self._settings.patterns_that_miss(model):
             raise BadResult(
                 f"spec.learner.localTensors has {unused[0]!r}, which matches no tensor; "
                 f"the names are {', '.join(model):.600}"
             )
-        matched = set(filter(settings.is_local, model))
-        self._aliases = other_names(matched, model)
-        self._first_local = {n: t.copy() for n, t in model.items() if n in matched or n in self._aliases}
+        self._aliases = other_names(set(filter(self._settings.is_local, model)), model)
+        self._first_local = {name: tensor.copy() for name, tensor in model.items() if self._is_local(name)}
         if self._aliases:
             pairs = [f"{alias!r} is {name!r}" for alias, name in sorted(self._aliases.items())]
             notices.give(
@@ -54,83 +107,30 @@ class Parts:
                 "which leaves nothing to share"
             )
 
-    def local_among(self, offered: Model) -> list[str]:
-        """The tensors of `initialModel` that this site keeps, by the file's names for them."""
-        names = counterparts(offered, self._order)
-        return [name for name in offered if names.get(name) in self._first_local]
-
-    def first_upload(self, model: Model) -> tuple[Model, Layout]:
-        buffers = set(self._learner.buffers())
-        if unknown := sorted(buffers - model.keys() - self._first_local.keys()):
-            raise BadResult(f"buffers() names {unknown[0]!r}, which is not in the initial model")
-        model = {name: tensor for name, tensor in model.items() if not self._is_local(name)}
-        if self._settings.optimizer_state == "ContinueGlobal":
-            slots = self._learner.initial_optimizer_state()
-            if slots is None:
-                raise BadResult(
-                    "optimizerState is ContinueGlobal, so the learner needs initial_optimizer_state()"
-                )
-            extra = _prefixed(self._travelling(to_model(slots, "the initial optimizer state"))) | {
-                _HAS_STEPPED: np.array(False)
-            }
-            model, buffers = model | extra, buffers | extra.keys()
-        return model, Layout.of(model, buffers)
-
-    def whole_model(self, received: Model, saved_local: Model) -> Model:
-        """Copies, because the buffer serves the next task too and the learner may change what it is given."""
-        found = {n: t for n, t in received.items() if not is_optimizer_state(n)}
-        found |= self._first_local | saved_local
-        # A run that the first release began has saved its local tensors under the matching names alone.
-        for alias, name in self._aliases.items():
-            if alias not in saved_local and found[alias].shape == found[name].shape:
-                found[alias] = saved_local.get(name, found[alias])
-        return {name: found[name].copy() for name in dict.fromkeys([*self._order, *found]) if name in found}
-
-    def global_optimizer_state(self, received: Model) -> Model:
-        if not received[_HAS_STEPPED]:
-            return {}
-        prefix = f"{OPTIMIZER}/"
-        return {n.removeprefix(prefix): t.copy() for n, t in received.items() if n.startswith(prefix)}
-
-    def split(self, trained: Model, optimizer: Model, received: Model) -> tuple[Model, Model]:
-        """Return what goes up, and what stays."""
+    def _split_model(self, trained: Model, received: Model) -> tuple[Model, Model]:
+        if not self._first_local:
+            return trained, {}
         shared = {name: tensor for name, tensor in trained.items() if name not in self._first_local}
-        local = self._checked_local(trained) if self._first_local else {}
-        # TorchLearner shows all its ties, and two of its tensors may well train alike without one.
-        if local and not is_torch_learner(self._learner):
+        local = self._checked_local(trained)
+        # These two checks guess at ties. A TorchLearner needs no guess, because its module shows all of its
+        # ties.
+        if not is_torch_learner(self._learner):
             _require_no_new_tie(trained, local)
             _warn_of_copies(shared, local, received)
-        # Where the first release made model 0, it has the aliases in it. They go back as they came.
+        # If the first release made model 0, that has the aliases in it. They go back as they came.
         shared |= {alias: received[alias] for alias in self._aliases if alias in received}
-        if self._settings.optimizer_state == "ContinueGlobal":
-            optimizer = self._travelling(optimizer)
-            slots = _prefixed(optimizer)
-            if unknown := [name for name in optimizer if f"{OPTIMIZER}/{name}" not in received]:
-                raise BadResult(
-                    f"optimizer state {unknown[0]!r:.80} is not in initial_optimizer_state(); add it"
-                )
-            shared |= {n: t for n, t in received.items() if is_optimizer_state(n)} | slots
-            shared[_HAS_STEPPED] = np.array(True)
         return shared, local
-
-    def staying_optimizer_state(self, optimizer: Model) -> Model | None:
-        """None if no optimizer state is kept on the site."""
-        if self._settings.optimizer_state == "ContinueLocal":
-            return optimizer
-        if self._settings.optimizer_state == "Reset" or not self._first_local:
-            return None
-        travelling = self._travelling(optimizer)
-        return {name: slot for name, slot in optimizer.items() if name not in travelling}
 
     def _is_local(self, name: str) -> bool:
         return name in self._aliases or self._settings.is_local(name)
 
-    def _travelling(self, optimizer: Model) -> Model:
-        """With local tensors, only what is named TENSOR/SLOT after a shared one is safe to send."""
+    def _travelling(self, slots: Model) -> Model:
+        """With local tensors, a slot is safe to send only if it is named TENSOR/SLOT after a shared tensor.
+        """
         if not self._first_local:
-            return optimizer
+            return slots
         shared = set(self._order) - self._first_local.keys()
-        return {name: slot for name, slot in optimizer.items() if name.rpartition("/")[0] in shared}
+        return {name: slot for name, slot in slots.items() if name.rpartition("/")[0] in shared}
 
     def _checked_local(self, trained: Model) -> Model:
         local = {name: tensor for name, tensor in trained.items() if name in self._first_local}
@@ -143,6 +143,13 @@ class Parts:
         return local
 
 
+def _optimizer_section(slots: Model, received: Model) -> Model:
+    """A slot that the learner does not return, as for a tensor without a gradient, goes back as it came."""
+    if unknown := [name for name in slots if name not in received]:
+        raise BadResult(f"optimizer state {unknown[0]!r:.80} is not in initial_optimizer_state(); add it")
+    return received | slots | {HAS_STEPPED: np.array(True)}
+
+
 def _require_no_new_tie(trained: Model, local: Model) -> None:
     if aliases := aliases_of(local, trained):
         name, original = min(aliases.items())
@@ -153,7 +160,10 @@ def _require_no_new_tie(trained: Model, local: Model) -> None:
 
 
 def _warn_of_copies(shared: Model, local: Model, received: Model) -> None:
-    """It may be meant, as when a local tensor keeps the site's last model."""
+    """Warn if a shared tensor equals a local one.
+
+    That is no error, since a local tensor may be a copy on purpose.
+    """
     for name, original in copy_among(shared, local):
         if not np.array_equal(shared[name], received.get(name, ())):
             notices.give(
@@ -161,7 +171,3 @@ def _warn_of_copies(shared: Model, local: Model, received: Model) -> None:
                 "If they are tied, add it to spec.learner.localTensors"
             )
             return
-
-
-def _prefixed(slots: Mapping[str, Array]) -> Model:
-    return {f"{OPTIMIZER}/{name}": tensor for name, tensor in slots.items()}

@@ -12,15 +12,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedkeel.protocol.tasks import DISK_FULL, STATE_LOST, STATE_LOST_ADVICE
+from fedkeel.protocol.tasks import Reason
 from fedkeel.storage.folder import DRAFT, Folder, is_disk_full, try_link
 from fedkeel.storage.state_files import read_state, write_state
 
+STATE_LOST_ADVICE = "restore it, or raise the site's stateGeneration in the manifest to go on without it"
 _FILE = re.compile(r"\w+/(\d+)\.safetensors.*")
 
 
 class StateLost(Exception):
     """The state that a task names is not there."""
+
+    def __init__(self, message: str, *, can_be_reset: bool) -> None:
+        super().__init__(message)
+        self.can_be_reset = can_be_reset
 
 
 class DiskFull(Exception):
@@ -28,22 +33,32 @@ class DiskFull(Exception):
 
 
 class SiteState:
+    """Reads and writes the state files in one site's folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = Folder(folder)
 
-    def load(self, part: str, round: int, advice: str = STATE_LOST_ADVICE) -> dict[str, Any]:
+    def load(self, part: str, round: int, advice: str | None = None) -> dict[str, Any]:
+        """Return one part as it was saved in a round.
+
+        `advice` is for a part whose loss no reset makes up for.
+        """
         if round == 0:
             return {}
         try:
             return read_state(self._folder.path(file_name(part, round)))
         except (OSError, ValueError):
-            raise StateLost(
-                f"{STATE_LOST}: the state that this site saved in round {round} is missing or damaged in "
-                f"{self._folder.root}; {advice}"
-            ) from None
+            message = (
+                f"{Reason.STATE_LOST}: the state that this site saved in round {round} is missing or "
+                f"damaged in {self._folder.root}; {advice or STATE_LOST_ADVICE}"
+            )
+            raise StateLost(message, can_be_reset=advice is None) from None
 
     def save(self, part: str, round: int, state: Mapping[str, Any] | None, committed_round: int) -> None:
-        """None carries the part over. One earlier file stays, in case the aggregator falls back a commit."""
+        """Save one part for a round. With None, the part keeps what it had in `committed_round`.
+
+        One file from before `committed_round` stays as a spare, in case the aggregator falls back a commit.
+        """
         names = self._folder.names(part)
         files = [(int(found[1]), found[0]) for found in map(_FILE.fullmatch, names) if found]
         spare = max((number for number, _ in files if number < committed_round), default=0)
@@ -62,20 +77,23 @@ class SiteState:
         try:
             self.put(file_name(part, round), write)
         except DiskFull:
-            # A round that is redone needs room for one more copy. Its earlier file has to stay, because the
-            # upload that went with it may yet be counted, so drafts and the spare go instead.
+            # A round that is done again needs room for a second file. Its first file has to stay, because the
+            # upload that went with it may yet be counted. So the drafts and the spare are deleted instead.
             for number, name in files:
                 if number == spare or (number <= round and name.endswith(DRAFT)):
                     self._folder.delete(name)
             self.put(file_name(part, round), write)
 
     def put(self, name: str, write: Callable[[Path], object], *, only_if_absent: bool = False) -> None:
+        place = self._folder.put_if_absent if only_if_absent else self._folder.put
         try:
-            (self._folder.put_if_absent if only_if_absent else self._folder.put)(name, write)
+            place(name, write)
         except OSError as error:
             if not is_disk_full(error):
                 raise
-            raise DiskFull(f"{DISK_FULL}: {self._folder.root} has no room for the site's state") from None
+            raise DiskFull(
+                f"{Reason.DISK_FULL}: {self._folder.root} has no room for the site's state"
+            ) from None
 
 
 def file_name(part: str, round: int) -> str:

@@ -18,7 +18,7 @@ from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST
-from fedkeel.storage.results import BEST, LAST
+from fedkeel.status.result_files import BEST, LAST
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected
 from fedkeel.transport.proxies import Proxy
 from fedkeel.transport.renewal import Renewer
@@ -104,6 +104,8 @@ class ExternalSite:
             await host.close()
         if stop.failed:
             return _FAILED
+        if stop.without_models:
+            return Exit.DONE
         for owner, name in ((GLOBAL_LAST, LAST), (GLOBAL_BEST, BEST)):
             if owner in policy.saved_models:
                 log.info("Saved %s", self.state_dir / name)

@@ -1,7 +1,7 @@
 """Shows a run: a line per scored model, and on a terminal a live line below them."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -21,7 +21,8 @@ from rich.table import Column
 from fedkeel.spec.schema import Federation
 from fedkeel.status.history import Best, HistoryLine, ScoredTask
 from fedkeel.status.live import WAITING_FOR_STORAGE, RunStatus
-from fedkeel.storage.results import BEST, CROSS_SITE, HISTORY, LAST
+from fedkeel.status.result_files import BEST, HISTORY, LAST
+from fedkeel.workflows.table import workflow_of
 
 _METRICS_PER_LINE = 4
 _GAUGE_COLUMNS = 44
@@ -36,6 +37,7 @@ class Display:
     def __init__(self, federation: Federation, output: Path) -> None:
         self._federation = federation
         self._output = output
+        self._trains = federation.spec.workflow.type == "Train"
         self._out = _console(stderr=False)
         self._err = _console(stderr=True)
         message = Column(
@@ -51,20 +53,18 @@ class Display:
             transient=True,
             disable=not self._out.is_interactive,
         )
-        self._task = self._live.add_task("Starting", total=federation.spec.rounds)
+        self._task = self._live.add_task("Starting", total=federation.spec.planned_rounds)
         self._started_at = self._printed_at = time.monotonic()
         self._seen: set[str] = set()
         self._history_bytes_read = 0
         self._next_round = 0
-        self._resumed_round: int | None = None
+        self._had_ended_before = False
         self.status: RunStatus | None = None
         self.on_history: Callable[[list[HistoryLine]], None] = lambda _: None
 
     def __enter__(self) -> Self:
         spec = self._federation.spec
-        self._say(
-            f"Federation {self._federation.metadata.name} (sites: {spec.site_count}, rounds: {spec.rounds})"
-        )
+        self._say(f"Federation {self._federation.metadata.name} ({spec.describe_size()})")
         if not self._live.disable:
             self._live.start()
         return self
@@ -77,16 +77,17 @@ class Display:
 
     def update(self, status: RunStatus) -> None:
         if self.status is None and status.resumed_round is not None:
-            self._next_round = self._resumed_round = status.resumed_round
+            self._had_ended_before = status.had_ended
+            self._next_round = status.resumed_round
+            what = "model" if self._trains else "round"
             self._say(
-                f"Resuming from model {status.resumed_round} in {self._output}. "
+                f"Resuming from {what} {status.resumed_round} in {self._output}. "
                 "To start again, add --fresh or choose another --output."
             )
         self.status = status
         self._live.update(self._task, completed=status.round, description=status.message)
-        lines = self._new_history()
-        self.on_history(lines)
-        for line in lines:
+        for line in self._new_history():
+            self.on_history([line])
             if line.round >= self._next_round:
                 self._next_round = line.round + 1
                 self._show_round(line)
@@ -122,8 +123,10 @@ class Display:
             self.fail(f"Failed: {status.message}")
             self._show_absences(status)
             return
-        if status.round == self._resumed_round:
-            self._say(f"{status.message} before. Nothing was trained this time.")
+        if self._had_ended_before:
+            self._say(
+                f"{status.message} before. Nothing was {'trained' if self._trains else 'done'} this time."
+            )
         else:
             seconds = time.monotonic() - self._started_at
             style = "yellow" if status.absences else "green"
@@ -134,15 +137,15 @@ class Display:
         self._show_result_files(status)
 
     def _show_result_files(self, status: RunStatus) -> None:
-        rows = {
-            BEST: _describe_best(status.best) if status.best else "the last model",
-            LAST: _describe_metrics(status.metrics.evaluate) or f"from round {status.round}",
-            HISTORY: "every round's metrics",
-        }
         spec = self._federation.spec
-        if spec.evaluation.cross_site:
-            rows[CROSS_SITE] = "each site's scores of each model"
-        if spec.learner.local_tensors:
+        files = workflow_of(spec).result_files
+        rows = {name: description for name, description in files.items() if (self._output / name).exists()}
+        if status.best:
+            rows[BEST] = _describe_best(status.best)
+        if LAST in rows:
+            rows[LAST] = _describe_metrics(status.metrics.evaluate) or f"from round {status.round}"
+        rows[HISTORY] = "every round's metrics"
+        if self._trains and spec.learner.local_tensors:
             rows[f"sites/SITE/state/{LAST}"] = "each site's own whole model"
         width = max(map(len, rows))
         for name, description in rows.items():
@@ -154,14 +157,16 @@ class Display:
             self.warn(str(absence))
 
     def _show_round(self, line: HistoryLine) -> None:
-        rounds = self._federation.spec.rounds
-        parts = [f"round {line.round:>{len(str(rounds))}}/{rounds}"]
-        tasks: tuple[ScoredTask, ...] = ("train", "locallyTuned", "evaluate")
+        rounds = self._federation.spec.planned_rounds
+        parts = [f"round {line.round:>{len(str(rounds))}}/{rounds}" if rounds else f"round {line.round}"]
+        tasks: tuple[ScoredTask, ...] = ("train", "locallyTuned", "evaluate", "answer")
         parts += [f"{task}: {_describe_metrics(line.means(task))}" for task in tasks if line.means(task)]
         if line.epsilon:
             parts.append(f"epsilon {line.epsilon:.3g}")
         parts.append(f"{line.seconds:.2f} s" if line.round else "initial model")
-        self._say("  ".join(parts))
+        # Round 0 of a workflow without a model asks the sites nothing.
+        if line.round or line.sites or self._trains:
+            self._say("  ".join(parts))
         for site, reason in (line.state_reset or {}).items():
             self.warn(f"The state of {site} was reset: {reason}")
         if line.note:
@@ -171,18 +176,20 @@ class Display:
                 if result.message:
                     self.warn_once(f"{site}, {task}: {result.message}")
 
-    def _new_history(self) -> list[HistoryLine]:
-        """Read the whole lines that the history file has gained since the last call."""
+    def _new_history(self) -> Iterator[HistoryLine]:
+        """Yield the whole lines that the history file has gained since the last call."""
         try:
             with (self._output / HISTORY).open("rb") as file:
                 file.seek(self._history_bytes_read)
-                whole, newline, _ = file.read().rpartition(b"\n")
-            self._history_bytes_read += len(whole + newline)
-            return [HistoryLine.model_validate_json(line) for line in whole.splitlines()]
+                for text in file:
+                    if not text.endswith(b"\n"):
+                        return
+                    line = HistoryLine.model_validate_json(text)
+                    self._history_bytes_read += len(text)
+                    yield line
         except (OSError, ValidationError):
             # The aggregator rewrites the file when it starts, so the next call reads from the beginning.
             self._history_bytes_read = 0
-            return []
 
     def warn_once(self, text: str) -> None:
         if text not in self._seen:

@@ -18,11 +18,13 @@ from typing import Any
 from fedkeel.reports.tensorboard import EVENT_FILES, FOLDER
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
+from fedkeel.status.result_files import OF_EVERY_RUN
 from fedkeel.storage.folder import Folder
-from fedkeel.storage.records import Setup, StorageError, unseal
-from fedkeel.storage.results import RESULT_FILES, STORE
+from fedkeel.storage.records import StorageError, read_setup
+from fedkeel.storage.results import STORE
 from fedkeel.storage.sources import local_path
 from fedkeel.storage.store import KINDS, is_of_a_run
+from fedkeel.workflows.table import workflow_of
 
 FAILED_LOGS = "logs/failed-fresh"
 """Where the logs of a new run go when the old one is put back."""
@@ -30,7 +32,7 @@ FAILED_LOGS = "logs/failed-fresh"
 _AGGREGATOR_LOG = "logs/aggregator.log"
 """This file shows that a folder holds a run, even if the run has committed nothing."""
 _RUN_PATTERNS = (
-    *RESULT_FILES,
+    *OF_EVERY_RUN,
     f"{FOLDER}/{EVENT_FILES}",
     _AGGREGATOR_LOG,
     "logs/worker-[0-9]*.log",
@@ -110,6 +112,7 @@ class OldRun:
         specs = [self._spec, *_stored_specs(store)]
         sites = {site for found in specs for site in members(found)}
         patterns = [f"{STORE}/{kind}" for kind in KINDS] + list(_RUN_PATTERNS)
+        patterns += {name for found in specs for name in workflow_of(found).result_files}
         patterns += [pattern.format(site) for pattern in _SITE_PATTERNS for site in sites]
         if any(found.certificate_seconds for found in specs):
             patterns += _CA_PATTERNS
@@ -181,5 +184,5 @@ def _stored_specs(store: Folder) -> Iterator[FederationSpec]:
     for name in store.names("setups"):
         # Damage must not stop --fresh, because a damaged store is one reason to use it.
         with contextlib.suppress(OSError, ValueError, StorageError):
-            setup = Setup.model_validate(unseal(store.read(name)))
+            setup = read_setup(store.read(name))
             yield FederationSpec.model_validate(setup.spec)

@@ -20,7 +20,10 @@ from fedkeel.launcher.ports import reserve_port
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.invites import DEFAULT_LIFETIME
 from fedkeel.spec.members import members
-from fedkeel.storage.results import BEST, HISTORY, LAST, STORE
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.status.result_files import HISTORY
+from fedkeel.storage.results import STORE
+from fedkeel.workflows.table import workflow_of
 
 _ORPHAN_SECONDS = 30
 """How long to wait for the processes of a killed launcher to end."""
@@ -57,7 +60,7 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
     host, port = _where_to_listen(plan, external_address)
     local_host = LOOPBACK if host == invites.EVERY_INTERFACE else host
     with ExitStack() as stack:
-        _refuse_foreign_results(plan.output)
+        _refuse_foreign_results(plan.output, plan.federation.spec)
         lock = _lock(plan.output, stack, warn)
         port = _claim_port(host, port, stack)
         if plan.metrics_port:
@@ -102,13 +105,13 @@ def _where_to_listen(plan: Plan, external_address: str | None) -> tuple[str, int
     return LOOPBACK, 0
 
 
-def _refuse_foreign_results(output: Path) -> None:
+def _refuse_foreign_results(output: Path, spec: FederationSpec) -> None:
     """Raise LaunchError if the folder has result files but no store, because a run would overwrite them."""
     # Unlike Path.exists, this is simply false for a folder that cannot be read.
     exists = os.path.exists
     if exists(output / STORE):
         return
-    for name in (LAST, BEST, HISTORY):
+    for name in (*workflow_of(spec).result_files, HISTORY):
         if exists(output / name):
             raise LaunchError(
                 f"{output} holds no run, and its {name} would be overwritten; choose another --output"

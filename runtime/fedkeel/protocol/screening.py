@@ -8,14 +8,14 @@ from fedkeel.protocol.tasks import Outcome, Report, Software
 from fedkeel.text import printable
 
 _MAX_SOFTWARE_CHARS = 135
-"""Enough for a SHA-512 digest."""
+"""This is enough for a SHA-512 digest."""
 
 
 def screen(report: Report) -> Report:
     """Refuse a bad weight or bad metric names, leave out non-finite metrics, and bound the text."""
     notices = tuple(map(_one_line, report.notices[: limits.MAX_NOTICES]))
-    software = Software(*(_one_line(text[:_MAX_SOFTWARE_CHARS]) for text in vars(report.software).values()))
-    return replace(_screen_result(report), notices=notices, software=software)
+    parts = [_one_line(text[:_MAX_SOFTWARE_CHARS]) for text in vars(report.software).values()]
+    return replace(_screen_result(report), notices=notices, software=Software(*parts))
 
 
 def _screen_result(report: Report) -> Report:
@@ -27,7 +27,9 @@ def _screen_result(report: Report) -> Report:
         return Report(
             report.order,
             report.outcome,
+            reason=report.reason,
             message=_one_line(report.message),
+            exception_type=report.exception_type,
             traceback=printable(report.traceback[-limits.MAX_TRACEBACK_CHARS :]),
             is_lasting=report.is_lasting and report.outcome is Outcome.UNSUPPORTED,
         )
@@ -35,14 +37,18 @@ def _screen_result(report: Report) -> Report:
         return Report(report.order, Outcome.REFUSED, message=problem)
     finite = {name: value for name, value in sorted(report.metrics.items()) if math.isfinite(value)}
     not_finite = sorted({*report.not_finite, *(report.metrics.keys() - finite.keys())})
+    tuned = None
+    if report.tuned and report.order.score_tuned:
+        tuned = screen(report.tuned)
     return replace(
         report,
         metrics=finite,
         not_finite=tuple(not_finite),
+        reason=None,
         message=_one_line(report.message),
         traceback="",
         is_lasting=False,
-        tuned=screen(report.tuned) if report.tuned and report.order.score_tuned else None,
+        tuned=tuned,
     )
 
 

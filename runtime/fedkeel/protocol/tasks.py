@@ -1,34 +1,38 @@
-"""The vocabulary that the aggregator and the sites share."""
+"""Orders, which the aggregator sends, and reports, which the sites send back."""
 
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-DISK_FULL = "DiskFull"
-STATE_LOST = "StateLost"
-STATE_LOST_ADVICE = "restore it, or raise the site's stateGeneration in the manifest to go on without it"
-WITHHELD = "SiteRefused"
-"""Starts the message of a site that will not do what it is asked."""
+from fedkeel.protocol.references import Reference
 
 
 class Kind(StrEnum):
+    """What a task asks of a site."""
+
     CONFIGURE = "shareConfig"
-    """A site's first task after joining: build the learner with the config that has just arrived."""
+    """Build the learner with the config that has just arrived. It is a site's first task after joining."""
     INITIALIZE = "initialize"
     EVALUATE = "evaluate"
     TRAIN = "train"
+    ANSWER = "answer"
+    """Answer a workflow's question with sums."""
     SAVE = "saveModel"
+    """Save the last model together with the site's local tensors."""
     SUBMIT = "submitModel"
+    """Upload the site's own best model, for the cross-site evaluation."""
     CROSS = "crossSite"
+    """Score a model for the cross-site evaluation."""
     KEEP = "keepModel"
-    """An external site saves the run's last or best model."""
+    """Save the run's last or best model at an external site."""
 
     @classmethod
     def _missing_(cls, value: object) -> "Kind":
-        """A newer aggregator's kind keeps its name, so that a site can answer that it does not know it."""
+        """Keep the name of a kind that only a newer aggregator knows, so that the site can say so."""
         kind = str.__new__(cls, value)
-        kind._name_, kind._value_ = "UNKNOWN", str(value)
+        kind._name_ = "UNKNOWN"
+        kind._value_ = str(value)
         return kind
 
     @property
@@ -37,14 +41,22 @@ class Kind(StrEnum):
 
     @property
     def scores(self) -> bool:
+        """Whether the task calls the learner's `evaluate`."""
         return self in (Kind.EVALUATE, Kind.CROSS)
 
     @property
+    def contributes(self) -> bool:
+        """Whether the task's upload is combined with the other sites'. Only such a task can keep state."""
+        return self in (Kind.TRAIN, Kind.ANSWER)
+
+    @property
     def uploads(self) -> bool:
-        return self in (Kind.INITIALIZE, Kind.TRAIN, Kind.SUBMIT)
+        return self.contributes or self in (Kind.INITIALIZE, Kind.SUBMIT)
 
 
 class Outcome(StrEnum):
+    """How an attempt at a task ended."""
+
     OK = "ok"
     UNKNOWN = "unknown"
     """The site's fedkeel has no such kind of task."""
@@ -54,19 +66,30 @@ class Outcome(StrEnum):
     """The learner returned nothing."""
     EXCEPTION = "exception"
     REFUSED = "refused"
-    """What the learner returned cannot be used."""
+    """What the learner returned cannot be used, or the site will not send it."""
     ABORTED = "aborted"
     """The site stopped the running task when it was no longer wanted, or had no room for its state."""
     LATE = "late"
-    """The round closed first. The aggregator records this; no site reports it."""
+    """The phase closed first. The aggregator records this; no site reports it."""
 
     @property
     def failed(self) -> bool:
         return self not in (Outcome.OK, Outcome.UNSUPPORTED, Outcome.ABORTED, Outcome.LATE)
 
 
+class Reason(StrEnum):
+    """Why a task did not succeed, in the cases that some code acts on. The message is only for people."""
+
+    DISK_FULL = "DiskFull"
+    """The site had no room for its state. The task stays open, and this costs no attempt."""
+    STATE_LOST = "StateLost"
+    """The state that the order names is missing or damaged. Raising `stateGeneration` resets it."""
+    POLICY = "SiteRefused"
+    """The site's own policy forbids the task."""
+
+
 class Verdict(StrEnum):
-    """What becomes of a report."""
+    """What the aggregator does with a report."""
 
     COUNTED = "counted"
     DUPLICATE = "duplicate"
@@ -75,25 +98,21 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Order:
-    """A task as the aggregator issues it. Equal orders ask for the same work, across restarts too."""
+    """One attempt at a task. Equal orders ask for the same work, even from a restarted aggregator."""
 
     kind: Kind
     round: int
     attempt: int = 1
-    model_id: str = ""
-    """Names the content of the model to start from."""
+    input: Reference | None = None
+    """The model or the question that the task starts from."""
     seed: int = 0
     learning_rate: float | None = None
     state_round: int = 0
     """The last committed round in which this site saved state, or 0."""
     site_count: int = 1
-    """The site's `count`. Work on a partition for another count must not be taken for this."""
+    """The site's `count`. It keeps work that was done for another number of replicas from being counted."""
     score_tuned: bool = False
     """Whether the site also scores the model that it has trained."""
-
-    @property
-    def model_round(self) -> int:
-        return self.round - 1 if self.kind is Kind.TRAIN else self.round
 
     def __str__(self) -> str:
         match self.kind:
@@ -105,14 +124,16 @@ class Order:
                 return f"evaluating model {self.round}"
             case Kind.TRAIN:
                 return f"training in round {self.round}"
+            case Kind.ANSWER:
+                return f"answering question {self.round}"
             case Kind.SAVE:
                 return "saving its own model"
             case Kind.KEEP:
                 return "saving the run's models"
             case Kind.SUBMIT:
                 return "submitting its best model"
-            case Kind.CROSS:
-                return f"evaluating the model of {self.model_id.partition('/')[0]}"
+            case Kind.CROSS if self.input:
+                return f"evaluating the model of {self.input.owner}"
         return f"a task of the kind {self.kind.value!r:.40}"
 
 
@@ -129,21 +150,24 @@ class Software:
 
 @dataclass(frozen=True)
 class Report:
-    """How a task ended. Its tensors travel beside it."""
+    """How an order ended. Its tensors travel beside it."""
 
     order: Order
     outcome: Outcome
     weight: float = 0.0
     metrics: Mapping[str, float] = field(default_factory=dict)
     saved_state: bool = False
+    reason: Reason | None = None
     message: str = ""
+    exception_type: str = ""
+    """The name of the exception's class. It is all that an external site tells of an exception."""
     traceback: str = ""
     tuned: "Report | None" = None
     """How scoring the trained model ended."""
     is_lasting: bool = False
     """The learner has no method for this kind of task, so asking again would give the same answer."""
     not_finite: tuple[str, ...] = ()
-    """The metrics that screening left out as NaN or infinite."""
+    """The metrics that were left out as NaN or infinite."""
     notices: tuple[str, ...] = ()
     """What the user should know about the site's learner."""
     local_tensors: tuple[str, ...] = ()
@@ -155,12 +179,11 @@ class Report:
         return self.outcome is Outcome.OK and self.order.kind.uploads
 
     @property
-    def lacks_room(self) -> bool:
-        """The site's disk is full. The task stays open at no cost of an attempt, and is done again."""
-        return self.outcome is Outcome.ABORTED and self.message.startswith(DISK_FULL)
+    def is_disk_full(self) -> bool:
+        return self.outcome is Outcome.ABORTED and self.reason is Reason.DISK_FULL
 
 
 def task_seed(seed: int, round: int, site: str, kind: Kind) -> int:
-    """Changing this formula would change every user's results."""
+    """Work out `task.seed`. Changing this formula would change every user's results."""
     digest = hashlib.sha256(f"{seed}/{round}/{site}/{kind}".encode()).digest()
     return int.from_bytes(digest[:4], "big") >> 1

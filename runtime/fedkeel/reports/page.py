@@ -23,7 +23,7 @@ _MAX_SITE_METRICS = 4
 _MAX_SITES = 100
 _MAX_PROBLEMS = 20
 _MAX_LABEL_CHARS = 70
-_TASKS: tuple[ScoredTask, ...] = ("evaluate", "train", "locallyTuned")
+_TASKS: tuple[ScoredTask, ...] = ("evaluate", "train", "locallyTuned", "answer")
 _COSTS: dict[str, charts.Value] = {
     "Seconds a round": lambda line: line.seconds if line.round else None,
     "Bytes up a round": lambda line: line.bytes_up if line.round else None,

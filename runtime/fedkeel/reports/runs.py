@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from fedkeel.rounds.best import best_in
 from fedkeel.spec.overrides import shown
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.absences import Absences
 from fedkeel.status.history import Best, HistoryLine, SiteResult
-from fedkeel.storage.results import CROSS_SITE, FAILURE, HISTORY, SPEC
+from fedkeel.status.result_files import CROSS_SITE, FAILURE, HISTORY, SPEC
 from fedkeel.text import decoded, printable
+from fedkeel.workflows.train.best import best_in
 
 Matrix = dict[str, dict[str, SiteResult]]
 

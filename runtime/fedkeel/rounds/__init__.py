@@ -1,1 +1,4 @@
-"""The round state machine. It has no socket, file, clock or lock: callers bring those."""
+"""The round engine, which runs any workflow.
+
+It has no socket, file, clock or lock: the aggregator brings those.
+"""

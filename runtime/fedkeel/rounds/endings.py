@@ -1,60 +1,46 @@
-"""How a run ends, in words."""
+"""How a run ends."""
 
 from dataclasses import dataclass
 
-from fedkeel.protocol.tasks import Kind, Report
-from fedkeel.rounds import budget
-from fedkeel.rounds.progress import Progress
-from fedkeel.spec.schema import FederationSpec
+from fedkeel.rounds.phase import Failure
 
 
 @dataclass(frozen=True)
 class Ending:
+    """The outcome of a run, as its status gives it."""
+
     succeeded: bool
     reason: str
     message: str
+    traceback: str = ""
+    """That of the user's code in the aggregator, if this is what failed."""
 
 
-def success(spec: FederationSpec, progress: Progress) -> Ending | None:
-    """The ending of a run that needs no further round."""
-    if not progress.scored:
-        return None
-    if progress.round >= spec.rounds:
-        return Ending(True, "RoundsCompleted", f"Completed {_count(progress.round, 'round')}")
-    if spec.privacy and budget.is_spent(spec, progress):
-        limit = f"spec.privacy.maxEpsilon, {spec.privacy.max_epsilon:g}"
-        if not progress.round:
-            advice = "raise noiseMultiplier, in a new run"
-            return Ending(False, "PrivacyBudgetTooSmall", f"Even one round would pass {limit}; {advice}")
-        done = f"Stopped after {_count(progress.round, 'round')}"
-        spent = budget.spent_epsilon(spec, progress)
-        return Ending(
-            True, "PrivacyBudgetSpent", f"{done} (epsilon is {spent:.4g}, and another would pass {limit})"
-        )
-    best, patience = progress.best, spec.evaluation.patience
-    if best and patience and progress.scores_since_best >= patience:
-        why = f"{best.metric} has not improved since round {best.round}"
-        if progress.gapped_value is not None:
-            why = f"{best.metric} has stopped improving; sites have failed to score since round {best.round}"
-        return Ending(True, "StoppedEarly", f"Stopped after {_count(progress.round, 'round')} ({why})")
-    return None
+def no_results(failure: Failure) -> Ending:
+    report = next(iter(failure.reports.values()))
+    message = f"No site succeeded in {report.order}; {who_failed(failure)}: {report.message}"
+    return Ending(False, "NoResults", message)
 
 
-def failure(failures: list[tuple[str, Report]], asked: int, min_results: int) -> Ending:
-    site, report = failures[0]
-    order = report.order
-    who = site if len(failures) == 1 else f"{site} and {len(failures) - 1} more"
-    failed = f"{who} failed {_count(order.attempt, 'attempt')}"
-    if order.kind is Kind.INITIALIZE:
-        return Ending(False, "NoInitialModel", f"{failed} at {order}: {report.message}")
-    if order.kind is Kind.TRAIN and min_results > 1:
-        reach = f"at most {asked - len(failures)} of {asked} sites can still succeed"
-        message = (
-            f"minResults is {min_results}, and in round {order.round} {reach}; {failed}: {report.message}"
-        )
-        return Ending(False, "TooFewResults", message)
-    return Ending(False, "NoResults", f"No site succeeded in {order}; {failed}: {report.message}")
+def too_few_results(failure: Failure) -> Ending:
+    """The ending for a phase that needed `minResults` results."""
+    if failure.needed == 1:
+        return no_results(failure)
+    report = next(iter(failure.reports.values()))
+    left = failure.asked - len(failure.reports)
+    message = (
+        f"minResults is {failure.needed}, and in round {report.order.round} at most {left} of "
+        f"{failure.asked} sites can still succeed; {who_failed(failure)}: {report.message}"
+    )
+    return Ending(False, "TooFewResults", message)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def who_failed(failure: Failure) -> str:
+    """Return words such as "a and 2 more failed 3 attempts"."""
+    first, *others = failure.reports
+    who = f"{first} and {len(others)} more" if others else first
+    return f"{who} failed {counted(failure.reports[first].order.attempt, 'attempt')}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

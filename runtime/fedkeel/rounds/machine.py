@@ -1,343 +1,325 @@
-"""Every transition of a run.
+"""Every transition of a run, for any workflow.
 
-A run is a chain of steps, each ending in a commit:
+The driver feeds in events, and carries out the effects that come back. Whenever something has been completed,
+the machine asks the workflow what comes next, and the answer decides the next state:
 
-    first step    one site makes model 0
-    round r       sites score model r-1, then train it; the updates become model r
-    closing step  sites score the last model; the steps of the epilogue may follow before its commit
+    in state     when                          the workflow is asked   its answer    leads to
+    NEW          Started                       resume                  Exchange      ASKING
+    ASKING       an event lets the phase close after_phase             Work          WORKING
+    WORKING      JobDone                       after_job               Commit        COMMITTING
+    COMMITTING   Committed                     resume                  Ending        SUCCEEDED or FAILED
 
-The caller feeds in events and carries out the effects that come back, in order:
+Any of the four answers may follow in any of the four states. The event Failed leads to FAILED from
+everywhere, even from SUCCEEDED, because the results may still have to be written out.
 
-    report() ... report()  ->  Fold ... Fold, then Adopt or Combine (the closing step goes to Commit)
-    deadline_passed()      ->  the same closing effect, if enough results are in
-    model_ready()          ->  Commit
-    serving()              ->  after Serve: the epilogue's next tasks appear in orders_for()
-    committed()            ->  the next step's tasks appear in orders_for(), or `ending` is set
-    advance()              ->  Commit, if that step has no tasks
-
-When a step closes early, its open tasks leave orders_for(), which makes the sites abort them. When patience
-runs out at model r-1, round r's training is dropped in the same way, and the step goes to Commit.
-
-Nothing of a step is visible before `committed`, so a machine built from the last commit's Progress
-carries on as if nothing had happened. Updates are released in the order of site names, so the
-order of arrival cannot reach the model.
+Tasks are open only in ASKING. When a phase closes early, its open tasks vanish, which makes their sites abort
+them. Nothing of a round is visible before its commit, so a machine that starts from the last commit carries
+on as if nothing had happened. Uploads are reduced in the order of site names, so the order of their arrival
+cannot reach the result.
 """
 
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Callable, Set
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
 
-from fedkeel.aggregation.round import Round
+from fedkeel.aggregation.reduction import Reduction
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Verdict
-from fedkeel.rounds import budget
-from fedkeel.rounds.best import with_scores
-from fedkeel.rounds.endings import Ending, failure, success
-from fedkeel.rounds.epilogue import Epilogue, Serve, epilogue, is_over
-from fedkeel.rounds.first_model import Supplier
-from fedkeel.rounds.notes import Notes
-from fedkeel.rounds.orders import Planner, Sampler
-from fedkeel.rounds.progress import MixedCode, Progress
-from fedkeel.rounds.resets import after_resets, due_resets
-from fedkeel.rounds.scoring import weighted_means
-from fedkeel.rounds.step import Step, site_result
-from fedkeel.spec.members import members
-from fedkeel.spec.schema import FederationSpec
-from fedkeel.status.history import HistoryLine, RecordedTask, SiteResult
+from fedkeel.rounds.endings import Ending
+from fedkeel.rounds.events import (
+    Committed,
+    DeadlinePassed,
+    Effect,
+    Ended,
+    Event,
+    Failed,
+    JobDone,
+    PhaseClosed,
+    PhaseOpened,
+    Recorded,
+    Reduce,
+    Reported,
+    RunJob,
+    SiteJoined,
+    SiteLeft,
+    Started,
+    TasksChanged,
+    Transferred,
+)
+from fedkeel.rounds.open_tasks import OpenTasks
+from fedkeel.rounds.phase import Phase
+from fedkeel.rounds.presence import Presence
+from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.site_records import SiteRecords
+from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Standing, Work, Workflow
+
+_CONFIGURE = Order(Kind.CONFIGURE, 0)
 
 
-@dataclass(frozen=True)
-class Adopt:
-    """Take this site's upload as model 0, then call `model_ready`."""
+class State(Enum):
+    """Where a run is. The module's docstring shows how the states follow one another."""
 
-    site: str
-
-
-@dataclass(frozen=True)
-class Fold:
-    """This update's turn has come: it may be combined and dropped."""
-
-    round: int
-    site: str
-    weight: float
+    NEW = auto()
+    ASKING = auto()
+    WORKING = auto()
+    COMMITTING = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
 
 
-@dataclass(frozen=True)
-class Combine:
-    """Make the next model from these updates, or keep the model if they are no use. Then `model_ready`."""
-
-    round: Round
-
-
-@dataclass(frozen=True)
-class Commit:
-    """Store this, with the newest model, then call `committed`."""
-
-    progress: Progress
-
-
-Effect = Adopt | Fold | Combine | Serve | Commit
+class IllegalEvent(RuntimeError):
+    """The driver has sent an event that cannot happen in this state. No site can cause this."""
 
 
 class RoundMachine:
-    """`model_id` names the newest model: the committed one, or before that the one from `initialModel`.
+    """Runs a workflow from its last commit, which is `stored`.
 
-    `present` is a live view of the connected sites, and `unbuilt` of those that have yet to build their
-    learner. `state_in_pods` names the sites whose state has no storage of its own.
+    `state_in_pods` names the sites whose state has no storage of its own.
     """
 
     def __init__(
-        self,
-        spec: FederationSpec,
-        now: float,
-        progress: Progress | None = None,
-        model_id: str = "",
-        present: Set[str] = frozenset(),
-        sample: Sampler | None = None,
-        unbuilt: Set[str] = frozenset(),
-        state_in_pods: Set[str] = frozenset(),
+        self, workflow: Workflow, setup: Setup, stored: Progress | None, state_in_pods: Set[str] = frozenset()
     ) -> None:
-        self._unbuilt = unbuilt
-        self._state_in_pods = state_in_pods
-        self._sample = sample
-        self._present = present
-        self._spec = spec
-        self._members = members(spec)
-        self._supplier = Supplier(self._members)
-        self._scorers = sum("Evaluate" in member.entry.tasks for member in self._members.values())
-        self._started_at = now
+        self._workflow = workflow
+        self._setup = setup
+        self._presence = Presence()
+        self._records = SiteRecords(setup.sites, state_in_pods)
+        self.state = State.NEW
+        self.progress = stored and self._records.apply_resets(stored)
+        """That of the last commit."""
+        self.step: Exchange | Work | Commit | None = None
+        """The workflow's last answer, which the machine is carrying out."""
+        self.title = "Starting"
+        self.ending: Ending | None = None
+        self._tasks = OpenTasks(Phase({}), max_attempts=1)
+        self._is_phase_new = False
+        self._asked_since_commit: frozenset[Kind] = frozenset()
         self._counted: dict[tuple[str, Kind], Order] = {}
         self._cut_off: dict[str, int] = {}
-        self._proposed: Progress | None = None
-        self._epilogue: Epilogue | None = None
-        self._model_id = model_id
-        self.notes = Notes()
-        self._resets = due_resets(progress, self._members, state_in_pods) if progress else {}
-        """They take effect at once, and go into the history with the next commit."""
-        self.progress = progress and after_resets(progress, self._members, state_in_pods)
-        self.ending: Ending | None = None
-        self._step = self._open_step()
+        self._now = 0.0
+        self._round_began_at = 0.0
 
-    @property
-    def step_id(self) -> object:
-        """Changes when a step opens, which has its own deadline."""
-        return self._step
-
-    @property
-    def is_training(self) -> bool:
-        """Whether sites have been asked to train in a round that is not committed."""
-        return self._step.asked(Kind.TRAIN) > 0 and not (self.ending and self.ending.succeeded)
-
-    @property
-    def is_in_epilogue(self) -> bool:
-        return self._epilogue is not None
+    def handle(self, event: Event, now: float) -> list[Effect]:
+        """Take one event. `now` is in seconds, from any origin."""
+        transition = _TRANSITIONS[self.state].get(type(event))
+        if transition is None:
+            raise IllegalEvent(f"{type(event).__name__} cannot happen in the state {self.state.name}")
+        self._now = now
+        effects = transition(self, event)
+        # A phase may be over as soon as it opens, as when all of its sites are absent, and so may the next.
+        while self.state is State.ASKING and self._is_phase_new:
+            self._is_phase_new = False
+            effects += self._review(asks_stage=any(map(self._tasks.has_ended, self._tasks.kinds)))
+        return effects
 
     def orders_for(self, site: str) -> tuple[Order, ...]:
-        """The site's open tasks, in the order in which to do them."""
-        return () if self.ending else tuple(self._step.open.get(site, ()))
+        """The site's tasks in the open phase, in the order in which to do them."""
+        if self.state is not State.ASKING:
+            return ()
+        return tuple(self._tasks.open.get(site, ()))
 
-    def take_called_up(self) -> list[str]:
-        """The sites that have been given a task in mid-step since the last call."""
-        sites, self._step.called_up = self._step.called_up, []
-        return sites
+    def assignment_for(self, site: str) -> tuple[Order, ...]:
+        """Everything that the site has to do. One that has just joined builds its learner first."""
+        if site in self._presence.unbuilt:
+            return (_CONFIGURE, *self.orders_for(site))
+        return self.orders_for(site)
 
-    def verdict(self, site: str, order: Order) -> Verdict:
-        """What would become of a report on `order`."""
-        if order in self.orders_for(site):
+    def verdict(self, site: str, report: Report) -> Verdict:
+        """What would become of this report."""
+        order = report.order
+        if report.outcome is Outcome.ABORTED:
+            return Verdict.LATE
+        if order.kind is Kind.CONFIGURE or order in self.orders_for(site):
             return Verdict.COUNTED
-        return Verdict.DUPLICATE if self._counted.get((site, order.kind)) == order else Verdict.LATE
+        if self._counted.get((site, order.kind)) == order:
+            return Verdict.DUPLICATE
+        return Verdict.LATE
 
     def was_cut_off(self, site: str, order: Order) -> bool:
-        """Whether this round, or a later one, has closed without the site's update."""
+        """Whether this round, or a later one, has closed without the site's contribution."""
         return order.round <= self._cut_off.get(site, 0)
 
     @property
+    def reduction(self) -> Reduction | None:
+        return self._tasks.phase.reduction
+
+    @property
     def overdue_shortfall(self) -> int:
-        """How many results keep a round open past its deadline."""
-        return (
-            self._step.shortfall() if self._step.overdue and not (self._step.closed or self._epilogue) else 0
-        )
+        """How many missing results keep the phase open past its deadline."""
+        if self.state is State.ASKING and self._tasks.is_overdue:
+            return self._tasks.shortfall()
+        return 0
 
-    def transferred(self, *, bytes_up: int = 0, bytes_down: int = 0) -> None:
-        self._step.bytes_up += bytes_up
-        self._step.bytes_down += bytes_down
+    def standing(self) -> Standing:
+        has_ended = self.ending is not None
+        return self._workflow.standing(self._setup, self.progress, self._asked_since_commit, has_ended)
 
-    def report(self, site: str, report: Report) -> list[Effect]:
-        """Take a screened report whose tensors have all arrived. A duplicate or late one does nothing."""
-        order, step = report.order, self._step
-        if self.verdict(site, order) is not Verdict.COUNTED:
+    def _on_start(self, event: Started) -> list[Effect]:
+        self._round_began_at = self._now
+        last = Checkpoint(self.progress, event.download) if self.progress else None
+        return self._follow(self._workflow.resume(self._setup, last))
+
+    def _on_job_done(self, event: JobDone) -> list[Effect]:
+        return self._follow(self._stage().after_job(self._setup, event.value))
+
+    def _on_committed(self, event: Committed) -> list[Effect]:
+        if not isinstance(self.step, Commit):
+            raise IllegalEvent("no commit is under way")
+        self.progress = self.step.progress
+        self._asked_since_commit = frozenset()
+        return self._follow(self._workflow.resume(self._setup, Checkpoint(self.progress, event.download)))
+
+    def _on_failure(self, event: Failed) -> list[Effect]:
+        return self._follow(event.ending)
+
+    def _on_join(self, event: SiteJoined) -> list[Effect]:
+        self._presence.join(event.site, builds_first=event.builds_first)
+        return []
+
+    def _on_leave(self, event: SiteLeft) -> list[Effect]:
+        self._presence.present.discard(event.site)
+        return self._review() if self.state is State.ASKING else []
+
+    def _on_transfer(self, event: Transferred) -> list[Effect]:
+        self._tasks.bytes_up += event.bytes_up
+        self._tasks.bytes_down += event.bytes_down
+        return []
+
+    def _on_deadline(self, event: DeadlinePassed) -> list[Effect]:
+        self._tasks.deadlines_passed += 1
+        return self._review(asks_stage=True)
+
+    def _on_report(self, event: Reported) -> list[Effect]:
+        site = event.site
+        report = event.report
+        kind = report.order.kind
+        # These two end none of the phase's tasks, and may come at any time.
+        if kind is Kind.CONFIGURE or report.outcome is Outcome.ABORTED:
+            if kind is Kind.CONFIGURE:
+                self._presence.unbuilt.discard(site)
+            self._records.note(site, report)
+            return _recorded(site, report)
+        if self.verdict(site, report) is not Verdict.COUNTED:
             return []
-        self._counted[site, order.kind] = order
-        step.record(site, report)
-        is_excused = order.kind is Kind.INITIALIZE and report.outcome.failed and not step.open
-        if is_excused and self._supplier.replace_after(report, self._present):
-            self._step = self._open_step()
-        return self.advance()
+        if report.is_lasting:
+            self._presence.unsupported[kind].add(site)
+        return self._count(site, report) + self._review(asks_stage=self._tasks.has_ended(kind))
 
-    def deadline_passed(self) -> list[Effect]:
-        """Call this again from time to time. For model 0, a site that is ready replaces one that is not."""
-        if self.progress is not None:
-            self._step.deadlines_passed += 1
-        elif self._step.open and self._supplier.replace_if_late(self._present, self._unbuilt):
-            self._step = self._open_step()
-        return self.advance()
+    def _ignore(self, event: Event) -> list[Effect]:
+        return []
 
-    def advance(self) -> list[Effect]:
-        """Draw the consequences of the step as it stands."""
-        step = self._step
-        if self.ending or step.closed or not (self.progress or step.asked(Kind.INITIALIZE)):
+    def _follow(self, answer: Next) -> list[Effect]:
+        """Enter the state that the workflow's answer leads to."""
+        match answer:
+            case Exchange(phase, stage):
+                self._enter(State.ASKING, answer, stage.title(self._setup))
+                return self._open(phase)
+            case Work(job, stage):
+                self._enter(State.WORKING, answer, stage.title(self._setup))
+                return [RunJob(job)]
+            case Commit():
+                commit = replace(answer, progress=self._completed(answer.progress))
+                self._enter(State.COMMITTING, commit, self.title)
+                return [commit]
+            case Ending():
+                self._enter(State.SUCCEEDED if answer.succeeded else State.FAILED, None, self.title)
+                self.ending = answer
+                return [Ended(answer)]
+
+    def _enter(self, state: State, step: Exchange | Work | Commit | None, title: str) -> None:
+        self.state = state
+        self.step = step
+        self.title = title
+
+    def _stage(self) -> Stage:
+        if not isinstance(self.step, Exchange | Work):
+            raise IllegalEvent("neither a phase nor a job is under way")
+        return self.step.stage
+
+    def _open(self, phase: Phase) -> list[Effect]:
+        self._tasks = OpenTasks(phase, self._setup.spec.learner.max_attempts)
+        self._is_phase_new = True
+        self._asked_since_commit |= self._tasks.kinds
+        effects: list[Effect] = [PhaseOpened()]
+        # Answering for a site whose learner lacks the method saves that site a round trip in every round.
+        for kind, sites in self._presence.unsupported.items():
+            for site in sorted(sites & self._presence.present):
+                for order in self.orders_for(site):
+                    if order.kind is kind:
+                        effects += self._count(site, Report(order, Outcome.UNSUPPORTED))
+        return effects
+
+    def _count(self, site: str, report: Report) -> list[Effect]:
+        self._counted[site, report.order.kind] = report.order
+        self._tasks.record(site, report)
+        self._records.note(site, report)
+        return _recorded(site, report)
+
+    def _review(self, *, asks_stage: bool = False) -> list[Effect]:
+        """Draw the consequences of the open phase as it stands, and close it if it is over."""
+        tasks = self._tasks
+        present = self._presence.present
+        unbuilt = self._presence.unbuilt
+        tasks.skip_absent_sites(present)
+        effects: list[Effect] = [TasksChanged(site) for site in tasks.call_up_reserves(present)]
+        failures = tasks.failures()
+        is_over = bool(failures) or tasks.may_close(present)
+        if not is_over and asks_stage:
+            is_over = self._stage().has_seen_enough(self._setup, tasks.result(failures, present, unbuilt))
+        if not is_over:
+            return effects + self._reduce_what_is_ready()
+
+        self._note_who_is_cut_off()
+        tasks.close(present, unbuilt)
+        effects.append(PhaseClosed())
+        if not failures:
+            effects += self._reduce_what_is_ready()
+        result = tasks.result(failures, present, unbuilt)
+        return effects + self._follow(self._stage().after_phase(self._setup, result))
+
+    def _reduce_what_is_ready(self) -> list[Effect]:
+        if self.reduction is None:
             return []
-        if self._epilogue:
-            if not is_over(step, self._spec, self._present):
-                return []
-            step.close(self._present, self._unbuilt)
-            return self._continue(self._epilogue)
-        step.call_up_reserves(self._present)
-        # Scores that may end the run come before any failure of the training that would then be dropped.
-        may_stop = self._may_stop_early()
-        if (
-            may_stop
-            and step.has_ended(Kind.EVALUATE)
-            and not self._failure(Kind.EVALUATE)
-            and self._final_progress()
-        ):
-            return self._close_step()
-        is_pending = may_stop and not step.has_ended(Kind.EVALUATE) and not step.overdue
-        kinds = (Kind.INITIALIZE, Kind.EVALUATE, *(() if is_pending else (Kind.TRAIN,)))
-        self.ending = next(filter(None, map(self._failure, kinds)), None)
-        if self.ending:
-            return []
-        effects: list[Effect] = [Fold(r.order.round, name, r.weight) for name, r in step.release_updates()]
-        return effects + self._close_step() if step.is_due(self._present) else effects
+        return [Reduce(self.reduction, site, report) for site, report in self._tasks.release_contributions()]
 
-    def model_ready(self, now: float, note: str | None = None) -> Commit:
-        """The new model exists. `note` says why, if it is only a copy of the one before."""
-        trained, tuned = self._step.results(Kind.TRAIN), self._step.tuned_results()
-        sites: dict[str, dict[RecordedTask, SiteResult]] = {s: {"train": r} for s, r in trained.items()}
-        for site, result in tuned.items():
-            sites[site]["locallyTuned"] = result
-        if self.progress is None:
-            sites = {site: {"initialize": site_result(r)} for site, r in self._supplier.failures.items()}
-        before = self.progress and self._with_scores(self.progress)
-        if before:
-            before = before.model_copy(update={"privacy_spent": budget.after_round(self._spec, before)})
-        line = HistoryLine(
-            round=before.round + 1 if before else 0,
-            train=weighted_means(trained.values()),
-            locally_tuned=weighted_means(tuned.values()) or None,
-            sites=sites,
-            state_reset=self._resets or None,
-            software=self._step.software() or None,
-            bytes_up=self._step.bytes_up,
-            seconds=round(now - self._started_at, 6),
-            epsilon=budget.spent_epsilon(self._spec, before),
-            note=note,
-        )
-        # A commit cannot record its own duration, so that counts towards the next round.
-        self._started_at = now
-        if before is None:
-            return self._propose(after_resets(Progress(line=line), self._members, self._state_in_pods))
-        saved = {
-            site: line.round for site, r in sorted(self._step.reports[Kind.TRAIN].items()) if r.saved_state
-        }
-        changes = {
-            "line": line,
-            "scored": False,
-            "cross_site": None,
-            "previous": before.line,
-            "skipped": before.skipped + bool(note),
-            "state_rounds": before.state_rounds | saved,
-            "mixed_code": before.mixed_code or MixedCode.found_in(line),
-        }
-        return self._propose(before.model_copy(update=changes))
+    def _note_who_is_cut_off(self) -> None:
+        for site, orders in self._tasks.open.items():
+            for order in orders:
+                if order.kind.contributes:
+                    self._cut_off[site] = order.round
 
-    def serving(self, model_id: str) -> list[Effect]:
-        if self._epilogue is None:
-            raise RuntimeError("serving() was called with no Serve outstanding")
-        return self._continue(self._epilogue, model_id)
+    def _completed(self, proposed: Progress) -> Progress:
+        """Add to a workflow's progress what only the machine knows."""
+        if self.progress is None or proposed.round > self.progress.round:
+            # A commit cannot record its own duration, so that counts towards the next round.
+            seconds = round(self._now - self._round_began_at, 6)
+            self._round_began_at = self._now
+            proposed = replace(proposed, line=proposed.line.model_copy(update={"seconds": seconds}))
+        return self._records.add_to(proposed, self.progress)
 
-    def committed(self, model_id: str) -> None:
-        if self._proposed is None:
-            raise RuntimeError("committed() was called with no Commit outstanding")
-        self.progress, self._proposed, self._model_id = self._proposed, None, model_id
-        self._resets = {}
-        self._step = self._open_step()
 
-    def _open_step(self) -> Step:
-        spec = self._spec
-        if self.progress is None:
-            first = {self._supplier.site: [Order(Kind.INITIALIZE, 0, model_id=self._model_id)]}
-            return Step({} if spec.initial_model and not self._model_id else first, spec)
-        self.ending = self.ending or success(spec, self.progress)
-        return Planner(spec, self._members, self.progress, self._model_id).next_step(self._sample)
+def _recorded(site: str, report: Report) -> list[Effect]:
+    # A receipt tells a site that its task is done, but not what follows a failure or an abort.
+    if report.outcome.failed or report.outcome is Outcome.ABORTED:
+        return [Recorded(site, report), TasksChanged(site)]
+    return [Recorded(site, report)]
 
-    def _may_stop_early(self) -> bool:
-        progress, patience = self.progress, self._spec.evaluation.patience
-        if not (progress and patience and self._step.asked(Kind.EVALUATE)):
-            return False
-        return progress.scores_since_best + 1 >= patience
 
-    def _failure(self, kind: Kind) -> Ending | None:
-        # The few that a group deals out to score may all fail while others would not.
-        if kind is Kind.EVALUATE and self._step.asked(kind) < self._scorers:
-            return None
-        # Failing, and so drawing again, would make some samples likelier than is accounted for.
-        if kind is Kind.TRAIN and self._spec.central_privacy and self._spec.participation.sample_fraction < 1:
-            return None
-        failures = self._step.failures_if_hopeless(kind)
-        if failures and kind is Kind.INITIALIZE:
-            failures = list(self._supplier.failures.items())
-        return (
-            failure(failures, self._step.asked(kind), self._spec.participation.min_results)
-            if failures
-            else None
-        )
+_Transitions = dict[type[Event], Callable[[RoundMachine, Any], list[Effect]]]
 
-    def _close_step(self) -> list[Effect]:
-        self._step.close(self._present, self._unbuilt)
-        if self.progress is None:
-            return [Adopt(self._supplier.site)]
-        if final := self._final_progress():
-            # Under Local, updates that patience makes useless have left their sites all the same.
-            final = budget.closed(self._spec, final, has_dropped_round=self._step.asked(Kind.TRAIN) > 0)
-            if self._resets:
-                line = final.line.model_copy(
-                    update={"state_reset": (final.line.state_reset or {}) | self._resets}
-                )
-                final = final.model_copy(update={"line": line})
-            self._epilogue = epilogue(Planner(self._spec, self._members, final, self._model_id))
-            return self._continue(self._epilogue)
-        trained, number = self._step.reports[Kind.TRAIN], self.progress.round + 1
-        self._cut_off |= {site: number for site in trained if trained[site].outcome is Outcome.LATE}
-        weights = {site: report.weight for site, report in sorted(trained.items()) if report.weight > 0}
-        metrics = {site: trained[site].metrics for site in weights}
-        least = self._spec.participation.min_results
-        return [
-            Combine(Round(number, self.progress.step, weights, metrics, self._step.expected_updates, least))
-        ]
-
-    def _continue(self, steps: Epilogue, model_id: str = "") -> list[Effect]:
-        try:
-            following = steps.send(model_id) if model_id else next(steps)
-        except StopIteration as end:
-            self._epilogue = None
-            return [self._propose(end.value)]
-        if isinstance(following, Serve):
-            return [following]
-        self._step = following
-        return self.advance()
-
-    def _final_progress(self) -> Progress | None:
-        """The progress with this step's scores, if the run ends with them."""
-        scored = self.progress and self._with_scores(self.progress)
-        return scored if scored and success(self._spec, scored) else None
-
-    def _with_scores(self, progress: Progress) -> Progress:
-        if progress.scored:
-            return progress
-        step, noted = self._step, progress.model_copy(update={"line": self.notes.added_to(progress.line)})
-        return with_scores(noted, step.results(Kind.EVALUATE), step.bytes_down, self._spec.evaluation)
-
-    def _propose(self, progress: Progress) -> Commit:
-        if self.progress and not self.progress.scored:
-            self.notes.written()
-        self._proposed = progress
-        return Commit(progress)
+_ALWAYS: _Transitions = {
+    SiteJoined: RoundMachine._on_join,
+    SiteLeft: RoundMachine._on_leave,
+    Reported: RoundMachine._on_report,
+    Transferred: RoundMachine._on_transfer,
+    Failed: RoundMachine._on_failure,
+}
+_TRANSITIONS: dict[State, _Transitions] = {
+    State.NEW: {**_ALWAYS, Started: RoundMachine._on_start},
+    State.ASKING: {**_ALWAYS, DeadlinePassed: RoundMachine._on_deadline},
+    State.WORKING: {**_ALWAYS, JobDone: RoundMachine._on_job_done},
+    State.COMMITTING: {**_ALWAYS, Committed: RoundMachine._on_committed},
+    State.SUCCEEDED: _ALWAYS,
+    # The first failure is the one to report. Work that was under way when it came may still end.
+    State.FAILED: {**_ALWAYS, **dict.fromkeys((Failed, JobDone, Committed), RoundMachine._ignore)},
+}

@@ -1,68 +1,47 @@
-"""The round machine's durable state: what it hands to a commit, and resumes from."""
+"""How far a run has come. Every commit stores this, and a run resumes from it."""
 
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from fedkeel.status.history import Best, HistoryLine, Record, SiteResult, SoftwareUse
+from pydantic import with_config
 
-
-class Candidate(Record):
-    """A model's scores in the metric that picks the best one."""
-
-    round: int
-    value: float
-    sites: dict[str, tuple[float, float]]
-    """By site, the weight and the value that it gave."""
-    gaps: list[str]
-    """The sites that answered without a score."""
+from fedkeel.status.history import STORED, HistoryLine, Record, SoftwareUse
 
 
 class MixedCode(Record):
+    """A round in which the sites ran different versions of the learner's code."""
+
     round: int
     software: list[SoftwareUse]
 
     @classmethod
     def found_in(cls, line: HistoryLine) -> Self | None:
         known = [use for use in line.software or () if use.code]
-        return cls(round=line.round, software=known) if len({use.code for use in known}) > 1 else None
+        versions = {use.code for use in known}
+        return cls(round=line.round, software=known) if len(versions) > 1 else None
 
 
-class Progress(Record):
+@with_config(STORED)
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """A workflow sets the history lines and its own state. The machine keeps what is known of the sites."""
+
     line: HistoryLine
-    """The newest model's. Its score comes with the next round, or with the closing evaluation."""
-    scored: bool = False
+    """The newest round's history line."""
+    is_line_finished: bool = False
+    """Whether that line is final. In training it is not until the next phase has scored its model."""
     previous: HistoryLine | None = None
-    skipped: int = 0
-    """How many rounds left the model unchanged. Schedules and the optimizer do not count them."""
-    best: Best | None = None
-    best_gap_sites: list[str] = []
-    """The sites whose missing score counts against the best model."""
-    best_sites: dict[str, tuple[float, float]] = {}
-    """By site, the weight and the value that it gave the best model."""
-    scores_since_best: int = 0
-    gapped_value: float | None = None
-    """The best score since then among the models that lost only for their gaps."""
-    gapped_by: list[str] = []
-    """The sites that gave that model no score."""
-    gaps_in_a_row: dict[str, int] = {}
-    """By site, how many of its latest answers had no score."""
-    scoring_sites: list[str] = []
-    """The sites that have ever given a score."""
-    diverged_sites: list[str] = []
-    """Those of them that have given NaN or infinity since their last score."""
-    held: Candidate | None = None
-    """A model that becomes the best if the sites that failed to score it fail on the next one too."""
     earlier_scores: HistoryLine | None = None
-    """The newest line with scores, while that is older than `last_scored`."""
-    cross_site: dict[str, dict[str, SiteResult]] | None = None
-    """By the site that scored, then by the model's owner. Only a run's last commit has it."""
-    state_rounds: dict[str, int] = {}
+    """The newest line that has scores, if `last_finished` has none."""
+    workflow: dict[str, Any] = field(default_factory=dict)
+    """The workflow's own state, as JSON."""
+
+    state_rounds: dict[str, int] = field(default_factory=dict)
     """By site, the last round whose saved state counts."""
-    state_generations: dict[str, int] = {}
+    state_generations: dict[str, int] = field(default_factory=dict)
     """By site, the highest `stateGeneration` that has taken effect, if that is above 1."""
-    state_in_pods: list[str] = []
+    state_in_pods: list[str] = field(default_factory=list)
     """The sites whose state has no storage but their pod."""
-    privacy_spent: list[tuple[float, int]] | None = None
-    """Sampling rates, each with the number of rounds that were made known at it."""
     mixed_code: MixedCode | None = None
     """The first round in which the sites ran different code."""
 
@@ -71,14 +50,22 @@ class Progress(Record):
         return self.line.round
 
     @property
-    def step(self) -> int:
-        return self.round - self.skipped
-
-    @property
-    def last_scored(self) -> HistoryLine | None:
+    def last_finished(self) -> HistoryLine | None:
         """The newest history line that will not change again."""
-        return self.line if self.scored else self.previous
+        return self.line if self.is_line_finished else self.previous
 
     @property
     def newest_scores(self) -> HistoryLine | None:
-        return self.earlier_scores or self.last_scored
+        return self.earlier_scores or self.last_finished
+
+    def with_next_line(self, line: HistoryLine) -> Self:
+        """Begin the next round's line. The present one has to be finished."""
+        return replace(self, line=line, is_line_finished=False, previous=self.line)
+
+    def finished_as(self, line: HistoryLine) -> Self:
+        """Give the newest round's line its final form."""
+        scored = self.newest_scores
+        keeps_earlier = scored and scored.evaluate and not line.evaluate
+        return replace(
+            self, line=line, is_line_finished=True, earlier_scores=scored if keeps_earlier else None
+        )

@@ -1,38 +1,42 @@
 """Decides whose state is reset when an aggregator starts.
 
-A site starts each task from the round that its order names. So a reset only has to forget that round.
+A site starts each task from the state of the round that its order names. So to reset a site, the aggregator
+only has to forget that round.
 """
 
 from collections.abc import Mapping, Set
+from dataclasses import replace
 
 from fedkeel.rounds.progress import Progress
 from fedkeel.spec.members import Member
 
 
-def due_resets(progress: Progress, members: Mapping[str, Member], state_in_pods: Set[str]) -> dict[str, str]:
+def due_resets(progress: Progress, sites: Mapping[str, Member], state_in_pods: Set[str]) -> dict[str, str]:
     """By site, why its state has to be reset."""
+    raised = _raised_generations(progress, sites)
     # A site that is given storage gets a new pod, and the state stays behind in the old one.
     moved = set(progress.state_in_pods) - state_in_pods
     resets = {}
-    for site, member in members.items():
-        generation = member.entry.state_generation or 1
-        if generation > progress.state_generations.get(site, 1):
-            resets[site] = f"stateGeneration was raised to {generation}"
+    for site in sites:
+        if site in raised:
+            resets[site] = f"stateGeneration was raised to {raised[site]}"
         elif site in moved and site in progress.state_rounds:
             resets[site] = "it was given storage, and its earlier state ended with its pod"
     return resets
 
 
-def after_resets(progress: Progress, members: Mapping[str, Member], state_in_pods: Set[str]) -> Progress:
-    resets = due_resets(progress, members, state_in_pods)
-    raised = {
-        site: generation
-        for site, member in members.items()
-        if (generation := member.entry.state_generation or 1) > progress.state_generations.get(site, 1)
+def after_resets(progress: Progress, sites: Mapping[str, Member], state_in_pods: Set[str]) -> Progress:
+    resets = due_resets(progress, sites, state_in_pods)
+    return replace(
+        progress,
+        state_rounds={site: round for site, round in progress.state_rounds.items() if site not in resets},
+        state_generations=progress.state_generations | _raised_generations(progress, sites),
+        state_in_pods=sorted(state_in_pods),
+    )
+
+
+def _raised_generations(progress: Progress, sites: Mapping[str, Member]) -> dict[str, int]:
+    wanted = {site: member.entry.state_generation or 1 for site, member in sites.items()}
+    return {
+        site: number for site, number in wanted.items() if number > progress.state_generations.get(site, 1)
     }
-    changes = {
-        "state_rounds": {site: round for site, round in progress.state_rounds.items() if site not in resets},
-        "state_generations": progress.state_generations | raised,
-        "state_in_pods": sorted(state_in_pods),
-    }
-    return progress.model_copy(update=changes)

@@ -1,4 +1,4 @@
-"""Who does what in a round. Every draw depends only on the seed, the round and the sites' names."""
+"""Which sites do what in a round. Every draw depends only on the seed, the round and the sites' names."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -7,32 +7,40 @@ from fedkeel.spec.members import Member
 from fedkeel.spec.participation import TaskName, share
 from fedkeel.spec.schema import FederationSpec
 
-
-def cast(spec: FederationSpec, members: Mapping[str, Member], round: int) -> dict[str, set[TaskName]]:
-    """Deal the groups, then draw those who train. A site with only one task is never dealt."""
-    tasks = {site: set(member.entry.tasks) for site, member in members.items()}
-    if groups := spec.participation.groups:
-        deck = _shuffled((site for site in tasks if len(tasks[site]) == 2), f"{spec.seed}/{round}/groups")
-        top = 0
-        for group in groups:
-            hand = deck[top : top + share(group.fraction, len(deck))]
-            tasks |= {site: set(group.tasks) for site in hand}
-            top += len(hand)
-    # Under Central privacy the sample has to be secret, so it is drawn apart.
-    if (fraction := spec.participation.sample_fraction) < 1 and not spec.central_privacy:
-        deck = _shuffled((site for site in tasks if "Train" in tasks[site]), f"{spec.seed}/{round}/sample")
-        for site in deck[share(fraction, len(deck)) :]:
-            tasks[site].remove("Train")
-    return tasks
+Roles = dict[str, set[TaskName]]
+"""By site in name order, the tasks that it has in one round."""
 
 
-def reserves(spec: FederationSpec, members: Mapping[str, Member], round: int) -> list[str]:
-    """The sites that may train and are not cast to, in the order in which they would stand in."""
-    tasks = cast(spec, members, round)
-    idle = (site for site in tasks if "Train" in members[site].entry.tasks and "Train" not in tasks[site])
+def assign_groups(spec: FederationSpec, sites: Mapping[str, Member], round: int) -> Roles:
+    """Share out the sites that have both tasks among the groups. Every other site keeps its own tasks."""
+    roles = {site: set(member.entry.tasks) for site, member in sites.items()}
+    if not spec.participation.groups:
+        return roles
+    with_both = _shuffled([site for site in roles if len(roles[site]) == 2], f"{spec.seed}/{round}/groups")
+    start = 0
+    for group in spec.participation.groups:
+        end = start + share(group.fraction, len(with_both))
+        for site in with_both[start:end]:
+            roles[site] = set(group.tasks)
+        start = end
+    return roles
+
+
+def select_sites(spec: FederationSpec, roles: Roles, round: int) -> set[str]:
+    """Draw `sampleFraction` of the sites that have the task Train."""
+    able = [site for site, tasks in roles.items() if "Train" in tasks]
+    fraction = spec.participation.sample_fraction
+    if fraction == 1:
+        return set(able)
+    return set(_shuffled(able, f"{spec.seed}/{round}/sample")[: share(fraction, len(able))])
+
+
+def reserves(spec: FederationSpec, sites: Mapping[str, Member], selected: set[str], round: int) -> list[str]:
+    """The other sites that the manifest allows to contribute, in the order in which they would stand in."""
+    idle = [site for site, member in sites.items() if "Train" in member.entry.tasks and site not in selected]
     return _shuffled(idle, f"{spec.seed}/{round}/reserves")
 
 
 def _shuffled(sites: Iterable[str], draw: str) -> list[str]:
-    """Changing this formula would change every user's results."""
+    """Order the sites by a hash. Changing this formula would change every user's results."""
     return sorted(sites, key=lambda site: hashlib.sha256(f"{draw}/{site}".encode()).digest())

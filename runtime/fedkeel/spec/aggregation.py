@@ -38,8 +38,9 @@ _RATE_TOO_HIGH = "an Exponential rate above 1 would grow without bound; use 1 or
 _TRIM_TOO_HIGH = "a trimFraction of half or more would leave nothing; use less than 0.5"
 
 
-# A schedule says how a learning rate changes from round to round.
 class Schedule(Section):
+    """A schedule says how a learning rate changes from round to round."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             *_SCHEDULE.rules(),
@@ -70,8 +71,9 @@ class Schedule(Section):
         return self
 
 
-# `spec.aggregation.optimizer` says how the model moves towards the combined updates.
 class Optimizer(Section):
+    """`spec.aggregation.optimizer` says how the model moves towards the combined updates."""
+
     model_config = ConfigDict(json_schema_extra=cel(*_OPTIMIZER.rules()))
 
     name: Literal["SGD", "Adagrad", "Adam", "Yogi"] = Field(
@@ -100,8 +102,11 @@ class Optimizer(Section):
         return self
 
 
-# `spec.aggregation` chooses the rule that combines the updates, and the optimizer that applies the result.
 class Aggregation(Section):
+    """`spec.aggregation` chooses the rule that combines the updates, and the optimizer that applies the
+    result.
+    """
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             *_METHOD.rules(), ("!has(self.trimFraction) || self.trimFraction < 0.5", _TRIM_TOO_HIGH)

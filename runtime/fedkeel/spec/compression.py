@@ -11,8 +11,9 @@ _CODEC = Parameters(
 )
 
 
-# A codec and its parameters compress what is sent in one direction.
 class Codec(Section):
+    """A codec and its parameters compress what is sent in one direction."""
+
     model_config = ConfigDict(json_schema_extra=cel(*_CODEC.rules()))
 
     codec: Literal["Lossless", "Float16", "KC", "STC", "SKC", "SCR", "EDEN"] = Field(
@@ -42,8 +43,9 @@ class Codec(Section):
         return self
 
 
-# `spec.compression` chooses a codec for uploads and one for downloads.
 class Compression(Section):
+    """`spec.compression` chooses a codec for uploads and one for downloads."""
+
     upload: Codec = Field(Codec(), description="From the sites to the aggregator.")
     download: Codec = Field(Codec(), description="From the aggregator to the sites.")
     error_feedback: bool | None = Field(

@@ -1,8 +1,4 @@
-"""Building blocks of the schema, and the marks from which the CRD's rules are generated.
-
-The subclasses of Section are described in comments, because pydantic would copy a docstring into the JSON
-Schema.
-"""
+"""Building blocks of the schema, and the marks from which the CRD's rules are generated."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -9,11 +9,14 @@ from fedkeel.spec.schema import FederationSpec
 
 @dataclass(frozen=True)
 class Member:
+    """One site, as the manifest describes it."""
+
     name: str
     index: int
     count: int
     config: dict[str, Any]
     entry: Collaborator
+    """The entry of `collaborators` that the site comes from. All of an entry's replicas share it."""
 
 
 def members(spec: FederationSpec) -> dict[str, Member]:

@@ -12,7 +12,7 @@ from fedkeel.spec.fields import LABEL_PATTERN, MAX_NAME_CHARS, Section, cel
 TaskName = Literal["Train", "Evaluate"]
 
 _SLACK = 1e-9
-"""Makes 0.29 of 100 sites 29, although the product in floats is a little less."""
+"""This is added before rounding down, because 0.29 * 100 in floats is a little less than 29."""
 _MAX_FRACTIONS = 1.01
 _TOO_MUCH = "the groups' fractions add up to more than 1; lower them"
 
@@ -31,7 +31,7 @@ Tasks = Annotated[
 
 
 def share(fraction: float, count: int) -> int:
-    """So many of `count` sites: rounded down, but at least one."""
+    """The number of sites that make up this fraction of `count`: rounded down, but at least one."""
     return max(1, int(fraction * count + _SLACK))
 
 
@@ -40,12 +40,16 @@ def share_rounded_up(fraction: float, count: int) -> int:
 
 
 class Group(Section):
+    """A share of the sites that has tasks of its own in a round."""
+
     name: str = Field(pattern=LABEL_PATTERN, max_length=MAX_NAME_CHARS, description="Tells the groups apart.")
     fraction: float = Field(gt=0, le=1, description="Its share of the sites: rounded down, but at least one.")
     tasks: Tasks = Field(description="What its sites do in that round.")
 
 
 class Participation(Section):
+    """Which sites work in a round, and when it closes."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             (f"size(self.groups) == 0 || self.groups.map(g, g.fraction).sum() <= {_MAX_FRACTIONS}", _TOO_MUCH)
@@ -105,16 +109,18 @@ def check_head_count(
     needs_both: bool,
 ) -> None:
     """Refuse a spec in which no round could close. `entries` holds each entry's sites and tasks."""
-    dealt = sum(count for count, tasks in entries if len(tasks) == 2)
-    sizes = [(share(group.fraction, dealt), group.tasks) for group in participation.groups]
-    if sum(size for size, _ in sizes) > dealt:
+    with_both = sum(count for count, tasks in entries if len(tasks) == 2)
+    sizes = [(share(group.fraction, with_both), group.tasks) for group in participation.groups]
+    if sum(size for size, _ in sizes) > with_both:
         raise ValueError(f"participation.groups: {_FEW_TO_DEAL}")
 
     def left_with(*wanted: TaskName) -> int:
+        """How many sites have all of these tasks once the groups have been assigned."""
         taken = sum(size for size, tasks in sizes if not set(wanted) <= set(tasks))
         return sum(count for count, tasks in entries if set(wanted) <= set(tasks)) - taken
 
-    if not (able := left_with("Train")):
+    able = left_with("Train")
+    if not able:
         raise ValueError(_NO_TRAINER)
     if needs_scorer and not left_with("Evaluate"):
         raise ValueError(_NO_SCORER)
@@ -127,7 +133,7 @@ def check_head_count(
 
 
 def _head_count_rules() -> list[tuple[str, str]]:
-    """The same check for the API server. A list of one binds a name."""
+    """The CEL form of `check_head_count`. CEL has no variables, so `[value].all(name, ...)` binds a name."""
 
     def sites(condition: str) -> str:
         return f"self.collaborators.map(c, {condition} ? (has(c.replicas) ? c.replicas : 1) : 0).sum()"
@@ -135,12 +141,13 @@ def _head_count_rules() -> list[tuple[str, str]]:
     def part(fraction: str, count: str) -> str:
         return f"[1, int({fraction} * double({count}) + {_SLACK:.9f})].max()"
 
-    dealt, groups = sites("size(c.tasks) == 2"), "self.participation.groups"
+    with_both = sites("size(c.tasks) == 2")
+    groups = "self.participation.groups"
 
     def left_with(test: str, condition: str) -> str:
         """`test` is asked of the tasks of each entry and group. `condition` gets the number of sites as n."""
         taken = f"{groups}.map(c, {test} ? 0 : {part('c.fraction', 'd')}).sum()"
-        return f"[{dealt}].all(d, [{sites(test)} - {taken}].all(n, {condition}))"
+        return f"[{with_both}].all(d, [{sites(test)} - {taken}].all(n, {condition}))"
 
     def with_able(condition: str) -> str:
         return left_with("'Train' in c.tasks", condition)
@@ -148,7 +155,7 @@ def _head_count_rules() -> list[tuple[str, str]]:
     drawn = part("self.participation.sampleFraction", "n")
     krum = "k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine)"
     return [
-        (f"[{dealt}].all(d, {groups}.map(g, {part('g.fraction', 'd')}).sum() <= d)", _FEW_TO_DEAL),
+        (f"[{with_both}].all(d, {groups}.map(g, {part('g.fraction', 'd')}).sum() <= d)", _FEW_TO_DEAL),
         (with_able("n != 0"), _NO_TRAINER),
         ("!has(self.evaluation.patience) || " + left_with("'Evaluate' in c.tasks", "n != 0"), _NO_SCORER),
         ("!self.evaluation.locallyTuned || " + left_with("size(c.tasks) == 2", "n != 0"), _NOBODY_BOTH),

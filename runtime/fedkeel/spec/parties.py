@@ -23,8 +23,9 @@ _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS}
 _ONLY_EXTERNAL = "credentialGeneration is only for a site with external: true; remove it"
 
 
-# An entry of `spec.collaborators` describes one site, or with `replicas` several alike.
 class Collaborator(Section):
+    """An entry of `spec.collaborators` describes one site, or with `replicas` several alike."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             (f"!has(self.replicas) || size(self.name) <= {_MAX_REPLICATED_NAME_CHARS}", _NAME_TOO_LONG),
@@ -86,19 +87,22 @@ class Collaborator(Section):
         return [f"{self.name}-{i}" for i in range(self.replicas)] if self.replicas else [self.name]
 
 
-# `spec.aggregator.service` describes the Service through which external sites reach the aggregator.
 class Service(Section):
+    """`spec.aggregator.service` describes the Service through which external sites reach the aggregator."""
+
     type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = Field(
         "LoadBalancer", description="ClusterIP is for a gateway of your own that passes TLS through."
     )
     annotations: dict[str, str] = Field({}, description="For the Service, such as a cloud's settings.")
 
 
-# `spec.aggregator` describes the aggregator's pod, its address and the certificates that it issues.
 class AggregatorSpec(Section):
+    """`spec.aggregator` describes the aggregator's pod, its address and the certificates that it issues."""
+
     image: Image = Field(
         "",
-        description="The aggregator's image. Default: the operator's own; with a Custom rule, the learner's.",
+        description="The aggregator's image. Default: the operator's own; "
+        "with a Custom rule or workflow, the learner's.",
     )
     pod_template: FreeForm = Field(
         {}, description="Merged into the aggregator's pod. The container is named aggregator."

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 
 class Privacy(Section):
-    # The API server rounds a minimum down before it compares a whole number with it.
+    """Differential privacy that protects a whole site."""
+
+    # The API server rounds a minimum down before it compares a whole number with it, and so would accept 0.
     model_config = ConfigDict(
         json_schema_extra=cel(
             (
@@ -40,7 +42,8 @@ class Privacy(Section):
         return self.noise_multiplier * self.clip_norm
 
 
-_ANY, _CENTRAL = "!has(self.privacy) || ", "!has(self.privacy) || self.privacy.mode != 'Central' || "
+_ANY = "!has(self.privacy) || "
+_CENTRAL = "!has(self.privacy) || self.privacy.mode != 'Central' || "
 PRIVACY_RULES = [
     (
         _ANY + "self.aggregation.method == 'WeightedMean'",
@@ -68,6 +71,7 @@ PRIVACY_RULES = [
 
 
 def check_privacy(spec: "FederationSpec") -> None:
+    """The Python form of PRIVACY_RULES, in the same order."""
     if spec.privacy is None:
         return
     is_central = spec.privacy.mode == "Central"

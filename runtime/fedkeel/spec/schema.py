@@ -1,6 +1,7 @@
 """The Federation resource. Descriptions here are what `kubectl explain` shows."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
@@ -28,6 +29,7 @@ from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_he
 from fedkeel.spec.parties import AggregatorSpec, Collaborator
 from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
 from fedkeel.spec.storage import STORAGE_RULES, InitialModel, StateStorage, Storage
+from fedkeel.spec.workflow import SAME_WORKFLOW, UNUSED_SETTINGS, WorkflowSpec, workflow_type
 
 GROUP = "fedkeel.io"
 VERSION = "v1alpha1"
@@ -44,6 +46,9 @@ _NO_RATE = "a schedule needs a learningRate to start from"
 _NO_MATRIX = (
     f"crossSite needs a site that evaluates, and at most {limits.MAX_CROSS_SITES} sites; or remove it"
 )
+_NO_ROUNDS = "rounds is required for training; say how many rounds to train"
+_NO_EVALUATOR = "workflow Evaluate needs a site that evaluates; give Evaluate to one"
+_PRIVATE_TRAINING = "privacy is accounted for the workflow Train alone; remove privacy"
 _DEFAULT_CERTIFICATE_SECONDS = 86_400
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 _ONCE_SET = Frozen(shapes_result=False, rule=f"!has(oldSelf.stateStorage) || ({unchanged('stateStorage')})")
@@ -54,14 +59,18 @@ _HAS_SITE_CLAIMS = (
     " || (self.compression.upload.codec != 'Lossless' && (has(self.compression.errorFeedback)"
     " ? self.compression.errorFeedback : self.compression.upload.codec != 'EDEN'))"
 )
-"""When `site_claim` is automatic, for the API server."""
+"""The CEL form of the condition under which `site_claim` gives the sites claims by itself."""
 
 
 class Code(Section):
+    """Where the learner's source files are, on a cluster."""
+
     config_map: ObjectName = Field(description="A ConfigMap in this namespace whose keys are file names.")
 
 
 class LearnerSpec(Section):
+    """The code that runs at every site, and its pods."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(("!has(self.schedule) || has(self.learningRate)", _NO_RATE))
     )
@@ -114,6 +123,8 @@ class LearnerSpec(Section):
 
 
 class BestRule(Section):
+    """How the best model is chosen."""
+
     metric: str = Field(
         min_length=1, max_length=limits.MAX_METRIC_NAME_CHARS, description="A metric that evaluate returns."
     )
@@ -124,6 +135,8 @@ class BestRule(Section):
 
 
 class Evaluation(Section):
+    """When and how a training run scores its models."""
+
     best: Annotated[BestRule | None, Frozen()] = Field(
         None, description="How the best model is chosen. Default: by accuracy if reported, else by loss."
     )
@@ -142,7 +155,7 @@ class Evaluation(Section):
 
 
 def _same_aggregation() -> str:
-    """The default of `buffers` depends on privacy, and spelling it out is no change."""
+    """The CEL rule that freezes `aggregation`. Spelling out the default of `buffers` is no change."""
 
     def buffers(spec: str) -> str:
         default = f"(has({spec}.privacy) ? 'Frozen' : 'Combine')"
@@ -152,10 +165,23 @@ def _same_aggregation() -> str:
     return " && ".join([*map(unchanged, others), f"{buffers('self')} == {buffers('oldSelf')}"])
 
 
+def _workflow_rules() -> Iterator[tuple[str, str]]:
+    """The CEL form of `_fit_the_workflow` and `_have_sites_enough`."""
+    trains = f"{workflow_type()} == 'Train'"
+    evaluates = f"{workflow_type()} == 'Evaluate'"
+    yield f"has(self.rounds) || !({trains})", _NO_ROUNDS
+    yield f"!has(self.privacy) || {trains}", _PRIVATE_TRAINING
+    yield f"!({evaluates}) || self.collaborators.exists(c, 'Evaluate' in c.tasks)", _NO_EVALUATOR
+    for rule, message in HEAD_COUNT_RULES:
+        yield f"{evaluates} || ({rule})", message
+
+
 class FederationSpec(Section):
+    """What a federation does, with which sites, and where."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
-            *HEAD_COUNT_RULES,
+            *_workflow_rules(),
             *PRIVACY_RULES,
             *STORAGE_RULES,
             (
@@ -172,8 +198,18 @@ class FederationSpec(Section):
         )
     )
 
-    rounds: int = Field(
-        ge=1, le=limits.MAX_ROUNDS, description="How many rounds to train. Raising it continues a run."
+    rounds: int | None = Field(
+        None,
+        ge=1,
+        le=limits.MAX_ROUNDS,
+        description="How many rounds to train. Raising it continues a run. Required for Train. "
+        "For Custom, it is an optional limit on the questions.",
+    )
+    workflow: Annotated[WorkflowSpec, Frozen(rule=SAME_WORKFLOW)] = Field(
+        WorkflowSpec(),
+        description="What the run does. Default: it trains.",
+        # The API server must fill in no default, because the first release's operator would refuse the field.
+        json_schema_extra={"default": None},
     )
     run_id: str | None = Field(
         None,
@@ -235,13 +271,44 @@ class FederationSpec(Section):
     )
 
     def for_storing(self) -> Self:
-        """Without a URL's query, which may be a token that has to be renewed."""
-        if not (source := self.initial_model) or not source.url.startswith(("http://", "https://")):
+        """Return the spec without the query of `initialModel.url`, which may be a token that gets renewed."""
+        source = self.initial_model
+        if not source or not source.url.startswith(("http://", "https://")):
             return self
         return self.model_copy(update={"initial_model": InitialModel(url=source.url.partition("?")[0])})
 
     @property
+    def max_rounds(self) -> int:
+        return self.rounds or limits.MAX_ROUNDS
+
+    @property
+    def planned_rounds(self) -> int | None:
+        """How many rounds the run is expected to take, if that is known."""
+        return self.rounds if self.workflow.type == "Train" else None
+
+    @property
+    def runs_code_in_aggregator(self) -> bool:
+        """Whether the user has a custom workflow or a custom rule."""
+        return bool(self.workflow.entrypoint or self.aggregation.entrypoint)
+
+    def describe_size(self) -> str:
+        """Return words such as "sites: 4, rounds: 10"."""
+        if self.planned_rounds:
+            return f"sites: {self.site_count}, rounds: {self.planned_rounds}"
+        return f"sites: {self.site_count}, workflow: {self.workflow.type}"
+
+    def unused_settings_warning(self) -> str | None:
+        given = self.model_dump(by_alias=True, exclude_defaults=True)
+        unused = []
+        for path in UNUSED_SETTINGS.get(self.workflow.type, ()):
+            section, _, name = path.rpartition(".")
+            if name in (given.get(section, {}) if section else given):
+                unused.append(f"spec.{path}")
+        return f"The workflow {self.workflow.type} ignores {', '.join(unused)}" if unused else None
+
+    @property
     def site_claim(self) -> StateStorage | None:
+        """The claim that each site gets: the one in the manifest, or a default one if the run keeps state."""
         learner = self.learner
         keeps_state = (
             self.compression.keeps_site_state
@@ -250,7 +317,9 @@ class FederationSpec(Section):
             or learner.optimizer_state == "ContinueLocal"
             or (self.privacy and self.privacy.mode == "Local")
         )
-        return learner.state_storage or (StateStorage() if keeps_state else None)
+        if learner.state_storage is None and keeps_state:
+            return StateStorage()
+        return learner.state_storage
 
     @property
     def site_count(self) -> int:
@@ -258,11 +327,12 @@ class FederationSpec(Section):
 
     @property
     def certificate_seconds(self) -> int | None:
-        """None if the aggregator issues no certificates, and so need not hold the CA's key."""
-        has_outsiders = any(entry.external for entry in self.collaborators)
-        return self.aggregator.certificate_seconds or (
-            _DEFAULT_CERTIFICATE_SECONDS if has_outsiders else None
-        )
+        """The life of the certificates that the aggregator issues. With None it needs no key of the CA."""
+        if self.aggregator.certificate_seconds:
+            return self.aggregator.certificate_seconds
+        if any(entry.external for entry in self.collaborators):
+            return _DEFAULT_CERTIFICATE_SECONDS
+        return None
 
     @property
     def central_privacy(self) -> Privacy | None:
@@ -279,21 +349,34 @@ class FederationSpec(Section):
         return data | {"aggregation": aggregation | {"buffers": "Frozen"}}
 
     @model_validator(mode="after")
+    def _fit_the_workflow(self) -> Self:
+        trains = self.workflow.type == "Train"
+        if trains and self.rounds is None:
+            raise ValueError(_NO_ROUNDS)
+        if self.privacy and not trains:
+            raise ValueError(_PRIVATE_TRAINING)
+        return self
+
+    @model_validator(mode="after")
     def _keep_epsilon_true(self) -> Self:
         check_privacy(self)
         return self
 
     @model_validator(mode="after")
     def _have_sites_enough(self) -> Self:
-        rule, evaluation = self.aggregation, self.evaluation
-        check_head_count(
-            [(entry.replicas or 1, entry.tasks) for entry in self.collaborators],
-            self.participation,
-            max(rule.updates_to_compare, (rule.selected or 0) + (rule.byzantine or 0)),
-            needs_scorer=evaluation.patience is not None,
-            needs_both=evaluation.locally_tuned,
-        )
+        rule = self.aggregation
+        evaluation = self.evaluation
         is_scored = any("Evaluate" in entry.tasks for entry in self.collaborators)
+        if self.workflow.type != "Evaluate":
+            check_head_count(
+                [(entry.replicas or 1, entry.tasks) for entry in self.collaborators],
+                self.participation,
+                max(rule.updates_to_compare, (rule.selected or 0) + (rule.byzantine or 0)),
+                needs_scorer=evaluation.patience is not None,
+                needs_both=evaluation.locally_tuned,
+            )
+        elif not is_scored:
+            raise ValueError(_NO_EVALUATOR)
         if evaluation.cross_site and not (is_scored and self.site_count <= limits.MAX_CROSS_SITES):
             raise ValueError(_NO_MATRIX)
         return self
@@ -303,7 +386,9 @@ class FederationSpec(Section):
     def _name_each_site_once(cls, entries: list[Collaborator]) -> list[Collaborator]:
         if sum(entry.replicas or 1 for entry in entries) > limits.MAX_SITES:
             raise ValueError(_TOO_MANY_SITES)
-        for names in ([e.name for e in entries], [name for e in entries for name in e.site_names()]):
+        entry_names = [entry.name for entry in entries]
+        site_names = [name for entry in entries for name in entry.site_names()]
+        for names in (entry_names, site_names):
             name, uses = Counter(names).most_common(1)[0]
             if uses > 1:
                 raise ValueError(f"{name!r}: {_NAME_CLASH}")
@@ -311,6 +396,8 @@ class FederationSpec(Section):
 
 
 class Metadata(Section):
+    """The parts of a Kubernetes object's metadata that fedkeel reads."""
+
     model_config = ConfigDict(extra="ignore")
 
     name: str = Field(pattern=SUBDOMAIN_PATTERN, max_length=MAX_NAME_CHARS)

@@ -7,9 +7,13 @@ from fedkeel.spec.compression import Compression
 from fedkeel.spec.fields import Section
 from fedkeel.spec.privacy import Privacy
 from fedkeel.spec.schema import BestRule, FederationSpec, OptimizerState
+from fedkeel.spec.workflow import ASK_QUESTIONS
 
 
 class SiteSettings(Section):
+    """A field that has its default is not sent, so a site that does not know the field can still take part.
+    """
+
     compression: Compression = Compression()
     optimizer_state: OptimizerState = "Reset"
     local_tensors: list[str] = []
@@ -17,10 +21,16 @@ class SiteSettings(Section):
     cross_site: bool = False
     best: BestRule | None = None
     privacy: Privacy | None = None
-    """Only if it is Local."""
+    """It is set only under Local privacy."""
+    questions: bool = False
+    """Whether the site is asked questions, and answers them with sums."""
 
     @classmethod
     def of(cls, spec: FederationSpec) -> "SiteSettings":
+        if spec.workflow.type in ASK_QUESTIONS:
+            return cls.model_construct(questions=True)
+        if spec.workflow.type != "Train":
+            return cls.model_construct(local_tensors=spec.learner.local_tensors)
         evaluation = spec.evaluation
         return cls.model_construct(
             compression=spec.compression if spec.compression.is_lossy else Compression(),
@@ -37,7 +47,7 @@ class SiteSettings(Section):
         return [str(field.alias) for field in cls.model_fields.values()]
 
     def needed_features(self) -> list[str]:
-        """A site that did not know one of these would ignore it in silence."""
+        """The fields that are in use. A site has to know them all, or it would ignore one in silence."""
         return list(self.model_dump(by_alias=True, exclude_defaults=True))
 
     def is_local(self, tensor_name: str) -> bool:

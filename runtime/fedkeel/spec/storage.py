@@ -32,8 +32,9 @@ STORAGE_RULES = (
 """These CEL rules go on the spec. They have no check in Python, because only the API server sees edits."""
 
 
-# `spec.storage` says where the run's store is: a new claim, an existing claim or a bucket.
 class Storage(Section):
+    """`spec.storage` says where the run's store is: a new claim, an existing claim or a bucket."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             (
@@ -86,14 +87,16 @@ class Storage(Section):
         return self
 
 
-# `spec.learner.stateStorage` describes the claim in which each site keeps its state.
 class StateStorage(Section):
+    """`spec.learner.stateStorage` describes the claim in which each site keeps its state."""
+
     storage_class_name: ObjectName | None = Field(None, description="Default: the cluster's default class.")
     size: Size = Field("1Gi", description="Each claim's size. Allow for three copies of the state.")
 
 
-# `spec.initialModel` names a file that holds model 0.
 class InitialModel(Section):
+    """`spec.initialModel` names a file that holds model 0."""
+
     model_config = ConfigDict(
         json_schema_extra=cel(
             (f"!self.url.contains('://') || {list(_SCHEMES)}.exists(s, self.url.startsWith(s))", _BAD_SCHEME)

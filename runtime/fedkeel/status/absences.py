@@ -3,12 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from fedkeel.status.history import HistoryLine, Record
+from fedkeel.status.history import HistoryLine, Record, RecordedTask, SiteResult
 
 MAX_LISTED = 20
 _ANSWERED = ("ok", "unsupported")
 _LATE = ("late", "aborted")
 _MANY = 10
+_WORDS: dict[RecordedTask, str] = {
+    "train": "no update in {missed} of {asked} rounds",
+    "answer": "no answer to {missed} of {asked} questions",
+    "evaluate": "no score for {missed} of {asked} models",
+}
 
 
 class Absence(Record):
@@ -16,16 +21,19 @@ class Absence(Record):
 
     site: str
     details: str
-    """How many updates and scores, and why."""
+    """How many updates, answers and scores it has missed, and why."""
     is_serious: bool
-    """Whether that is ten of either, or a tenth of those that the site was asked for."""
+    """Whether it has missed ten tasks of one kind, or a tenth of those that it was given."""
 
     def __str__(self) -> str:
         return f"{self.site} {self.details}"
 
 
 class Absences:
-    """Takes the history a line at a time. A line that it has had before is passed over."""
+    """Counts what each site has missed.
+
+    It takes the history a line at a time, and passes over a repeated line.
+    """
 
     def __init__(self, history: Iterable[HistoryLine] = ()) -> None:
         self._asked: Counter[tuple[str, str]] = Counter()
@@ -41,19 +49,15 @@ class Absences:
             return
         self._newest_round = line.round
         for site, results in line.sites.items():
-            for task in ("evaluate", "train"):
-                if (result := results.get(task)) is None:
-                    continue
-                self._asked[site, task] += 1
-                if result.outcome not in _ANSWERED:
-                    self._missed[site, task] += 1
-                    reasons = self._last_delay if result.outcome in _LATE else self._last_failure
-                    reasons[site] = result.message or result.outcome
+            # The last reason wins, and that for a missing update says more than that for a missing score.
+            for task in reversed(_WORDS):
+                if task in results:
+                    self._count(site, task, results[task])
 
     def worst(self) -> list[Absence]:
         """The sites that missed the most come first. The last entry stands for any that are left out."""
         sites = sorted(self._last_failure.keys() | self._last_delay.keys())
-        sites.sort(key=lambda site: -self._missed[site, "train"] - self._missed[site, "evaluate"])
+        sites.sort(key=lambda site: -sum(self._missed[site, task] for task in _WORDS))
         found = [self._absence(site) for site in sites[:MAX_LISTED]]
         rest = sites[MAX_LISTED:]
         if len(rest) == 1:
@@ -63,16 +67,27 @@ class Absences:
             found.append(Absence(site=rest[0], details=details, is_serious=any(map(self._is_serious, rest))))
         return found
 
+    def _count(self, site: str, task: str, result: SiteResult) -> None:
+        self._asked[site, task] += 1
+        if result.outcome not in _ANSWERED:
+            self._missed[site, task] += 1
+            reasons = self._last_delay if result.outcome in _LATE else self._last_failure
+            reasons[site] = result.message or result.outcome
+
     def _absence(self, site: str) -> Absence:
-        updates = f"no update in {self._missed[site, 'train']} of {self._asked[site, 'train']} rounds"
-        scores = f"no score for {self._missed[site, 'evaluate']} of {self._asked[site, 'evaluate']} models"
+        first, *others = [
+            words.format(missed=self._missed[site, task], asked=self._asked[site, task])
+            for task, words in _WORDS.items()
+            if self._missed[site, task]
+        ]
         # A failure says more than being late does.
         reason = self._last_failure.get(site) or self._last_delay[site]
-        details = f"gave {updates if self._missed[site, 'train'] else scores}: {reason}"
-        if self._missed[site, "train"] and self._missed[site, "evaluate"]:
-            details += f" (and {scores})"
+        details = f"gave {first}: {reason}" + "".join(f" (and {other})" for other in others)
         return Absence(site=site, details=details, is_serious=self._is_serious(site))
 
     def _is_serious(self, site: str) -> bool:
-        counts = ((self._missed[site, task], self._asked[site, task]) for task in ("train", "evaluate"))
-        return any(missed >= _MANY or missed * _MANY >= asked > 0 for missed, asked in counts)
+        for task in _WORDS:
+            missed = self._missed[site, task]
+            if missed >= _MANY or (missed and missed * _MANY >= self._asked[site, task]):
+                return True
+        return False

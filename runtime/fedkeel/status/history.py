@@ -1,30 +1,32 @@
-"""One line of history.jsonl per model."""
+"""The lines of history.jsonl. There is one for each round."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from fedkeel.spec.schema import Goal
 
+STORED = ConfigDict(alias_generator=to_camel, populate_by_name=True, allow_inf_nan=False)
+"""How a class is written as JSON. Unknown fields are ignored, so an operator can read a newer aggregator."""
+
 
 class Record(BaseModel):
-    """camelCase JSON. Unknown fields are ignored, so an operator can read a newer aggregator."""
+    """A value that is stored or sent as JSON, with camelCase names."""
 
-    model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, frozen=True, allow_inf_nan=False
-    )
+    model_config = STORED | ConfigDict(frozen=True)
 
     def to_json(self) -> str:
         return self.model_dump_json(by_alias=True, exclude_none=True)
 
 
-ScoredTask = Literal["train", "evaluate", "locallyTuned"]
+ScoredTask = Literal["train", "evaluate", "locallyTuned", "answer"]
 RecordedTask = ScoredTask | Literal["initialize", "saveModel", "submitModel", "keepModel"]
 
 GLOBAL_BEST = "global:best"
 GLOBAL_LAST = "global:last"
-"""Owners in the cross-site matrix. No site can have these names."""
+"""The owners of the run's own models, as in the cross-site scores. No site can have these names."""
 
 NOT_FINITE = "metrics left out as NaN or infinite: "
 
@@ -43,7 +45,7 @@ class SiteResult(Record):
     @model_validator(mode="before")
     @classmethod
     def _take_names_from_the_message(cls, data: Any) -> Any:
-        """The sites and the stored runs of the first release have these names in the message alone."""
+        """Read a result that the first release stored, which has these names in its message alone."""
         if not isinstance(data, dict) or data.get("not_finite") or data.get("notFinite"):
             return data
         message = data.get("message")
@@ -62,12 +64,17 @@ class SoftwareUse(Record):
 
 
 class HistoryLine(Record):
-    """Model `round`: the training that made it, and how it then scored."""
+    """One round.
+
+    In training, that is the training that made model `round`, and how that model then scored.
+    """
 
     round: int
     train: dict[str, float] = {}
     evaluate: dict[str, float] = {}
     locally_tuned: dict[str, float] | None = None
+    answer: dict[str, float] | None = None
+    """The means of the metrics that came with the answers to a workflow's question."""
     sites: dict[str, dict[RecordedTask, SiteResult]] = {}
     share_config: dict[str, SiteResult] | None = None
     state_reset: dict[str, str] | None = None
@@ -80,12 +87,24 @@ class HistoryLine(Record):
     note: str | None = None
 
     def means(self, task: ScoredTask) -> dict[str, float]:
-        return {"train": self.train, "evaluate": self.evaluate, "locallyTuned": self.locally_tuned or {}}[
-            task
-        ]
+        by_task = {
+            "train": self.train,
+            "evaluate": self.evaluate,
+            "locallyTuned": self.locally_tuned,
+            "answer": self.answer,
+        }
+        return by_task[task] or {}
+
+    def with_results(self, task: RecordedTask, results: Mapping[str, SiteResult]) -> Self:
+        sites = dict(self.sites)
+        for site, result in results.items():
+            sites[site] = {**sites.get(site, {}), task: result}
+        return self.model_copy(update={"sites": sites})
 
 
 class Best(Record):
+    """The best model of a run."""
+
     round: int = Field(description="The round that made the best model.")
     metric: str = Field(description="The metric by which models are compared.")
     goal: Goal = Field(description="Whether higher or lower is better.")

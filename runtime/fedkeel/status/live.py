@@ -19,11 +19,18 @@ FROZEN_FIELD_CHANGED = "FrozenFieldChanged"
 
 
 class Metrics(Record):
+    """The newest means of the learners' metrics."""
+
     train: dict[str, float] = Field({}, description="Weighted means from the last completed round.")
     evaluate: dict[str, float] = Field({}, description="Weighted means for the last model that was scored.")
+    answer: dict[str, float] | None = Field(
+        None, description="Weighted means from a Custom workflow's last round."
+    )
 
 
 class SiteStatus(Record):
+    """How one site stands."""
+
     name: str = Field(description="The site's name.")
     connected: bool = Field(description="Whether the site has a connection to the aggregator.")
     task: str | None = Field(None, description="The task that the round still needs from this site.")
@@ -34,6 +41,8 @@ class SiteStatus(Record):
 
 
 class Collaborators(Record):
+    """How the sites stand."""
+
     total: int = Field(description="How many sites the spec names.")
     connected: int = Field(description="How many of them are connected.")
     sites: list[SiteStatus] = Field(
@@ -42,6 +51,8 @@ class Collaborators(Record):
 
 
 class RunStatus(Record):
+    """How a run stands. The aggregator sends a new one whenever something has changed."""
+
     generation: int
     """The `metadata.generation` of the manifest that the aggregator was started with."""
     phase: Phase
@@ -50,17 +61,19 @@ class RunStatus(Record):
     round: int
     resumed_round: int | None = None
     """The round that this aggregator found in its store."""
+    had_ended: bool = False
+    """Whether the run had succeeded already when this aggregator started."""
     seconds_per_round: float | None = None
-    """The median of the last few."""
+    """The median of the last few rounds."""
     metrics: Metrics
     best: Best | None = None
     epsilon: float | None = None
     collaborators: Collaborators
     tracebacks: dict[str, str] = {}
-    """By site, for the listed sites that have a problem; and that of a custom rule."""
+    """Those of the listed sites that have a problem, and that of the user's code in the aggregator."""
     warnings: list[str] = []
     doubts_about_best: list[str] = []
     """Those of the warnings that belong beside the best model too."""
     absences: list[Absence] = []
     dated_sites: list[str] = []
-    """The first release's operator restarts the pods of an aggregator that leaves this out."""
+    """Always empty. If it were left out, the first release's operator would restart the run's pods."""

@@ -57,9 +57,12 @@ class Bucket:
         self._is_signed_in = False
         self._upload_seconds = _SILENCE_SECONDS
 
-    def names(self, kind: str) -> list[str]:
+    def scan(self, kind: str) -> Iterator[str]:
         with self._translated_errors():
-            return sorted(entry["path"] for batch in self._store.list(kind) for entry in batch)
+            yield from (entry["path"] for batch in self._store.list(kind) for entry in batch)
+
+    def names(self, kind: str) -> list[str]:
+        return sorted(self.scan(kind))
 
     def exists(self, name: str) -> bool:
         try:

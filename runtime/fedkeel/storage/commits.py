@@ -9,251 +9,110 @@ import hashlib
 import logging
 import re
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
 
-from pydantic import ValidationError
-
-from fedkeel.privacy.accountant import with_rounds
-from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.workflow import Commit
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.status.history import HistoryLine
+from fedkeel.storage.artefacts import Storable, write_artefact
 from fedkeel.storage.folder import DRAFT, is_disk_full
-from fedkeel.storage.records import CommitRecord, ModelFile, Setup, StorageError, model_crc32, seal, unseal
-from fedkeel.storage.state_files import read_state, write_state
+from fedkeel.storage.history import record_name, record_numbers
+from fedkeel.storage.records import CommitRecord, Setup, StorageError, seal
+from fedkeel.storage.restoring import StoredRun, restore
 from fedkeel.storage.store import Store
-from fedkeel.storage.tensor_files import read_tensors, write_tensors
-from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.layout import Layout
 
 log = logging.getLogger(__name__)
 
-_RECORD = re.compile(r"commits/(\d+)\.json")
-_MODEL = re.compile(r"models/(\d+)-.*")
-_READS_AT_ONCE = 32
-_WORTH_A_THREAD_BYTES = 2**22
-_DAMAGE = (ValueError, FileNotFoundError)
+_DATA_FILE = re.compile(r"models/(\d+)-.*")
 
 
 class Superseded(Exception):
     """Another aggregator has committed to this store."""
 
 
-@dataclass(frozen=True)
-class StoredRun:
-    record: CommitRecord
-    spec: FederationSpec
-    layout: Layout
-    model: Model
-    state: dict[str, Any]
-    history: list[HistoryLine]
-    warnings: list[str]
-
-
 class CommitLog:
-    def __init__(self, folder: Store) -> None:
-        self.folder = folder
+    """Adds commits to a store, and deletes the files that the run can no longer need."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.head: CommitRecord | None = None
+        self._round_before: CommitRecord | None = None
         self._next_number = 0
-        self._head: CommitRecord | None = None
-        self._fallback: CommitRecord | None = None
         self._setup_name: str | None = None
-        self._is_swept = False
+        self._has_removed_drafts = False
 
     def open(self) -> StoredRun | None:
-        """Load the newest whole commit, or None if the store is new. It writes nothing."""
-        names = {
-            int(found[1]): found[0] for found in map(_RECORD.fullmatch, self.folder.names("commits")) if found
-        }
-        if not names:
+        """Load the newest whole commit, or return None if the store is new. It writes nothing."""
+        numbers = record_numbers(self.store)
+        if not numbers:
             return None
-        self.folder.settle("commits")
-        self._next_number = max(names) + 1
-        records: dict[int, CommitRecord] = {}
-        damage: dict[int, str] = {}
-        for number, content in self._fetch(names):
-            try:
-                records[number] = CommitRecord.model_validate(self._read(names[number], content.result()))
-            except _DAMAGE as error:
-                damage[number] = f"{names[number]} is damaged ({error})"
-        for number in sorted(records, reverse=True):
-            try:
-                # Two commits of one round share its model. An unreadable one counts as a round of its own.
-                later = {records[n].model.name if n in records else str(n) for n in damage if n > number}
-                forgotten = len(later - {records[number].model.name})
-                return self._restore(
-                    [r for n, r in records.items() if n <= number], number, damage, forgotten
-                )
-            except _DAMAGE as error:
-                damage[number] = f"the data of {names[number]} is damaged ({error})"
-        raise StorageError(
-            f"{self.folder.root} holds no whole commit: {damage[max(damage)]}; "
-            "restore it from a backup, or start again in an empty place"
-        )
+        self.store.settle("commits")
+        self._next_number = numbers[-1] + 1
+        run = restore(self.store, numbers)
+        self.head = run.record
+        self._round_before = run.round_before
+        return run
 
     def append(
         self,
-        progress: Progress,
+        commit: Commit,
+        contents: Mapping[str, Storable],
         spec: FederationSpec,
-        layout: Layout,
-        model: Mapping[str, Array],
+        layout: Layout | None,
         now: float,
-        state: Mapping[str, Any] | None = None,
     ) -> CommitRecord:
-        """After an OSError nothing is committed, and the call may be repeated."""
-        head, stem = self._head, f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}"
-        is_new_model = head is None or head.model.round != progress.round
+        """Store a commit, with `contents` as its artefacts. `layout` is that of the run's models.
+
+        After an OSError nothing is committed, and the call may be repeated.
+        """
+        head = self.head
+        round = commit.progress.round
+        stem = f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}"
         try:
-            if head and not is_new_model:
-                file, state_name = head.model, head.state
-            else:
-                file = self._write_model(f"{stem}.safetensors", progress.round, layout, model)
-                state_name = self._write_state(f"{stem}.state.safetensors", state)
-            known = (head.models() if head else {}) | {file.round: file}
+            artefacts = {
+                name: write_artefact(self.store, stem, name, round, new) for name, new in contents.items()
+            }
             record = CommitRecord(
                 time=now,
                 setup=self._write_setup(spec, layout),
-                model=file,
-                best_model=progress.best and known[progress.best.round],
-                held_model=progress.held and known[progress.held.round],
-                state=state_name,
-                progress=progress,
+                artefacts=artefacts,
+                optional=sorted(commit.optional),
+                download=commit.download,
+                result_files={name: list(sources) for name, sources in commit.result_files.items()},
+                abandoned=head.abandoned if head else [],
+                progress=commit.progress,
             )
-            self.folder.create(self._next_record(), seal(record))
+            self.store.create(record_name(self._next_number), seal(record))
         except OSError as error:
             # A rival that has won also prunes our drafts, so losing may show as any error.
             if self.is_superseded():
-                raise Superseded(f"another aggregator has committed to {self.folder.root}") from None
+                raise Superseded(f"another aggregator has committed to {self.store.root}") from None
             if is_disk_full(error):
-                # What a crash left under this number could keep the disk full for good. If it is a live
-                # rival's instead, that one's commit reads as damaged, and the one before is still there.
-                self._prune(self._next_number + 1)
+                # Files that a crash left under this number could keep the disk full for good, so they go too.
+                # If they are a live rival's instead, its commit reads as damaged, and the one before remains.
+                self._prune(below=self._next_number + 1)
             raise
         self._next_number += 1
-        self._head, self._fallback = record, head if is_new_model else self._fallback
+        self.head = record
+        if head and head.progress.round != round:
+            self._round_before = head
         return record
 
     def prune(self) -> None:
-        """Call after each commit. It is apart, because the next round need not wait for it."""
-        # The commit stands, and the next one prunes what this leaves.
+        """Call this after each commit.
+
+        It is not part of `append`, because the next round need not wait for it.
+        """
         try:
-            self._prune(self._next_number)
+            self._prune(below=self._next_number)
         except (OSError, StorageError) as error:
+            # The commit stands, and the next call deletes what this one leaves.
             log.warning("Earlier models stay in the store for now: %s", error)
 
     def is_superseded(self) -> bool:
-        return self.folder.exists(self._next_record())
+        return self.store.exists(record_name(self._next_number))
 
-    def read_best_model(self, round: int, layout: Layout) -> Model:
-        if not (self._head and (file := self._head.models().get(round))):
-            raise RuntimeError(f"the newest commit does not keep model {round}")
-        try:
-            return self._read_model(file, layout)
-        except _DAMAGE as error:
-            raise StorageError(f"the best model is damaged ({error})") from None
-
-    def _fetch(self, names: Mapping[int, str]) -> Iterator[tuple[int, Future[bytes]]]:
-        """Several at a time, because an object store takes tens of milliseconds for each."""
-        numbers = sorted(names)
-        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            for start in range(0, len(numbers), _READS_AT_ONCE):
-                batch = numbers[start : start + _READS_AT_ONCE]
-                yield from [(number, pool.submit(self.folder.read, names[number])) for number in batch]
-
-    def _next_record(self) -> str:
-        return f"commits/{self._next_number:08d}.json"
-
-    def _read(self, name: str, content: bytes = b"") -> object:
-        content = content or self.folder.read(name)
-        try:
-            return unseal(content)
-        except StorageError as error:
-            raise StorageError(f"{self.folder.root}/{name}: {error}") from None
-
-    def _restore(
-        self, records: list[CommitRecord], number: int, damage: dict[int, str], forgotten: int
-    ) -> StoredRun:
-        """`forgotten` is how many rounds the later commits may have made known."""
-        head = records[-1]
-        setup = Setup.model_validate(self._read(head.setup))
-        try:
-            spec = FederationSpec.model_validate(setup.spec)
-        except ValidationError:
-            # Its checksum held, so this is not damage, and falling back would discard work.
-            raise StorageError(
-                f"{self.folder.root} was made with settings unknown here; use a newer fedkeel"
-            ) from None
-        layout = Layout.from_rows(setup.tensors)
-        model = self._read_model(head.model, layout)
-        state = {}
-        if head.state:
-            with self.folder.local(head.state) as path:
-                state = read_state(path)
-        # Where a round was redone after damage, the later line replaces the earlier.
-        lines = {
-            line.round: line
-            for r in records
-            for line in (r.progress.previous, r.progress.last_scored)
-            if line
-        }
-        count = head.progress.round + head.progress.scored
-        warnings = [
-            f"{damage[n]}; fell back to round {head.progress.round}" for n in sorted(damage) if n > number
-        ]
-        if lost := [n for n in range(count) if n not in lines]:
-            warnings.append(f"damaged or missing commits have cost the history of {len(lost)} rounds")
-        try:
-            if head.best_model and head.best_model != head.model:
-                self._read_model(head.best_model, layout)
-        except _DAMAGE as error:
-            warnings.append(f"the best model is damaged ({error}); it is chosen again from here on")
-            head = head.model_copy(
-                update={"best_model": None, "progress": head.progress.model_copy(update={"best": None})}
-            )
-        try:
-            if head.held_model:
-                self._read_model(head.held_model, layout)
-        except _DAMAGE as error:
-            warnings.append(f"a model that might have become the best is damaged ({error})")
-            head = head.model_copy(
-                update={"held_model": None, "progress": head.progress.model_copy(update={"held": None})}
-            )
-        if spec.privacy and forgotten:
-            # The rounds that are done again have been made known already, at a rate that is lost with them.
-            spent = with_rounds(head.progress.privacy_spent or (), 1.0, forgotten)
-            head = head.model_copy(
-                update={"progress": head.progress.model_copy(update={"privacy_spent": spent})}
-            )
-        self._head = head
-        self._fallback = next((r for r in reversed(records) if r.model.round < head.model.round), None)
-        history = [lines[n] for n in range(count) if n in lines]
-        return StoredRun(head, spec, layout, model, state, history, warnings)
-
-    def _read_model(self, file: ModelFile, layout: Layout) -> Model:
-        with self.folder.local(file.name) as path:
-            tensors, _ = read_tensors(path)
-        layout.require_same(Layout.of(tensors))
-        if model_crc32(layout, tensors) != file.crc32:
-            raise ValueError(f"the checksum of {file.name} does not match")
-        return {info.name: tensors[info.name] for info in layout}
-
-    def _write_model(self, name: str, round: int, layout: Layout, model: Mapping[str, Array]) -> ModelFile:
-        checksum: Callable[[], int] = partial(model_crc32, layout, model)
-        with ThreadPoolExecutor(1) as helper:
-            if layout.nbytes > _WORTH_A_THREAD_BYTES:
-                checksum = helper.submit(checksum).result
-            self.folder.put(name, lambda path: write_tensors(path, model, ("round", str(round))))
-            return ModelFile(name=name, round=round, crc32=checksum())
-
-    def _write_state(self, name: str, state: Mapping[str, Any] | None) -> str | None:
-        if not state:
-            return None
-        self.folder.put(name, lambda path: write_state(path, state))
-        return name
-
-    def _write_setup(self, spec: FederationSpec, layout: Layout) -> str:
+    def _write_setup(self, spec: FederationSpec, layout: Layout | None) -> str:
         if self._setup_name is None:
             # Pod templates do not shape the result, and may hold secrets in plain environment values.
             private = {"pod_template"}
@@ -263,21 +122,34 @@ class CommitLog:
                 exclude_defaults=True,
                 exclude={"learner": private, "aggregator": private, "collaborators": {"__all__": private}},
             )
-            content = seal(Setup(spec=stored, tensors=layout.rows()))
+            content = seal(Setup(spec=stored, tensors=layout.rows() if layout else []))
             name = f"setups/{hashlib.sha256(content).hexdigest()[:24]}.json"
-            self.folder.put(name, lambda path: path.write_bytes(content))
+            self.store.put(name, lambda path: path.write_bytes(content))
             self._setup_name = name
         return self._setup_name
 
     def _prune(self, below: int) -> None:
-        """Keep the models of this commit and of the round before. A later number belongs to a rival."""
-        needed = {name for record in (self._head, self._fallback) if record for name in record.file_names()}
-        for found in map(_MODEL.fullmatch, self.folder.names("models")):
-            if found and int(found[1]) < below and found[0] not in needed:
-                self.folder.delete(found[0])
-        # Only a crash leaves these, and listing the records takes longer with every round.
-        if not self._is_swept:
-            self._is_swept = True
-            for name in self.folder.names("commits"):
-                if name.endswith(DRAFT) and name < self._next_record():
-                    self.folder.delete(name)
+        """Keep the files of the newest commit and of the round before.
+
+        Those from `below` on may be a rival's.
+        """
+        needed = {
+            name for record in (self.head, self._round_before) if record for name in record.file_names()
+        }
+        for name in self.store.names("models"):
+            found = _DATA_FILE.fullmatch(name)
+            if found and int(found[1]) < below and name not in needed:
+                self.store.delete(name)
+        if not self._has_removed_drafts:
+            self._has_removed_drafts = True
+            self._remove_draft_records()
+
+    def _remove_draft_records(self) -> None:
+        """Only a crash leaves these.
+
+        So this is done once, because listing the records takes longer each round.
+        """
+        next_record = record_name(self._next_number)
+        drafts = [name for name in self.store.scan("commits") if name.endswith(DRAFT) and name < next_record]
+        for name in sorted(drafts):
+            self.store.delete(name)

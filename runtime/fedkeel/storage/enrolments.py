@@ -1,4 +1,4 @@
-"""Of each external site, the key that it enrolled with, and the generations that are revoked."""
+"""Records which key each external site enrolled with, and which of its generations are revoked."""
 
 import contextlib
 import re
@@ -7,48 +7,53 @@ from collections.abc import Mapping
 from fedkeel.storage.folder import is_disk_full
 from fedkeel.storage.store import Store
 
-_FLOOR = re.compile(r"enrolments/([-a-z0-9]+)\.(\d+)\.(floor|removed)")
+_MARK = re.compile(r"enrolments/([-a-z0-9]+)\.(\d+)\.(floor|removed)")
+"""A file SITE.N.floor says that generation N is in use, and SITE.N.removed that the site was then removed."""
 
 
-def raise_floors(store: Store, generations: Mapping[str, int]) -> dict[str, int]:
-    """Return each site's lowest generation that is not revoked, so that an old manifest cannot undo that.
+def record_revocations(store: Store, generations: Mapping[str, int]) -> dict[str, int]:
+    """Return each site's lowest generation that is not revoked.
 
-    `generations` is the spec's, with 0 for a site that is not external. Removing a site revokes it.
+    The store keeps it, so no old manifest lowers it. `generations` is the spec's, with 0 for a site that is
+    not external. Removing a site revokes it.
     """
-    floors: dict[str, int] = {}
+    lowest: dict[str, int] = {}
     used: dict[str, int] = {}
-    for site, number, mark in (
-        found.groups() for found in map(_FLOOR.fullmatch, store.names("enrolments")) if found
-    ):
-        floors[site] = max(floors.get(site, 0), int(number) + (mark == "removed"))
-        used[site] = max(used.get(site, 0), int(number))
-    marks = []
+    for found in filter(None, map(_MARK.fullmatch, store.names("enrolments"))):
+        site = found[1]
+        number = int(found[2])
+        first_valid = number + 1 if found[3] == "removed" else number
+        lowest[site] = max(lowest.get(site, 0), first_valid)
+        used[site] = max(used.get(site, 0), number)
     for site in sorted(used.keys() | generations.keys()):
-        if (generation := generations.get(site, 0)) > used.get(site, 0):
-            marks.append(f"{site}.{generation}.floor")
-            floors[site] = generation
-        elif not generation and site in used and floors[site] == used[site]:
-            marks.append(f"{site}.{used[site]}.removed")
-            floors[site] += 1
-    for mark in marks:
-        try:
-            store.create(f"enrolments/{mark}", b"\n")
-        except OSError as error:
-            # On a full disk the next start writes it.
-            if not (isinstance(error, FileExistsError) or is_disk_full(error)):
-                raise
-    return floors
+        generation = generations.get(site, 0)
+        if generation > used.get(site, 0):
+            _write_mark(store, f"{site}.{generation}.floor")
+            lowest[site] = generation
+        elif not generation and site in used and lowest[site] == used[site]:
+            _write_mark(store, f"{site}.{used[site]}.removed")
+            lowest[site] += 1
+    return lowest
+
+
+def _write_mark(store: Store, name: str) -> None:
+    try:
+        store.create(f"enrolments/{name}", b"\n")
+    except OSError as error:
+        # If the disk is full, the next start writes it.
+        if not (isinstance(error, FileExistsError) or is_disk_full(error)):
+            raise
 
 
 class Enrolments:
-    """One file for each generation makes a site's invites one-time."""
+    """Makes invites work only once, by keeping one file for each generation of a site."""
 
     def __init__(self, store: Store, authority_fingerprint: str) -> None:
         self._store = store
         self._authority = authority_fingerprint[:16]
 
     def claim(self, site: str, generation: int, key_digest: str | None) -> str | None:
-        """Record the key unless one is recorded. Return the one that is. With no key, only look."""
+        """Record this key unless another is recorded, and return the recorded one. With no key, only look."""
         name = f"enrolments/{site}.{generation}.{self._authority}"
         if key_digest:
             with contextlib.suppress(FileExistsError):

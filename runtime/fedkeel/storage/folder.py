@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -21,10 +21,13 @@ class Folder:
     def path(self, name: str) -> Path:
         return self.root / name
 
+    def scan(self, kind: str) -> Iterator[str]:
+        if self.exists(kind):
+            with os.scandir(self.path(kind)) as entries:
+                yield from (f"{kind}/{entry.name}" for entry in entries)
+
     def names(self, kind: str) -> list[str]:
-        if not self.exists(kind):
-            return []
-        return sorted(f"{kind}/{file.name}" for file in self.path(kind).iterdir())
+        return sorted(self.scan(kind))
 
     def exists(self, name: str) -> bool:
         # From Python 3.14, Path.exists() takes any error for absence, and a store would then read as new.

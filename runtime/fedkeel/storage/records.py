@@ -1,92 +1,131 @@
 """The stored format. docs/reliability.md describes it.
 
-A field whose absence means what it meant before may be added. Any other change needs a new version and a
-migration.
+A field whose absence means what it meant before may be added. Any other change needs a new version, and a
+migration like that in format_1.py.
 """
 
 import json
+import re
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from fedkeel.rounds.progress import Progress
 from fedkeel.status.history import Record
+from fedkeel.storage import format_1
 from fedkeel.tensors.dtypes import Array, as_bytes
 from fedkeel.tensors.layout import Layout, Rows
 
-FORMAT = 1
+FORMAT = 2
+_SEALED = re.compile(rb'\{"format": (\d+), "crc32": (\d+), "body": (.*)\}\n', re.DOTALL)
 
 
 class StorageError(Exception):
     """The store cannot be used as it is. The message says what to do."""
 
 
-class ModelFile(Record):
-    name: str
-    round: int
-    crc32: int
+class Artefact(Record):
+    """One named part of a commit. Commits that have the same artefact share its file."""
 
-    @property
-    def content_id(self) -> str:
-        return content_id(self.round, self.crc32)
+    kind: Literal["model", "tree", "tensors", "text"]
+    round: int
+    """The round that made it."""
+    file: str = ""
+    crc32: int = 0
+    """That of a model's or some tensors' values. A tree's file holds its own checksum."""
+    text: str | None = None
+    """A text has no file. It stands in the record itself."""
 
 
 class Setup(Record):
-    """What stays the same from commit to commit, stored once."""
+    """What stays the same from commit to commit, and so is stored once."""
 
     spec: dict[str, Any]
-    tensors: Rows
+    tensors: Rows = []
+    """The layout of the run's models, if it has any."""
 
 
 class CommitRecord(Record):
+    """One commit. `rounds.workflow.Commit` explains the fields that come from it."""
+
     time: float
     setup: str
-    model: ModelFile
-    best_model: ModelFile | None = None
-    held_model: ModelFile | None = None
-    """One that may yet become the best."""
-    state: str | None = None
-    """The file of the optimizer's and a custom rule's state, and of the download's residuals."""
+    artefacts: dict[str, Artefact]
+    optional: list[str] = []
+    download: str | None = None
+    result_files: dict[str, list[str]] = {}
+    abandoned: list[int] = []
+    """The numbers of the earlier commits that the run has fallen back from.
+
+    They are not part of its history.
+    """
     progress: Progress
 
-    def models(self) -> dict[int, ModelFile]:
-        """The files by the round that made them."""
-        return {file.round: file for file in (self.held_model, self.best_model, self.model) if file}
+    def models(self) -> dict[int, Artefact]:
+        """The commit's models, by the round that made them."""
+        return {artefact.round: artefact for artefact in self.artefacts.values() if artefact.kind == "model"}
 
     def file_names(self) -> set[str]:
-        return {file.name for file in self.models().values()} | ({self.state} if self.state else set())
+        return {artefact.file for artefact in self.artefacts.values() if artefact.file}
+
+    def source_of(self, result_file: str) -> Artefact | None:
+        """The artefact that supplies a result file, if any does."""
+        for name in self.result_files[result_file]:
+            if name in self.artefacts:
+                return self.artefacts[name]
+        return None
 
 
 def seal(record: Record) -> bytes:
-    body = json.loads(record.to_json())
-    return json.dumps({"format": FORMAT, "crc32": _json_crc32(body), "body": body}).encode() + b"\n"
+    """Write a record with its format's number and a checksum."""
+    body = record.to_json().encode()
+    return b'{"format": %d, "crc32": %d, "body": %b}\n' % (FORMAT, _crc32(body), body)
 
 
-def unseal(content: bytes) -> Any:
-    """Raise ValueError for damage. A newer format is not damage: falling back would discard its work."""
-    match json.loads(content):
-        case {"format": version, "crc32": crc32, "body": body} if crc32 == _json_crc32(body):
-            # A later format has to put its number under its checksum, so this one's has been altered.
-            if version == 1:
-                return body
-        case {"format": int(version)} if version > FORMAT:
-            raise StorageError(
-                f"it has format {version} and this fedkeel reads up to {FORMAT}; use a newer fedkeel"
-            )
-    raise ValueError("its checksum does not match")
+def read_setup(content: bytes) -> Setup:
+    """Raise ValueError if the file is damaged, and StorageError if its format is newer."""
+    _, body = _unseal(content)
+    return Setup.model_validate_json(body)
 
 
-def content_id(round: int, crc32: int) -> str:
-    """Part of the protocol: a site checks against it a model that it has rebuilt from a delta."""
-    return f"{round}-{crc32:08x}"
+def read_commit(content: bytes) -> tuple[int, CommitRecord]:
+    """Return the format that the record had, and the record in today's. It raises as `read_setup` does."""
+    version, body = _unseal(content)
+    if version == 1:
+        return version, CommitRecord.model_validate(format_1.migrate_commit(json.loads(body)))
+    return version, CommitRecord.model_validate_json(body)
 
 
 def model_crc32(layout: Layout, model: Mapping[str, Array]) -> int:
+    """A model's checksum.
+
+    It is part of the protocol too: a site checks a model that it rebuilt from a delta.
+    """
     crc32 = 0
     for info in layout:
         crc32 = zlib.crc32(as_bytes(model[info.name]).data, crc32)
     return crc32
 
 
-def _json_crc32(body: Any) -> int:
-    return zlib.crc32(json.dumps(body, sort_keys=True).encode())
+def _unseal(content: bytes) -> tuple[int, bytes]:
+    """A file that has the checksum of a known format and the number of another has been damaged."""
+    sealed = _SEALED.fullmatch(content)
+    if sealed and int(sealed[2]) == _crc32(sealed[3]):
+        if int(sealed[1]) == FORMAT:
+            return FORMAT, sealed[3]
+        raise ValueError("its checksum does not match")
+    match json.loads(content):
+        case {"format": version, "crc32": crc32, "body": body} if crc32 == format_1.json_crc32(body):
+            if version == 1:
+                return 1, json.dumps(body).encode()
+        case {"format": int(version)} if version > FORMAT:
+            # This is not damage, and falling back to an earlier commit would discard its work.
+            raise StorageError(
+                f"it has format {version} and this fedkeel reads up to {FORMAT}; use a newer fedkeel"
+            )
+    raise ValueError("its checksum does not match")
+
+
+def _crc32(body: bytes) -> int:
+    """The format's number is under the checksum, so that no other format's file can pass for this one's."""
+    return zlib.crc32(body, zlib.crc32(b"%d" % FORMAT))

@@ -18,11 +18,11 @@ from fedkeel.tensors.wrappers import counterparts
 
 
 class SourceError(Exception):
-    """The message says why the model cannot be read. It leaves out the URL, which may hold a token."""
+    """The model cannot be read. The message says why, and leaves out the URL, which may hold a token."""
 
 
 def read_model(url: str, folder: Path, scratch: Path, stopping: threading.Event) -> Model:
-    """A relative path starts at `folder`. `stopping` breaks off a download."""
+    """Read the model. A relative path starts at `folder`. `stopping` breaks off a download."""
     if url.startswith(BUCKET_SCHEMES):
         return _read_object(url, scratch)
     if path := local_path(url, folder):
@@ -32,7 +32,7 @@ def read_model(url: str, folder: Path, scratch: Path, stopping: threading.Event)
 
 
 def local_path(url: str, folder: Path) -> Path | None:
-    """None if the model comes over the network."""
+    """The file that the URL names, or None if the model comes over the network."""
     if url.startswith(("http://", "https://", *BUCKET_SCHEMES)):
         return None
     if url.startswith("file://"):
@@ -41,7 +41,7 @@ def local_path(url: str, folder: Path) -> Path | None:
 
 
 def fitted(model: Model, layout: Layout) -> Model:
-    """The model in a learner's names, order and types."""
+    """Return the model with a learner's names, order and types, or raise SourceError."""
     names = counterparts(model, layout.offsets)
     model = {names.get(name, name): tensor for name, tensor in model.items()}
     fix = "use a file that was saved from this learner's model"
@@ -64,7 +64,9 @@ def fitted(model: Model, layout: Layout) -> Model:
 
 
 def _read_object(url: str, scratch: Path) -> Model:
-    bucket, name = f"{urlsplit(url).scheme}://{urlsplit(url).netloc}", url.split("/", 3)[-1]
+    parts = urlsplit(url)
+    bucket = f"{parts.scheme}://{parts.netloc}"
+    name = url.split("/", 3)[-1]
     try:
         with Bucket(bucket, scratch).local(name) as path:
             return _read(path)

@@ -6,31 +6,38 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedkeel.storage.records import FORMAT
 from fedkeel.storage.tensor_files import read_tensors, write_tensors
 from fedkeel.tensors.dtypes import Model, as_bytes
 from fedkeel.tensors.trees import flatten, rebuild
+
+_FORMAT = 1
+"""State files have not changed since the first release."""
 
 
 def write_state(path: Path, state: Mapping[str, Any]) -> None:
     arrays: Model = {}
     tree = flatten(dict(state), arrays, "state")
-    label = {"format": FORMAT, "crc32": _crc32(tree, arrays), "headerCrc32": _header_crc32(arrays)}
+    label = {"format": _FORMAT, "crc32": _crc32(tree, arrays), "headerCrc32": _header_crc32(arrays)}
     write_tensors(path, arrays, ("state", json.dumps(label | {"tree": tree})))
 
 
 def read_state(path: Path) -> dict[str, Any]:
     """Raise ValueError if the file is damaged."""
     arrays, metadata = read_tensors(path)
-    header_crc32 = _header_crc32(arrays)
-    match label := json.loads(metadata.get("state", "null")):
-        # In format 1 the checksum of the header is optional.
-        case {"crc32": crc32, "tree": tree} if (
-            crc32 == _crc32(tree, arrays) and label.get("headerCrc32", header_crc32) == header_crc32
-        ):
-            state: dict[str, Any] = rebuild(tree, arrays)
-            return state
-    raise ValueError(f"the checksum of {path.name} does not match")
+    label = json.loads(metadata.get("state", "null"))
+    if not _is_intact(label, arrays):
+        raise ValueError(f"the checksum of {path.name} does not match")
+    state: dict[str, Any] = rebuild(label["tree"], arrays)
+    return state
+
+
+def _is_intact(label: Any, arrays: Model) -> bool:
+    if not isinstance(label, dict) or not {"crc32", "tree"} <= label.keys():
+        return False
+    # Some files of the first release have no checksum of their header.
+    if "headerCrc32" in label and label["headerCrc32"] != _header_crc32(arrays):
+        return False
+    return bool(label["crc32"] == _crc32(label["tree"], arrays))
 
 
 def _header_crc32(arrays: Model) -> int:

@@ -1,7 +1,7 @@
 """Where commits are kept: a folder, or a prefix of an object store."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -17,16 +17,23 @@ _STARTS = {
     "enrolments": r"[-a-z0-9]+\.\d+\.",
 }
 KINDS = tuple(_STARTS)
-"""All that a run keeps. Without the first, a store is new."""
+"""The folders that a run has in its store. `models` holds the files of all artefacts."""
 
 
 class Store(Protocol):
-    """Names have the form `kind/file`. A missing one raises FileNotFoundError."""
+    """A place for whole files.
+
+    Names have the form `kind/file`, and a missing one raises FileNotFoundError.
+    """
 
     @property
     def root(self) -> Path | str: ...
 
-    def names(self, kind: str) -> list[str]: ...
+    def scan(self, kind: str) -> Iterator[str]:
+        """Yield the names of one kind in any order, without holding them all."""
+
+    def names(self, kind: str) -> list[str]:
+        """The names of one kind, sorted."""
 
     def exists(self, name: str) -> bool: ...
 
@@ -48,7 +55,7 @@ class Store(Protocol):
 
 
 def is_of_a_run(name: str) -> bool:
-    """Drafts count too."""
+    """Whether a run would give a file this name, or give it to a draft."""
     kind, _, file = name.partition("/")
     return bool(re.match(_STARTS[kind], file))
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from fedkeel.tensors.layout import Section
+
 AGGREGATOR = "fedkeel:aggregator"
 """The origin of the global model. No site can have this name."""
 
@@ -15,26 +17,33 @@ LOSSY_DECOMPRESSED = "lossy_decompressed"
 
 
 class TensorKey(NamedTuple):
+    """The address of one tensor. Its tags say what has been done to it."""
+
     name: str
     origin: str
     """The node that owns the tensor."""
     round: int
     tags: frozenset[str]
+    section: Section = Section.MODEL
 
     def with_tag(self, tag: str) -> "TensorKey":
-        return TensorKey(self.name, self.origin, self.round, self.tags | {tag})
+        return TensorKey(self.name, self.origin, self.round, self.tags | {tag}, self.section)
 
     def without_tag(self, tag: str) -> "TensorKey":
-        return TensorKey(self.name, self.origin, self.round, self.tags - {tag})
+        return TensorKey(self.name, self.origin, self.round, self.tags - {tag}, self.section)
 
     def from_site(self, site: str) -> "TensorKey":
-        """One site's contribution to this key. The prefix keeps a site named `model` harmless."""
+        """The key of one site's copy. The prefix keeps a site's name from being taken for another tag."""
         return self.with_tag(f"site:{site}")
 
 
-def model_key(name: str, round: int) -> TensorKey:
-    return TensorKey(name, AGGREGATOR, round, frozenset({MODEL}))
+def model_key(name: str, round: int, section: Section = Section.MODEL) -> TensorKey:
+    """The key of a tensor that goes down to the sites."""
+    return TensorKey(name, AGGREGATOR, round, frozenset({MODEL}), section)
 
 
-def trained_key(name: str, round: int, origin: str = AGGREGATOR) -> TensorKey:
-    return TensorKey(name, origin, round, frozenset({TRAINED}))
+def trained_key(
+    name: str, round: int, origin: str = AGGREGATOR, section: Section = Section.MODEL
+) -> TensorKey:
+    """The key of a tensor that comes up from a site."""
+    return TensorKey(name, origin, round, frozenset({TRAINED}), section)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,17 +13,20 @@ from fedkeel import limits
 from fedkeel.tensors.dtypes import DTYPE_NAMES, Array, Bytes, DType, Model, TensorError, dtype_named, is_float
 
 ALIGNMENT = 8
-"""The widest element. Tensors start at multiples of it, in buffers and on the wire."""
+"""The size of the widest element. Tensors start at multiples of it, in buffers and on the wire."""
 
 Rows = list[tuple[str, str, tuple[int, ...], bool]]
-"""A layout as JSON can hold it: the fields of each TensorInfo."""
-
-OPTIMIZER = "fedkeel:optimizer"
-"""Starts the names under which the sites' shared optimizer state travels with the model, as buffers."""
+"""A layout as JSON can hold it: each tensor's name, type and shape, and whether it is a buffer."""
 
 
-def is_optimizer_state(name: str) -> bool:
-    return name.startswith(OPTIMIZER)
+class Section(StrEnum):
+    """The parts of a bundle. Two sections may use the same name for different tensors."""
+
+    MODEL = "model"
+    OPTIMIZER = "optimizer"
+    """The state of the sites' optimizers, under `ContinueGlobal`."""
+    QUESTION = "question"
+    SUMS = "sums"
 
 
 def aligned(nbytes: int) -> int:
@@ -31,11 +35,14 @@ def aligned(nbytes: int) -> int:
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
+    """Everything about a tensor except its values."""
+
     name: str
     dtype_name: str
     shape: tuple[int, ...]
     buffer: bool = False
-    """A statistic or a counter rather than a weight."""
+    """Whether it is a statistic or a counter rather than a weight."""
+    section: Section = Section.MODEL
 
     def __post_init__(self) -> None:
         # safetensors keeps __metadata__ for itself.
@@ -65,7 +72,10 @@ class TensorInfo:
 
 
 class Layout:
-    """Keeps the order of the initial model, because learners may rely on the order of their dict."""
+    """The tensors of one section, and their places in a buffer.
+
+    It keeps the order of the initial model, because learners may rely on the order of their dict.
+    """
 
     def __init__(self, infos: Iterable[TensorInfo]) -> None:
         self._infos: dict[str, TensorInfo] = {}
@@ -81,15 +91,20 @@ class Layout:
             raise TensorError(f"a model has 1 to {limits.MAX_TENSORS} tensors, not {len(self)}")
 
     @classmethod
-    def of(cls, model: Mapping[str, Array], buffers: Collection[str] = ()) -> Self:
-        return cls(
-            TensorInfo(name, tensor.dtype.name, tensor.shape, name in buffers or not is_float(tensor.dtype))
-            for name, tensor in model.items()
-        )
+    def of(
+        cls, model: Mapping[str, Array], buffers: Collection[str] = (), section: Section = Section.MODEL
+    ) -> Self:
+        infos = []
+        for name, tensor in model.items():
+            is_buffer = name in buffers or not is_float(tensor.dtype)
+            infos.append(TensorInfo(name, tensor.dtype.name, tensor.shape, is_buffer, section))
+        return cls(infos)
 
     @classmethod
-    def from_rows(cls, rows: Iterable[Any]) -> Self:
-        return cls(TensorInfo(name, dtype, tuple(shape), buffer) for name, dtype, shape, buffer in rows)
+    def from_rows(cls, rows: Iterable[Any], section: Section = Section.MODEL) -> Self:
+        return cls(
+            TensorInfo(name, dtype, tuple(shape), buffer, section) for name, dtype, shape, buffer in rows
+        )
 
     def rows(self) -> Rows:
         return self._rows
@@ -100,35 +115,37 @@ class Layout:
     def __len__(self) -> int:
         return len(self._infos)
 
-    def without_optimizer_state(self) -> "Layout":
-        return self._without_optimizer_state if OPTIMIZER in self._infos else self
-
     @cached_property
     def fused(self) -> "Layout":
-        """The same buffer as few flat tensors, for work that treats all elements alike.
+        """A layout that shows the same buffer as a few flat tensors, for work that treats all elements alike.
 
-        Neighbours of one type and role become one, under the first one's name. Handling a tensor costs as
-        much as moving tens of kilobytes, and most tensors of most models are smaller than that.
+        Neighbours of one type and role become one tensor, under the first one's name. This saves time,
+        because Python takes as long to handle a tensor as to move tens of kilobytes, and most tensors of most
+        models are smaller than that.
         """
         return Layout(replace(run[0], shape=(sum(i.size for i in run),)) for run in self._runs.values())
 
     def covered_by(self, unit: TensorInfo) -> Sequence[TensorInfo]:
-        """Our tensors that make up one of `fused`, or else one of our own."""
-        return [unit] if self._infos[unit.name] == unit else self._runs.get(unit.name, [unit])
+        """The tensors that a tensor of `fused` consists of. An ordinary tensor consists of itself."""
+        if self._infos[unit.name] == unit:
+            return [unit]
+        return self._runs.get(unit.name, [unit])
 
     def views(self, buffer: Bytes) -> Model:
         return {name: np.ndarray(shape, dtype, buffer, start) for name, shape, dtype, start in self._places}
 
     def gather(self, model: Mapping[str, Array], buffer: Bytes) -> Bytes:
-        """Copy a model that fits into the buffer, and return that."""
+        """Copy a model that fits this layout into the buffer, and return the buffer."""
         with np.errstate(over="ignore"):
             for name, target in self.views(buffer).items():
                 target[...] = model[name]
         return buffer
 
     def is_exactly(self, model: Mapping[str, Array]) -> bool:
-        return len(model) == len(self) and all(
-            (tensor := model.get(name)) is not None and tensor.shape == shape and tensor.dtype == dtype
+        if model.keys() != self._infos.keys():
+            return False
+        return all(
+            model[name].shape == shape and model[name].dtype == dtype
             for name, shape, dtype, _ in self._places
         )
 
@@ -169,14 +186,7 @@ class Layout:
     def _places(self) -> list[tuple[str, tuple[int, ...], DType, int]]:
         return [(info.name, info.shape, info.dtype, self.offsets[info.name]) for info in self]
 
-    @cached_property
-    def _without_optimizer_state(self) -> "Layout":
-        return Layout(info for info in self if not is_optimizer_state(info.name))
-
 
 def _can_follow(info: TensorInfo, before: TensorInfo) -> bool:
-    return (
-        (info.dtype_name, info.buffer) == (before.dtype_name, before.buffer)
-        and is_optimizer_state(info.name) == is_optimizer_state(before.name)
-        and before.nbytes % ALIGNMENT == 0
-    )
+    is_alike = info.dtype_name == before.dtype_name and info.buffer == before.buffer
+    return is_alike and before.nbytes % ALIGNMENT == 0

@@ -7,21 +7,26 @@ from typing import IO, Protocol, Self
 
 import numpy as np
 
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import Array, Bytes, as_bytes
-from fedkeel.tensors.layout import Layout, TensorInfo
+from fedkeel.tensors.layout import TensorInfo
 
 BLOCK_ELEMENTS = 2**16
 """A block and its float64 temporaries fit in a core's cache, which doubles the speed of combining."""
 
 
 class Region(Protocol):
+    """Room for the bytes of some tensors."""
+
     def write(self, offset: int, data: Bytes) -> None: ...
 
     def read(self, offset: int, nbytes: int) -> Bytes:
-        """The result may be a view, good for as long as the region is referred to."""
+        """Return the bytes, perhaps as a view. A view is valid only while the region itself is kept."""
 
 
 class MemoryRegion:
+    """A region in a buffer."""
+
     def __init__(self, buffer: Bytes) -> None:
         self._buffer = buffer
 
@@ -33,7 +38,10 @@ class MemoryRegion:
 
 
 class FileRegion:
-    """It is not mapped: mapped pages count as ours."""
+    """A region in a scratch file.
+
+    The file is not mapped, because mapped pages count as the process's memory.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -49,6 +57,8 @@ class FileRegion:
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """One tensor in a region."""
+
     info: TensorInfo
     region: Region
     offset: int = 0
@@ -78,7 +88,10 @@ class StoredTensor:
 
 
 class OnDemand(Mapping[str, Array]):
-    """Each lookup is a new copy, so the caller may keep or change it although staging buffers are reused."""
+    """A model whose tensors are read when they are looked up.
+
+    Each lookup makes a new copy, so the caller may keep or change it although staging buffers are reused.
+    """
 
     def __init__(self, tensors: Mapping[str, StoredTensor]) -> None:
         self._tensors = tensors
@@ -93,5 +106,12 @@ class OnDemand(Mapping[str, Array]):
         return len(self._tensors)
 
 
-def stored_tensors(layout: Layout, region: Region) -> list[StoredTensor]:
-    return [StoredTensor(info, region, layout.offsets[info.name]) for info in layout]
+@dataclass(frozen=True)
+class StoredBundle:
+    """A bundle in a region, as one that has just been received is."""
+
+    layout: BundleLayout
+    region: Region
+
+    def tensors(self) -> list[StoredTensor]:
+        return [StoredTensor(info, self.region, self.layout.offset_of(info)) for info in self.layout]

@@ -1,10 +1,10 @@
-"""Cuts a set of tensors into chunks.
+"""Cuts a bundle into chunks.
 
 A chunk's data is framed by hand and put first, which saves protobuf's two copies on each side. It is still a
 valid Chunk message, and any other encoding of one is read too.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
@@ -15,9 +15,11 @@ from google.protobuf.message import DecodeError
 from fedkeel.codec.deltas import whole_envelope
 from fedkeel.codec.tensor_codec import Encoded, Envelope, TensorCodec
 from fedkeel.protocol.tasks import Report
+from fedkeel.tensors.bundle import Bundle, BundleLayout
 from fedkeel.tensors.dtypes import Bytes
+from fedkeel.tensors.flat_names import flat_name, from_flat_name
 from fedkeel.tensors.key import DELTA, TensorKey
-from fedkeel.tensors.layout import ALIGNMENT, Layout, aligned
+from fedkeel.tensors.layout import ALIGNMENT, Section, TensorInfo, aligned
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.framing import frame, unframe
 from fedkeel.transport.messages import ProtocolError, write_report
@@ -25,40 +27,52 @@ from fedkeel.transport.messages import ProtocolError, write_report
 CHUNK_BYTES = 2**20
 _HEADERS_PER_CHUNK = 1000
 _PADDING = np.zeros(ALIGNMENT, np.uint8)
+_NAMED_SECTIONS = frozenset(Section) - {Section.MODEL, Section.OPTIMIZER}
+"""The sections that a header names. The other two travel as they did in the first release."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """One message of a transfer, as it has been received."""
+
     fields: pb.Chunk
     data: Bytes
 
 
 @dataclass(frozen=True)
 class Parcel:
-    """Tensors that are ready to travel. Their payloads are not copied until each chunk is due."""
+    """A bundle that is ready to travel. Its payloads are not copied until each chunk is due."""
 
     openings: tuple[bytes, ...] = (b"",)
     """The serialized fields of the chunks that come before the data."""
     payloads: tuple[Bytes, ...] = ()
-    names: Collection[str] = ()
+    infos: Iterable[TensorInfo] = ()
 
     @classmethod
     def of(cls, tensors: Sequence[Encoded]) -> Self:
-        payloads, names = tuple(t.payload for t in tensors), [t.envelope.info.name for t in tensors]
-        if any(sizes := [len(t.payload) * (DELTA in t.envelope.key.tags) for t in tensors]):
-            return cls(
-                (pb.Chunk(tensor_count=len(sizes), delta_bytes=sizes).SerializeToString(),), payloads, names
-            )
-        return cls(_openings([_write_header(tensor.envelope) for tensor in tensors]), payloads, names)
+        payloads = tuple(tensor.payload for tensor in tensors)
+        infos = [tensor.envelope.info for tensor in tensors]
+        delta_bytes = [len(tensor.payload) if DELTA in tensor.envelope.key.tags else 0 for tensor in tensors]
+        if any(delta_bytes):
+            # The receiver holds the model before, and so needs no headers, which could outweigh the deltas.
+            opening = pb.Chunk(tensor_count=len(tensors), delta_bytes=delta_bytes).SerializeToString()
+            return cls((opening,), payloads, infos)
+        return cls(_openings([_write_header(tensor.envelope) for tensor in tensors]), payloads, infos)
 
     @classmethod
-    def of_model(cls, layout: Layout, buffer: Bytes, key: TensorKey) -> Self:
-        """The same bytes as `of` gives for lossless tensors with keys like this one, at less cost."""
-        codec, runs = TensorCodec(), layout.fused.views(buffer)
-        encoded = (codec.compress(key._replace(name=i.name), i, runs[i.name]) for i in layout.fused)
-        return cls(
-            _usual_openings(layout, key.tags), tuple(tensor.payload for tensor in encoded), layout.offsets
-        )
+    def of_bundle(cls, bundle: Bundle, key: TensorKey) -> Self:
+        """Give the same bytes as `of` does for lossless tensors with keys like this one, but sooner."""
+        codec = TensorCodec()
+        fused = Bundle(bundle.layout.fused, bundle.buffer).arrays()
+        encoded = [
+            codec.compress(key._replace(name=info.name), info, values) for info, values in fused.items()
+        ]
+        payloads = tuple(tensor.payload for tensor in encoded)
+        return cls(_usual_openings(bundle.layout, key.tags), payloads, bundle.layout)
+
+    def names(self) -> list[str]:
+        """The tensors' names, as they are on the wire."""
+        return [flat_name(info) for info in self.infos]
 
     def fits_one_chunk(self, max_bytes: int | None = None) -> bool:
         nbytes = sum(aligned(len(payload)) for payload in self.payloads)
@@ -68,9 +82,8 @@ class Parcel:
         self, report: Report | None = None, *, keep_open: bool = False, max_first_bytes: int | None = None
     ) -> Iterator[bytes]:
         """Yield serialized chunks. If there are several, the first holds no data."""
-        first = pb.Chunk(
-            report=write_report(report) if report else None, keep_open=keep_open
-        ).SerializeToString()
+        written = write_report(report) if report else None
+        first = pb.Chunk(report=written, keep_open=keep_open).SerializeToString()
         if self.fits_one_chunk(max_first_bytes):
             yield frame(next(self._pieces(), []), first + self.openings[0])
             return
@@ -79,17 +92,20 @@ class Parcel:
         yield from map(frame, self._pieces())
 
     def _pieces(self) -> Iterator[list[memoryview]]:
+        """Yield the data of one chunk after another, as views of the payloads and their padding."""
         pieces: list[memoryview] = []
         size = 0
         for payload in self.payloads:
             for rest in (payload, _PADDING[: -len(payload) % ALIGNMENT]):
                 while len(rest):
-                    piece, rest = rest[: CHUNK_BYTES - size], rest[CHUNK_BYTES - size :]
+                    piece = rest[: CHUNK_BYTES - size]
+                    rest = rest[len(piece) :]
                     pieces.append(piece.data)
                     size += len(piece)
                     if size == CHUNK_BYTES:
                         yield pieces
-                        pieces, size = [], 0
+                        pieces = []
+                        size = 0
         if size:
             yield pieces
 
@@ -104,32 +120,43 @@ def parse(content: bytes | memoryview) -> Chunk:
 
 
 @lru_cache(4)
-def usual_headers(layout: Layout, tags: frozenset[str]) -> list[pb.TensorHeader]:
-    """A whole lossless model's headers, which are the same in every round."""
+def usual_headers(layout: BundleLayout, tags: frozenset[str]) -> list[pb.TensorHeader]:
+    """The headers of a bundle that travels whole and lossless. A model's are the same in every round."""
     return [_write_header(whole_envelope(TensorKey(i.name, "", 0, tags), i)) for i in layout]
 
 
 @lru_cache(4)
-def _usual_openings(layout: Layout, tags: frozenset[str]) -> tuple[bytes, ...]:
+def _usual_openings(layout: BundleLayout, tags: frozenset[str]) -> tuple[bytes, ...]:
     return _openings(usual_headers(layout, tags))
 
 
 def _openings(headers: Sequence[pb.TensorHeader]) -> tuple[bytes, ...]:
-    return tuple(
-        pb.Chunk(
-            tensor_count=0 if start else len(headers), headers=headers[start : start + _HEADERS_PER_CHUNK]
-        ).SerializeToString()
-        for start in range(0, len(headers) or 1, _HEADERS_PER_CHUNK)
-    )
+    chunks = [pb.Chunk(tensor_count=len(headers), headers=headers[:_HEADERS_PER_CHUNK])]
+    for start in range(_HEADERS_PER_CHUNK, len(headers), _HEADERS_PER_CHUNK):
+        chunks.append(pb.Chunk(headers=headers[start : start + _HEADERS_PER_CHUNK]))
+    return tuple(chunk.SerializeToString() for chunk in chunks)
+
+
+def read_header(header: pb.TensorHeader) -> TensorInfo:
+    if not header.section:
+        section, name = from_flat_name(header.name)
+    elif header.section in _NAMED_SECTIONS:
+        section = Section(header.section)
+        name = header.name
+    else:
+        raise ProtocolError(f"tensor {header.name!r:.80} is in the unknown section {header.section!r:.40}")
+    return TensorInfo(name, header.dtype, tuple(header.shape), header.buffer, section)
 
 
 def _write_header(envelope: Envelope) -> pb.TensorHeader:
+    info = envelope.info
     return pb.TensorHeader(
-        name=envelope.info.name,
-        dtype=envelope.info.dtype_name,
-        shape=envelope.info.shape,
-        buffer=envelope.info.buffer,
+        name=flat_name(info),
+        dtype=info.dtype_name,
+        shape=info.shape,
+        buffer=info.buffer,
         tags=sorted(envelope.key.tags),
         pipeline=envelope.pipeline,
         payload_bytes=envelope.payload_bytes,
+        section=info.section if info.section in _NAMED_SECTIONS else "",
     )

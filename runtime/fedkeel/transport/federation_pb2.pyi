@@ -51,15 +51,17 @@ class Assignment(_message.Message):
     def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., aggregator_id: _Optional[str] = ...) -> None: ...
 
 class Stop(_message.Message):
-    __slots__ = ("message", "failed")
+    __slots__ = ("message", "failed", "without_models")
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_MODELS_FIELD_NUMBER: _ClassVar[int]
     message: str
     failed: bool
-    def __init__(self, message: _Optional[str] = ..., failed: bool = ...) -> None: ...
+    without_models: bool
+    def __init__(self, message: _Optional[str] = ..., failed: bool = ..., without_models: bool = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned")
+    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned", "input")
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +71,7 @@ class Order(_message.Message):
     STATE_ROUND_FIELD_NUMBER: _ClassVar[int]
     SITE_COUNT_FIELD_NUMBER: _ClassVar[int]
     SCORE_TUNED_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
     kind: str
     round: int
     attempt: int
@@ -78,10 +81,21 @@ class Order(_message.Message):
     state_round: int
     site_count: int
     score_tuned: bool
-    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ...) -> None: ...
+    input: Reference
+    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ..., input: _Optional[_Union[Reference, _Mapping]] = ...) -> None: ...
+
+class Reference(_message.Message):
+    __slots__ = ("round", "crc32", "owner")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CRC32_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    crc32: int
+    owner: str
+    def __init__(self, round: _Optional[int] = ..., crc32: _Optional[int] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors", "software")
+    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors", "software", "reason")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -101,6 +115,7 @@ class Report(_message.Message):
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     LOCAL_TENSORS_FIELD_NUMBER: _ClassVar[int]
     SOFTWARE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     order: Order
     outcome: str
     weight: float
@@ -113,7 +128,8 @@ class Report(_message.Message):
     notices: _containers.RepeatedScalarFieldContainer[str]
     local_tensors: _containers.RepeatedScalarFieldContainer[str]
     software: Software
-    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ..., software: _Optional[_Union[Software, _Mapping]] = ...) -> None: ...
+    reason: str
+    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ..., software: _Optional[_Union[Software, _Mapping]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Software(_message.Message):
     __slots__ = ("code", "image", "device")
@@ -150,7 +166,7 @@ class Chunk(_message.Message):
     def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., tensor_count: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., delta_bytes: _Optional[_Iterable[int]] = ..., keep_open: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "buffer", "tags", "pipeline", "payload_bytes")
+    __slots__ = ("name", "dtype", "shape", "buffer", "tags", "pipeline", "payload_bytes", "section")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +174,7 @@ class TensorHeader(_message.Message):
     TAGS_FIELD_NUMBER: _ClassVar[int]
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECTION_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -165,7 +182,8 @@ class TensorHeader(_message.Message):
     tags: _containers.RepeatedScalarFieldContainer[str]
     pipeline: str
     payload_bytes: int
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., buffer: bool = ..., tags: _Optional[_Iterable[str]] = ..., pipeline: _Optional[str] = ..., payload_bytes: _Optional[int] = ...) -> None: ...
+    section: str
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., buffer: bool = ..., tags: _Optional[_Iterable[str]] = ..., pipeline: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., section: _Optional[str] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("verdict", "aggregator_id", "refusal", "stays_open")

@@ -1,13 +1,15 @@
-"""Converts between the round machine's vocabulary and the protocol's messages."""
+"""Converts between the typed values of `fedkeel.protocol` and the messages on the wire."""
 
 import json
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Software, Verdict
+from fedkeel.protocol.references import Reference
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Reason, Report, Software, Verdict
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport import first_release
 from fedkeel.transport.framing import frame, unframe
 
 PROTOCOL_VERSION = 1
@@ -23,6 +25,7 @@ SITE_HEADER = "fedkeel-site"
 INSTANCE_HEADER = "fedkeel-instance"
 
 _OUTCOMES = frozenset(Outcome)
+_REASONS = {str(reason): reason for reason in Reason}
 _VERDICTS = {
     Verdict.COUNTED: pb.Receipt.COUNTED,
     Verdict.DUPLICATE: pb.Receipt.DUPLICATE,
@@ -36,26 +39,35 @@ class ProtocolError(Exception):
 
 @dataclass(frozen=True)
 class Welcome:
+    """What a site is told when it joins, before any task."""
+
     index: int
     count: int
     seed: int
     config: dict[str, Any]
     settings: SiteSettings
     max_unasked_bytes: int | None = None
+    """An upload that is larger than this waits until the aggregator asks for it."""
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """All of a site's open tasks. The site aborts a running task that is not among them."""
+
     orders: tuple[Order, ...] = ()
     aggregator_id: str = ""
     model: bytes | memoryview = field(default=b"", repr=False)
-    """The last order's model as one chunk, or nothing."""
+    """The last order's input as one chunk, if it is small enough to come along."""
 
 
 @dataclass(frozen=True)
 class Stop:
+    """The run is over."""
+
     message: str
     failed: bool = False
+    without_models: bool = False
+    """Whether the run's workflow hands out no models at its end."""
 
 
 Directive = Welcome | Assignment | Stop
@@ -63,10 +75,14 @@ Directive = Welcome | Assignment | Stop
 
 @dataclass(frozen=True)
 class Receipt:
+    """The aggregator's answer to a report."""
+
     verdict: Verdict
     aggregator_id: str
     refusal: str = ""
+    """Why a report that the site sent as a success was counted as a failed attempt."""
     stays_open: bool = False
+    """Whether the site may send its next report in the same call."""
 
 
 def write_directive(directive: Directive) -> bytes:
@@ -76,8 +92,8 @@ def write_directive(directive: Directive) -> bytes:
         case Assignment(orders, aggregator_id, model):
             assignment = pb.Assignment(orders=map(_write_order, orders), aggregator_id=aggregator_id)
             return frame([model], pb.Directive(assignment=assignment).SerializeToString())
-        case Stop(message, failed):
-            return pb.Directive(stop=pb.Stop(message=message, failed=failed)).SerializeToString()
+        case Stop():
+            return pb.Directive(stop=pb.Stop(**vars(directive))).SerializeToString()
 
 
 def read_directive(content: bytes) -> Directive:
@@ -90,7 +106,7 @@ def read_directive(content: bytes) -> Directive:
             orders = tuple(map(_read_order, message.assignment.orders))
             return Assignment(orders, message.assignment.aggregator_id, message.model or model)
         case "stop":
-            return Stop(message.stop.message, message.stop.failed)
+            return Stop(message.stop.message, message.stop.failed, message.stop.without_models)
     raise ProtocolError("the aggregator sent a directive of an unknown kind")
 
 
@@ -128,6 +144,7 @@ def write_report(report: Report) -> pb.Report:
         weight=report.weight,
         metrics={**report.metrics, **dict.fromkeys(report.not_finite, math.nan)},
         saved_state=report.saved_state,
+        reason=report.reason,
         message=report.message,
         traceback=report.traceback,
         tuned=write_report(report.tuned) if report.tuned else None,
@@ -150,12 +167,14 @@ def read_report(message: pb.Report) -> Report:
 def _read_report(message: pb.Report, order: Order) -> Report:
     if message.outcome not in _OUTCOMES:
         raise ProtocolError(f"a report has the unknown outcome {message.outcome!r:.40}")
-    return Report(
+    report = Report(
         order,
         Outcome(message.outcome),
         weight=message.weight,
         metrics=dict(message.metrics),
         saved_state=message.saved_state,
+        # A reason that only a newer site knows is one that nothing here acts on.
+        reason=_REASONS.get(message.reason),
         message=message.message,
         traceback=message.traceback,
         is_lasting=message.is_lasting,
@@ -163,6 +182,7 @@ def _read_report(message: pb.Report, order: Order) -> Report:
         local_tensors=tuple(message.local_tensors),
         software=Software(message.software.code, message.software.image, message.software.device),
     )
+    return first_release.with_typed_fields(report)
 
 
 def write_receipt(receipt: Receipt) -> pb.Receipt:
@@ -182,7 +202,30 @@ def read_receipt(message: pb.Receipt) -> Receipt:
 
 
 def _write_order(order: Order) -> pb.Order:
-    return pb.Order(**vars(order))
+    message = pb.Order(
+        kind=order.kind,
+        round=order.round,
+        attempt=order.attempt,
+        seed=order.seed,
+        learning_rate=order.learning_rate,
+        state_round=order.state_round,
+        site_count=order.site_count,
+        score_tuned=order.score_tuned,
+    )
+    if order.input:
+        message.model_id = order.input.id
+        message.input.CopyFrom(pb.Reference(**vars(order.input)))
+    return message
+
+
+def _read_input(message: pb.Order) -> Reference | None:
+    if message.HasField("input"):
+        return Reference(message.input.round, message.input.crc32, message.input.owner)
+    if not message.model_id:
+        return None
+    if reference := first_release.reference_in(message.model_id):
+        return reference
+    raise ProtocolError(f"an order names the model {message.model_id!r:.40}, which cannot exist")
 
 
 def _read_order(message: pb.Order) -> Order:
@@ -190,7 +233,7 @@ def _read_order(message: pb.Order) -> Order:
         Kind(message.kind),
         message.round,
         message.attempt,
-        message.model_id,
+        _read_input(message),
         message.seed,
         message.learning_rate if message.HasField("learning_rate") else None,
         message.state_round,

@@ -21,8 +21,8 @@ from fedkeel.transport.unpacker import Unpacker
 SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
 
 
-class _Line:
-    """One connection, and so one certificate."""
+class _Connection:
+    """One connection to the aggregator. A renewed certificate needs a new one."""
 
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self.channel = channel
@@ -33,12 +33,16 @@ class _Line:
             f"{SERVICE}/Beat", pb.BeatRequest.SerializeToString, pb.BeatReply.FromString
         )
         self.open_submit: Any = None
-        """A call costs as much as half a megabyte, so one serves report after report."""
+        """Opening a gRPC call takes about as long as sending 0.5 MB, so a site keeps one open for its
+        reports.
+        """
         self.calls = 0
         self.is_replaced = asyncio.Event()
 
 
 class SiteClient:
+    """Makes one site's calls, always over its newest connection."""
+
     def __init__(
         self,
         address: str,
@@ -48,8 +52,10 @@ class SiteClient:
         is_building: Callable[[], bool] = lambda: False,
     ) -> None:
         self._is_building = is_building
-        self._open: Callable[[Credentials], _Line] = lambda keys: _Line(open_channel(address, keys, proxy))
-        self._lines = [self._open(credentials)]
+        self._open: Callable[[Credentials], _Connection] = lambda keys: _Connection(
+            open_channel(address, keys, proxy)
+        )
+        self._connections = [self._open(credentials)]
         self._metadata = ((messages.SITE_HEADER, site), (messages.INSTANCE_HEADER, uuid.uuid4().hex))
         self._max_unasked_bytes: int | None = None
         self.is_uncertified = asyncio.Event()
@@ -57,54 +63,61 @@ class SiteClient:
 
     async def use(self, credentials: Credentials) -> None:
         """Make new calls with these. Calls under way go on, so a transfer may outlast its certificate."""
-        self._lines[-1].is_replaced.set()
-        unused = [line for line in self._lines if not line.calls]
-        self._lines = [*(line for line in self._lines if line.calls), self._open(credentials)]
+        self._connections[-1].is_replaced.set()
+        unused = [connection for connection in self._connections if not connection.calls]
+        self._connections = [
+            *(connection for connection in self._connections if connection.calls),
+            self._open(credentials),
+        ]
         self.is_uncertified.clear()
-        for line in unused:
-            await line.channel.close(None)
+        for connection in unused:
+            await connection.channel.close(None)
 
     async def close(self) -> None:
-        for line in self._lines:
-            await line.channel.close(None)
+        for connection in self._connections:
+            await connection.channel.close(None)
 
     async def wait_until_connected(self, timeout_seconds: float) -> None:
-        with contextlib.suppress(TimeoutError), self._line() as line:
+        with contextlib.suppress(TimeoutError), self._connection() as connection:
             async with asyncio.timeout(timeout_seconds):
-                waits: list[Awaitable[object]] = [line.channel.channel_ready(), line.is_replaced.wait()]
+                waits: list[Awaitable[object]] = [
+                    connection.channel.channel_ready(),
+                    connection.is_replaced.wait(),
+                ]
                 await first_finished(*waits)
 
     async def join(self) -> AsyncIterator[messages.Directive]:
         beating = asyncio.create_task(self._keep_beating())
         try:
-            with self._line() as line:
-                async for content in line.join(messages.join_request(), metadata=self._metadata):
-                    if isinstance(directive := messages.read_directive(content), messages.Welcome):
+            with self._connection() as connection:
+                async for content in connection.join(messages.join_request(), metadata=self._metadata):
+                    directive = messages.read_directive(content)
+                    if isinstance(directive, messages.Welcome):
                         self._max_unasked_bytes = directive.max_unasked_bytes
                     yield directive
         finally:
             beating.cancel()
 
     @contextlib.contextmanager
-    def _line(self) -> Iterator[_Line]:
-        line = self._lines[-1]
-        line.calls += 1
+    def _connection(self) -> Iterator[_Connection]:
+        connection = self._connections[-1]
+        connection.calls += 1
         try:
             with translated_errors():
-                yield line
+                yield connection
         except Uncertified:
-            if line is self._lines[-1]:
+            if connection is self._connections[-1]:
                 self.is_uncertified.set()
             raise
         finally:
-            line.calls -= 1
+            connection.calls -= 1
 
     async def _keep_beating(self) -> None:
-        """No answer is waited for: it may queue behind a download."""
+        """Show that the site is alive. No answer is waited for, because it may queue behind a download."""
         with contextlib.suppress(grpc.aio.UsageError):
             await asyncio.sleep(messages.BEAT_SECONDS)
             while True:
-                call = self._lines[-1].beat(
+                call = self._connections[-1].beat(
                     pb.BeatRequest(is_building=self._is_building()), metadata=self._metadata
                 )
                 try:
@@ -114,8 +127,8 @@ class SiteClient:
 
     async def download(self, model_id: str, unpacker: Unpacker, held_model_id: str = "") -> None:
         request = pb.DownloadRequest(model_id=model_id, held_model_id=held_model_id)
-        with self._line() as line:
-            call = line.download(request, metadata=self._metadata)
+        with self._connection() as connection:
+            call = connection.download(request, metadata=self._metadata)
             try:
                 async for content in call:
                     unpacker.feed(chunks.parse(content))
@@ -125,37 +138,40 @@ class SiteClient:
     async def submit(self, report: Report, tensors: chunks.Parcel | None = None) -> messages.Receipt:
         parcel = tensors or chunks.Parcel()
         contents = parcel.chunks(report, keep_open=True, max_first_bytes=self._max_unasked_bytes)
-        with self._line() as line:
-            call, line.open_submit = line.open_submit, None
+        with self._connection() as connection:
+            call = connection.open_submit
+            connection.open_submit = None
             if call is None or call.done():
-                call = line.submit(metadata=self._metadata)
+                call = connection.submit(metadata=self._metadata)
             try:
-                receipt = await _converse(call, contents)
-                if receipt.stays_open and line.open_submit is None:
-                    line.open_submit = call
+                receipt = await _upload(call, contents)
+                if receipt.stays_open and connection.open_submit is None:
+                    connection.open_submit = call
                 return receipt
             except grpc.aio.AioRpcError as error:
                 if error.code() is not grpc.StatusCode.INTERNAL:
                     raise
-                await self._raise_if_refused(line)
+                await self._raise_if_refused(connection)
                 raise CallFailed(f"an upload was cut short ({error.details()})") from None
             finally:
-                if call is not line.open_submit:
+                if call is not connection.open_submit:
                     call.cancel()
 
-    async def _raise_if_refused(self, line: _Line) -> None:
-        """If a call ends during a write, grpc.aio puts INTERNAL in place of the reason that was given.
+    async def _raise_if_refused(self, connection: _Connection) -> None:
+        """Find out whether an upload was cut short because the aggregator refuses this site.
 
-        A beat gets the same checks of its caller as an upload.
+        If a call ends during a write, grpc.aio reports INTERNAL instead of the aggregator's reason. A beat is
+        checked in the same way as an upload, so it fails with that reason.
         """
         try:
-            await line.beat(pb.BeatRequest(), metadata=self._metadata, timeout=messages.BEAT_SECONDS)
+            await connection.beat(pb.BeatRequest(), metadata=self._metadata, timeout=messages.BEAT_SECONDS)
         except grpc.aio.AioRpcError as error:
             if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise
 
 
-async def _converse(call: Any, contents: Iterator[bytes]) -> messages.Receipt:
+async def _upload(call: Any, contents: Iterator[bytes]) -> messages.Receipt:
+    """Send the first chunk, and the rest only if the aggregator answers PROCEED."""
     for batch in (itertools.islice(contents, 1), contents):
         # If the aggregator has ended the call, reading raises its status.
         with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):

@@ -1,4 +1,4 @@
-"""Puts a set of tensors together from chunks."""
+"""Puts a bundle together from chunks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,39 +7,42 @@ from fedkeel import limits
 from fedkeel.codec.deltas import Bases, implied_envelope, receiver, whole_envelope
 from fedkeel.codec.pipeline import Decoder
 from fedkeel.codec.tensor_codec import Envelope, TensorCodec
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import Bytes, TensorError, as_bytes, is_finite
 from fedkeel.tensors.key import DELTA, TensorKey
-from fedkeel.tensors.layout import ALIGNMENT, Layout, TensorInfo, aligned
-from fedkeel.tensors.stored import Region
+from fedkeel.tensors.layout import ALIGNMENT, Section, TensorInfo, aligned
+from fedkeel.tensors.stored import Region, StoredBundle
 from fedkeel.transport import federation_pb2 as pb
-from fedkeel.transport.chunks import Chunk, usual_headers
+from fedkeel.transport.chunks import Chunk, read_header, usual_headers
 from fedkeel.transport.messages import ProtocolError
 
 _MAX_LABEL_CHARS = 256
 
 
 class Unpacker:
-    """Checks and decodes tensors as they arrive. Nothing is allocated until the headers have passed.
+    """Checks and decodes a bundle as its chunks arrive. Nothing is allocated until the headers have passed.
 
-    `expected_key` gives the key that a tensor must have once decoded. With `expected_layout`, the
-    names, types and shapes must match it, and without, `max_bytes` bounds their size. Deltas are added to
-    what `bases` finds. With `watch_values`, `non_finite` names the tensors that may hold NaN or infinity.
-    `feed` raises neither for that nor for a damaged payload, because gRPC loses an answer sent while the peer
-    is still writing.
+    - `expected_key` gives the key that a tensor must have once it is decoded.
+    - With `expected_layout`, names, types and shapes must match it. Without, `max_bytes` bounds the size.
+    - A delta is added to the tensor that `bases` finds. Only the model's tensors can be deltas.
+    - With `watch_values`, `non_finite` has the tensors that may hold NaN or infinity.
+    - If the headers are exactly those of the expected layout, or else of `likely_layout`, they are not parsed
+      again, and the tensors are decoded fused.
 
-    If the headers are just those of the expected layout, or else of `likely_layout`, the tensors are fused.
+    `feed` does not raise for bad values or a damaged payload, because gRPC loses an answer that is sent while
+    the peer is still writing. `result` does.
     """
 
     def __init__(
         self,
         codec: TensorCodec,
         expected_key: Callable[[str], TensorKey],
-        expected_layout: Layout | None,
+        expected_layout: BundleLayout | None,
         allocate: Callable[[int], Region],
         *,
         bases: Bases | None = None,
         max_bytes: int | None = None,
-        likely_layout: Layout | None = None,
+        likely_layout: BundleLayout | None = None,
         watch_values: bool,
     ) -> None:
         self._codec = codec
@@ -57,7 +60,7 @@ class Unpacker:
         self._incoming: list[_Incoming] = []
         self._damage: str | None = None
         self._position = 0
-        self._layout: Layout | None = None
+        self._layout: BundleLayout | None = None
         self._region: Region | None = None
 
     @property
@@ -65,9 +68,10 @@ class Unpacker:
         return self._layout is not None and self._position == len(self._incoming)
 
     @property
-    def non_finite(self) -> set[str]:
-        layout = self._layout
-        return {info.name for run in self._suspects for info in layout.covered_by(run)} if layout else set()
+    def non_finite(self) -> set[TensorInfo]:
+        if self._layout is None:
+            return set()
+        return {info for unit in self._suspects for info in self._layout.covered_by(unit)}
 
     @property
     def has_deltas(self) -> bool:
@@ -87,34 +91,41 @@ class Unpacker:
         if len(chunk.data):
             self._take_data(chunk.data)
 
-    def result(self) -> tuple[Layout, Region]:
+    def result(self) -> StoredBundle:
         if self._layout is None or not self.complete:
             raise ProtocolError("the stream ended before the last tensor")
         if self._damage:
             raise TensorError(self._damage)
-        return self._layout, self._region or self._allocate(self._layout.nbytes)
+        return StoredBundle(self._layout, self._region or self._allocate(self._layout.nbytes))
 
     def _take_headers(self, headers: Sequence[pb.TensorHeader]) -> None:
         if self._layout or len(self._envelopes) + len(headers) > self._count:
             raise ProtocolError(f"there are more headers than the {self._count} announced")
-        if (likely := self._likely_layout) and len(likely) == self._count:
-            usual, start = usual_headers(likely, self._expected_key("").tags), self._usual_so_far
-            if list(headers) == usual[start : start + len(headers)]:
-                self._usual_so_far += len(headers)
-                if self._usual_so_far == self._count:
-                    self._envelopes = [whole_envelope(self._expected_key(i.name), i) for i in likely.fused]
-                    self._start_decoding(likely)
-                return
+        if self._likely_layout and len(self._likely_layout) == self._count:
+            self._compare_headers(headers, self._likely_layout)
+        else:
+            self._parse_headers(headers)
+
+    def _compare_headers(self, headers: Sequence[pb.TensorHeader], likely: BundleLayout) -> None:
+        usual = usual_headers(likely, self._expected_key("").tags)
+        start = self._usual_so_far
+        if list(headers) != usual[start : start + len(headers)]:
             self._likely_layout = None
             self._take_headers([*usual[:start], *headers])
             return
+        self._usual_so_far += len(headers)
+        if self._usual_so_far == self._count:
+            self._envelopes = [whole_envelope(self._expected_key(info.name), info) for info in likely.fused]
+            self._start_decoding(likely)
+
+    def _parse_headers(self, headers: Sequence[pb.TensorHeader]) -> None:
         for header in headers:
             if sum(map(len, header.tags)) + len(header.tags) + len(header.pipeline) > _MAX_LABEL_CHARS:
                 raise ProtocolError(f"the tags and pipeline of tensor {header.name!r:.80} are far too long")
-            info = TensorInfo(header.name, header.dtype, tuple(header.shape), header.buffer)
+            info = read_header(header)
             key = self._expected_key(info.name)._replace(tags=frozenset(header.tags))
             self._envelopes.append(Envelope(key, info, header.pipeline, header.payload_bytes))
-            # One more than the model has is enough to name a tensor that does not belong.
+            # Once there is one header too many, the check can name a tensor that does not belong.
             if self._expected_layout and len(self._envelopes) > len(self._expected_layout):
                 self._open_tensors()
         if len(self._envelopes) == self._count:
@@ -132,7 +143,7 @@ class Unpacker:
         self._open_tensors()
 
     def _open_tensors(self) -> None:
-        layout = Layout(envelope.info for envelope in self._envelopes)
+        layout = BundleLayout.of(envelope.info for envelope in self._envelopes)
         if self._expected_layout:
             self._expected_layout.require_same(layout)
         elif self._max_bytes is not None and layout.nbytes > self._max_bytes:
@@ -142,11 +153,12 @@ class Unpacker:
             )
         self._start_decoding(self._expected_layout or layout)
 
-    def _start_decoding(self, layout: Layout) -> None:
+    def _start_decoding(self, layout: BundleLayout) -> None:
         for envelope in self._envelopes:
-            decoder = receiver(self._codec, envelope, self._expected_key(envelope.info.name), self._bases)
-            offset = layout.offsets[envelope.info.name]
-            self._incoming.append(_Incoming(envelope.info, decoder, envelope.payload_bytes, offset))
+            info = envelope.info
+            bases = self._bases if info.section is Section.MODEL else None
+            decoder = receiver(self._codec, envelope, self._expected_key(info.name), bases)
+            self._incoming.append(_Incoming(info, decoder, envelope.payload_bytes, layout.offset_of(info)))
         self._layout = layout
         self._skip_finished()
 
@@ -164,7 +176,7 @@ class Unpacker:
             data = data[aligned(len(piece)) :]
             self._skip_finished()
 
-    def _decode(self, tensor: "_Incoming", piece: Bytes, layout: Layout) -> None:
+    def _decode(self, tensor: "_Incoming", piece: Bytes, layout: BundleLayout) -> None:
         try:
             values = tensor.decoder(piece)
         except TensorError as error:
@@ -185,6 +197,8 @@ class Unpacker:
 
 @dataclass(slots=True)
 class _Incoming:
+    """A tensor whose payload has yet to arrive in full."""
+
     info: TensorInfo
     decoder: Decoder
     payload_bytes_left: int

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import grpc
 
-from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.access import Access
+from fedkeel.aggregator.roster import Roster
 from fedkeel.aggregator.rpc.transfer_limits import SECONDS_PER_CHUNK, Pace
 from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.transport import messages
@@ -18,27 +19,60 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Code = grpc.StatusCode
 
 
-async def authorize(
-    context: Context, coordinator: Coordinator, *, is_under_way: bool = False
-) -> tuple[str, str]:
-    """Return the calling site and its instance. What is under way may outlast its certificate."""
-    site, instance = claims(context)
-    if coordinator.issues_certificates:
-        identity = await identify(context, coordinator)
-        if identity.purpose is not Purpose.WORK:
-            await context.abort(Code.UNAUTHENTICATED, f"{site} needs a work certificate first")
-        if identity.expires_at < datetime.now(UTC) and not is_under_way:
-            await refuse(context, f"the certificate of {site} has expired", Code.UNAUTHENTICATED)
-    else:
-        await require_name(context, site, is_under_way=is_under_way)
-        await _require_member(context, coordinator, site)
-    if coordinator.roster.is_outdated(site, instance):
-        await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
-    coordinator.roster.heard_from(site)
-    return site, instance
+class Gate:
+    """Checks that a call comes from a site that may take part."""
+
+    def __init__(self, access: Access, roster: Roster) -> None:
+        self.access = access
+        self.roster = roster
+
+    async def authorize(self, context: Context, *, is_under_way: bool = False) -> tuple[str, str]:
+        """Return the calling site and its instance, or end the call.
+
+        A call that `is_under_way` has passed this check before, and may go on although its certificate
+        expires.
+        """
+        site, instance = claims(context)
+        if self.access.issues_certificates:
+            identity = await self.identify(context)
+            if identity.purpose is not Purpose.WORK:
+                await context.abort(Code.UNAUTHENTICATED, f"{site} needs a work certificate first")
+            if identity.expires_at < datetime.now(UTC) and not is_under_way:
+                await refuse(context, f"the certificate of {site} has expired", Code.UNAUTHENTICATED)
+        else:
+            await require_name(context, site, is_under_way=is_under_way)
+            await self._require_known(context, site)
+        if self.roster.is_outdated(site, instance):
+            await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
+        self.roster.heard_from(site)
+        return site, instance
+
+    async def identify(self, context: Context) -> Identity:
+        """Return the certificate's holder, if that is the site that the call names and it has not been
+        revoked.
+        """
+        identity = presented(context)
+        site, _ = claims(context)
+        what = "invite" if identity.purpose is Purpose.INVITE else "certificate"
+        if identity.site != site:
+            await refuse(context, f"the {what} is for {identity.site!r}, not for {site!r:.80}")
+        await self._require_known(context, site)
+        wanted = self.access.sites[site].entry.generation
+        if identity.generation > wanted > 0:
+            await refuse(
+                context, f"the {what} of {site} is newer than this aggregator's spec", Code.UNAVAILABLE
+            )
+        if identity.generation != wanted or self.access.is_revoked(site):
+            await refuse(context, f"the {what} of {site} has been revoked; ask for a new invite")
+        return identity
+
+    async def _require_known(self, context: Context, site: str) -> None:
+        if site not in self.access.sites:
+            await refuse(context, f"{site!r} is not in spec.collaborators of this federation")
 
 
 def claims(context: Context) -> tuple[str, str]:
+    """The site and the instance that the call's metadata names. Nothing has checked them."""
     metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     return metadata.get(messages.SITE_HEADER, ""), metadata.get(messages.INSTANCE_HEADER, "")
 
@@ -47,28 +81,11 @@ def presented(context: Context) -> Identity:
     return Identity.of(next(iter(context.auth_context()["x509_pem_cert"])))
 
 
-async def identify(context: Context, coordinator: Coordinator) -> Identity:
-    """The certificate's holder, if that is the site that the call names, and it has not been revoked."""
-    identity, (site, _) = presented(context), claims(context)
-    what = "invite" if identity.purpose is Purpose.INVITE else "certificate"
-    if identity.site != site:
-        await refuse(context, f"the {what} is for {identity.site!r}, not for {site!r:.80}")
-    await _require_member(context, coordinator, site)
-    wanted = coordinator.members[site].entry.generation
-    if identity.generation > wanted > 0:
-        await refuse(context, f"the {what} of {site} is newer than this aggregator's spec", Code.UNAVAILABLE)
-    if identity.generation != wanted or 0 < wanted < coordinator.floors.get(site, 0):
-        await refuse(context, f"the {what} of {site} has been revoked; ask for a new invite")
-    return identity
-
-
-async def _require_member(context: Context, coordinator: Coordinator, site: str) -> None:
-    if site not in coordinator.members:
-        await refuse(context, f"{site!r} is not in spec.collaborators of this federation")
-
-
 async def require_name(context: Context, claimed: str, *, is_under_way: bool = False) -> None:
-    """For a certificate of the operator's or the launcher's."""
+    """Refuse the call unless its certificate has this name and has not expired.
+
+    It is for the certificates that the operator or the launcher has issued.
+    """
     peer = context.auth_context()
     names = [name.decode() for name in peer.get("x509_common_name", ())]
     if names != [claimed]:
@@ -84,7 +101,7 @@ async def refuse(context: Context, reason: str, code: Code = Code.PERMISSION_DEN
 
 
 class Transfer:
-    """A call that moves tensors. It answers a broken or timed-out one with the reason."""
+    """A call that moves tensors. If the transfer breaks the protocol or times out, the site is told why."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -99,7 +116,8 @@ class Transfer:
             await self.context.abort(Code.INVALID_ARGUMENT, str(error))
         try:
             if isinstance(error, TimeoutError):
-                # gRPC cannot end a call while a write is under way. Its place has been given up already.
+                # gRPC cannot end a call during a write. Waiting holds up nobody, because the slot is free
+                # already.
                 if self._writing:
                     await self._writing
                 reason = (

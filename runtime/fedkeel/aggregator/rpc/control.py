@@ -4,9 +4,10 @@ import asyncio
 
 import grpc
 
-from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.monitor import Monitor
 from fedkeel.aggregator.rpc.calls import Code, Context, require_name
 from fedkeel.pki.credentials import OBSERVER_NAME
+from fedkeel.rounds.machine import RoundMachine
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 
@@ -14,8 +15,11 @@ _STATUS_INTERVAL_SECONDS = 0.1
 
 
 class ControlService:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
+    """Lets an observer follow the run, and release the aggregator once the run has ended."""
+
+    def __init__(self, monitor: Monitor, machine: RoundMachine) -> None:
+        self._monitor = monitor
+        self._machine = machine
         self.released = asyncio.Event()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -34,15 +38,15 @@ class ControlService:
     async def _watch(self, _: pb.WatchRequest, context: Context) -> None:
         await require_name(context, OBSERVER_NAME)
         while True:
-            changed = self._coordinator.changed
-            await context.write(pb.Status(json=self._coordinator.status().to_json()))
+            changed = self._monitor.changes.next
+            await context.write(pb.Status(json=self._monitor.status().to_json()))
             # Changes that come faster than this are sent as one.
             await asyncio.sleep(_STATUS_INTERVAL_SECONDS)
             await changed.wait()
 
     async def _release(self, _: pb.ReleaseRequest, context: Context) -> pb.ReleaseReply:
         await require_name(context, OBSERVER_NAME)
-        if not self._coordinator.machine.ending:
+        if not self._machine.ending:
             await context.abort(Code.FAILED_PRECONDITION, "the run has not ended")
         self.released.set()
         return pb.ReleaseReply()

@@ -1,51 +1,77 @@
-"""The Join call, over which a site hears of its tasks for the whole run."""
+"""The Join call, over which a site hears of its tasks for the whole run, and the beats that keep it open."""
 
 import asyncio
 import logging
 
-from fedkeel.aggregator.coordinator import Coordinator
+from fedkeel.aggregator.downloads import Downloads
+from fedkeel.aggregator.driver import Driver
+from fedkeel.aggregator.monitor import Changes
 from fedkeel.aggregator.roster import Session
-from fedkeel.aggregator.rpc.calls import Code, Context, authorize, claims, refuse
+from fedkeel.aggregator.rpc.calls import Code, Context, Gate, claims, refuse
 from fedkeel.aggregator.rpc.transfer_limits import max_unasked_bytes
-from fedkeel.protocol.tasks import Order
+from fedkeel.aggregator.site_health import SiteHealth
+from fedkeel.protocol.references import Reference
+from fedkeel.protocol.tasks import Kind, Order
+from fedkeel.rounds.endings import Ending
+from fedkeel.rounds.events import SiteJoined, SiteLeft
+from fedkeel.spec.members import Member
+from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.status.result_files import LAST
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
+from fedkeel.workflows.table import workflow_of
 
 log = logging.getLogger(__name__)
 
 _PUSHES_AT_ONCE = 8
-"""Each holds two copies of a small model until the kernel has taken it."""
-_PUSH_TURN_SECONDS = 0.05
-"""A slow or frozen site holds up the others no longer than this."""
+"""Each push holds two copies of a small model until the kernel has taken it."""
+_PUSH_SLOT_SECONDS = 0.05
+"""A push gives up its slot after this long, so that a slow or frozen site does not hold up the others."""
 
 
 class Joins:
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-        self._push_turns = asyncio.Semaphore(_PUSHES_AT_ONCE)
+    """Keeps track of which sites are connected, and tells the driver."""
+
+    def __init__(
+        self,
+        spec: FederationSpec,
+        gate: Gate,
+        driver: Driver,
+        downloads: Downloads,
+        health: SiteHealth,
+        changes: Changes,
+    ) -> None:
+        self._spec = spec
+        self._gate = gate
+        self._driver = driver
+        self._downloads = downloads
+        self._health = health
+        self._changes = changes
+        self._push_slots = asyncio.Semaphore(_PUSHES_AT_ONCE)
 
     async def join(self, request: pb.JoinRequest, context: Context) -> None:
-        coordinator = self._coordinator
-        if coordinator.issues_certificates and messages.RENEW not in request.features:
-            reason = (
-                f"{claims(context)[0]!r:.80} has a fedkeel that is too old to renew certificates; upgrade it"
-            )
+        gate = self._gate
+        if gate.access.issues_certificates and messages.RENEW not in request.features:
+            claimed, _ = claims(context)
+            reason = f"{claimed!r:.80} has a fedkeel that is too old to renew certificates; upgrade it"
             await refuse(context, reason, Code.UNIMPLEMENTED)
-        site, instance = await authorize(context, coordinator)
-        welcome = await welcome_for(coordinator, site, request, context)
-        stream = _Stream(site, request, context, coordinator, self._push_turns)
+        site, instance = await gate.authorize(context)
+        welcome = await welcome_for(self._spec, gate.access.sites[site], request, context)
+        stream = _Stream(
+            site, request, context, self._spec, gate, self._driver, self._downloads, self._push_slots
+        )
         log.info("%s joined", site, extra={"site": site})
         try:
             try:
-                with coordinator.roster.session(site, instance) as session:
-                    coordinator.welcome(site, request.features, session.is_new_process)
+                with gate.roster.session(site, instance) as session:
+                    self._note_arrival(site, request, session)
                     if await stream.serve(session, welcome):
                         return
             finally:
-                log.info("%s left", site, extra={"site": site})
-                coordinator.note_departure(site)
-            # Only now, because these may wait on the same dead connection.
+                self._note_departure(site)
+            # The site has fallen silent. It is taken off the roster first, because these two steps may wait
+            # for long on its dead connection.
             if stream.pushing:
                 await stream.pushing
             await context.abort(
@@ -55,10 +81,32 @@ class Joins:
             if stream.pushing:
                 stream.pushing.cancel()
 
+    async def beat(self, request: pb.BeatRequest, context: Context) -> pb.BeatReply:
+        site, _ = await self._gate.authorize(context)
+        if self._health.beat(site, is_building=request.is_building):
+            self._changes.announce()
+        return pb.BeatReply()
+
+    def _note_arrival(self, site: str, request: pb.JoinRequest, session: Session) -> None:
+        if session.is_new_process:
+            self._health.restarted(site)
+        self._driver.send(SiteJoined(site, builds_first=Kind.CONFIGURE in request.features))
+        self._changes.announce()
+
+    def _note_departure(self, site: str) -> None:
+        log.info("%s left", site, extra={"site": site})
+        has_joined_again = self._gate.roster.is_connected(site)
+        if not has_joined_again:
+            self._health.left(site, self._driver.machine.orders_for(site))
+            self._driver.send(SiteLeft(site))
+        self._changes.announce()
+
 
 async def welcome_for(
-    coordinator: Coordinator, site: str, request: pb.JoinRequest, context: Context
+    spec: FederationSpec, member: Member, request: pb.JoinRequest, context: Context
 ) -> messages.Welcome:
+    """Return what a site is told first, or refuse a site whose fedkeel cannot take part in this run."""
+    site = member.name
     if request.protocol_version != messages.PROTOCOL_VERSION:
         await refuse(
             context,
@@ -66,7 +114,6 @@ async def welcome_for(
             f"{messages.PROTOCOL_VERSION}; install the same fedkeel release on both",
             Code.UNIMPLEMENTED,
         )
-    spec, member = coordinator.federation.spec, coordinator.members[site]
     settings = SiteSettings.of(spec)
     if lacking := [name for name in settings.needed_features() if name not in request.features]:
         reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
@@ -77,77 +124,94 @@ async def welcome_for(
 
 
 class _Stream:
+    """One site's open Join call.
+
+    A small download is pushed with the assignment, which saves the site a call.
+    """
+
     def __init__(
         self,
         site: str,
         request: pb.JoinRequest,
         context: Context,
-        coordinator: Coordinator,
-        push_turns: asyncio.Semaphore,
+        spec: FederationSpec,
+        gate: Gate,
+        driver: Driver,
+        downloads: Downloads,
+        push_slots: asyncio.Semaphore,
     ) -> None:
         self._site = site
         self._context = context
-        self._coordinator = coordinator
-        self._push_turns = push_turns
-        # This call outlasts its certificate, so it is the beats that show the site still to have one.
-        beats = coordinator.issues_certificates or {messages.BEAT, messages.PUSH} & set(request.features)
-        self._silence_seconds = messages.SILENCE_SECONDS if beats else None
-        # Under a lossy codec, what a site gets depends on the model that it holds.
-        is_lossy = coordinator.federation.spec.compression.download.is_lossy
-        self._takes_models = messages.PUSH in request.features and not is_lossy
-        self._max_bytes = max_unasked_bytes(len(coordinator.members))
-        self._pushed_id = ""
+        self._spec = spec
+        self._gate = gate
+        self._driver = driver
+        self._downloads = downloads
+        self._push_slots = push_slots
+        # This call may outlast its certificate. Each beat is checked anew, so a site that is sent models, or
+        # whose certificate can be revoked, has to beat.
+        must_beat = gate.access.issues_certificates or {messages.BEAT, messages.PUSH} & set(request.features)
+        self._silence_seconds = messages.SILENCE_SECONDS if must_beat else None
+        # Under a lossy codec nothing is pushed, because what a site gets depends on the model that it holds.
+        self._takes_pushes = messages.PUSH in request.features and not spec.compression.download.is_lossy
+        self._max_push_bytes = max_unasked_bytes(spec.site_count)
+        self._pushed: Reference | None = None
         self.pushing: asyncio.Task[None] | None = None
 
     async def serve(self, session: Session, welcome: messages.Welcome) -> bool:
-        """True when the run has ended, and False when the site has fallen silent."""
-        coordinator, context = self._coordinator, self._context
-        if not coordinator.machine.ending:
-            await context.write(messages.write_directive(welcome))
-        while not (ending := coordinator.machine.ending):
+        """Return True when the run has ended, and False when the site has fallen silent."""
+        machine = self._driver.machine
+        if not machine.ending:
+            await self._write(welcome)
+        while not machine.ending:
             session.wake.clear()
             if session.replaced:
-                await authorize(context, coordinator, is_under_way=True)
-                # A Join that was held up on a broken connection has come after this copy's next.
-                await context.abort(Code.UNAVAILABLE, f"{self._site} has joined again")
-            if not (await self._assign(session) and await session.until(session.wake, self._silence_seconds)):
+                # If a newer copy of the site has joined, this ends the call for good.
+                await self._gate.authorize(self._context, is_under_way=True)
+                # Otherwise the same copy has joined twice. The other Join may be a dead one that arrived
+                # late, so the site is told to try again.
+                await self._context.abort(Code.UNAVAILABLE, f"{self._site} has joined again")
+            if not await self._assign(session):
                 return False
-        # The reason may quote another site's exception, which is not this site's business.
-        stop = messages.Stop(
-            f"The run has {'succeeded' if ending.succeeded else 'failed'}", not ending.succeeded
-        )
-        await context.write(messages.write_directive(stop))
+            if not await session.until(session.wake, self._silence_seconds):
+                return False
+        await self._write(self._stop(machine.ending))
         return True
 
-    async def _assign(self, session: Session) -> bool:
-        orders = self._coordinator.hand_out(self._site)
-        if not (model := self._model_for(orders)):
-            await self._write(orders, b"")
-            return True
-        await self._push_turns.acquire()
-        pushed = asyncio.Event()
-        self.pushing = asyncio.create_task(self._write(orders, model))
-        self.pushing.add_done_callback(lambda _: pushed.set())
-        try:
-            await asyncio.wait([self.pushing], timeout=_PUSH_TURN_SECONDS)
-        finally:
-            self._push_turns.release()
-        # A frozen site may never take it all, and has to show as silent nonetheless.
-        if has_ended := await session.until(pushed, self._silence_seconds):
-            await self.pushing
-        return has_ended
+    def _stop(self, ending: Ending) -> messages.Stop:
+        """The ending's own message is left out, because it may quote another site's exception."""
+        message = "The run has succeeded" if ending.succeeded else "The run has failed"
+        return messages.Stop(
+            message, not ending.succeeded, without_models=LAST not in workflow_of(self._spec).result_files
+        )
 
-    def _model_for(self, orders: tuple[Order, ...]) -> bytes:
-        download = self._coordinator.download
-        if not (self._takes_models and orders and download) or download.model_id == self._pushed_id:
+    async def _assign(self, session: Session) -> bool:
+        """Tell the site its tasks. Return False if it falls silent meanwhile."""
+        orders = self._driver.hand_out(self._site)
+        assignment = messages.Assignment(orders, self._driver.id, self._chunk_to_push(orders))
+        if not assignment.model:
+            await self._write(assignment)
+            return True
+        pushed = asyncio.Event()
+        async with self._push_slots:
+            self.pushing = asyncio.create_task(self._write(assignment))
+            self.pushing.add_done_callback(lambda _: pushed.set())
+            await asyncio.wait([self.pushing], timeout=_PUSH_SLOT_SECONDS)
+        # A frozen site may never take all of the push, and has to show as silent nonetheless.
+        if not await session.until(pushed, self._silence_seconds):
+            return False
+        await self.pushing
+        return True
+
+    def _chunk_to_push(self, orders: tuple[Order, ...]) -> bytes:
+        download = self._downloads.current
+        if not (self._takes_pushes and orders and download):
             return b""
-        if orders[-1].model_id != download.model_id or not download.whole.fits_one_chunk(self._max_bytes):
+        is_news = download.reference == orders[-1].input and download.reference != self._pushed
+        if not is_news or not download.whole.fits_one_chunk(self._max_push_bytes):
             return b""
-        self._pushed_id = download.model_id
-        self._coordinator.transferred(bytes_down=len(download.only_chunk))
+        self._pushed = download.reference
+        self._driver.transferred(bytes_down=len(download.only_chunk))
         return download.only_chunk
 
-    async def _write(self, orders: tuple[Order, ...], model: bytes) -> None:
-        await self._context.write(
-            messages.write_directive(messages.Assignment(orders, self._coordinator.id, model))
-        )
+    async def _write(self, directive: messages.Directive) -> None:
+        await self._context.write(messages.write_directive(directive))

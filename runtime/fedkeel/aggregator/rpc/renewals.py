@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from fedkeel.aggregator.coordinator import Coordinator
-from fedkeel.aggregator.rpc.calls import Code, Context, identify, presented, refuse
+from fedkeel.aggregator.rpc.calls import Code, Context, Gate, presented, refuse
 from fedkeel.aggregator.rpc.joins import welcome_for
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import Credentials
 from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.pki.keys import load_public
+from fedkeel.spec.schema import FederationSpec
 from fedkeel.storage.enrolments import Enrolments
 from fedkeel.storage.records import StorageError
 from fedkeel.transport import federation_pb2 as pb
@@ -29,6 +29,8 @@ _CALLS_A_MINUTE = {Purpose.INVITE: 10, Purpose.RENEWAL: 120, Purpose.WORK: 10}
 
 
 class Issuer:
+    """Holds the CA's key, and the aggregator's own certificate."""
+
     def __init__(
         self, authority: Authority, lifetime_seconds: int, hosts: Sequence[str], enrolments: Enrolments
     ) -> None:
@@ -36,28 +38,41 @@ class Issuer:
         self.lifetime = timedelta(seconds=lifetime_seconds)
         self.enrolments = enrolments
         self._hosts = hosts
-        self._own: tuple[datetime, Credentials] | None = None
+        self._own: Credentials | None = None
+        self._own_issued_at = datetime.now(UTC)
 
     def own_credentials(self) -> Credentials:
-        now, own = datetime.now(UTC), self._own
-        if not own or not own[0] <= now < own[0] + self.lifetime / 3:
-            own = self._own = now, self.authority.issue_server(self._hosts, now, self.lifetime)
-        return own[1]
+        """Return the aggregator's certificate.
+
+        It is replaced after a third of its life, or if the clock goes back.
+        """
+        now = datetime.now(UTC)
+        is_fresh = self._own_issued_at <= now < self._own_issued_at + self.lifetime / 3
+        if self._own is None or not is_fresh:
+            self._own = self.authority.issue_server(self._hosts, now, self.lifetime)
+            self._own_issued_at = now
+        return self._own
 
 
 class Renewals:
-    def __init__(self, coordinator: Coordinator, issuer: Issuer | None) -> None:
-        self._coordinator = coordinator
+    """Answers Renew: an invite buys a renewal certificate, and that buys work certificates."""
+
+    def __init__(self, spec: FederationSpec, gate: Gate, issuer: Issuer | None) -> None:
+        self._spec = spec
+        self._gate = gate
         self._issuer = issuer
         self._calls: defaultdict[tuple[str, Purpose, int], deque[float]] = defaultdict(deque)
 
     async def renew(self, request: pb.RenewRequest, context: Context) -> pb.Grant:
         await self._limit_rate(context)
-        identity, issuer, now = await identify(context, self._coordinator), self._issuer, datetime.now(UTC)
+        identity = await self._gate.identify(context)
+        issuer = self._issuer
+        now = datetime.now(UTC)
         if issuer is None:
             await context.abort(Code.UNIMPLEMENTED, "this aggregator issues no certificates")
-        site, is_invite = identity.site, identity.purpose is Purpose.INVITE
-        welcome = await welcome_for(self._coordinator, site, request.speaks, context)
+        site = identity.site
+        is_invite = identity.purpose is Purpose.INVITE
+        welcome = await welcome_for(self._spec, self._gate.access.sites[site], request.speaks, context)
         if identity.purpose is Purpose.WORK:
             await refuse(context, f"a work certificate of {site} cannot be used to get another")
         if identity.expires_at < now:
@@ -66,8 +81,9 @@ class Renewals:
                 context,
                 f"the {what} of {site} expired at {identity.expires_at:%F %T} UTC; ask for a new invite",
             )
-        key = b"" if request.check_only else request.renewal_key if is_invite else request.work_key
+        key = b""
         if not request.check_only:
+            key = request.renewal_key if is_invite else request.work_key
             try:
                 load_public(key)
             except ValueError as error:
@@ -86,7 +102,10 @@ class Renewals:
         return _grant(issuer, identity, key, now)
 
     async def _spend(self, enrolments: Enrolments, invite: Identity, key: bytes, context: Context) -> None:
-        """With no key, only see that it is unspent. The same key again is a site whose answer was lost."""
+        """Use up an invite. With no key, only check that it is unused.
+
+        The same key may use it again, because the site may never have got the first answer.
+        """
         digest = hashlib.sha256(key).hexdigest() if key else None
         try:
             holder = await asyncio.to_thread(enrolments.claim, invite.site, invite.generation, digest)
@@ -98,8 +117,9 @@ class Renewals:
             await refuse(context, f"the invite of {invite.site} has been used already; {advice}")
 
     async def _limit_rate(self, context: Context) -> None:
-        """By the certificate, so that no holder of one can use up another's share."""
-        identity, now = presented(context), time.monotonic()
+        """Count the calls of each certificate apart, so that no holder can use up another's share."""
+        identity = presented(context)
+        now = time.monotonic()
         calls = self._calls[identity.site, identity.purpose, identity.generation]
         limit = _CALLS_A_MINUTE[identity.purpose]
         while calls and calls[0] < now - 60:
@@ -116,7 +136,8 @@ class Renewals:
 
 
 def _grant(issuer: Issuer, caller: Identity, key: bytes, now: datetime) -> pb.Grant:
-    grant, renewal = pb.Grant(), replace(caller, purpose=Purpose.RENEWAL, expires_at=now + _RENEWAL_LIFETIME)
+    grant = pb.Grant()
+    renewal = replace(caller, purpose=Purpose.RENEWAL, expires_at=now + _RENEWAL_LIFETIME)
     if caller.purpose is Purpose.INVITE:
         renewal = replace(renewal, public_key=key)
     else:

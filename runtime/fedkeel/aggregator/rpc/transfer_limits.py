@@ -7,20 +7,26 @@ from collections.abc import AsyncIterator
 from fedkeel.transport.chunks import CHUNK_BYTES
 
 SECONDS_PER_CHUNK = 120
-"""A transfer that is slower than this gives up its place; the site starts it again."""
+"""A transfer that is slower than this is ended, and the site starts it again."""
 _LARGE_TRANSFERS = 4
 _SMALL_TRANSFERS = 32
-"""A small one fits a chunk. These two bound what gRPC buffers."""
+"""A small transfer fits one chunk. These two limits bound the memory that gRPC buffers."""
 _UNASKED_BYTES = 2**26
 
 
 def max_unasked_bytes(site_count: int) -> int:
-    """A model this small travels without waiting for a place, since all sites' copies together are small."""
+    """The size up to which a bundle travels without waiting for a slot.
+
+    All sites' copies together are small.
+    """
     return min(CHUNK_BYTES, _UNASKED_BYTES // site_count)
 
 
 class Pace:
-    """Time is earned by the byte, so a trickle of tiny chunks cannot hold a place for ever."""
+    """Ends a transfer that is too slow.
+
+    It earns time by the byte, so tiny chunks cannot hold a slot for ever.
+    """
 
     def __init__(self) -> None:
         self._seconds_left: float = SECONDS_PER_CHUNK
@@ -38,8 +44,8 @@ class Pace:
         self._seconds_left = min(SECONDS_PER_CHUNK, self._seconds_left + earned)
 
 
-class Lanes:
-    """One direction's transfers."""
+class TransferLimits:
+    """The slots for the transfers in one direction."""
 
     def __init__(self) -> None:
         self.large = asyncio.Semaphore(_LARGE_TRANSFERS)
@@ -48,8 +54,9 @@ class Lanes:
 
     @contextlib.asynccontextmanager
     async def only_one_for(self, site: str) -> AsyncIterator[None]:
-        """A site makes one transfer at a time, so its next ends this one, with TimeoutError."""
-        if (earlier := self._by_site.get(site)) and not earlier.expired():
+        """Allow a site one transfer at a time. If it starts another, this one ends with TimeoutError."""
+        earlier = self._by_site.get(site)
+        if earlier and not earlier.expired():
             earlier.reschedule(asyncio.get_running_loop().time())
         async with asyncio.timeout(None) as ours:
             self._by_site[site] = ours

@@ -1,4 +1,4 @@
-"""One process in which learners run, as its collaborator sees it."""
+"""One process in which learners run, as the site's own process sees it."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from fedkeel.collaborator.process.ipc import DONE, REQUEST, RESUMABLE, Build, Done, Request, Run, Start
-from fedkeel.tensors.layout import Rows
+from fedkeel.collaborator.process.ipc import DONE, REQUEST, RESUMABLE, Build, Done, Request, Start
 
 _MAX_LINE_BYTES = 2**28
 _IN_A_POD = {"OMP_WAIT_POLICY": "PASSIVE"}
-"""A pod sees all of its node's cores but shares them, and idle threads that spin starve the working ones."""
+"""This stops idle threads from spinning. A pod sees all of its node's cores, but has to share them."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,6 @@ class Child:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     builds: dict[str, Build] = field(default_factory=dict)
-    layouts: dict[str, Rows] = field(default_factory=dict)
-    """By site, the last that was sent."""
     exit_watch: asyncio.Task[int] = field(init=False)
     build_seconds: float = 0
     building: Building | None = None
@@ -80,18 +77,12 @@ class Child:
                 self.process.kill()
         await self.process.wait()
 
-    def start_task(self, request: Run) -> None:
-        if request.layout and request.layout is self.layouts.get(request.site):
-            request = Run(request.site, request.order, None, has_same_layout=True)
-        elif request.layout:
-            self.layouts[request.site] = request.layout
-        self.send(request)
-
     def send(self, request: Request) -> None:
         self.writer.write(REQUEST.dump_json(request, by_alias=True) + b"\n")
 
     def start_building(self, start: Start) -> None:
-        site, started_at = start.build.source.site, time.monotonic()
+        site = start.build.source.site
+        started_at = time.monotonic()
 
         async def wait_until_built() -> None:
             await self._line()
@@ -109,8 +100,9 @@ class Child:
         return DONE.validate_json(line) if line else None
 
     async def _line(self) -> bytes | None:
-        """None if the process ended."""
+        """Read the next message. Return None if the process has ended."""
         with contextlib.suppress(ConnectionError):
-            if (line := await self.reader.readline()).endswith(b"\n"):
+            line = await self.reader.readline()
+            if line.endswith(b"\n"):
                 return line
         return None

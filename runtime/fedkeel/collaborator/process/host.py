@@ -93,7 +93,7 @@ class LearnerHost:
             async with slot.lock:
                 child = await self._prepare(slot, build)
                 if child:
-                    child.start_task(request)
+                    child.send(request)
                     on_start()
                     return await self._wait_for_result(slot, child, request, is_wanted)
 

@@ -1,4 +1,4 @@
-"""What a collaborator and its learner's process pass to each other.
+"""What a site's own process and its learner's process pass to each other.
 
 Messages are lines on a socket pair. Tensors lie in a site's shared buffers: an inbox, and an outbox that is
 the same buffer unless a codec needs the received model after training.
@@ -18,22 +18,22 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.tensors.bundle import BundleRows
 from fedkeel.tensors.dtypes import Bytes
-from fedkeel.tensors.layout import Rows
 
 ABORT_GRACE_SECONDS = 3
 """How long a learner has to return from an aborted task, or to close."""
 
 BUILT = b"built\n"
 RESUMABLE = b"resumable\n"
-"""Comes before Done, from a task that can save its place."""
+"""A task that can save its place sends this before its Done."""
 
 _AnyPath = Annotated[
     Path,
     PlainValidator(lambda text: Path(os.fsdecode(unquote_to_bytes(text)))),
     PlainSerializer(lambda path: quote(os.fsencode(path))),
 ]
-"""JSON is UTF-8, and a folder's name need not be."""
+"""A path that is percent-encoded in JSON, because a folder's name need not be UTF-8."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,8 @@ class LearnerSource:
 
 @dataclass(frozen=True, kw_only=True)
 class Build:
+    """Everything that it takes to build one site's learner."""
+
     source: LearnerSource
     index: int
     count: int
@@ -63,36 +65,42 @@ class Build:
 
 @dataclass(frozen=True)
 class Start:
+    """Asks the learner's process to build a learner. It answers with BUILT."""
+
     build: Build
     inbox: int
+    """The descriptor of a SharedBuffer, as is `outbox`."""
     outbox: int
-    """The buffers' descriptors."""
     type: Literal["start"] = "start"
 
 
 @dataclass(frozen=True)
 class Run:
+    """Asks the learner's process to do a task. It answers with Done."""
+
     site: str
     order: Order
-    layout: Rows | None
-    """Of the model in the inbox."""
-    has_same_layout: bool = False
-    """In place of `layout`, if it is the last one that was sent for this site."""
+    layout: BundleRows
+    """That of the bundle in the inbox. It is empty if the order has no input."""
     type: Literal["run"] = "run"
 
 
 @dataclass(frozen=True)
 class Abort:
+    """Asks the running task to stop."""
+
     is_still_wanted: bool = False
-    """The site is stopping, and its replacement will be given the task."""
+    """True if the site is stopping, so that its replacement will be given the task."""
     type: Literal["abort"] = "abort"
 
 
 @dataclass(frozen=True)
 class Done:
+    """How a task ended."""
+
     report: Report
-    layout: Rows | None = None
-    """Of the model in the outbox, unless it is a trained one."""
+    layout: BundleRows | None = None
+    """That of the bundle in the outbox, if the task has an upload."""
     deltas: tuple[Envelope, ...] = ()
 
 

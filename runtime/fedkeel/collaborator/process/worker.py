@@ -14,7 +14,7 @@ import traceback
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from fedkeel.collaborator.executor import Executor, Signals
+from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.process.ipc import (
     ABORT_GRACE_SECONDS,
     BUILT,
@@ -28,13 +28,16 @@ from fedkeel.collaborator.process.ipc import (
     Start,
 )
 from fedkeel.collaborator.process.site_isolation import SiteIsolation
+from fedkeel.collaborator.site import Signals
 from fedkeel.storage.folder import is_disk_full
 
-_COLLABORATOR_ID = os.getppid()
+_SITE_PROCESS_ID = os.getppid()
 
 
 @dataclass
 class _Work:
+    """A request, and the abort that may have come for it since."""
+
     request: Start | Run
     abort: Abort | None = None
 
@@ -58,7 +61,7 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
     )
     faulthandler.enable()
     atexit.register(_end_children_if_abandoned)
-    # The collaborator decides when this process ends. SIG_IGN would pass on to the learner's children.
+    # The site's process decides when this process ends. SIG_IGN would pass on to the learner's children.
     signal.signal(signal.SIGINT, lambda *_: None)
     for descriptor in (socket_descriptor, *buffer_descriptors):
         os.set_inheritable(descriptor, False)
@@ -98,7 +101,7 @@ def _signals(work: _Work, channel: socket.socket) -> Signals:
 
 
 def _send(channel: socket.socket, line: bytes) -> None:
-    # If the collaborator has gone, the listener ends this process.
+    # If the site's process has gone, the listener ends this process.
     with contextlib.suppress(OSError):
         channel.sendall(line)
 
@@ -115,7 +118,7 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
     except ConnectionError:
         pass
     finally:
-        # The collaborator has gone, perhaps killed. A learner that does not return must not outlive it.
+        # The site's process has gone, perhaps killed. A learner that does not return must not outlive it.
         if work:
             work.abort = work.abort or Abort()
         pending.put(None)
@@ -126,8 +129,8 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
 
 
 def _end_children_if_abandoned() -> None:
-    """The collaborator ends what a learner leaves behind, unless it has been killed itself."""
-    if os.getppid() != _COLLABORATOR_ID:
+    """The site's process ends what a learner leaves behind, unless it has been killed itself."""
+    if os.getppid() != _SITE_PROCESS_ID:
         from fedkeel.collaborator.process import orphans
 
         if orphans.can_be_found():

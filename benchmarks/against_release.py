@@ -1,0 +1,52 @@
+"""Runs each workload on this checkout and on an earlier commit in turn, to show whether a change has cost
+time.
+"""
+
+import argparse
+import compileall
+import statistics
+import subprocess
+from pathlib import Path
+
+import systems
+from workload import WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--commit", default="87c079d", help="default: the first release")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=4)
+    options = parser.parse_args()
+    with systems.new_folder() as folder:
+        archive = subprocess.check_output(
+            ["git", "archive", options.commit, "runtime"], cwd=systems.HERE.parent
+        )
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        sources = {"this": systems.HERE.parent / "runtime", "earlier": folder / "runtime"}
+        for source in sources.values():
+            compileall.compile_dir(source, quiet=1)
+        print(f"| | This checkout, s | {options.commit}, s | Ratio of the medians |\n|---|---|---|---|")
+        for name in options.workloads:
+            seconds = _alternate(name, sources, options.repeats)
+            ratio = statistics.median(seconds["this"]) / statistics.median(seconds["earlier"])
+            cells = [
+                name,
+                systems.spread(seconds["this"]),
+                systems.spread(seconds["earlier"]),
+                f"{ratio:.2f}",
+            ]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def _alternate(workload: str, sources: dict[str, Path], repeats: int) -> dict[str, list[float]]:
+    """The two take turns at going first, so that a machine that drifts favours neither."""
+    seconds: dict[str, list[float]] = {name: [] for name in sources}
+    for repeat in range(repeats):
+        for name in sorted(sources, reverse=repeat % 2 == 1):
+            seconds[name].append(systems.fedkeel(WORKLOADS[workload], source=sources[name]).round_seconds)
+    return seconds
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""Drives the round machine: it feeds in events, keeps the deadline, and sees to the effects.
+
+The machine is touched only on the event loop, so it needs no lock. Its slow effects wait in a queue, and the
+worker carries them out one at a time.
+"""
+
+import asyncio
+import time
+import uuid
+
+from fedkeel.aggregator.failures import FATAL_ERRORS, ending_for
+from fedkeel.aggregator.monitor import Monitor
+from fedkeel.aggregator.roster import Roster
+from fedkeel.aggregator.worker import Worker
+from fedkeel.protocol.tasks import Order, Report, Verdict
+from fedkeel.rounds.events import (
+    Committed,
+    DeadlinePassed,
+    Effect,
+    Ended,
+    Event,
+    Failed,
+    JobDone,
+    PhaseClosed,
+    PhaseOpened,
+    Recorded,
+    Reduce,
+    Reported,
+    RunJob,
+    SlowEffect,
+    Started,
+    TasksChanged,
+    Transferred,
+)
+from fedkeel.rounds.machine import RoundMachine, State
+from fedkeel.rounds.workflow import Commit
+from fedkeel.storage.folder import is_disk_full
+from fedkeel.storage.records import StorageError
+from fedkeel.tensors.stored import StoredBundle
+
+_MIN_REPEAT_SECONDS = 1
+"""A phase that stays open past its deadline is looked at again at most this often."""
+
+
+class Driver:
+    """The gRPC handlers tell the driver what has happened, and only read the machine themselves."""
+
+    def __init__(
+        self,
+        machine: RoundMachine,
+        worker: Worker,
+        roster: Roster,
+        monitor: Monitor,
+        deadline_seconds: float | None,
+    ) -> None:
+        self.id = uuid.uuid4().hex
+        """It tells sites that they are talking to a new aggregator, which has forgotten their reports."""
+        self.machine = machine
+        self._worker = worker
+        self._roster = roster
+        self._monitor = monitor
+        self._deadline_seconds = deadline_seconds
+        self._deadline: asyncio.TimerHandle | None = None
+        self._slow_effects: asyncio.Queue[SlowEffect] = asyncio.Queue()
+
+    async def start(self, first_event: Started | Failed) -> None:
+        """Call this before any site can join, or that site would be told to abort the task that it is
+        running.
+        """
+        self.send(first_event)
+        try:
+            await self._worker.call(self._worker.saver.export)
+        except (StorageError, OSError) as error:
+            # A run that has more to do waits for room in `work`, where status can say so.
+            if self.machine.ending or not is_disk_full(error):
+                self.fail(error)
+
+    async def work(self) -> None:
+        """Carry out slow effects until cancelled. Raise Superseded if another aggregator has committed."""
+        try:
+            if not self.machine.ending:
+                await self._worker.prepare()
+            while not self.machine.ending:
+                await self._carry_out(await self._slow_effects.get())
+        except FATAL_ERRORS as error:
+            self.fail(error)
+        await asyncio.Event().wait()
+
+    def send(self, event: Event) -> None:
+        for effect in self.machine.handle(event, time.monotonic()):
+            self._see_to(effect)
+
+    def fail(self, error: Exception) -> None:
+        self.send(Failed(ending_for(error)))
+
+    def hand_out(self, site: str) -> tuple[Order, ...]:
+        """Return the site's open tasks.
+
+        A phase's deadline runs from when the first site hears of the phase.
+        """
+        if self._deadline is None and self._deadline_seconds and self.machine.state is State.ASKING:
+            self._set_deadline(self._deadline_seconds)
+        return self.machine.assignment_for(site)
+
+    def accept(self, site: str, report: Report, upload: StoredBundle | None) -> Verdict:
+        """Count a screened report with its whole upload, unless its task has ended already."""
+        verdict = self.machine.verdict(site, report)
+        self._monitor.count_contribution(site, report, verdict)
+        if upload and verdict is Verdict.COUNTED:
+            self._worker.uploads.put(site, report, upload)
+        self.send(Reported(site, report))
+        return verdict
+
+    def transferred(self, *, bytes_up: int = 0, bytes_down: int = 0) -> None:
+        self.send(Transferred(bytes_up, bytes_down))
+        self._monitor.metrics.count_transfer(bytes_up, bytes_down)
+
+    def stop_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = None
+
+    def _see_to(self, effect: Effect) -> None:
+        match effect:
+            case Reduce() | RunJob() | Commit():
+                self._slow_effects.put_nowait(effect)
+            case Recorded(site, report):
+                self._monitor.recorded(site, report)
+            case TasksChanged(site):
+                self._roster.wake(site)
+            case PhaseOpened():
+                self._monitor.phase_opened()
+                self._roster.wake_all()
+            case PhaseClosed():
+                self.stop_deadline()
+            case Ended(ending):
+                self.stop_deadline()
+                self._monitor.ended(ending)
+                self._roster.wake_all()
+
+    def _set_deadline(self, seconds: float) -> None:
+        self._deadline = asyncio.get_running_loop().call_later(seconds, self._on_deadline, seconds)
+
+    def _on_deadline(self, seconds: float) -> None:
+        self._set_deadline(max(seconds, _MIN_REPEAT_SECONDS))
+        self.send(DeadlinePassed())
+        # The sites whose tasks have just become late are told at once, so that they abort them.
+        self._roster.wake_all()
+        self._monitor.changes.announce()
+
+    async def _carry_out(self, effect: SlowEffect) -> None:
+        metrics = self._monitor.metrics
+        match effect:
+            case Reduce():
+                await self._worker.reduce(effect)
+            case RunJob(job):
+                metrics.end_part("sites")
+                value = await self._worker.run(job)
+                metrics.end_part("combine")
+                self.send(JobDone(value))
+            case Commit():
+                metrics.end_part("sites")
+                await self._commit(effect)
+
+    async def _commit(self, commit: Commit) -> None:
+        metrics = self._monitor.metrics
+        record, download = await self._worker.commit(commit, on_stored=lambda: metrics.end_part("commit"))
+        metrics.end_part("encode")
+        # The sites need not wait for old files to be deleted. But a commit that may end the run has to,
+        # because the aggregator may be stopped as soon as it has ended.
+        may_end_the_run = commit.progress.is_line_finished
+        if may_end_the_run:
+            await self._worker.call(self._worker.saver.prune)
+        self._monitor.committed(record)
+        self.send(Committed(download))
+        if not may_end_the_run:
+            await self._worker.call(self._worker.saver.prune)

@@ -1,0 +1,159 @@
+"""Follows a run for those who watch it: it keeps the metrics and the log, and puts the status together."""
+
+import asyncio
+import logging
+import statistics
+from collections.abc import Callable, Iterable
+
+from fedkeel import logs
+from fedkeel.aggregator.metrics import RunMetrics
+from fedkeel.aggregator.resuming import Past
+from fedkeel.aggregator.roster import Roster
+from fedkeel.aggregator.site_health import SiteHealth
+from fedkeel.aggregator.status import describe_run, describe_sites
+from fedkeel.aggregator.storage_wait import StorageWait
+from fedkeel.protocol.tasks import Outcome, Report, Verdict
+from fedkeel.rounds.endings import Ending
+from fedkeel.rounds.machine import RoundMachine
+from fedkeel.spec.members import members
+from fedkeel.spec.schema import Federation
+from fedkeel.status.live import Metrics, RunStatus
+from fedkeel.storage.records import CommitRecord
+from fedkeel.tensors.key import AGGREGATOR
+from fedkeel.text import printable
+
+log = logging.getLogger(__name__)
+
+
+class Changes:
+    """Wakes those who wait for the status to change."""
+
+    def __init__(self) -> None:
+        self.next = asyncio.Event()
+        """It is set at the next change, and then replaced."""
+
+    def announce(self) -> None:
+        self.next.set()
+        self.next = asyncio.Event()
+
+
+class Monitor:
+    """Nothing here affects the run.
+
+    `warnings` gives those that concern neither the workflow nor the store.
+    """
+
+    def __init__(
+        self,
+        federation: Federation,
+        machine: RoundMachine,
+        roster: Roster,
+        past: Past,
+        *,
+        storage_wait: StorageWait,
+        changes: Changes,
+        health: SiteHealth,
+        warnings: Callable[[], Iterable[str]],
+    ) -> None:
+        self._federation = federation
+        self._sites = list(members(federation.spec))
+        self._machine = machine
+        self._roster = roster
+        self._past = past
+        self._storage_wait = storage_wait
+        self._health = health
+        self._warnings = warnings
+        self._has_committed = False
+        self.changes = changes
+        self.metrics = RunMetrics(federation, roster.connected, lambda: machine.standing().epsilon)
+        if past.resumed_from:
+            self.metrics.show(past.resumed_from)
+            logs.context["round"] = past.resumed_from.progress.round
+
+    def count_contribution(self, site: str, report: Report, verdict: Verdict) -> None:
+        if not report.order.kind.contributes or report.outcome is Outcome.ABORTED:
+            return
+        if verdict is Verdict.COUNTED:
+            self.metrics.count_update(report.outcome)
+        # A site that a round has closed without is counted as late once, with that round.
+        elif not (verdict is Verdict.LATE and self._machine.was_cut_off(site, report.order)):
+            self.metrics.count_update(verdict)
+
+    def recorded(self, site: str, report: Report) -> None:
+        self._health.record(site, report)
+        self._storage_wait.end(site)
+        self.metrics.count_task(report)
+        self.changes.announce()
+
+    def phase_opened(self) -> None:
+        self._storage_wait.end_for_all_uploads()
+        self.changes.announce()
+
+    def committed(self, record: CommitRecord) -> None:
+        """Call this before the machine is told of the commit."""
+        progress = record.progress
+        before = self._machine.progress
+        logs.context["round"] = progress.round
+        self._has_committed = True
+        if before is None or progress.round > before.round:
+            planned = self._federation.spec.planned_rounds
+            log.info("Committed round %d%s", progress.round, f" of {planned}" if planned else "")
+            if progress.round:
+                self.metrics.count_round(progress.line)
+                self._past.round_seconds.append(progress.line.seconds)
+        self.metrics.show(record)
+        if progress.last_finished:
+            self._past.absences.add(progress.last_finished)
+        self.changes.announce()
+
+    def ended(self, ending: Ending) -> None:
+        if ending.traceback:
+            log.error("%s", ending.traceback)
+        log.log(logging.INFO if ending.succeeded else logging.ERROR, "%s", ending.message)
+        self.changes.announce()
+
+    def status(self) -> RunStatus:
+        machine = self._machine
+        past = self._past
+        standing = machine.standing()
+        connected = self._roster.connected()
+        tasks = {site: orders[0] for site in self._sites if (orders := machine.orders_for(site))}
+        phase, reason, message = describe_run(
+            machine, tasks, connected, self._health, self._storage_wait.reason
+        )
+        collaborators, tracebacks = describe_sites(self._sites, tasks, connected, self._health)
+        if machine.ending and machine.ending.traceback:
+            tracebacks[AGGREGATOR] = machine.ending.traceback
+        return RunStatus(
+            generation=self._federation.metadata.generation,
+            phase=phase,
+            reason=reason,
+            message=message,
+            round=machine.progress.round if machine.progress else 0,
+            resumed_round=past.resumed_from.progress.round if past.resumed_from else None,
+            had_ended=phase == "Succeeded" and not self._has_committed,
+            seconds_per_round=statistics.median(past.round_seconds) if past.round_seconds else None,
+            metrics=self._newest_metrics(),
+            best=standing.best,
+            epsilon=standing.epsilon,
+            collaborators=collaborators,
+            tracebacks=tracebacks,
+            warnings=[
+                *map(printable, past.store_warnings),
+                *standing.doubts_about_best,
+                *standing.warnings,
+                *self._warnings(),
+                *self._health.notices(),
+            ],
+            doubts_about_best=list(standing.doubts_about_best),
+            absences=past.absences.worst(),
+        )
+
+    def _newest_metrics(self) -> Metrics:
+        progress = self._machine.progress
+        if progress is None:
+            return Metrics()
+        scored = progress.newest_scores
+        return Metrics(
+            train=progress.line.train, evaluate=scored.evaluate if scored else {}, answer=progress.line.answer
+        )

@@ -1,0 +1,91 @@
+"""What the aggregator accepts as the upload of each kind of task."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from fedkeel.aggregator.models import Models
+from fedkeel.codec.tensor_codec import TensorCodec
+from fedkeel.protocol.tasks import Kind, Order
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.tensors.bundle import BundleLayout
+from fedkeel.tensors.db import TensorDB
+from fedkeel.tensors.dtypes import TensorError, is_finite
+from fedkeel.tensors.flat_names import flat_name
+from fedkeel.tensors.key import trained_key
+from fedkeel.tensors.layout import Section
+from fedkeel.tensors.staging import Staging
+from fedkeel.tensors.stored import StoredBundle, StoredTensor
+from fedkeel.transport.chunks import Chunk
+from fedkeel.transport.unpacker import Unpacker
+
+_CONCURRENT_DECODINGS = 2
+"""This is low because one small chunk of lossy deltas may unfold to a whole model."""
+_MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+"""The limit for an upload whose layout is not known beforehand.
+
+A larger one could only fill the scratch folder.
+"""
+_FREE_LAYOUTS = {
+    Kind.INITIALIZE: ({Section.MODEL}, {Section.MODEL, Section.OPTIMIZER}),
+    Kind.ANSWER: ({Section.SUMS},),
+}
+"""The kinds of task whose sites choose the layout, each with the sets of sections that it may have."""
+
+
+class Receiver:
+    """Decodes uploads into staging, and checks their layout and their values."""
+
+    def __init__(self, spec: FederationSpec, models: Models, db: TensorDB, staging: Staging) -> None:
+        self._codec = TensorCodec(spec.compression.upload)
+        self._models = models
+        self._db = db
+        self._staging = staging
+        self._decoders = ThreadPoolExecutor(_CONCURRENT_DECODINGS, "decoder")
+
+    def expected_layout(self, order: Order) -> BundleLayout | None:
+        if order.kind in _FREE_LAYOUTS:
+            return None
+        layout = self._models.newest.layout
+        return layout.only(Section.MODEL) if order.kind is Kind.SUBMIT else layout
+
+    def unpacker_for(self, order: Order) -> Unpacker:
+        return Unpacker(
+            self._codec,
+            lambda name: trained_key(name, order.round),
+            self.expected_layout(order),
+            self._staging.allocate,
+            bases=self._db.get,
+            max_bytes=_MEMORY_BYTES,
+            watch_values=True,
+        )
+
+    async def feed(self, unpacker: Unpacker, chunk: Chunk) -> None:
+        if self._codec.is_lossy:
+            await asyncio.get_running_loop().run_in_executor(self._decoders, unpacker.feed, chunk)
+        else:
+            unpacker.feed(chunk)
+
+    def checked_result(self, unpacker: Unpacker, order: Order) -> StoredBundle:
+        """Return the whole upload, or raise TensorError."""
+        upload = unpacker.result()
+        sections = set(upload.layout.sections)
+        if order.kind in _FREE_LAYOUTS and sections not in _FREE_LAYOUTS[order.kind]:
+            raise TensorError(f"{order} cannot give the sections {' and '.join(sorted(sections))}")
+        suspects = unpacker.non_finite
+        if suspects:
+            for tensor in upload.tensors():
+                if tensor.info in suspects:
+                    self._require_sound(tensor, order)
+        return upload
+
+    def _require_sound(self, tensor: StoredTensor, order: Order) -> None:
+        name = flat_name(tensor.info)
+        if tensor.info.section is Section.SUMS:
+            if not is_finite(tensor.array()):
+                raise TensorError(
+                    f"the sum {name!r} holds NaN or infinity; leave out the values that cause it"
+                )
+        elif not self._models.is_sound(tensor):
+            advice = "try a lower learning rate" if order.round else "only a buffer may hold infinities"
+            raise TensorError(f"tensor {name!r} holds NaN or infinity; {advice}")

@@ -1,0 +1,89 @@
+"""The uploads that have been counted, on their way into the round's reducer."""
+
+from pathlib import Path
+
+from fedkeel.aggregation.next_model import is_frozen, units
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced, Reducer
+from fedkeel.aggregation.reduction import Reduction
+from fedkeel.aggregation.rules import RULES
+from fedkeel.aggregator.models import Models
+from fedkeel.protocol.tasks import Kind, Order, Report
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.tensors.bundle import Bundle, BundleLayout
+from fedkeel.tensors.db import TensorDB
+from fedkeel.tensors.key import TensorKey, trained_key
+from fedkeel.tensors.layout import TensorInfo
+from fedkeel.tensors.staging import Staging
+from fedkeel.tensors.stored import StoredBundle, StoredTensor
+
+
+class HeldUploads:
+    """Keeps each counted upload in the TensorDB until it is wanted.
+
+    The event loop puts, and the worker takes.
+    """
+
+    def __init__(self, spec: FederationSpec, db: TensorDB) -> None:
+        self._spec = spec
+        self._db = db
+        self._layouts: dict[tuple[str, Kind], BundleLayout] = {}
+
+    def put(self, site: str, report: Report, upload: StoredBundle) -> None:
+        order = report.order
+        if order.kind is Kind.TRAIN:
+            if not report.weight:
+                return
+            upload = StoredBundle(units(self._spec, upload.layout), upload.region)
+        self._layouts[site, order.kind] = upload.layout
+        self._db.cache({_key(site, order, tensor.info): tensor for tensor in upload.tensors()})
+
+    def take(self, site: str, order: Order) -> dict[TensorInfo, StoredTensor]:
+        layout = self._layouts.pop((site, order.kind))
+        tensors = self._db.take(_key(site, order, info) for info in layout)
+        return {tensor.info: tensor for tensor in tensors}
+
+
+class RoundReducer:
+    """Makes the reducer of each round from the table of rules, and feeds it. Only the worker calls it."""
+
+    def __init__(self, spec: FederationSpec, models: Models, staging: Staging, code: Path | None) -> None:
+        self._spec = spec
+        self._models = models
+        self._staging = staging
+        self._code = code
+        self._reducer: Reducer | None = None
+        self.count = 0
+        """How many contributions the round has had so far."""
+
+    def add(self, reduction: Reduction, contribution: Contribution) -> None:
+        self._reducer = self._reducer or self._new_reducer(reduction)
+        self._reducer.add(contribution)
+        self.count += 1
+
+    def finish(self, reduction: Reduction) -> Reduced:
+        reducer = self._reducer or self._new_reducer(reduction)
+        self.discard()
+        return reducer.finish()
+
+    def discard(self) -> None:
+        self._reducer = None
+        self.count = 0
+
+    def _new_reducer(self, reduction: Reduction) -> Reducer:
+        model = {}
+        if layout := self._models.layout:
+            model = Bundle(units(self._spec, layout), self._models.newest.buffer).arrays()
+        context = Context(
+            spec=self._spec,
+            reduction=reduction,
+            model=model,
+            combined=[info for info in model if not is_frozen(self._spec, info)],
+            state=self._models.state.rule,
+            memory=self._staging.memory,
+            code=self._code,
+        )
+        return RULES[reduction.rule](context)
+
+
+def _key(site: str, order: Order, info: TensorInfo) -> TensorKey:
+    return trained_key(info.name, order.round, section=info.section).from_site(site)

@@ -1,0 +1,144 @@
+"""Saves the run: it commits what the workflow asks for, and keeps the result files up to date.
+
+The methods block, and the worker calls them one at a time.
+"""
+
+import logging
+import time
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedkeel.aggregator.downloads import Download
+from fedkeel.aggregator.models import Models
+from fedkeel.aggregator.server_state import SERVER_STATE
+from fedkeel.protocol.references import QUESTION, Reference
+from fedkeel.rounds.artefacts import ModelOfRound, Tree
+from fedkeel.rounds.workflow import Commit
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.storage.artefacts import NewModel, Storable, read_artefact
+from fedkeel.storage.commits import CommitLog
+from fedkeel.storage.folder import Folder
+from fedkeel.storage.history import DAMAGE
+from fedkeel.storage.records import CommitRecord, StorageError
+from fedkeel.storage.restoring import StoredRun
+from fedkeel.storage.results import ResultFolder
+from fedkeel.storage.store import Store
+from fedkeel.tensors.dtypes import Model
+from fedkeel.tensors.layout import Layout, Section
+from fedkeel.tensors.questions import pack_question
+from fedkeel.workflows.jobs import MODEL
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """Stands between the commit log and what the aggregator holds in memory.
+
+    `export` is the results' folder.
+    """
+
+    def __init__(self, spec: FederationSpec, store: Store, export: Path | None, models: Models) -> None:
+        self._spec = spec
+        self._log = CommitLog(store)
+        self._export = export
+        self._models = models
+        self._results: ResultFolder | None = None
+        self.trees: dict[str, Mapping[str, Any]] = {}
+        """The workflow's Tree artefacts in the last commit."""
+
+    def load(self) -> StoredRun | None:
+        """Bring the newest whole commit back into memory."""
+        run = self._log.open()
+        if run:
+            artefacts = run.record.artefacts
+            self.trees = {name: run.contents[name] for name in run.contents if artefacts[name].kind == "tree"}
+            server_state = self.trees.pop(SERVER_STATE, {})
+            if run.layout:
+                self._models.restore(artefacts[MODEL].round, run.layout, run.contents[MODEL], server_state)
+        if self._export and isinstance(self._log.store, Folder):
+            self._results = ResultFolder(self._log.store, self._export, run.history if run else None)
+        return run
+
+    def commit(self, commit: Commit) -> CommitRecord:
+        """Store the commit, and then export it. After an OSError the call may be repeated."""
+        record = self._log.head
+        is_stored_already = record and record.progress == commit.progress
+        if record is None or not is_stored_already:
+            record = self._log.append(
+                commit, self._contents(commit), self._spec, self._model_layout(), time.time()
+            )
+            self.trees = {name: new.value for name, new in commit.artefacts.items() if isinstance(new, Tree)}
+        self.export()
+        return record
+
+    def download(self) -> Download | None:
+        """Encode what the last commit offers to the sites."""
+        record = self._log.head
+        if record is None or record.download is None:
+            return None
+        artefact = record.artefacts[record.download]
+        if artefact.kind == "model":
+            return self._models.publish(Reference(artefact.round, artefact.crc32))
+        question = pack_question(self.trees[record.download])
+        return Download.of(Reference(artefact.round, zlib.crc32(question.buffer.data), QUESTION), question)
+
+    def export(self) -> None:
+        """Bring the result files up to the newest commit."""
+        # If a rival aggregator has committed, its result files are newer than ours.
+        if self._results and not self._log.is_superseded():
+            self._results.update(self._log.head)
+
+    def read_model(self, round: int) -> Model:
+        """Read an earlier model that the last commit holds."""
+        if self._log.head is None:
+            raise RuntimeError("nothing has been committed")
+        try:
+            model: Model = read_artefact(
+                self._log.store, self._log.head.models()[round], self._model_layout()
+            )
+        except DAMAGE as error:
+            raise StorageError(f"the model of round {round} is damaged ({error})") from None
+        return model
+
+    def prune(self) -> None:
+        self._log.prune()
+
+    def close(self) -> None:
+        try:
+            if self._results and not self._log.is_superseded():
+                self._results.detach()
+        except OSError as error:
+            log.warning("The result files are still links into the store, so copy before editing: %s", error)
+
+    def _contents(self, commit: Commit) -> dict[str, Storable]:
+        """Work out what has to be written. A model, and the server's state with it, is written only once."""
+        head = self._log.head
+        stored_models = head.models() if head else {}
+        contents: dict[str, Storable] = {}
+        for name, content in commit.artefacts.items():
+            if not isinstance(content, ModelOfRound):
+                contents[name] = content
+            elif content.round in stored_models:
+                contents[name] = stored_models[content.round]
+            else:
+                contents |= self._new_model(name, content.round)
+        if head and SERVER_STATE in head.artefacts and contents.get(MODEL) == head.artefacts[MODEL]:
+            contents[SERVER_STATE] = head.artefacts[SERVER_STATE]
+        return contents
+
+    def _new_model(self, name: str, round: int) -> dict[str, Storable]:
+        if round != self._models.round:
+            raise RuntimeError(f"the {name} is that of round {round}, which the last commit does not hold")
+        bundle = self._models.newest
+        contents: dict[str, Storable] = {
+            name: NewModel(bundle.layout.sections[Section.MODEL], bundle[Section.MODEL])
+        }
+        if state := self._models.state.as_tree(bundle[Section.OPTIMIZER]):
+            contents[SERVER_STATE] = Tree(state)
+        return contents
+
+    def _model_layout(self) -> Layout | None:
+        layout = self._models.layout
+        return layout.sections[Section.MODEL] if layout else None

@@ -1,0 +1,90 @@
+"""Puts into words how a run stands: whom it waits for, and why."""
+
+from collections.abc import Mapping, Sequence, Set
+
+from fedkeel.aggregator.site_health import SiteHealth
+from fedkeel.aggregator.storage_wait import ADVICE
+from fedkeel.protocol.tasks import Order
+from fedkeel.rounds.machine import RoundMachine
+from fedkeel.rounds.workflow import Job, Work
+from fedkeel.status.live import (
+    MAX_LISTED_SITES,
+    TRAINING,
+    WAITING_FOR_SITES,
+    WAITING_FOR_STORAGE,
+    Collaborators,
+    Phase,
+    SiteStatus,
+)
+from fedkeel.text import some
+
+
+def describe_run(
+    machine: RoundMachine,
+    tasks: Mapping[str, Order],
+    connected: Set[str],
+    health: SiteHealth,
+    storage: str | None,
+) -> tuple[Phase, str, str]:
+    """Return the phase, the reason and the message. `tasks` has each busy site's first open task."""
+    if ending := machine.ending:
+        return "Succeeded" if ending.succeeded else "Failed", ending.reason, ending.message
+    reason, doing = _describe_wait(machine, tasks, connected, health, storage)
+    message = f"{machine.title}: {doing}"
+    if machine.overdue_shortfall:
+        message += f"; the deadline has passed, and it takes {machine.overdue_shortfall} more to close"
+    return "Running" if machine.progress else "Pending", reason, message
+
+
+def _describe_wait(
+    machine: RoundMachine,
+    tasks: Mapping[str, Order],
+    connected: Set[str],
+    health: SiteHealth,
+    storage: str | None,
+) -> tuple[str, str]:
+    if storage:
+        return WAITING_FOR_STORAGE, f"waiting for {storage}"
+    for site, order in tasks.items():
+        if site in connected and health.has_full_disk(site, order):
+            return WAITING_FOR_STORAGE, f"waiting for room on the disk of {site}; {ADVICE}"
+    if absent := [site for site in tasks if site not in connected]:
+        return WAITING_FOR_SITES, f"waiting for {some(absent)} to connect"
+    if not tasks:
+        return TRAINING, machine.step.job.activity if isinstance(machine.step, Work) else Job.activity
+    # The builders are named instead of the busy sites, because they hold up all sites that share their
+    # process.
+    if building := sorted(health.building & connected):
+        return TRAINING, f"waiting for results, and the learner of {some(building)} is still being built"
+    return TRAINING, f"waiting for results from {some(list(tasks))}"
+
+
+def describe_sites(
+    sites: Sequence[str], tasks: Mapping[str, Order], connected: Set[str], health: SiteHealth
+) -> tuple[Collaborators, dict[str, str]]:
+    """Return the sites' status, and the tracebacks of those listed in it.
+
+    Failing sites are listed in preference to absent ones, and those in preference to busy ones.
+    """
+    problems = health.problems()
+    by_interest = sorted(sites, key=lambda site: (site not in problems, site in connected, site not in tasks))
+    listed = sorted(by_interest[:MAX_LISTED_SITES])
+    entries = []
+    tracebacks = {}
+    for site in listed:
+        latest = health.latest.get(site)
+        problem = problems.get(site)
+        device = latest.software.device if latest else ""
+        entry = SiteStatus(
+            name=site,
+            connected=site in connected,
+            task=tasks[site].kind if site in tasks else None,
+            last_task=latest.order.kind if latest else None,
+            last_outcome=latest.outcome if latest else None,
+            problem=f"{problem.order}: {problem.message}" if problem else None,
+            device=device or None,
+        )
+        entries.append(entry)
+        if problem and problem.traceback:
+            tracebacks[site] = problem.traceback
+    return Collaborators(total=len(sites), connected=len(connected), sites=entries), tracebacks

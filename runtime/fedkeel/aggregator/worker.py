@@ -1,0 +1,126 @@
+"""Carries out the round machine's slow effects in one thread, so that the event loop goes on receiving."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedkeel.aggregation.custom import import_rule
+from fedkeel.aggregation.reducer import Contribution
+from fedkeel.aggregator.downloads import Downloads
+from fedkeel.aggregator.jobs import Jobs
+from fedkeel.aggregator.models import Models
+from fedkeel.aggregator.reducing import HeldUploads, RoundReducer
+from fedkeel.aggregator.saving import Saver
+from fedkeel.aggregator.storage_wait import StorageWait
+from fedkeel.protocol.references import Reference
+from fedkeel.rounds.events import Reduce
+from fedkeel.rounds.workflow import Commit, Job
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.storage.folder import is_disk_full
+from fedkeel.storage.records import CommitRecord
+from fedkeel.storage.store import Store
+from fedkeel.tensors.db import TensorDB
+from fedkeel.tensors.staging import Staging
+
+T = TypeVar("T")
+
+
+class Worker:
+    """Owns everything that holds tensors or touches the store."""
+
+    def __init__(
+        self,
+        spec: FederationSpec,
+        store: Store,
+        staging: Staging,
+        storage_wait: StorageWait,
+        *,
+        scratch: Path,
+        export: Path | None,
+        code: Path | None,
+    ) -> None:
+        self.db = TensorDB()
+        self.models = Models(spec, self.db, staging)
+        self.uploads = HeldUploads(spec, self.db)
+        self.downloads = Downloads()
+        self.saver = Saver(spec, store, export, self.models)
+        self._reducer = RoundReducer(spec, self.models, staging, code)
+        self._jobs = Jobs(
+            spec=spec,
+            models=self.models,
+            uploads=self.uploads,
+            reducer=self._reducer,
+            downloads=self.downloads,
+            saver=self.saver,
+            code=code,
+            scratch=scratch,
+        )
+        self._staging = staging
+        self._storage_wait = storage_wait
+        self._thread = ThreadPoolExecutor(1, "worker")
+
+    async def prepare(self) -> None:
+        """Wait for room for the result files.
+
+        Import a custom rule now, so that a mistake shows before any work.
+        """
+        await self._call_when_there_is_room(self.saver.export)
+        if entrypoint := self._jobs.spec.aggregation.entrypoint:
+            await self.call(lambda: import_rule(entrypoint, self._jobs.code))
+
+    async def reduce(self, effect: Reduce) -> None:
+        def add() -> None:
+            report = effect.report
+            tensors = self.uploads.take(effect.site, report.order)
+            self._reducer.add(
+                effect.reduction, Contribution(effect.site, report.weight, report.metrics, tensors)
+            )
+
+        await self.call(add)
+
+    async def run(self, job: Job) -> Any:
+        return await self._call_when_there_is_room(lambda: self._jobs.run(job))
+
+    async def commit(
+        self, commit: Commit, on_stored: Callable[[], None]
+    ) -> tuple[CommitRecord, Reference | None]:
+        """Return the record, and what it offers for download.
+
+        `on_stored` is called in the worker's thread.
+        """
+
+        def store_and_offer() -> tuple[CommitRecord, Reference | None]:
+            record = self.saver.commit(commit)
+            on_stored()
+            return record, self.offer_last_commit()
+
+        return await self._call_when_there_is_room(store_and_offer)
+
+    def offer_last_commit(self) -> Reference | None:
+        """It blocks, so call it through `call`."""
+        download = self.saver.download()
+        return self.downloads.offer(download) if download else None
+
+    async def call(self, function: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    async def close(self) -> None:
+        self._jobs.stopping.set()
+        await self.call(self.saver.close)
+        self._thread.shutdown()
+
+    async def _call_when_there_is_room(self, function: Callable[[], T]) -> T:
+        return await self._storage_wait.retry(lambda: self.call(lambda: self._make_room_for(function)))
+
+    def _make_room_for(self, write: Callable[[], T]) -> T:
+        """If the disk is full, give up the files that were kept only to save time, and try once more."""
+        try:
+            return write()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+        self._staging.sweep(everything=True)
+        self.saver.prune()
+        return write()

@@ -1,0 +1,53 @@
+"""Turns whatever goes wrong in a task into a report."""
+
+from collections.abc import Callable
+
+from fedkeel.api import _MissingMethod, _NoEvaluation
+from fedkeel.collaborator.local_privacy import PolicyRefusal
+from fedkeel.collaborator.process.ipc import Done
+from fedkeel.collaborator.results import BadResult
+from fedkeel.collaborator.state import DiskFull, StateLost
+from fedkeel.protocol.screening import screen
+from fedkeel.protocol.tasks import Order, Outcome, Reason, Report
+from fedkeel.tensors.dtypes import TensorError
+from fedkeel.tensors.trees import UnsavableState
+from fedkeel.usercode import BadEntrypoint, describe_exception, users_traceback
+
+
+def guarded(order: Order, work: Callable[[], Done]) -> Done:
+    try:
+        return work()
+    except (Exception, SystemExit) as error:
+        return Done(screen(_report_of(order, error)))
+
+
+def refusal(order: Order, why: str) -> Report:
+    """The report of a site whose own policy forbids the task."""
+    return Report(order, Outcome.REFUSED, reason=Reason.POLICY, message=f"{Reason.POLICY}: {why}")
+
+
+def _report_of(order: Order, error: BaseException) -> Report:
+    message = str(error)
+    match error:
+        case _NoEvaluation():
+            return Report(order, Outcome.UNSUPPORTED)
+        case BadResult() | TensorError() | UnsavableState() | _MissingMethod():
+            return Report(order, Outcome.REFUSED, message=message)
+        case PolicyRefusal():
+            return refusal(order, message)
+        case DiskFull():
+            return Report(order, Outcome.ABORTED, reason=Reason.DISK_FULL, message=message)
+        case StateLost():
+            reason = Reason.STATE_LOST if error.can_be_reset else None
+            return Report(
+                order, Outcome.EXCEPTION, reason=reason, message=message, exception_type="StateLost"
+            )
+        case BadEntrypoint():
+            return Report(order, Outcome.EXCEPTION, message=message)
+    return Report(
+        order,
+        Outcome.EXCEPTION,
+        message=describe_exception(error),
+        exception_type=type(error).__name__,
+        traceback=users_traceback(error),
+    )

@@ -1,0 +1,103 @@
+"""What the handlers and the filters work with, inside the learner's process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedkeel.api import Learner, Task
+from fedkeel.collaborator.building import build_learner
+from fedkeel.collaborator.local_privacy import LocalPrivacy
+from fedkeel.collaborator.process.ipc import Build, SharedBuffer
+from fedkeel.collaborator.sharing import Sharing
+from fedkeel.collaborator.software import code_hash, software_of
+from fedkeel.collaborator.state import SiteState
+from fedkeel.protocol.tasks import Order, Software
+from fedkeel.tensors.bundle import Bundle
+from fedkeel.tensors.dtypes import Model
+from fedkeel.tensors.layout import Section
+
+
+@dataclass(frozen=True)
+class Signals:
+    """How a running task hears that it should stop, and says that it can go on later."""
+
+    is_aborted: Callable[[], bool]
+    is_interrupted: Callable[[], bool]
+    """Whether the task is aborted because the site is stopping, while its result is still wanted."""
+    announce_resumable: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One order, with what was downloaded for it."""
+
+    order: Order
+    received: Bundle
+    """It has no sections if the order has no input."""
+    signals: Signals
+
+
+class HostedSite:
+    """One site's learner, its settings and its files."""
+
+    def __init__(self, build: Build, outbox: SharedBuffer) -> None:
+        self.build = build
+        self.settings = build.settings
+        self.outbox = outbox
+        self.state = SiteState(build.source.state_dir)
+        self.privacy = (
+            LocalPrivacy(self.settings.privacy, build.source.state_dir) if self.settings.privacy else None
+        )
+        self._built: tuple[Learner, Sharing] | None = None
+        self._unreported_failure: BaseException | None = None
+
+    @property
+    def learner(self) -> Learner:
+        return self.build_learner()[0]
+
+    @property
+    def sharing(self) -> Sharing:
+        return self.build_learner()[1]
+
+    def build_ahead(self) -> None:
+        """Build the learner now. If that fails, the first task that needs the learner raises the error."""
+        try:
+            self.build_learner()
+        except (Exception, SystemExit) as error:
+            self._unreported_failure = error
+
+    def build_learner(self) -> tuple[Learner, Sharing]:
+        """Build the learner unless that has been done.
+
+        Once a failure has been raised, the next call tries again.
+        """
+        if failure := self._unreported_failure:
+            self._unreported_failure = None
+            raise failure
+        if self._built is None:
+            learner = build_learner(self.build)
+            self._built = (learner, Sharing(self.settings, learner))
+            # The hash is taken now, because the files may change under a running pod.
+            code_hash(self.build.source.entrypoint, self.build.source.code)
+        return self._built
+
+    def software(self) -> Software:
+        return software_of(self.learner, self.build.source) if self._built else Software()
+
+    def close(self) -> None:
+        if self._built:
+            self.learner.close()
+
+    def task_for(self, attempt: Attempt) -> Task:
+        order = attempt.order
+        return Task(
+            round=order.round,
+            learning_rate=order.learning_rate,
+            seed=order.seed,
+            state=self.state.load("rounds", order.state_round),
+            _is_aborted=attempt.signals.is_aborted,
+        )
+
+    def whole_model(self, attempt: Attempt) -> Model:
+        """A copy of the received model, with this site's local tensors."""
+        local = self.state.load("local", attempt.order.state_round) if self.settings.local_tensors else {}
+        return self.sharing.whole_model(attempt.received[Section.MODEL], local)

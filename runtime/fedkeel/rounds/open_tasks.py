@@ -1,0 +1,196 @@
+"""The bookkeeping of the phase that is under way: which tasks are open, and whether the phase may close."""
+
+from bisect import insort
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, field, replace
+
+from fedkeel.protocol.tasks import Kind, Outcome, Report
+from fedkeel.rounds.phase import Absent, Failure, Phase, PhaseResult, Quorum
+from fedkeel.spec.participation import share_rounded_up
+
+
+@dataclass
+class _Tally:
+    """The tasks of one kind."""
+
+    quorum: Quorum
+    asked: list[str] = field(default_factory=list)
+    """The sites, in name order."""
+    reports: dict[str, Report] = field(default_factory=dict)
+    ended_well: int = 0
+    results: int = 0
+    released: int = 0
+    """How many of `asked` have had their turn to be combined."""
+
+    @property
+    def waiting(self) -> int:
+        return len(self.asked) - len(self.reports)
+
+    def is_result(self, report: Report) -> bool:
+        if self.quorum.needs_weight:
+            return report.weight > 0
+        return _ended_well(report)
+
+
+class OpenTasks:
+    """Counts a phase's reports, and judges them by the phase's rules. The machine acts on what it finds."""
+
+    def __init__(self, phase: Phase, max_attempts: int) -> None:
+        self.phase = phase
+        self.open = {site: list(orders) for site, orders in phase.orders.items() if orders}
+        self.deadlines_passed = 0
+        self.bytes_up = 0
+        self.bytes_down = 0
+        self._max_attempts = max_attempts
+        self._reserves = dict(phase.reserves)
+        self._tallies: dict[Kind, _Tally] = {}
+        for site in sorted(self.open):
+            for order in self.open[site]:
+                self._tally(order.kind).asked.append(site)
+
+    @property
+    def kinds(self) -> Set[Kind]:
+        return self._tallies.keys()
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.deadlines_passed >= self.phase.deadlines
+
+    def has_ended(self, kind: Kind) -> bool:
+        return kind not in self._tallies or not self._tallies[kind].waiting
+
+    def record(self, site: str, report: Report) -> None:
+        """End the report's task. If it failed and has attempts left, open it again as the next attempt."""
+        order = report.order
+        orders = self.open[site]
+        if report.outcome.failed and order.attempt < self._max_attempts:
+            orders[orders.index(order)] = replace(order, attempt=order.attempt + 1)
+            return
+        tally = self._tallies[order.kind]
+        tally.reports[site] = report
+        if _ended_well(report):
+            tally.ended_well += 1
+        if tally.is_result(report):
+            tally.results += 1
+        orders.remove(order)
+        if not orders:
+            del self.open[site]
+
+    def shortfall(self) -> int:
+        """How many more results the phase needs before it may close without the rest."""
+        return sum(self._shortfall(kind) for kind in self._tallies)
+
+    def call_up_reserves(self, present: Set[str]) -> list[str]:
+        """Ask more sites if those asked gave nothing, or are absent past the deadline.
+
+        Return the new ones.
+        """
+        if not self._reserves:
+            return []
+        kind = next(iter(self._reserves.values())).kind
+        shortfall = self._shortfall(kind)
+        lacking = shortfall - self._tally(kind).waiting
+        candidates = list(self._reserves)
+        if self.is_overdue:
+            working = [
+                site for site, orders in self.open.items() if site in present and orders[-1].kind is kind
+            ]
+            at_hand = [site for site in candidates if site in present]
+            lacking = max(lacking, min(shortfall - len(working), len(at_hand)))
+            candidates.sort(key=lambda site: site not in present)
+        called = candidates[: max(0, lacking)]
+        for site in called:
+            self.open.setdefault(site, []).append(self._reserves.pop(site))
+            insort(self._tallies[kind].asked, site)
+        return called
+
+    def release_contributions(self) -> Iterator[tuple[str, Report]]:
+        """Yield each result that is ready to be combined, once.
+
+        A result is ready when no site that comes earlier by name can still deliver one.
+        """
+        # A reserve that may yet be called could have an earlier name than any site that has reported.
+        if self.open and self._reserves and self.shortfall():
+            return
+        for kind, tally in self._tallies.items():
+            while kind.contributes and tally.released < len(tally.asked):
+                site = tally.asked[tally.released]
+                if site not in tally.reports:
+                    break
+                tally.released += 1
+                if tally.is_result(tally.reports[site]):
+                    yield site, tally.reports[site]
+
+    def failures(self) -> dict[Kind, Failure]:
+        """The kinds of which too few tasks can still end well."""
+        found = {}
+        for kind, tally in self._tallies.items():
+            quorum = tally.quorum
+            if tally.ended_well + tally.waiting >= quorum.to_succeed:
+                continue
+            if quorum.fails_after and not self.has_ended(quorum.fails_after) and not self.is_overdue:
+                continue
+            failed = {site: report for site, report in sorted(tally.reports.items()) if report.outcome.failed}
+            if failed:
+                found[kind] = Failure(failed, len(tally.asked), quorum.to_succeed)
+        return found
+
+    def may_close(self, present: Set[str]) -> bool:
+        if not self.open:
+            return True
+        gives_up_on_absent = self.is_overdue and self.phase.absent is Absent.AWAITED_UNTIL_DEADLINE
+        if gives_up_on_absent and present.isdisjoint(self.open):
+            return True
+        if self.shortfall():
+            return False
+        # Each kind needs its own share, or quick trainers would always cut off a site that only evaluates.
+        return self.is_overdue or all(map(self._has_its_share, self._tallies.values()))
+
+    def skip_absent_sites(self, present: Set[str]) -> None:
+        if self.phase.absent is Absent.SKIPPED:
+            self._record_as_late(self.open.keys() - present, "the site was not connected")
+
+    def close(self, present: Set[str], unbuilt: Set[str]) -> None:
+        """Record every task that is still open as late, with the likeliest cause."""
+        moment = "at its deadline" if self.deadlines_passed else "at closeAtFraction"
+        late = f"the task was late, and the round closed {moment}"
+        self._record_as_late(self.open.keys() - present, f"{late}: the site was not connected")
+        self._record_as_late(self.open.keys() & unbuilt, f"{late}: the site had not yet built its learner")
+        self._record_as_late(list(self.open), late)
+
+    def result(self, failures: dict[Kind, Failure], present: Set[str], unbuilt: Set[str]) -> PhaseResult:
+        return PhaseResult(
+            reports={kind: dict(sorted(tally.reports.items())) for kind, tally in self._tallies.items()},
+            open_kinds={kind for kind, tally in self._tallies.items() if tally.waiting},
+            failures=failures,
+            present=frozenset(present),
+            unbuilt=frozenset(unbuilt),
+            bytes_up=self.bytes_up,
+            bytes_down=self.bytes_down,
+        )
+
+    def _tally(self, kind: Kind) -> _Tally:
+        if kind not in self._tallies:
+            self._tallies[kind] = _Tally(self.phase.quorums.get(kind, Quorum()))
+        return self._tallies[kind]
+
+    def _shortfall(self, kind: Kind) -> int:
+        tally = self._tally(kind)
+        needed = tally.quorum.to_close
+        if tally.results + tally.waiting + len(self._reserves) >= tally.quorum.wanted:
+            needed = max(needed, tally.quorum.wanted)
+        return max(0, needed - tally.results)
+
+    def _has_its_share(self, tally: _Tally) -> bool:
+        """Tasks that have ended without a result are left out of the share."""
+        return tally.results >= share_rounded_up(self.phase.fraction, tally.results + tally.waiting)
+
+    def _record_as_late(self, sites: Iterable[str], message: str) -> None:
+        for site in sites:
+            for order in self.open.pop(site):
+                self._tallies[order.kind].reports[site] = Report(order, Outcome.LATE, message=message)
+
+
+def _ended_well(report: Report) -> bool:
+    """A learner need not evaluate, so saying that it does not is a good ending too."""
+    return report.outcome in (Outcome.OK, Outcome.UNSUPPORTED)

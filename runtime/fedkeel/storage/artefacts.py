@@ -1,0 +1,85 @@
+"""Writes and reads the files of a commit's artefacts."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from fedkeel.rounds.artefacts import Tensors, Text, Tree
+from fedkeel.storage.records import Artefact, model_crc32
+from fedkeel.storage.state_files import read_state, write_state
+from fedkeel.storage.store import Store
+from fedkeel.storage.tensor_files import read_tensors, write_tensors
+from fedkeel.tensors.dtypes import Array, Model
+from fedkeel.tensors.layout import Layout
+
+_WORTH_A_THREAD_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class NewModel:
+    """A model that no commit holds yet."""
+
+    layout: Layout
+    tensors: Mapping[str, Array]
+
+
+Storable = NewModel | Tree | Text | Tensors | Artefact
+"""An Artefact is one that the last commit holds already."""
+
+
+def write_artefact(store: Store, stem: str, name: str, round: int, content: Storable) -> Artefact:
+    """`stem` starts the names of all files of this attempt at a commit."""
+    file = f"{stem}.{name.replace(' ', '-')}.safetensors"
+    match content:
+        case Artefact():
+            return content
+        case Text(text):
+            return Artefact(kind="text", round=round, text=text)
+        case Tree(value):
+            store.put(file, lambda path: write_state(path, value))
+            return Artefact(kind="tree", round=round, file=file)
+        case Tensors(tensors):
+            crc32 = _write_tensors(store, file, round, _in_name_order(tensors), tensors)
+            return Artefact(kind="tensors", round=round, file=file, crc32=crc32)
+        case NewModel(layout, tensors):
+            file = f"{stem}.safetensors"
+            crc32 = _write_tensors(store, file, round, layout, tensors)
+            return Artefact(kind="model", round=round, file=file, crc32=crc32)
+
+
+def read_artefact(store: Store, artefact: Artefact, model_layout: Layout | None) -> Any:
+    """Return an artefact's content. Raise ValueError or FileNotFoundError if it is damaged."""
+    if artefact.kind == "text":
+        return artefact.text
+    with store.local(artefact.file) as path:
+        if artefact.kind == "tree":
+            return read_state(path)
+        tensors, _ = read_tensors(path)
+    layout = _in_name_order(tensors)
+    if artefact.kind == "model" and model_layout:
+        model_layout.require_same(layout)
+        layout = model_layout
+    if model_crc32(layout, tensors) != artefact.crc32:
+        raise ValueError(f"the checksum of {artefact.file} does not match")
+    in_order: Model = {info.name: tensors[info.name] for info in layout}
+    return in_order
+
+
+def _write_tensors(store: Store, file: str, round: int, layout: Layout, tensors: Mapping[str, Array]) -> int:
+    """Return the checksum. That of a large model is worked out while its file is being written."""
+
+    def write() -> None:
+        store.put(file, lambda path: write_tensors(path, tensors, ("round", str(round))))
+
+    if layout.nbytes <= _WORTH_A_THREAD_BYTES:
+        write()
+        return model_crc32(layout, tensors)
+    with ThreadPoolExecutor(1) as helper:
+        checksum = helper.submit(model_crc32, layout, tensors)
+        write()
+        return checksum.result()
+
+
+def _in_name_order(tensors: Mapping[str, Array]) -> Layout:
+    return Layout.of({name: tensors[name] for name in sorted(tensors)})

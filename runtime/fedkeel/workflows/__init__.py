@@ -1,0 +1,1 @@
+"""The workflows: what a run does, as answers to the round machine. `table.py` lists them."""

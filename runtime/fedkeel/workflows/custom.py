@@ -1,0 +1,188 @@
+"""The Custom workflow: a user's function asks the sites questions, and gets the totals of their sums.
+
+A round is one question. The question is committed, with the function's state, before any site sees it. So
+after a crash the sites are asked that very question again, even if the function would not repeat itself.
+"""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from fedkeel.aggregation.reduction import Reduction
+from fedkeel.api import Ask, Finish, Round
+from fedkeel.protocol.tasks import Kind, Outcome
+from fedkeel.rounds.artefacts import Content, Tensors, Text, Tree
+from fedkeel.rounds.endings import Ending, counted, too_few_results, who_failed
+from fedkeel.rounds.phase import Failure, Phase, PhaseResult, Quorum
+from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.scoring import weighted_means
+from fedkeel.rounds.selection import assign_groups, reserves, select_sites
+from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Standing, Work, Workflow
+from fedkeel.spec.participation import Participation
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.status.history import HistoryLine
+from fedkeel.status.result_files import RESULT_JSON, RESULT_TENSORS
+from fedkeel.tensors.dtypes import TensorError
+from fedkeel.tensors.trees import UnsavableState, as_restored
+from fedkeel.text import some
+from fedkeel.usercode import UserCodeFailed, blamed_on, resolve
+from fedkeel.workflows.custom_values import BadValue, split_result, storable
+from fedkeel.workflows.jobs import Compute, Inputs
+from fedkeel.workflows.orders import Orders
+
+_QUESTION = "question"
+_STATE = "workflow state"
+_RESULT_FILES = {RESULT_JSON: ("result",), RESULT_TENSORS: ("result arrays",)}
+
+
+class WorkflowFailed(UserCodeFailed):
+    """The user's workflow cannot be imported, has raised, or has returned something that cannot be used."""
+
+
+class Custom(Workflow):
+    """It commits once before the first question, and once after each question's answers."""
+
+    result_files = {RESULT_JSON: "the workflow's result", RESULT_TENSORS: "the result's arrays"}
+
+    def resume(self, setup: Setup, last: Checkpoint | None) -> Next:
+        if last is None:
+            progress = Progress(line=HistoryLine(round=0), is_line_finished=True)
+            return _decide(setup, progress, sites=(), reduction=None)
+        rounds = counted(last.progress.round, "round")
+        if last.progress.workflow["hasFinished"]:
+            return Ending(True, "WorkflowFinished", f"The workflow finished after {rounds}")
+        if last.progress.round >= setup.spec.max_rounds:
+            return Ending(
+                False, "TooManyRounds", f"The workflow still asks after {rounds}; raise spec.rounds to go on"
+            )
+        return _ask(setup, last)
+
+    def standing(
+        self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
+    ) -> Standing:
+        idle = [site for site, member in setup.sites.items() if "Train" not in member.entry.tasks]
+        if not idle:
+            return Standing()
+        return Standing(warnings=[f"Only sites with the task Train are asked questions, so not {some(idle)}"])
+
+
+def _ask(setup: Setup, last: Checkpoint) -> Exchange:
+    spec = setup.spec
+    round = last.progress.round + 1
+    orders = Orders(setup, last.progress, last.download, step=last.progress.round)
+    selected = select_sites(spec, assign_groups(spec, setup.sites, round), round)
+    needed = len(selected) if _needs_every_site(spec.participation) else spec.participation.min_results
+    reduction = Reduction("Sum", round)
+    phase = Phase(
+        {site: [orders.make(site, Kind.ANSWER, round)] for site in sorted(selected)},
+        quorums={Kind.ANSWER: Quorum(to_close=needed, to_succeed=needed)},
+        fraction=spec.participation.close_at_fraction,
+        reserves={
+            site: orders.make(site, Kind.ANSWER, round)
+            for site in reserves(spec, setup.sites, selected, round)
+        },
+        reduction=reduction,
+    )
+    return Exchange(phase, _Asking(last.progress, reduction))
+
+
+def _needs_every_site(participation: Participation) -> bool:
+    """A total that lacks a site is another total, so a run goes on without one only if the manifest allows
+    it.
+    """
+    return participation.min_results == 1 and not participation.may_close_early
+
+
+@dataclass(frozen=True)
+class _Asking(Stage):
+    """The sites answer the committed question."""
+
+    progress: Progress
+    reduction: Reduction
+
+    def title(self, setup: Setup) -> str:
+        return f"Round {self.reduction.round}"
+
+    def after_phase(self, setup: Setup, result: PhaseResult) -> Next:
+        if failure := result.failures.get(Kind.ANSWER):
+            return _failed(setup.spec, failure)
+        answers = result.results(Kind.ANSWER)
+        line = HistoryLine(
+            round=self.reduction.round,
+            answer=weighted_means(answers.values()) or None,
+            sites={site: {"answer": answer} for site, answer in answers.items()},
+            software=result.software(),
+            bytes_up=result.bytes_up,
+            bytes_down=result.bytes_down,
+        )
+        sites = tuple(site for site, answer in answers.items() if answer.outcome == Outcome.OK)
+        return _decide(setup, self.progress.with_next_line(line).finished_as(line), sites, self.reduction)
+
+
+def _failed(spec: FederationSpec, failure: Failure) -> Ending:
+    if not _needs_every_site(spec.participation):
+        return too_few_results(failure)
+    report = next(iter(failure.reports.values()))
+    message = (
+        f"The totals need every site, unless participation has a minResults above 1 or a deadline; "
+        f"{who_failed(failure)} at {report.order}: {report.message}"
+    )
+    return Ending(False, "TooFewResults", message)
+
+
+def _decide(setup: Setup, progress: Progress, sites: tuple[str, ...], reduction: Reduction | None) -> Work:
+    call = partial(_call_the_function, setup.spec, progress.round, sites)
+    return Work(Compute(call, reduction), _Deciding(progress))
+
+
+@dataclass(frozen=True)
+class _Deciding(Stage):
+    """The user's function works out the next question, or the result."""
+
+    progress: Progress
+
+    def title(self, setup: Setup) -> str:
+        return f"Round {self.progress.round}" if self.progress.round else "First question"
+
+    def after_job(self, setup: Setup, value: Mapping[str, Content]) -> Next:
+        has_finished = _QUESTION not in value
+        return Commit(
+            replace(self.progress, workflow={"hasFinished": has_finished}),
+            artefacts=value,
+            download=None if has_finished else _QUESTION,
+            result_files=_RESULT_FILES,
+        )
+
+
+def _call_the_function(
+    spec: FederationSpec, number: int, sites: tuple[str, ...], inputs: Inputs
+) -> dict[str, Content]:
+    """Return the artefacts of the next commit."""
+    entrypoint = spec.workflow.entrypoint or ""
+    round = Round(
+        number=number,
+        totals={name: total.item() if total.ndim == 0 else total for name, total in inputs.totals.items()},
+        sites=sites,
+        site_count=spec.site_count,
+        state=as_restored(inputs.trees.get(_STATE, {})),
+        config=as_restored(spec.learner.config),
+    )
+    with blamed_on(entrypoint, WorkflowFailed, self_explaining=(BadValue, TensorError, UnsavableState)):
+        function = resolve(entrypoint, inputs.code, "spec.workflow.entrypoint")
+        return _artefacts(function(round), round.state)
+
+
+def _artefacts(answer: object, state: Mapping[str, Any]) -> dict[str, Content]:
+    if isinstance(answer, Ask):
+        return {
+            _QUESTION: Tree(storable(answer.question, "question")),
+            _STATE: Tree(storable(state, "state")),
+        }
+    if not isinstance(answer, Finish):
+        raise BadValue(f"it returned a {type(answer).__name__}; return a fedkeel.Ask or a fedkeel.Finish")
+    text, arrays = split_result(answer.result)
+    artefacts: dict[str, Content] = {"result": Text(text)}
+    if arrays:
+        artefacts["result arrays"] = Tensors(arrays)
+    return artefacts

@@ -1,0 +1,77 @@
+"""The jobs that a workflow can ask of the aggregator. `aggregator/jobs.py` carries them out."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fedkeel.aggregation.reduction import Reduction
+from fedkeel.protocol.tasks import Order
+from fedkeel.rounds.workflow import Job
+from fedkeel.tensors.dtypes import Model
+
+MODEL = "model"
+"""The name of the artefact that holds a run's newest model. The aggregator loads it when it resumes."""
+
+
+@dataclass(frozen=True)
+class OfferModel(Job):
+    """Read the values of model 0, and offer them for download. It returns their Reference."""
+
+    url: str
+    activity: ClassVar[str] = "reading spec.initialModel.url"
+
+
+@dataclass(frozen=True)
+class AdoptModel(Job):
+    """Make model 0 from a site's upload. If values were offered, the upload gives only their layout."""
+
+    site: str
+    order: Order
+    local_tensors: Collection[str]
+    """The offered tensors that stay on the sites, and so are no part of model 0."""
+
+
+@dataclass(frozen=True)
+class UpdateModel(Job):
+    """Make the next model from a round's updates.
+
+    If it has to be a copy of the last, it returns the reason.
+    """
+
+    reduction: Reduction
+    step: int
+    """How many earlier rounds changed the model."""
+
+
+@dataclass(frozen=True)
+class ServeModel(Job):
+    """Offer a model for download, without the optimizer's state. It returns the model's Reference."""
+
+    owner: str
+    round: int
+    upload: Order | None = None
+    """The order for which the site `owner` has uploaded the model. A global model has none."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the function of a Compute job is given."""
+
+    totals: Model
+    trees: Mapping[str, Mapping[str, Any]]
+    """The last commit's Tree artefacts, by name. The function must not change them."""
+    code: Path | None
+    """The folder of the user's code."""
+
+
+@dataclass(frozen=True)
+class Compute(Job):
+    """Call a function off the event loop, with the result of `reduction`.
+
+    It returns what the function does.
+    """
+
+    function: Callable[[Inputs], Any]
+    reduction: Reduction | None = None
+    activity: ClassVar[str] = "the workflow is working"

@@ -1,0 +1,55 @@
+"""Builds the orders that workflows hand out."""
+
+from fedkeel.aggregation.schedules import scheduled_rate
+from fedkeel.protocol.references import Reference
+from fedkeel.protocol.tasks import Kind, Order, task_seed
+from fedkeel.rounds.phase import Absent, Phase, Quorum
+from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.workflow import Setup
+
+
+class Orders:
+    """Makes orders that start from one commit, and from one download.
+
+    `step` is the place in the learning rate's schedule.
+    """
+
+    def __init__(self, setup: Setup, progress: Progress, download: Reference | None, step: int = 0) -> None:
+        self._setup = setup
+        self._progress = progress
+        self._download = download
+        learner = setup.spec.learner
+        self._learning_rate = learner.learning_rate
+        if learner.learning_rate:
+            self._learning_rate = scheduled_rate(learner.learning_rate, learner.schedule, step)
+
+    def make(self, site: str, kind: Kind, round: int, *, score_tuned: bool = False) -> Order:
+        # A model gets the same seed however it comes to be scored, so that its scores agree.
+        seed_kind = Kind.EVALUATE if kind.scores else kind
+        return Order(
+            kind,
+            round,
+            input=self._download,
+            seed=task_seed(self._setup.spec.seed, round, site, seed_kind),
+            learning_rate=self._learning_rate,
+            state_round=self._progress.state_rounds.get(site, 0),
+            site_count=self._setup.sites[site].count,
+            score_tuned=score_tuned,
+        )
+
+
+def sites_that_evaluate(setup: Setup) -> list[str]:
+    return [site for site, member in setup.sites.items() if "Evaluate" in member.entry.tasks]
+
+
+def scoring_phase(setup: Setup, orders: dict[str, list[Order]], *, may_fail: bool = True) -> Phase:
+    """A phase in which sites only score a model.
+
+    It waits past its deadline only for sites that are connected.
+    """
+    return Phase(
+        orders,
+        quorums={Kind.EVALUATE: Quorum(to_close=1, to_succeed=1 if may_fail else 0)},
+        fraction=setup.spec.participation.close_at_fraction,
+        absent=Absent.AWAITED_UNTIL_DEADLINE,
+    )

@@ -1,0 +1,195 @@
+"""The choice of the best model.
+
+Two models are compared on the sites that scored both. A site that answers without a score leaves a gap, and
+a mean with a gap can flatter, because the model may have diverged on that site's data. So the model with
+fewer gaps wins. With as many gaps, the newer one wins only if it is strictly better.
+
+Some missing scores say nothing about the model, and would fix the best one for ever if they counted:
+
+- A late score is no gap.
+- A site that gives no score twice in a row is out of order, and is passed over. The model on which it first
+  failed is held until the next scores show whether that is so.
+
+A site that has scored before and then gives NaN or infinity is never passed over: the models have diverged.
+"""
+
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
+
+from pydantic import with_config
+
+from fedkeel.protocol.tasks import Outcome
+from fedkeel.rounds.scoring import mean
+from fedkeel.spec.goals import goal_of
+from fedkeel.spec.schema import BestRule, Goal
+from fedkeel.status.history import STORED, Best, HistoryLine, Record, SiteResult
+
+_DEFAULT_METRICS = ("accuracy", "loss")
+_GAPS_WHEN_OUT_OF_ORDER = 2
+
+
+class Candidate(Record):
+    """A model's scores in the metric that picks the best one."""
+
+    round: int
+    value: float
+    sites: dict[str, tuple[float, float]]
+    """By site, the weight and the value that it gave."""
+    gaps: list[str]
+    """The sites that answered without a score."""
+
+
+@with_config(STORED)
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """The best model so far, and everything that the next comparison needs."""
+
+    best: Best | None = None
+    best_sites: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By site, the weight and the value that it gave the best model."""
+    best_gap_sites: list[str] = field(default_factory=list)
+    """The sites whose missing score counts against the best model."""
+    scores_since_best: int = 0
+    """How much patience has been used."""
+    gapped_value: float | None = None
+    """The best score of the later models that lost only because of their gaps."""
+    gapped_by: list[str] = field(default_factory=list)
+    """The sites that left the gaps in that score."""
+    held: Candidate | None = None
+    """A model that becomes the best if the sites that failed to score it fail on the next one too."""
+    gaps_in_a_row: dict[str, int] = field(default_factory=dict)
+    """By site, how many of its latest answers had no score."""
+    scoring_sites: list[str] = field(default_factory=list)
+    """The sites that have ever given a score."""
+    diverged_sites: list[str] = field(default_factory=list)
+    """Those of them that have given NaN or infinity since their last score."""
+
+    def out_of_order(self) -> set[str]:
+        """The sites whose gaps do not count against any model."""
+        failing = {site for site, count in self.gaps_in_a_row.items() if count >= _GAPS_WHEN_OUT_OF_ORDER}
+        return failing - set(self.diverged_sites)
+
+    def passed_over(self) -> list[str]:
+        """The sites that had no say in which model is the best."""
+        without_a_say = self.out_of_order() - self.best_sites.keys()
+        return [site for site in self.gaps_in_a_row if site in without_a_say]
+
+
+def challenge(ranking: Ranking, line: HistoryLine, rule: BestRule | None) -> Ranking:
+    """Compare a model that has just been scored with the best. The first score of a run fixes the metric."""
+    names = (ranking.best.metric,) if ranking.best else _wanted_metrics(rule)
+    metric = next((name for name in names if name in line.evaluate), None)
+    if metric is None:
+        return ranking
+    goal = goal_of(metric, rule)
+    results = {site: tasks["evaluate"] for site, tasks in line.sites.items() if "evaluate" in tasks}
+    newest = _candidate(line, results, metric)
+    not_finite = {site for site in newest.gaps if metric in (results[site].not_finite or ())}
+    held = ranking.held
+    ranking = replace(_with_record_of_sites(ranking, newest, not_finite), held=None)
+
+    if held and ranking.best and _wins(held, ranking, goal):
+        ranking = _with_best(ranking, held, metric, goal)
+    if _wins(newest, ranking, goal):
+        ranking = replace(_with_best(ranking, newest, metric, goal), scores_since_best=0)
+    else:
+        ranking = _after_losing(ranking, newest, goal)
+    # The best model's gaps at sites that are out of order are forgotten. Otherwise, when such a site
+    # recovers, the first model that it scores would win for having fewer gaps.
+    forgotten = ranking.out_of_order() - not_finite
+    return replace(ranking, best_gap_sites=[site for site in ranking.best_gap_sites if site not in forgotten])
+
+
+def best_in(history: Iterable[HistoryLine], rule: BestRule | None) -> Best | None:
+    """The model that a run with this history has chosen."""
+    ranking = Ranking()
+    for line in history:
+        ranking = challenge(ranking, line, rule)
+    return ranking.best
+
+
+def beats(scores: Mapping[str, float], best: Mapping[str, float], rule: BestRule | None) -> bool:
+    """Whether a site's newer model replaces its own best. Until one has a score, the newest is the best."""
+    metric = next((name for name in _wanted_metrics(rule) if name in best), None)
+    if metric is None:
+        return True
+    return metric in scores and _is_better(scores[metric], best[metric], goal_of(metric, rule))
+
+
+def _wanted_metrics(rule: BestRule | None) -> tuple[str, ...]:
+    return (rule.metric,) if rule else _DEFAULT_METRICS
+
+
+def _candidate(line: HistoryLine, results: Mapping[str, SiteResult], metric: str) -> Candidate:
+    sites = {}
+    gaps = []
+    for site, result in results.items():
+        if result.weight > 0 and metric in result.metrics:
+            sites[site] = (result.weight, result.metrics[metric])
+        elif result.weight > 0 or Outcome(result.outcome).failed:
+            gaps.append(site)
+    return Candidate(round=line.round, value=line.evaluate[metric], sites=sites, gaps=gaps)
+
+
+def _with_record_of_sites(ranking: Ranking, newest: Candidate, not_finite: Set[str]) -> Ranking:
+    """Bring up to date which sites score, which keep failing to, and at which the models have diverged."""
+    # A run that the first release stored has no `scoring_sites`, so those of its best model are added.
+    scoring = {*ranking.scoring_sites, *ranking.best_sites, *newest.sites}
+    diverged = {*ranking.diverged_sites, *(not_finite & scoring)} - newest.sites.keys()
+    in_a_row = {site: count for site, count in ranking.gaps_in_a_row.items() if site not in newest.sites}
+    for site in newest.gaps:
+        in_a_row[site] = in_a_row.get(site, 0) + 1
+    return replace(
+        ranking, gaps_in_a_row=in_a_row, scoring_sites=sorted(scoring), diverged_sites=sorted(diverged)
+    )
+
+
+def _wins(candidate: Candidate, ranking: Ranking, goal: Goal) -> bool:
+    if ranking.best is None:
+        return True
+    new_gaps = len(set(candidate.gaps) - ranking.out_of_order())
+    old_gaps = len(set(ranking.best_gap_sites) - ranking.out_of_order())
+    if new_gaps != old_gaps:
+        return new_gaps < old_gaps
+    new, old = _comparable_scores(candidate, ranking.best, ranking)
+    return _is_better(new, old, goal)
+
+
+def _with_best(ranking: Ranking, winner: Candidate, metric: str, goal: Goal) -> Ranking:
+    return replace(
+        ranking,
+        best=Best(round=winner.round, metric=metric, goal=goal, value=winner.value),
+        best_sites=winner.sites,
+        best_gap_sites=winner.gaps,
+        gapped_value=None,
+        gapped_by=[],
+    )
+
+
+def _after_losing(ranking: Ranking, loser: Candidate, goal: Goal) -> Ranking:
+    """Take note of a model that scored better than the best, and so lost only because of its gaps."""
+    if ranking.best is None:
+        return ranking
+    new, old = _comparable_scores(loser, ranking.best, ranking)
+    if not _is_better(new, old, goal):
+        return ranking
+    if set(ranking.diverged_sites).isdisjoint(loser.gaps):
+        ranking = replace(ranking, held=loser)
+    if ranking.gapped_value is not None and not _is_better(new, ranking.gapped_value, goal):
+        return ranking
+    # Patience does not run out while the models keep improving at the sites that can score them.
+    return replace(ranking, scores_since_best=0, gapped_value=new, gapped_by=loser.gaps)
+
+
+def _comparable_scores(candidate: Candidate, best: Best, ranking: Ranking) -> tuple[float, float]:
+    """The candidate's score and the best model's, over the sites that gave both, if there are any."""
+    common = candidate.sites.keys() & ranking.best_sites.keys()
+    if not common:
+        return candidate.value, best.value
+    new = mean([candidate.sites[site] for site in common])
+    old = mean([ranking.best_sites[site] for site in common])
+    return new, old
+
+
+def _is_better(new: float, old: float, goal: Goal) -> bool:
+    return new > old if goal == "Maximize" else new < old

@@ -1,0 +1,62 @@
+"""What a run's rounds have cost in privacy, and whether it can afford another."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+from fedkeel.privacy import accountant
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.workflows.train.state import Position, Training
+
+
+def charge_for_round(spec: FederationSpec, training: Training) -> Training:
+    if spec.privacy is None:
+        return training
+    return replace(training, privacy_spent=accountant.with_rounds(training.privacy_spent, _rate(spec)))
+
+
+def charge_for_leaving_sites(spec: FederationSpec, training: Training) -> Training:
+    """Charge for a round that has been handed out, but has made no model.
+
+    Under Local privacy an update costs as soon as it leaves its site. Under Central privacy only a model
+    does.
+    """
+    return training if spec.central_privacy else charge_for_round(spec, training)
+
+
+def spent_epsilon(spec: FederationSpec, training: Training) -> float | None:
+    if spec.privacy is None:
+        return None
+    return accountant.epsilon(spec.privacy, training.privacy_spent)
+
+
+def is_spent(spec: FederationSpec, training: Training) -> bool:
+    """Whether another round would pass `maxEpsilon`."""
+    if spec.privacy is None:
+        return False
+    return not accountant.can_afford(spec.privacy, charge_for_round(spec, training).privacy_spent)
+
+
+def last_round(spec: FederationSpec, position: Position) -> int:
+    """The last round that will be trained, as far as is known so far."""
+    if is_spent(spec, position.training):
+        return min(position.round, spec.max_rounds)
+    return spec.max_rounds
+
+
+def forecast(spec: FederationSpec) -> tuple[int, float]:
+    """How many rounds a new run can afford, and their epsilon."""
+    privacy = spec.privacy
+    if privacy is None:
+        return spec.max_rounds, 0.0
+    rate = _rate(spec)
+
+    def is_too_many(rounds: int) -> bool:
+        return not accountant.can_afford(privacy, [(rate, rounds)])
+
+    rounds = bisect_left(range(1, spec.max_rounds + 1), True, key=is_too_many)
+    return rounds, accountant.epsilon(privacy, [(rate, rounds)])
+
+
+def _rate(spec: FederationSpec) -> float:
+    # Under Local privacy the aggregator knows whom it drew, so sampling hides nothing from it.
+    return spec.participation.sample_fraction if spec.central_privacy else 1.0
