@@ -1,6 +1,4 @@
-"""Runs each workload on this checkout and on an earlier commit in turn, to show whether a change has cost
-time.
-"""
+"""Runs each workload on this checkout and on an earlier commit in turn, and compares their times."""
 
 import argparse
 import compileall

@@ -42,7 +42,7 @@ def main() -> None:
 
 def _run(folder: Path, sites: int, rounds: int) -> tuple[float, float]:
     """Return the peak memory of the aggregator and of the launcher."""
-    workload = Workload("tiny", sites, rounds)
+    workload = Workload("1 MB", sites, rounds)
     learner = {"entrypoint": "fedkeel_side:Scoring", "config": asdict(replace(workload, rounds=0))}
     command = [
         sys.executable,
