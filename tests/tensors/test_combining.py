@@ -1,3 +1,4 @@
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,12 @@ def test_scratch_files_are_reused_and_closed_once_nobody_needs_them(tmp_path):
     assert open_files() == 1
     staging.sweep()
     assert open_files() == 0
+
+
+def test_buffers_of_sizes_that_do_not_come_again_are_freed(tmp_path):
+    staging = Staging(0, tmp_path)
+    buffers = []
+    for size in (8, 16, 24):
+        buffers.append(weakref.ref(staging.memory(size).base.obj))
+        staging.free_unused_sizes()
+    assert [buffer() is not None for buffer in buffers] == [False, False, True]

@@ -9,6 +9,8 @@ from safetensors.numpy import load_file
 
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.protocol.tasks import Kind, Outcome, Report
+from fedkeel.reports import charts, page
+from fedkeel.reports.runs import load_runs
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout, Section
 from fedkeel.transport import messages
@@ -206,3 +208,32 @@ async def test_an_answer_in_another_section_is_refused_and_metrics_count_answers
         refusals.append((await site.client.submit(report, parcel)).refusal)
     assert refusals == ["answering question 1 cannot give the sections model", ""]
     assert (await stage.scrape())["fedkeel_updates_total", "test", "ok"] == 1
+
+
+def test_big_endian_arrays_can_be_read_back(project):
+    workflow = """
+round.state["x"] = np.array([1, 2], ">f8")
+return Finish({"x": round.state["x"]}) if round.number == 2 else Ask({"x": round.state["x"]})
+"""
+    write(project, workflow, rounds=1).play("Failed")
+    assert "damaged" not in write(project, workflow).play()
+    assert "damaged" not in project.play()
+    assert load_file(project.output / "result.safetensors")["x"].tolist() == [1, 2]
+
+
+def test_a_change_of_sites_between_questions_is_warned_of(project):
+    workflow = "return Finish(round.totals) if round.number == 3 else Ask({})"
+    assert "unlike" not in write(project, workflow, sites="ab", rounds=1).play("Failed")
+    warning = "From question 2 on, the totals are with c and without b, unlike the earlier ones"
+    assert warning in write(project, workflow, sites="ac").play()
+    assert [warning in line.get("note", "") for line in project.history()] == [False, False, True, False]
+
+
+def test_the_report_shows_who_answered(project):
+    write(project, rounds=50).play()
+    (run,) = load_runs([project.output], print)
+    assert charts.participation(run, ["a", "b"]).data[0].text == (["answered"], ["answered"])
+    html = page.render([run])
+    assert "Sites that answered" in html
+    assert "Sites that trained" not in html
+    assert "<small>of 50" not in html

@@ -66,3 +66,37 @@ def test_an_external_site_scores_and_misses_no_model(project, new_hospital):
     assert "ask for a copy" not in hospital.join(invite)
     project.finish(launcher)
     assert project.history()[0]["sites"]["zurich"]["evaluate"]["outcome"] == "ok"
+
+
+PICKY = """
+from learners import Counter, Result
+
+class Picky(Counter):
+    def evaluate(self, model, task):
+        config = self.site.config
+        return Result(weight=config["weight"], metrics={"loss": float(config["loss"])})
+"""
+
+
+def picky(project, **configs):
+    (project.folder / "picky.py").write_text(PICKY)
+    sites = [{"name": name, "config": {"weight": w, "loss": loss}} for name, (w, loss) in configs.items()]
+    return project.write("picky:Picky", sites=sites, **EVALUATE)
+
+
+def test_an_answer_without_weight_or_finite_metric_is_no_score(project):
+    said = picky(project, a=(0, 1), b=(1, "nan"), c=(1, 3)).play()
+    assert "Scored the model at 1 of 3 sites" in said
+    assert "a gave no score: evaluate() returned a weight of 0" in said
+    assert "b gave no score: evaluate() returned no finite metric" in said
+
+
+def test_the_run_fails_if_no_answer_is_a_score(project):
+    assert "No site scored the model: evaluate() returned a weight of 0" in picky(project, a=(0, 1)).play(
+        "Failed"
+    )
+
+
+def test_a_rule_that_the_workflow_ignores_is_not_imported(project):
+    project.write(aggregation={"method": "Custom", "entrypoint": "missing:rule"}, **EVALUATE).play()
+    assert project.history()[0]["evaluate"]

@@ -45,6 +45,8 @@ class Saver:
         self._export = export
         self._models = models
         self._results: ResultFolder | None = None
+        self._stored_commit: Commit | None = None
+        """A repeated call does not store this commit a second time."""
         self.trees: dict[str, Mapping[str, Any]] = {}
         """The workflow's Tree artefacts in the last commit."""
 
@@ -64,11 +66,11 @@ class Saver:
     def commit(self, commit: Commit) -> CommitRecord:
         """Store the commit, and then export it. After an OSError the call may be repeated."""
         record = self._log.head
-        is_stored_already = record and record.progress == commit.progress
-        if record is None or not is_stored_already:
+        if record is None or commit is not self._stored_commit:
             record = self._log.append(
                 commit, self._contents(commit), self._spec, self._model_layout(), time.time()
             )
+            self._stored_commit = commit
             self.trees = {name: new.value for name, new in commit.artefacts.items() if isinstance(new, Tree)}
         self.export()
         return record

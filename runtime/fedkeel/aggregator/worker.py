@@ -67,7 +67,7 @@ class Worker:
         Import a custom rule now, so that a mistake shows before any work.
         """
         await self._call_when_there_is_room(self.saver.export)
-        if entrypoint := self._jobs.spec.aggregation.entrypoint:
+        if entrypoint := self._jobs.spec.custom_rule:
             await self.call(lambda: import_rule(entrypoint, self._jobs.code))
 
     async def reduce(self, effect: Reduce) -> None:
@@ -94,6 +94,7 @@ class Worker:
         def store_and_offer() -> tuple[CommitRecord, Reference | None]:
             record = self.saver.commit(commit)
             on_stored()
+            self._staging.free_unused_sizes()
             return record, self.offer_last_commit()
 
         return await self._call_when_there_is_room(store_and_offer)

@@ -123,8 +123,7 @@ class TensorCodec:
         return key._replace(tags=frozenset({MODEL})), tensor
 
     def find_dependencies(self, key: TensorKey) -> list[TensorKey]:
-        """The keys of the base and the delta from which a model's tensor can be rebuilt, under a lossy codec.
-        """
+        """Return the keys of the base and the delta that rebuild a tensor under a lossy codec."""
         if MODEL not in key.tags or not self.is_lossy or key.round < 1:
             return []
         delta = key._replace(tags=frozenset({AGGREGATED, DELTA, LOSSY_COMPRESSED}))

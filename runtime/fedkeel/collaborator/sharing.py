@@ -125,8 +125,7 @@ class Sharing:
         return name in self._aliases or self._settings.is_local(name)
 
     def _travelling(self, slots: Model) -> Model:
-        """With local tensors, a slot is safe to send only if it is named TENSOR/SLOT after a shared tensor.
-        """
+        """With local tensors, a slot is safe to send only if its name is SHARED_TENSOR/SLOT."""
         if not self._first_local:
             return slots
         shared = set(self._order) - self._first_local.keys()

@@ -21,10 +21,13 @@ _MARKED_POINTS = 30
 _ROW_PIXELS = 18
 _PARTICIPATION_COLORS = {
     "trained": "#2b7bba",
+    "answered": "#3a9d72",
     "scored only": "#a9cfe5",
     "late": "#f0b429",
     "failed": "#d64545",
 }
+_TASK_DONE: dict[ScoredTask, str] = {"train": "trained", "answer": "answered", "evaluate": "scored only"}
+"""The first of these tasks that a site had in a round is the one that the grid shows."""
 
 
 def run_style(number: int) -> dict[str, str]:
@@ -68,8 +71,10 @@ def _metric_at(site: str, task: ScoredTask, metric: str) -> Value:
 def participation(run: Run, sites: Sequence[str]) -> Any:
     """Draw a grid of sites and rounds, whose colours show how each site took part."""
     lines = _thinned(run.history[1:])
-    kinds = list(_PARTICIPATION_COLORS)
     parts = [[_participation_in(line, site) for line in lines] for site in sites]
+    kinds = [kind for kind in _PARTICIPATION_COLORS if any(kind in row for row in parts)]
+    if not kinds:
+        return None
     cells = go.Heatmap(
         x=[line.round for line in lines],
         y=list(map(_escaped, sites)),
@@ -81,7 +86,7 @@ def participation(run: Run, sites: Sequence[str]) -> Any:
         ygap=1,
         zmin=-0.5,
         zmax=len(kinds) - 0.5,
-        colorscale=_stepped_scale(list(_PARTICIPATION_COLORS.values())),
+        colorscale=_stepped_scale([_PARTICIPATION_COLORS[kind] for kind in kinds]),
         colorbar={"tickvals": list(range(len(kinds))), "ticktext": kinds, "lenmode": "pixels", "len": 100},
     )
     axis = {"type": "category", "autorange": "reversed", "showgrid": False}
@@ -124,11 +129,14 @@ def cross_site(run: Run, sites: Sequence[str], metric: str) -> Any:
 def _participation_in(line: HistoryLine, site: str) -> str | None:
     """Say how a site took part in a round, as a key of _PARTICIPATION_COLORS, or None if it did not."""
     results = line.sites.get(site, {})
-    result = results.get("train") or results.get("evaluate")
-    if not result or result.outcome == Outcome.UNSUPPORTED:
+    task = next((task for task in _TASK_DONE if task in results), None)
+    if task is None:
+        return None
+    result = results[task]
+    if result.outcome == Outcome.UNSUPPORTED:
         return None
     if result.outcome == Outcome.OK:
-        return "trained" if "train" in results else "scored only"
+        return _TASK_DONE[task]
     return "late" if result.outcome in (Outcome.LATE, Outcome.ABORTED) else "failed"
 
 

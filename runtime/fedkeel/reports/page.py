@@ -28,7 +28,8 @@ _COSTS: dict[str, charts.Value] = {
     "Seconds a round": lambda line: line.seconds if line.round else None,
     "Bytes up a round": lambda line: line.bytes_up if line.round else None,
     "Bytes down a round": lambda line: line.bytes_down if line.round else None,
-    "Sites that trained": lambda line: _sites_trained(line) if line.round else None,
+    "Sites that trained": lambda line: None if _has_answers(line) else _sites_that_did("train", line),
+    "Sites that answered": lambda line: _sites_that_did("answer", line) if _has_answers(line) else None,
     "Epsilon": lambda line: line.epsilon,
 }
 
@@ -65,7 +66,8 @@ def _section(run: Run, label: str, number: int) -> dict[str, Any]:
         f"{task}: {name}, by site": charts.per_site(run, drawn, task, name)
         for task, name in _metrics([run])[:_MAX_SITE_METRICS]
     }
-    planned = (run.settings or {}).get("rounds")
+    settings = run.settings or {}
+    planned = settings.get("rounds") if settings.get("workflow.type") == "Train" else None
     return {
         "run": run,
         "label": label,
@@ -156,8 +158,14 @@ def _mean(task: ScoredTask, name: str) -> Callable[[HistoryLine], float | None]:
     return lambda line: line.means(task).get(name)
 
 
-def _sites_trained(line: HistoryLine) -> int:
-    return sum("train" in tasks and tasks["train"].outcome == Outcome.OK for tasks in line.sites.values())
+def _has_answers(line: HistoryLine) -> bool:
+    return any("answer" in tasks for tasks in line.sites.values())
+
+
+def _sites_that_did(task: ScoredTask, line: HistoryLine) -> int | None:
+    if not line.round:
+        return None
+    return sum(task in tasks and tasks[task].outcome == Outcome.OK for tasks in line.sites.values())
 
 
 def _problems(run: Run) -> Iterable[str]:

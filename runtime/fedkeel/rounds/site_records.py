@@ -62,8 +62,7 @@ class SiteRecords:
         return replace(progress, previous=progress.previous and self._annotated(progress.previous))
 
     def _annotated(self, line: HistoryLine) -> HistoryLine:
-        """Add the sites that have built their learner, and say of late tasks whether their site aborted them.
-        """
+        """Record which sites have built their learner, and which late tasks their sites aborted."""
         sites = dict(line.sites)
         for site, report in self._aborted.items():
             if report.order.round == line.round and site in sites:

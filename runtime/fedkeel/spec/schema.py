@@ -289,7 +289,12 @@ class FederationSpec(Section):
     @property
     def runs_code_in_aggregator(self) -> bool:
         """Whether the user has a custom workflow or a custom rule."""
-        return bool(self.workflow.entrypoint or self.aggregation.entrypoint)
+        return bool(self.workflow.entrypoint or self.custom_rule)
+
+    @property
+    def custom_rule(self) -> str | None:
+        """The entrypoint of the user's own rule, if the run uses one."""
+        return self.aggregation.entrypoint if self.workflow.type == "Train" else None
 
     def describe_size(self) -> str:
         """Return words such as "sites: 4, rounds: 10"."""

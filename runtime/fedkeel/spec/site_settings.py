@@ -11,8 +11,7 @@ from fedkeel.spec.workflow import ASK_QUESTIONS
 
 
 class SiteSettings(Section):
-    """A field that has its default is not sent, so a site that does not know the field can still take part.
-    """
+    """A field that has its default is not sent, so a site that does not know it can still take part."""
 
     compression: Compression = Compression()
     optimizer_state: OptimizerState = "Reset"

@@ -5,10 +5,12 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,8 @@ _KEY_VARIABLES = {
     "gs": re.compile("GOOGLE_(SERVICE_ACCOUNT|APPLICATION_CREDENTIALS)"),
     "az": re.compile("AZURE_(STORAGE|CLIENT|FEDERATED)_.*(KEY|TOKEN|SECRET)"),
 }
+_READS_AT_ONCE = 32
+"""Reads overlap, because an object store takes tens of milliseconds for each."""
 _OWN_404 = "has no such object"
 _NO_CONDITION = (
     "{} cannot create an object only if it is absent, so two aggregators could both commit a round; "
@@ -63,6 +67,18 @@ class Bucket:
 
     def names(self, kind: str) -> list[str]:
         return sorted(self.scan(kind))
+
+    def read_each(self, names: Iterable[str]) -> Iterator[bytes | None]:
+        remaining = iter(names)
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            while batch := list(islice(remaining, _READS_AT_ONCE)):
+                yield from pool.map(self._read_if_present, batch)
+
+    def _read_if_present(self, name: str) -> bytes | None:
+        try:
+            return self.read(name)
+        except FileNotFoundError:
+            return None
 
     def exists(self, name: str) -> bool:
         try:

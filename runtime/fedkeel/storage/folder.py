@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -39,6 +39,14 @@ class Folder:
 
     def read(self, name: str) -> bytes:
         return self.path(name).read_bytes()
+
+    def read_each(self, names: Iterable[str]) -> Iterator[bytes | None]:
+        for name in names:
+            try:
+                content = self.read(name)
+            except FileNotFoundError:
+                content = None
+            yield content
 
     def local(self, name: str) -> contextlib.AbstractContextManager[Path]:
         return contextlib.nullcontext(self.path(name))

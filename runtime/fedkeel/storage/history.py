@@ -1,9 +1,7 @@
 """Reads a store's commit records as a stream, so that a long run takes no more memory than a short one."""
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -15,8 +13,6 @@ DAMAGE = (ValueError, FileNotFoundError)
 """What reading a damaged or missing file raises."""
 
 _RECORD = re.compile(r"commits/(\d{1,18})\.json")
-_READS_AT_ONCE = 32
-"""An object store takes tens of milliseconds for each."""
 
 
 def record_name(number: int) -> str:
@@ -41,16 +37,15 @@ def parse_record(store: Store, number: int, content: bytes) -> tuple[int, Commit
 
 def readable_records(store: Store, numbers: Sequence[int]) -> Iterator[tuple[int, CommitRecord]]:
     """Yield these records in the order given, each with its number. Damaged ones are passed over."""
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        for start in range(0, len(numbers), _READS_AT_ONCE):
-            batch = numbers[start : start + _READS_AT_ONCE]
-            reads = [pool.submit(store.read, record_name(number)) for number in batch]
-            for number, read in zip(batch, reads, strict=True):
-                record = None
-                with contextlib.suppress(*DAMAGE):
-                    _, record = parse_record(store, number, read.result())
-                if record:
-                    yield number, record
+    contents = store.read_each(map(record_name, numbers))
+    for number, content in zip(numbers, contents, strict=True):
+        if content is None:
+            continue
+        try:
+            _, record = parse_record(store, number, content)
+        except DAMAGE:
+            continue
+        yield number, record
 
 
 class History:

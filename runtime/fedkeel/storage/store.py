@@ -1,7 +1,7 @@
 """Where commits are kept: a folder, or a prefix of an object store."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -38,6 +38,9 @@ class Store(Protocol):
     def exists(self, name: str) -> bool: ...
 
     def read(self, name: str) -> bytes: ...
+
+    def read_each(self, names: Iterable[str]) -> Iterator[bytes | None]:
+        """Yield each file's content in turn, or None for a missing file. Only a few are held at a time."""
 
     def local(self, name: str) -> AbstractContextManager[Path]:
         """A file with this content, for as long as the context lasts."""

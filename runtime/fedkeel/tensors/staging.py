@@ -29,6 +29,8 @@ class Staging:
         self._updates: weakref.WeakSet[MemoryRegion] = weakref.WeakSet()
         self._scratch = scratch
         self._idle: dict[int, list[Bytes]] = {}
+        self._sizes_in_use: set[int] = set()
+        """The sizes of the buffers that were lent since the last call of `free_unused_sizes`."""
         self._idle_files: list[IO[bytes]] = []
         self._spare_files = 0
         """How many files have been idle ever since the last sweep."""
@@ -66,6 +68,15 @@ class Staging:
         for file in spare:
             file.close()
 
+    def free_unused_sizes(self) -> None:
+        """Free the buffers of each size that was not needed since the last call.
+
+        The aggregator calls this once a round, because the answers to each question may have a new size.
+        """
+        with self._lock:
+            self._idle = {size: idle for size, idle in self._idle.items() if size in self._sizes_in_use}
+            self._sizes_in_use = set()
+
     def _lend_file(self) -> FileRegion:
         idle = self._idle_files
         # A temporary file has no name, so a crash leaves nothing behind.
@@ -76,6 +87,7 @@ class Staging:
         return region
 
     def _lend(self, nbytes: int) -> Bytes:
+        self._sizes_in_use.add(nbytes)
         idle = self._idle.setdefault(nbytes, [])
         buffer = idle.pop() if idle else np.empty(nbytes, np.uint8)
         # Views of the loan have to keep the loan alive. numpy would point them straight at `buffer`, which

@@ -27,7 +27,7 @@ def flatten(value: Any, arrays: Model, path: str) -> Any:
     """
     if isinstance(value, np.ndarray | np.generic) and value.dtype.name in DTYPE_NAMES:
         name = str(len(arrays))
-        arrays[name] = np.asarray(value)
+        arrays[name] = np.asarray(value, value.dtype.newbyteorder("="))
         return {"array" if isinstance(value, np.ndarray) else "scalar": name}
     if value is None or isinstance(value, str | int | float):
         return value

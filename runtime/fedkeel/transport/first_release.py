@@ -1,6 +1,6 @@
 """Fills in the typed fields that a peer of the first release sends only inside text.
 
-This is the only place that reads a message or a model's id for meaning.
+No other code reads a peer's message or a model's id for meaning.
 """
 
 import re

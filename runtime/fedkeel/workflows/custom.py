@@ -47,7 +47,8 @@ class Custom(Workflow):
 
     def resume(self, setup: Setup, last: Checkpoint | None) -> Next:
         if last is None:
-            progress = Progress(line=HistoryLine(round=0), is_line_finished=True)
+            state = {"hasFinished": False, "sites": [], "changeOfSites": None}
+            progress = Progress(line=HistoryLine(round=0), is_line_finished=True, workflow=state)
             return _decide(setup, progress, sites=(), reduction=None)
         rounds = counted(last.progress.round, "round")
         if last.progress.workflow["hasFinished"]:
@@ -61,10 +62,13 @@ class Custom(Workflow):
     def standing(
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
     ) -> Standing:
+        warnings = []
         idle = [site for site, member in setup.sites.items() if "Train" not in member.entry.tasks]
-        if not idle:
-            return Standing()
-        return Standing(warnings=[f"Only sites with the task Train are asked questions, so not {some(idle)}"])
+        if idle:
+            warnings.append(f"Only sites with the task Train are asked questions, so not {some(idle)}")
+        if progress and progress.workflow["changeOfSites"]:
+            warnings.append(progress.workflow["changeOfSites"])
+        return Standing(warnings=warnings)
 
 
 def _ask(setup: Setup, last: Checkpoint) -> Exchange:
@@ -88,9 +92,7 @@ def _ask(setup: Setup, last: Checkpoint) -> Exchange:
 
 
 def _needs_every_site(participation: Participation) -> bool:
-    """A total that lacks a site is another total, so a run goes on without one only if the manifest allows
-    it.
-    """
+    """A question needs every site, unless the manifest allows totals that leave some out."""
     return participation.min_results == 1 and not participation.may_close_early
 
 
@@ -108,8 +110,10 @@ class _Asking(Stage):
         if failure := result.failures.get(Kind.ANSWER):
             return _failed(setup.spec, failure)
         answers = result.results(Kind.ANSWER)
+        change = _change_of_sites(setup, self.progress)
         line = HistoryLine(
             round=self.reduction.round,
+            note=change,
             answer=weighted_means(answers.values()) or None,
             sites={site: {"answer": answer} for site, answer in answers.items()},
             software=result.software(),
@@ -117,7 +121,32 @@ class _Asking(Stage):
             bytes_down=result.bytes_down,
         )
         sites = tuple(site for site, answer in answers.items() if answer.outcome == Outcome.OK)
-        return _decide(setup, self.progress.with_next_line(line).finished_as(line), sites, self.reduction)
+        state = {**self.progress.workflow, "sites": _sites_that_answer(setup)}
+        if change:
+            state["changeOfSites"] = change
+        progress = replace(self.progress.with_next_line(line).finished_as(line), workflow=state)
+        return _decide(setup, progress, sites, self.reduction)
+
+
+def _sites_that_answer(setup: Setup) -> list[str]:
+    return sorted(site for site, member in setup.sites.items() if "Train" in member.entry.tasks)
+
+
+def _change_of_sites(setup: Setup, progress: Progress) -> str | None:
+    """Return a warning if the manifest's sites are not those of the question before."""
+    before = set(progress.workflow["sites"])
+    now = set(_sites_that_answer(setup))
+    if not before or before == now:
+        return None
+    changes = []
+    if now - before:
+        changes.append(f"with {some(sorted(now - before))}")
+    if before - now:
+        changes.append(f"without {some(sorted(before - now))}")
+    return (
+        f"From question {progress.round + 1} on, the totals are {' and '.join(changes)}, unlike the earlier "
+        "ones; start a new run if the result combines the totals of several questions"
+    )
 
 
 def _failed(spec: FederationSpec, failure: Failure) -> Ending:
@@ -148,7 +177,7 @@ class _Deciding(Stage):
     def after_job(self, setup: Setup, value: Mapping[str, Content]) -> Next:
         has_finished = _QUESTION not in value
         return Commit(
-            replace(self.progress, workflow={"hasFinished": has_finished}),
+            replace(self.progress, workflow={**self.progress.workflow, "hasFinished": has_finished}),
             artefacts=value,
             download=None if has_finished else _QUESTION,
             result_files=_RESULT_FILES,

@@ -52,7 +52,7 @@ def _without_arrays(mapping: Mapping[Any, Any], prefix: str, arrays: Model) -> d
         if isinstance(value, np.ndarray) and value.ndim:
             if name in arrays:
                 raise BadValue(f"two arrays of the result would both be named {name!r}; rename one")
-            arrays[name] = value.copy()
+            arrays[name] = np.array(value, value.dtype.newbyteorder("="), order="C")
         elif isinstance(value, Mapping) and value:
             # A dict that held nothing but arrays is left out.
             if inner := _without_arrays(value, f"{name}.", arrays):

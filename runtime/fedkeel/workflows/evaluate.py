@@ -10,6 +10,8 @@ from fedkeel.rounds.phase import PhaseResult
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import with_scores
 from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Standing, Workflow
+from fedkeel.status.absences import MAX_LISTED
+from fedkeel.status.history import SiteResult
 from fedkeel.workflows import first_model
 from fedkeel.workflows.jobs import MODEL
 from fedkeel.workflows.orders import Orders, scoring_phase, sites_that_evaluate
@@ -25,12 +27,18 @@ class Evaluate(Workflow):
             return _success(last.progress)
         orders = Orders(setup, last.progress, last.download)
         tasks = {site: [orders.make(site, Kind.EVALUATE, 0)] for site in sites_that_evaluate(setup)}
-        return Exchange(scoring_phase(setup, tasks), _Scoring(last.progress))
+        return Exchange(scoring_phase(setup, tasks, needs_weight=True), _Scoring(last.progress))
 
     def standing(
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
     ) -> Standing:
-        return Standing(warnings=list(first_model.warnings(setup.spec)))
+        warnings = list(first_model.warnings(setup.spec))
+        results = _results_in(progress) if progress else {}
+        for site, result in results.items():
+            # The sites that failed or were late are reported for every workflow, as absences.
+            if result.outcome in (Outcome.OK, Outcome.UNSUPPORTED) and not _is_score(result):
+                warnings.append(f"{site} gave no score: {_why_no_score(result)}")
+        return Standing(warnings=warnings[:MAX_LISTED])
 
 
 @dataclass(frozen=True)
@@ -45,21 +53,36 @@ class _Scoring(Stage):
     def after_phase(self, setup: Setup, result: PhaseResult) -> Next:
         if failure := result.failures.get(Kind.EVALUATE):
             return no_results(failure)
-        outcomes = {report.outcome for report in result.reports[Kind.EVALUATE].values()}
-        if Outcome.OK not in outcomes:
-            return Ending(False, "NoResults", f"No site scored the model: {_why_not(outcomes)}")
-        line = with_scores(self.progress.line, result.results(Kind.EVALUATE), result.bytes_down)
+        results = result.results(Kind.EVALUATE)
+        if not any(map(_is_score, results.values())):
+            reasons = "; ".join(sorted(set(map(_why_no_score, results.values()))))
+            return Ending(False, "NoResults", f"No site scored the model: {reasons}")
+        line = with_scores(self.progress.line, results, result.bytes_down)
         line = line.model_copy(update={"software": result.software()})
         return Commit(self.progress.finished_as(line), {MODEL: ModelOfRound(0)})
 
 
-def _why_not(outcomes: Set[Outcome]) -> str:
-    if Outcome.UNSUPPORTED in outcomes:
+def _is_score(result: SiteResult) -> bool:
+    return result.outcome == Outcome.OK and result.weight > 0 and bool(result.metrics)
+
+
+def _why_no_score(result: SiteResult) -> str:
+    if result.outcome == Outcome.UNSUPPORTED:
         return "the learner has no evaluate(); add it"
-    return "none answered before the deadline; raise participation.deadlineSeconds"
+    if result.outcome == Outcome.LATE:
+        return "the deadline passed first; raise participation.deadlineSeconds"
+    if result.outcome != Outcome.OK:
+        return "evaluate() failed; the status or the site's log has the error"
+    if not result.weight:
+        return "evaluate() returned a weight of 0; check that the site has data"
+    return "evaluate() returned no finite metric; check the model and the data"
+
+
+def _results_in(progress: Progress) -> dict[str, SiteResult]:
+    return {site: tasks["evaluate"] for site, tasks in progress.line.sites.items() if "evaluate" in tasks}
 
 
 def _success(progress: Progress) -> Ending:
-    results = [tasks["evaluate"] for tasks in progress.line.sites.values() if "evaluate" in tasks]
-    scored = sum(result.outcome == Outcome.OK for result in results)
+    results = _results_in(progress)
+    scored = sum(map(_is_score, results.values()))
     return Ending(True, "Evaluated", f"Scored the model at {scored} of {len(results)} sites")

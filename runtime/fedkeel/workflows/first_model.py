@@ -101,8 +101,7 @@ class _Supplying(_FirstModel):
         return Ending(False, "NoInitialModel", f"{who} at {first.order}: {first.message}")
 
     def _site_further_along(self, setup: Setup, result: PhaseResult) -> str | None:
-        """A site that has built its learner beats one that is only connected, which beats one that is absent.
-        """
+        """Find a better site to ask: one that has built its learner, or else one that is connected."""
         ready = result.present - result.unbuilt
         if self.site in ready:
             return None

@@ -42,14 +42,18 @@ def sites_that_evaluate(setup: Setup) -> list[str]:
     return [site for site, member in setup.sites.items() if "Evaluate" in member.entry.tasks]
 
 
-def scoring_phase(setup: Setup, orders: dict[str, list[Order]], *, may_fail: bool = True) -> Phase:
+def scoring_phase(
+    setup: Setup, orders: dict[str, list[Order]], *, may_fail: bool = True, needs_weight: bool = False
+) -> Phase:
     """A phase in which sites only score a model.
 
     It waits past its deadline only for sites that are connected.
     """
     return Phase(
         orders,
-        quorums={Kind.EVALUATE: Quorum(to_close=1, to_succeed=1 if may_fail else 0)},
+        quorums={
+            Kind.EVALUATE: Quorum(to_close=1, to_succeed=1 if may_fail else 0, needs_weight=needs_weight)
+        },
         fraction=setup.spec.participation.close_at_fraction,
         absent=Absent.AWAITED_UNTIL_DEADLINE,
     )

@@ -1,5 +1,4 @@
-"""The tasks that follow the last round: saving a model on the site, and submitting the site's own best one.
-"""
+"""The tasks after the last round: saving a model on the site, and submitting the site's own best model."""
 
 from fedkeel.collaborator.filters import Upload, pass_filters
 from fedkeel.collaborator.process.ipc import Done

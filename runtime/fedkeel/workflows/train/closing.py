@@ -114,8 +114,7 @@ class _Closing(Stage):
         return Exchange(phase, self)
 
     def _worse_of_two(self, results: dict[str, SiteResult]) -> dict[str, SiteResult]:
-        """The history has one entry for keeping both models, so a success must not hide an earlier failure.
-        """
+        """Keep each site's worse result, because the history has one entry for saving both models."""
         worse = {}
         for site, result in results.items():
             earlier = self.final.progress.line.sites.get(site, {}).get("keepModel")
