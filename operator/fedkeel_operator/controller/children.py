@@ -150,7 +150,7 @@ class Children:
             await self.delete_job(job)
 
     async def abandon_job(self, job: Object) -> None:
-        """Delete a Job without waiting for its pod, which is lost.
+        """Delete a Job without waiting for its pod, which is stranded.
 
         If that pod still runs, the store and the aggregator fence it off.
         """

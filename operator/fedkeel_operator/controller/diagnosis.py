@@ -33,7 +33,7 @@ class Cause:
     what: str
     detail: str
     pod_uid: str | None = None
-    """The UID of the pod that failed or was lost, if that is the cause."""
+    """The UID of the pod that failed or is stranded, if that is the cause."""
 
     def finding(self, site: str | None) -> Finding:
         detail = printable(" ".join(self.detail.split()))[:_DETAIL_CHARS]
@@ -52,10 +52,10 @@ class Diagnosis:
         """Return why the Job has no working pod, if a cause is known. This may take several API calls."""
         if states.is_queued(job):
             return _queued(job)
-        if lost := self._survey.lost_pod(job):
-            if lost["spec"]["nodeName"] in self._survey.answering_nodes:
-                return _stuck(lost)
-            return _node_lost(lost)
+        if stranded := self._survey.stranded_pod(job):
+            if stranded["spec"]["nodeName"] in self._survey.answering_nodes:
+                return _stuck(stranded)
+            return _node_lost(stranded)
         pods = [pod for pod in self._survey.pods(job) if not states.is_being_deleted(pod)]
         if live := [pod for pod in pods if states.is_live(pod)]:
             newest = live[-1]
@@ -165,7 +165,7 @@ def _stuck(pod: Object) -> Cause:
 
 
 def _held(pod: Object, left_behind: Object) -> Cause:
-    """Explain a pod that cannot have its volume, because an earlier pod holds it on a lost node."""
+    """Explain a pod that cannot have its volume, because a stranded pod of an earlier Job holds it."""
     node = left_behind["spec"]["nodeName"]
     claims = " or ".join(_claim_names(pod))
     advice = (

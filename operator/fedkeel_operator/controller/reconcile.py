@@ -18,7 +18,7 @@ from fedkeel_operator.controller.claims import apply_reclaim_policy, note_outcom
 from fedkeel_operator.controller.images import ImageAnnotator
 from fedkeel_operator.controller.link import Link
 from fedkeel_operator.controller.publishing import publish
-from fedkeel_operator.controller.recovery import Recovery, abandon_jobs_with_lost_pods
+from fedkeel_operator.controller.recovery import Recovery, abandon_jobs_with_stranded_pods
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.controller.states import has_ended, is_being_deleted, is_ready, site_of
 from fedkeel_operator.controller.workloads import WorkloadReconciler
@@ -112,7 +112,7 @@ class Reconciler:
         meta = federation.metadata.model_copy(update={"generation": applied.generation})
         children = Children(self._api, federation.model_copy(update={"metadata": meta}), now)
         jobs = await children.jobs()
-        await abandon_jobs_with_lost_pods(children, list(jobs.values()))
+        await abandon_jobs_with_stranded_pods(children, list(jobs.values()))
         if earlier := [job for job in jobs.values() if _run_id_of(job) != run_id]:
             await _delete_pods(children, earlier)
             jobs = await children.jobs()

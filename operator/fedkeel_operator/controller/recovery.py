@@ -1,11 +1,17 @@
 """Examines the Jobs that have no working pod: says why, and decides which of them to replace.
 
-Backing off is left to the Job controller. It doubles its delay with every pod that a Job loses, and never
-resets it. A new Job starts with no delay, so a Job that loses a pod is replaced if a round has been
-committed since its previous loss. Otherwise it stays, and so do its failed pods.
+A Job has lost its pod if that pod has failed, has been deleted or is stranded. A stranded pod still counts
+as live, but its node is dead or it is stuck terminating.
 
-A pod that was deleted, or lost with its node, is not at fault. Its Job is replaced a few times even
-without a commit.
+The Job controller doubles its back-off with each failed pod, and never resets it. The operator resets it
+by replacing the Job, if a round has been committed since the Job's previous loss. Otherwise the Job stays,
+and so do its failed pods.
+
+A pod that was deleted or is stranded is not at fault, so its Job is replaced a few times even without a
+commit.
+
+A Survey holds the Jobs' pods. From it, a Diagnosis gives a Cause for each Job. A Finding is that cause as
+the status shows it. The Assessment holds the findings and the decisions of one pass.
 """
 
 from dataclasses import dataclass, field, replace
@@ -22,14 +28,14 @@ from fedkeel_operator.manifests.names import Object
 _SURVEY_INTERVAL = timedelta(seconds=4)
 _SINGLE_LOSS_REPORTED_FOR = timedelta(seconds=60)
 _QUICK_REPLACEMENTS = 3
-"""How often between two commits a Job is replaced at once, if its pod was deleted or lost with its node."""
+"""How often between two commits a Job is replaced at once, if its pod was deleted or stranded."""
 _MIN_AGE_AFTER_FAILURE = timedelta(seconds=10)
 """A younger Job with a failed pod is not replaced.
 
 Rounds may go on without a site that always crashes, and must not restart it without a pause.
 """
-_LOST_AGAIN_PAUSE = timedelta(minutes=5)
-"""The time between replacements for lost pods, once the quick ones are used up.
+_STRANDED_AGAIN_PAUSE = timedelta(minutes=5)
+"""The time between replacements for stranded pods, once the quick ones are used up.
 
 A pod that tolerates every taint may be put on the dead node again and again.
 """
@@ -89,7 +95,7 @@ class Assessment:
     to_replace: dict[str, Object | None]
     """The UID of each Job to replace, with its last pod.
 
-    A pod that has failed is kept for its log. A pod that still counts as live is a lost one.
+    If that pod has failed, it is kept for its log. If it has not ended, it is stranded.
     """
 
 
@@ -184,10 +190,10 @@ class Recovery:
         """If the Job has lost its pod, record that loss and say whether to replace the Job."""
         history = self._histories[states.site_of(job)]
         pods = survey.pods(job)
-        lost = survey.lost_pod(job)
-        if lost:
+        stranded = survey.stranded_pod(job)
+        if stranded:
             is_pinned_to_node = "nodeName" in job["spec"]["template"]["spec"]
-            if is_pinned_to_node or _still_works(lost, seen):
+            if is_pinned_to_node or _still_works(stranded, seen):
                 return False
         elif not history.is_missing_its_pod(job) or any(map(states.is_live, pods)):
             return False
@@ -203,8 +209,8 @@ class Recovery:
 
         age = now - states.created_at(job)
         has_quick_replacement = history.replacements < _QUICK_REPLACEMENTS
-        if lost:
-            should_replace = has_quick_replacement or age >= _LOST_AGAIN_PAUSE
+        if stranded:
+            should_replace = has_quick_replacement or age >= _STRANDED_AGAIN_PAUSE
         elif any(map(states.has_failed, pods)):
             should_replace = has_new_commit and age >= _MIN_AGE_AFTER_FAILURE
         else:
@@ -223,14 +229,14 @@ class Recovery:
         return cause.finding(site)
 
 
-async def abandon_jobs_with_lost_pods(children: Children, jobs: list[Object]) -> None:
-    """Finish deleting the Jobs that wait for a lost pod to end, which it never will."""
+async def abandon_jobs_with_stranded_pods(children: Children, jobs: list[Object]) -> None:
+    """Finish deleting the Jobs that wait for a stranded pod to end, which it never will."""
     waiting = [job for job in jobs if _deletion_is_slow(job, children.now)]
     if not waiting:
         return
     survey = await Survey.of(children, waiting)
     for job in waiting:
-        if survey.lost_pod(job):
+        if survey.stranded_pod(job):
             await children.abandon_job(job)
 
 
@@ -255,7 +261,7 @@ async def _end_pods_held_by_sidecars(children: Children, pods: list[Object]) -> 
 
 
 def _still_works(pod: Object, seen: RunStatus | None) -> bool:
-    """Say whether a lost pod is still connected. It may go on training while only its kubelet is away."""
+    """Say whether a stranded pod is still connected. It may go on training while only its kubelet is away."""
     if not seen or states.is_being_deleted(pod):
         return False
     name = states.site_of(pod)

@@ -1,6 +1,7 @@
-"""Takes a snapshot of some Jobs' pods, and works out which of them are lost.
+"""Takes a snapshot of some Jobs' pods, and works out which of them are stranded.
 
-A pod is lost if its node does not answer, or if its kubelet cannot end it.
+A pod is stranded if Kubernetes still counts it as live, but its node does not answer or its kubelet
+cannot end it.
 """
 
 from collections.abc import Collection
@@ -21,7 +22,10 @@ from fedkeel_operator.controller.states import (
 from fedkeel_operator.manifests.names import COMPONENT_LABEL, Object
 
 _OVERDUE = timedelta(seconds=15)
-"""A pod is lost this long after its grace period, if its node cannot be read. A live kubelet is quicker."""
+"""A deleted pod counts as stranded this long after its grace period, if its node cannot be read.
+
+A kubelet that works would have ended it sooner.
+"""
 _STUCK = timedelta(seconds=45)
 """The same limit on a node that answers, where a hung mount or driver may keep a pod from ending."""
 
@@ -32,7 +36,7 @@ class Survey:
 
     _pods: dict[tuple[str, str | None], list[Object]]
     """The pods by component and site, oldest first. Those of earlier Jobs are included."""
-    _lost: set[str]
+    _stranded: set[str]
     """The UIDs of the pods that no kubelet answers for, or that their kubelet cannot end."""
     answering_nodes: set[str]
 
@@ -48,30 +52,33 @@ class Survey:
                 scheduled.append(pod)
         nodes = {pod["spec"]["nodeName"] for pod in scheduled}
         answers = {node: await _answers(children.api, node) for node in nodes}
-        lost = {
+        stranded = {
             pod["metadata"]["uid"]
             for pod in scheduled
-            if _is_lost(pod, answers[pod["spec"]["nodeName"]], children.now)
+            if _is_stranded(pod, answers[pod["spec"]["nodeName"]], children.now)
         }
         answering_nodes = {node for node in nodes if answers[node]}
-        return cls(by_role, lost, answering_nodes)
+        return cls(by_role, stranded, answering_nodes)
 
     def pods(self, job: Object) -> list[Object]:
         """Return the Job's own pods, oldest first."""
         return [pod for pod in self._pods.get(_role(job), ()) if _belongs(pod, job)]
 
-    def is_lost(self, pod: Object) -> bool:
-        return pod["metadata"]["uid"] in self._lost
+    def is_stranded(self, pod: Object) -> bool:
+        return pod["metadata"]["uid"] in self._stranded
 
-    def lost_pod(self, job: Object) -> Object | None:
-        """Return the Job's newest live pod if all its live pods are lost. The Job would wait for ever."""
+    def stranded_pod(self, job: Object) -> Object | None:
+        """Return the Job's newest live pod if all its live pods are stranded.
+
+        The Job controller would wait for such a pod for ever.
+        """
         live = [pod for pod in self.pods(job) if is_live(pod)]
-        return live[-1] if live and all(map(self.is_lost, live)) else None
+        return live[-1] if live and all(map(self.is_stranded, live)) else None
 
     def pod_left_behind(self, job: Object) -> Object | None:
-        """Return a lost pod that an earlier Job of the same site has left, if there is one."""
+        """Return a stranded pod that an earlier Job of the same site has left, if there is one."""
         earlier = [pod for pod in self._pods.get(_role(job), ()) if not _belongs(pod, job)]
-        return next(filter(self.is_lost, reversed(earlier)), None)
+        return next(filter(self.is_stranded, reversed(earlier)), None)
 
 
 def _role(child: Object) -> tuple[str, str | None]:
@@ -91,7 +98,7 @@ async def _answers(api: Api, node: str) -> bool | None:
     return bool(found and holds(found, "Ready"))
 
 
-def _is_lost(pod: Object, node_answers: bool | None, now: datetime) -> bool:
+def _is_stranded(pod: Object, node_answers: bool | None, now: datetime) -> bool:
     overdue_by = timedelta()
     if is_being_deleted(pod):
         overdue_by = now - datetime.fromisoformat(pod["metadata"]["deletionTimestamp"])
