@@ -22,7 +22,7 @@ class CertificateRenewer:
 
     def __init__(self) -> None:
         self._checked_at: datetime | None = None
-        self.trouble: Finding | None = None
+        self.blocker: Finding | None = None
         """The first refusal that the last check met."""
 
     async def renew(self, children: Children, jobs: dict[str, Object]) -> None:
@@ -33,7 +33,7 @@ class CertificateRenewer:
         if self._checked_at and children.now - self._checked_at < _CHECK_INTERVAL:
             return
         self._checked_at = children.now
-        self.trouble = None
+        self.blocker = None
         live = [job for job in jobs.values() if not (has_ended(job) or is_being_deleted(job))]
         if not live:
             return
@@ -51,8 +51,8 @@ class CertificateRenewer:
                 self._record(error)
 
     def _record(self, error: Refused) -> None:
-        if self.trouble is None:
-            self.trouble = Finding(CHILD_REFUSED, f"Cannot replace a certificate: {error}")
+        if self.blocker is None:
+            self.blocker = Finding(CHILD_REFUSED, f"Cannot replace a certificate: {error}")
 
 
 async def ensure_certificate(children: Children, authority: Authority, job: Object) -> None:

@@ -18,19 +18,21 @@ log = logging.getLogger(__name__)
 async def publish(
     api: Api,
     body: Object,
-    before: FederationStatus,
-    after: FederationStatus,
+    published_status: FederationStatus,
+    new_status: FederationStatus,
     findings: Sequence[reporting.Finding] = (),
 ) -> None:
-    if after == before:
+    """Write `new_status` to the Federation `body` if it differs, and then post the Events for the change."""
+    if new_status == published_status:
         return
     identity = {key: body["metadata"][key] for key in ("name", "namespace", "uid")}
     kind = {"apiVersion": API_VERSION, "kind": KIND}
-    change = {**kind, "metadata": identity, "status": json.loads(after.to_json())}
+    change = {**kind, "metadata": identity, "status": json.loads(new_status.to_json())}
     await _write_status(api, change, body["metadata"]["resourceVersion"])
     where = f"{identity['namespace']}/{identity['name']}"
-    fields = {"namespace": identity["namespace"], "federation": identity["name"], "round": after.round}
-    for event in reporting.events_for(before, after, planned_rounds(body["spec"]), findings):
+    fields = {"namespace": identity["namespace"], "federation": identity["name"], "round": new_status.round}
+    rounds = planned_rounds(body["spec"])
+    for event in reporting.events_for(published_status, new_status, rounds, findings):
         log.info("%s: %s: %s", where, event.reason, event.message, extra=fields)
         try:
             await api.create(_event(event, kind | identity))

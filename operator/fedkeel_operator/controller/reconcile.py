@@ -1,4 +1,4 @@
-"""Makes a pass over one Federation: reads it, reconciles its children, writes its status, posts Events."""
+"""Reconciles one Federation: reads it, updates its children, writes its status and posts Events."""
 
 import json
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from fedkeel_operator.controller.claims import apply_reclaim_policy, note_outcom
 from fedkeel_operator.controller.images import ImageAnnotator
 from fedkeel_operator.controller.link import Link
 from fedkeel_operator.controller.publishing import publish
-from fedkeel_operator.controller.recovery import Recovery, abandon_jobs_with_stranded_pods
+from fedkeel_operator.controller.recovery import Assessment, Recovery, abandon_jobs_with_stranded_pods
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.controller.states import has_ended, is_being_deleted, is_ready, site_of
 from fedkeel_operator.controller.workloads import WorkloadReconciler
@@ -31,13 +31,14 @@ from fedkeel_operator.manifests.status import INVALID_SPEC, Applied, FederationS
 RESYNC = timedelta(seconds=10)
 """The longest time between two passes over a Federation that has pods."""
 _STRAGGLER_GRACE = timedelta(seconds=30)
-"""How long a finished run's pods may outlast the aggregator's linger time before they are deleted."""
+"""A finished run's Jobs are stopped if they still run this long after `Defaults.linger_seconds`."""
 
 
 class Reconciler:
-    """Makes the passes over the Federation of one name.
+    """Reconciles the Federation with this name, including a later one that reuses the name.
 
-    What it remembers between passes only saves time. An operator that restarts finds the rest in the cluster.
+    One reconciliation is called a pass. What the reconciler remembers between passes only saves time:
+    an operator that restarts finds all that it needs in the cluster.
     """
 
     def __init__(
@@ -75,72 +76,91 @@ class Reconciler:
 
     async def reconcile(self, now: datetime) -> timedelta | None:
         """Make one pass. Return how soon another is needed even if nothing changes, or None if none is."""
-        if (body := await self._read()) is None:
+        body = await self._read()
+        if body is None:
             return None
         try:
-            return await self._pass_over(body, now)
+            return await self._reconcile(body, now)
         except Refused:
-            # Writes are refused once the Federation has gone. A new one of its name gets a pass of its own.
+            # Ignore the refusal if the Federation has gone, because writes are refused from then on.
+            # A new Federation of the same name gets a pass of its own.
             current = await self._read()
             if current and current["metadata"]["uid"] == body["metadata"]["uid"]:
                 raise
             return None
 
     async def _read(self) -> Object | None:
+        """Return the Federation, or None if it has gone or is being deleted."""
         body = await self._api.get(KIND, self._namespace, self._name)
-        return None if body is None or "deletionTimestamp" in body["metadata"] else body
+        if body is None or is_being_deleted(body):
+            return None
+        return body
 
-    async def _pass_over(self, body: Object, now: datetime) -> timedelta | None:
+    async def _reconcile(self, body: Object, now: datetime) -> timedelta | None:
+        """Bring the children in line with `body`, publish the status, and return how soon to look again."""
         if claims.identity_of(body) != self._identity:
-            # A new run of the same name must not be given the old one's outcome.
+            # Forget the earlier run. Otherwise the new run could be given its outcome.
             await self.close()
             self._reset_for_run(claims.identity_of(body))
         generation = body["metadata"]["generation"]
-        shown = FederationStatus.model_validate(body.get("status", {}))
+        published_status = FederationStatus.model_validate(body.get("status", {}))
         try:
             federation = parse_federation(body)
         except ManifestError as error:
-            trouble = Finding(INVALID_SPEC, str(error), stalls_run=True)
-            after = reporting.next_status(shown, generation, None, trouble, now)
-            await publish(self._api, body, shown, after, [trouble])
-            return await self._keep_pods_going(body, shown.run_id, now)
-        run_id = federation.spec.run_id
-        before = shown if shown.run_id == run_id else FederationStatus(run_id=run_id)
-        applied = _applied(federation, before)
-        is_over = applied == before.applied and before.phase in FINAL_PHASES
+            await self._report_invalid_spec(body, published_status, error, now)
+            return await self._keep_pods_going(body, published_status.run_id, now)
+
+        previous_status = _status_of_run(published_status, federation.spec.run_id)
+        applied_spec = _applied_spec(federation, previous_status)
+        # A finished run stays finished until an edit changes the run.
+        is_over = applied_spec == previous_status.applied and previous_status.phase in FINAL_PHASES
         # Children get the generation that last changed the run, so that editing a TTL restarts nothing.
-        meta = federation.metadata.model_copy(update={"generation": applied.generation})
+        meta = federation.metadata.model_copy(update={"generation": applied_spec.generation})
         children = Children(self._api, federation.model_copy(update={"metadata": meta}), now)
+
         jobs = await children.jobs()
         await abandon_jobs_with_stranded_pods(children, list(jobs.values()))
-        if earlier := [job for job in jobs.values() if _run_id_of(job) != run_id]:
-            await _delete_pods(children, earlier)
-            jobs = await children.jobs()
+        jobs = await _delete_jobs_of_earlier_runs(children, jobs)
         if self._reclaim_policy_generation != generation:
             await apply_reclaim_policy(self._api, federation)
             self._reclaim_policy_generation = generation
-        # Suspending a failed run, and then resuming it, is how to try again with the same spec.
-        if federation.spec.suspend and not (is_over and before.phase == "Succeeded"):
-            await self.close()
-            self._recovery = Recovery()
-            await _delete_pods(children, list(jobs.values()))
-            await publish(self._api, body, shown, reporting.suspended(before, generation, len(jobs), now))
+
+        # A run that has succeeded ignores `suspend`. A failed run obeys it, so that suspending and
+        # resuming retries the run with the same spec.
+        has_succeeded = is_over and previous_status.phase == "Succeeded"
+        if federation.spec.suspend and not has_succeeded:
+            await self._suspend(children, jobs)
+            new_status = reporting.suspended(previous_status, generation, len(jobs), now)
+            await publish(self._api, body, published_status, new_status)
             return RESYNC if jobs else None
+
         findings: list[Finding] = []
         if is_over:
-            after = reporting.observed_again(before, generation)
+            new_status = reporting.observed_again(previous_status, generation)
         else:
-            after, findings = await self._advance(before, generation, children, jobs)
-        after = after.model_copy(update={"applied": applied})
-        # A run that ended under the first release has no outcome annotation. Its conditions change in
-        # the first pass after an upgrade, and it gets the annotation then.
-        may_lack_outcome = is_over and after.conditions != before.conditions
-        if after.phase != before.phase or may_lack_outcome:
-            await note_outcome(self._api, federation, after)
-        await publish(self._api, body, shown, after, findings)
-        if after.phase in FINAL_PHASES:
-            return await self._wind_down(children, jobs, after)
+            new_status, findings = await self._advance(previous_status, generation, children, jobs)
+        new_status = new_status.model_copy(update={"applied": applied_spec})
+        if _needs_outcome_noted(previous_status, new_status, is_over=is_over):
+            await note_outcome(self._api, federation, new_status)
+        await publish(self._api, body, published_status, new_status, findings)
+
+        if new_status.phase in FINAL_PHASES:
+            return await self._wind_down(children, jobs, new_status)
         return self._images.next_pass or RESYNC
+
+    async def _report_invalid_spec(
+        self, body: Object, published_status: FederationStatus, error: ManifestError, now: datetime
+    ) -> None:
+        blocker = Finding(INVALID_SPEC, str(error), stalls_run=True)
+        generation = body["metadata"]["generation"]
+        new_status = reporting.next_status(published_status, generation, None, blocker, now)
+        await publish(self._api, body, published_status, new_status, [blocker])
+
+    async def _suspend(self, children: Children, jobs: dict[str, Object]) -> None:
+        """Delete the run's Jobs and pods, and forget how many pods it has lost."""
+        await self.close()
+        self._recovery = Recovery()
+        await _delete_pods(children, list(jobs.values()))
 
     async def _keep_pods_going(self, body: Object, run_id: str | None, now: datetime) -> timedelta | None:
         """Renew certificates while the spec is invalid, because the pods of the last valid spec train on.
@@ -153,60 +173,79 @@ class Reconciler:
         spec = FederationSpec.model_construct(run_id=run_id)  # type: ignore[call-arg]
         bare = Federation.model_construct(metadata=meta, spec=spec)  # type: ignore[call-arg]
         children = Children(self._api, bare, now)
-        # A name that is too long for a label has never had pods.
-        jobs = await children.jobs() if len(self._name) <= MAX_NAME_CHARS else {}
+        # List the Jobs only if the name fits in a label. A Federation with a longer name has never had any.
+        jobs: dict[str, Object] = {}
+        if len(self._name) <= MAX_NAME_CHARS:
+            jobs = await children.jobs()
         await self._certificates.renew(children, jobs)
-        return None if all(map(has_ended, jobs.values())) else RESYNC
+        if all(map(has_ended, jobs.values())):
+            return None
+        return RESYNC
 
     async def _advance(
-        self, before: FederationStatus, generation: int, children: Children, jobs: dict[str, Object]
+        self, previous_status: FederationStatus, generation: int, children: Children, jobs: dict[str, Object]
     ) -> tuple[FederationStatus, list[Finding]]:
         """Reconcile a run that has not ended. Return its next status, and the findings for its Events."""
         federation = children.federation
         authority = self._workloads.authority
         if authority and is_ready(jobs.get(names.aggregator_name(federation))):
             await self._connect(children, authority)
-        seen = self._link.status_for(federation.metadata.generation) if self._link else None
-        is_ending = seen is not None and seen.phase in FINAL_PHASES
+        aggregator_status = None
+        if self._link:
+            aggregator_status = self._link.status_for(federation.metadata.generation)
+        is_ending = aggregator_status is not None and aggregator_status.phase in FINAL_PHASES
         await self._images.annotate(children, list(jobs.values()))
 
         jobs_to_assess = [] if is_ending else list(jobs.values())
-        assessment = await self._recovery.assess(children, jobs_to_assess, before.round, seen)
-        if any(job["metadata"]["uid"] in assessment.to_replace for job in jobs.values() if not site_of(job)):
-            # The aggregator is being replaced. A dead node closes no connection, so the link would go on
-            # showing the old aggregator's last status.
+        assessment = await self._recovery.assess(
+            children, jobs_to_assess, previous_status.round, aggregator_status
+        )
+        if _replaces_aggregator(assessment, jobs):
+            # Drop the old aggregator's link and status. A dead node closes no connection, so the link
+            # would go on showing that status.
             await self.close()
-            seen = None
+            aggregator_status = None
 
-        images = self._images_for(before, cannot_pull=bool(assessment.cannot_pull))
+        images = self._images_for(previous_status, cannot_pull=bool(assessment.cannot_pull))
         try:
-            trouble = await self._workloads.reconcile(
+            blocker = await self._workloads.reconcile(
                 children,
                 jobs,
                 replace(self._defaults, images=images),
-                before.round,
+                previous_status.round,
                 assessment,
-                is_training=seen is not None and not is_ending,
+                is_training=aggregator_status is not None and not is_ending,
             )
         except (Refused, NameTaken) as error:
-            trouble = Finding(reporting.CHILD_REFUSED, str(error))
+            blocker = Finding(reporting.CHILD_REFUSED, str(error))
         await self._certificates.renew(children, jobs)
-        trouble = trouble or self._certificates.trouble
+        blocker = blocker or self._certificates.blocker
         if not authority and self._workloads.authority:
-            # Connecting to the aggregator needs the CA, which this pass has only just read.
+            # Ask for another pass, to connect to the aggregator with the CA that this pass has just read.
             self._wake()
 
-        others = [*assessment.recent_losses, *self._workloads.findings]
-        after = reporting.next_status(
-            before, generation, seen, trouble, children.now, assessment.findings, others
+        minor_findings = [*assessment.recent_losses, *self._workloads.findings]
+        new_status = reporting.next_status(
+            previous_status,
+            generation,
+            aggregator_status,
+            blocker,
+            children.now,
+            assessment.findings,
+            minor_findings,
         )
-        findings = [trouble] if trouble else []
-        findings += [*assessment.findings, *others, *reporting.missed_rounds(seen)]
-        findings += reporting.storage_wait(seen)
-        return after.model_copy(update={"images": images, "storage": _storage(federation)}), findings
+        findings = [blocker] if blocker else []
+        findings += [*assessment.findings, *minor_findings]
+        findings += reporting.missed_rounds(aggregator_status)
+        findings += reporting.storage_wait(aggregator_status)
+        return new_status.model_copy(update={"images": images, "storage": _storage(federation)}), findings
 
     def _images_for(self, status: FederationStatus, *, cannot_pull: bool) -> Images:
-        """Return the default images that the run began with, or the chart's if those have never worked."""
+        """Return the default images that the run began with.
+
+        A new run gets the chart's current defaults. So does a run that cannot pull an image and has not
+        committed a round.
+        """
         never_worked = cannot_pull and not status.round
         if status.images and not never_worked:
             return status.images
@@ -217,7 +256,8 @@ class Reconciler:
     ) -> timedelta | None:
         """Clean up after a run whose outcome is in the status, and return how soon to look again.
 
-        It releases the aggregator, deletes pods that never heard of the end, and applies the TTL.
+        Tell the aggregator that it may exit, stop the Jobs that still run after a grace period, and apply
+        the TTL.
         """
         running = {name: job for name, job in jobs.items() if not has_ended(job)}
         age = children.now - reporting.ended_at(status)
@@ -230,7 +270,8 @@ class Reconciler:
         if running:
             return RESYNC
         await self.close()
-        if (ttl := children.federation.spec.ttl_seconds_after_finished) is None:
+        ttl = children.federation.spec.ttl_seconds_after_finished
+        if ttl is None:
             return None
         if age < timedelta(seconds=ttl):
             return timedelta(seconds=ttl) - age
@@ -247,12 +288,36 @@ class Reconciler:
         return self._link
 
 
-def _applied(federation: Federation, status: FederationStatus) -> Applied:
+def _status_of_run(published_status: FederationStatus, run_id: str | None) -> FederationStatus:
+    """Return the published status if it describes this run, or else the status of a run that is new."""
+    if published_status.run_id == run_id:
+        return published_status
+    return FederationStatus(run_id=run_id)
+
+
+def _applied_spec(federation: Federation, status: FederationStatus) -> Applied:
     """Return the last generation that changed the run, with a digest of the fields that count as a change."""
     digest = names.digest(json.loads(federation.to_json())["spec"])
     if status.applied and status.applied.digest == digest:
         return status.applied
     return Applied(generation=federation.metadata.generation, digest=digest)
+
+
+def _needs_outcome_noted(
+    previous_status: FederationStatus, new_status: FederationStatus, *, is_over: bool
+) -> bool:
+    """Say whether to write the outcome annotation: when the phase changes, and once after an upgrade.
+
+    A run that ended under the first release has no such annotation. The sign of such a run is that its
+    conditions change although it is over.
+    """
+    may_lack_outcome = is_over and new_status.conditions != previous_status.conditions
+    return new_status.phase != previous_status.phase or may_lack_outcome
+
+
+def _replaces_aggregator(assessment: Assessment, jobs: dict[str, Object]) -> bool:
+    aggregator_jobs = [job for job in jobs.values() if not site_of(job)]
+    return any(job["metadata"]["uid"] in assessment.to_replace for job in aggregator_jobs)
 
 
 def _storage(federation: Federation) -> StorageStatus:
@@ -263,6 +328,15 @@ def _storage(federation: Federation) -> StorageStatus:
 
 def _run_id_of(job: Object) -> str | None:
     return job["metadata"].get("annotations", {}).get(RUN_ANNOTATION) or None
+
+
+async def _delete_jobs_of_earlier_runs(children: Children, jobs: dict[str, Object]) -> dict[str, Object]:
+    """Delete the Jobs of another `runId`. Return the Jobs that exist then, even those still being deleted."""
+    earlier = [job for job in jobs.values() if _run_id_of(job) != children.federation.spec.run_id]
+    if not earlier:
+        return jobs
+    await _delete_pods(children, earlier)
+    return await children.jobs()
 
 
 async def _delete_pods(children: Children, jobs: list[Object]) -> None:

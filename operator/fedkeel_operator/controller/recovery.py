@@ -32,7 +32,8 @@ _QUICK_REPLACEMENTS = 3
 _MIN_AGE_AFTER_FAILURE = timedelta(seconds=10)
 """A younger Job with a failed pod is not replaced.
 
-Rounds may go on without a site that always crashes, and must not restart it without a pause.
+Other sites may keep committing rounds while one site always crashes. Without this minimum age, each commit
+would restart that site at once.
 """
 _STRANDED_AGAIN_PAUSE = timedelta(minutes=5)
 """The time between replacements for stranded pods, once the quick ones are used up.
@@ -69,7 +70,10 @@ class _PodHistory:
         return max(len(self.lost_pods), self.replacements)
 
     def loss_to_report(self, round: int, now: datetime) -> Cause | None:
-        """Return the latest loss: for a minute if it was the only one, else until a round is committed."""
+        """Return the cause of the latest loss for the status to show, and forget it once it has expired.
+
+        A loss shows for a minute. Repeated losses go on showing until the next commit.
+        """
         if self.last_loss is None:
             return None
         cause, lost_at = self.last_loss
@@ -89,7 +93,7 @@ class Assessment:
     findings: list[Finding]
     """Why Jobs have no working pod now."""
     recent_losses: list[Finding]
-    """Why pods were lost lately that have since been replaced."""
+    """The causes of recent losses, for the sites and the aggregator that are not in `findings`."""
     cannot_pull: set[str]
     """The UIDs of the Jobs whose pod cannot pull an image."""
     to_replace: dict[str, Object | None]
@@ -113,9 +117,9 @@ class Recovery:
         self._surveyed_at: datetime | None = None
 
     async def assess(
-        self, children: Children, jobs: list[Object], round: int, seen: RunStatus | None
+        self, children: Children, jobs: list[Object], round: int, aggregator_status: RunStatus | None
     ) -> Assessment:
-        """Assess the Jobs. `round` is the last committed round, and `seen` is the aggregator's status."""
+        """Find out why Jobs are not ready, and which to replace. `round` is the last committed round."""
         # The aggregator's Job comes first, because no site can work without it.
         jobs = sorted(jobs, key=lambda job: states.site_of(job) is not None)
         for job in jobs:
@@ -123,14 +127,14 @@ class Recovery:
         unready = [job for job in jobs if not (states.is_ready(job) or states.is_being_deleted(job))]
         to_replace: dict[str, Object | None] = {}
         if unready and self._needs_survey(unready, children.now):
-            to_replace = await self._examine(children, unready, round, seen)
+            to_replace = await self._examine(children, unready, round, aggregator_status)
         unready_uids = set(map(_uid, unready))
         self._causes = {uid: cause for uid, cause in self._causes.items() if uid in unready_uids}
 
         cause_by_site = {states.site_of(job): self._causes.get(_uid(job)) for job in jobs}
         findings = [self._finding(site, cause, round) for site, cause in cause_by_site.items() if cause]
         recent_losses = []
-        # This goes by the histories, because a site has no Job for a moment while that is replaced.
+        # Loop over the histories, not the Jobs, because a site briefly has no Job during a replacement.
         for site, history in self._histories.items():
             if cause_by_site.get(site):
                 continue
@@ -159,7 +163,7 @@ class Recovery:
         return has_changed and history.is_missing_its_pod(job)
 
     async def _examine(
-        self, children: Children, jobs: list[Object], round: int, seen: RunStatus | None
+        self, children: Children, jobs: list[Object], round: int, aggregator_status: RunStatus | None
     ) -> dict[str, Object | None]:
         """Survey and diagnose the Jobs' pods, and return `Assessment.to_replace`."""
         survey = await Survey.of(children, jobs)
@@ -169,7 +173,7 @@ class Recovery:
         for job in jobs:
             pods = survey.pods(job)
             await _end_pods_held_by_sidecars(children, pods)
-            if self._decide_to_replace(job, survey, round, seen, children.now):
+            if self._decide_to_replace(job, survey, round, aggregator_status, children.now):
                 to_replace[_uid(job)] = pods[-1] if pods else None
         return to_replace
 
@@ -185,7 +189,7 @@ class Recovery:
                     self._histories[states.site_of(job)].last_loss = (cause, now)
 
     def _decide_to_replace(
-        self, job: Object, survey: Survey, round: int, seen: RunStatus | None, now: datetime
+        self, job: Object, survey: Survey, round: int, aggregator_status: RunStatus | None, now: datetime
     ) -> bool:
         """If the Job has lost its pod, record that loss and say whether to replace the Job."""
         history = self._histories[states.site_of(job)]
@@ -193,7 +197,7 @@ class Recovery:
         stranded = survey.stranded_pod(job)
         if stranded:
             is_pinned_to_node = "nodeName" in job["spec"]["template"]["spec"]
-            if is_pinned_to_node or _still_works(stranded, seen):
+            if is_pinned_to_node or _still_works(stranded, aggregator_status):
                 return False
         elif not history.is_missing_its_pod(job) or any(map(states.is_live, pods)):
             return False
@@ -218,7 +222,8 @@ class Recovery:
         if should_replace:
             history.replacements += 1
         if not pods:
-            # A deleted pod leaves nothing to diagnose, and is worth reporting only if it keeps happening.
+            # Report a deleted pod only once the quick replacements are used up. It leaves nothing to
+            # diagnose, and a single deletion is no problem.
             history.last_loss = None if should_replace else (_KEEPS_LOSING, now)
         return should_replace
 
@@ -255,25 +260,34 @@ async def _end_pods_held_by_sidecars(children: Children, pods: list[Object]) -> 
         end = states.exit_masked_by_sidecar(pod)
         if not end or pod["spec"].get("activeDeadlineSeconds") == 1:
             continue
-        # After a clean exit, wait: the container may have heard of the run's end before the operator.
-        if end["exitCode"] or children.now - datetime.fromisoformat(end["finishedAt"]) > OUTCOME_DELAY:
+        # After exit code 0, wait OUTCOME_DELAY before failing the pod. The run may have ended without the
+        # operator knowing yet.
+        has_crashed = end["exitCode"] != 0
+        if has_crashed or children.now - datetime.fromisoformat(end["finishedAt"]) > OUTCOME_DELAY:
             await children.patch_pod(pod, {"spec": {"activeDeadlineSeconds": 1}})
 
 
-def _still_works(pod: Object, seen: RunStatus | None) -> bool:
-    """Say whether a stranded pod is still connected. It may go on training while only its kubelet is away."""
-    if not seen or states.is_being_deleted(pod):
+def _still_works(pod: Object, aggregator_status: RunStatus | None) -> bool:
+    """Say whether a stranded pod is a site that is still connected to the aggregator.
+
+    A site may go on training if only its node's kubelet is unreachable.
+    """
+    if not aggregator_status or states.is_being_deleted(pod):
         return False
     name = states.site_of(pod)
     if name is None:
-        # An aggregator's pod that is not ready gets no new connections from the Service.
+        # A stranded aggregator never counts as working. It is not ready, so the Service sends it no new
+        # connections.
         return False
-    listed = {site.name: site.connected for site in seen.collaborators.sites}
-    if name in listed:
-        return listed[name]
-    # The status lists only some sites, absent ones first. If it lists all the absent, this one is connected.
-    absent = seen.collaborators.total - seen.collaborators.connected
-    return absent == list(listed.values()).count(False)
+    collaborators = aggregator_status.collaborators
+    is_connected = {site.name: site.connected for site in collaborators.sites}
+    if name in is_connected:
+        return is_connected[name]
+    # The status lists only some sites, disconnected ones first. An unlisted site is connected if every
+    # disconnected site is listed.
+    absent = collaborators.total - collaborators.connected
+    listed_absent = list(is_connected.values()).count(False)
+    return listed_absent == absent
 
 
 def _uid(child: Object) -> str:

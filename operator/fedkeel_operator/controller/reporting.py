@@ -1,4 +1,7 @@
-"""Works out a Federation's next status, and the Events to post for the change. It makes no API calls."""
+"""Works out a Federation's next status, and the Events to post for the change. It makes no API calls.
+
+`before` and `after` are the Federation's status at the start and at the end of a pass.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -60,53 +63,61 @@ def who(site: str | None) -> str:
 def next_status(
     before: FederationStatus,
     generation: int,
-    seen: RunStatus | None,
-    trouble: Finding | None,
+    aggregator_status: RunStatus | None,
+    blocker: Finding | None,
     now: datetime,
-    diagnosed: Sequence[Finding] = (),
-    others: Sequence[Finding] = (),
+    job_findings: Sequence[Finding] = (),
+    minor_findings: Sequence[Finding] = (),
 ) -> FederationStatus:
     """Return the status of a run that is neither suspended nor already over.
 
-    - `seen` is the aggregator's status, if it answers. Nothing else can end a run.
-    - `trouble` is what keeps the operator from doing its part. It becomes the message until the run ends.
-    - `diagnosed` says why Jobs have no working pod. That explains a run that waits, and only degrades
-      a run that goes on without those pods.
-    - `others` only degrade the run.
+    - `aggregator_status` is None if the aggregator does not answer. Only that status can end a run.
+    - `blocker` is what keeps the operator from doing its part. It becomes the message until the run ends.
+    - `job_findings` say why Jobs have no working pod. The first becomes the message of a run that waits.
+      A run that goes on without those pods is only degraded.
+    - `minor_findings` only degrade the run.
     """
-    phase: FederationPhase = seen.phase if seen else _phase_without_aggregator(before)
+    phase: FederationPhase
+    if aggregator_status:
+        phase = aggregator_status.phase
+    else:
+        phase = _phase_without_aggregator(before)
+
     findings = []
     if phase not in FINAL_PHASES:
-        if trouble:
-            findings.append(trouble)
-        findings += [finding for finding in diagnosed if finding.reason != QUEUED]
-        findings += others
-    findings += storage_wait(seen)
-    if seen and phase != "Succeeded":
-        failing = [site for site in seen.collaborators.sites if site.problem]
+        if blocker:
+            findings.append(blocker)
+        findings += [finding for finding in job_findings if finding.reason != QUEUED]
+        findings += minor_findings
+    findings += storage_wait(aggregator_status)
+    if aggregator_status and phase != "Succeeded":
+        failing = [site for site in aggregator_status.collaborators.sites if site.problem]
         findings += [Finding(TASK_FAILED, f"{site.name} failed at {site.problem}") for site in failing]
-    findings += missed_rounds(seen)
-    after = _with_conditions(before, generation, phase, _main_cause(seen, trouble, diagnosed), findings, now)
-    if seen:
-        after = after.model_copy(update={name: getattr(seen, name) for name in _FROM_THE_AGGREGATOR})
+    findings += missed_rounds(aggregator_status)
+
+    cause = _main_cause(aggregator_status, blocker, job_findings)
+    after = _with_conditions(before, generation, phase, cause, findings, now)
+    if aggregator_status:
+        copied = {name: getattr(aggregator_status, name) for name in _FROM_THE_AGGREGATOR}
+        after = after.model_copy(update=copied)
     return _with_best_rounded(after)
 
 
-def missed_rounds(seen: RunStatus | None) -> list[Finding]:
+def missed_rounds(aggregator_status: RunStatus | None) -> list[Finding]:
     """Report the sites that have missed many rounds. The counts follow the colon, so each gets one Event."""
-    if seen is None:
+    if aggregator_status is None:
         return []
     return [
         Finding(ROUNDS_MISSED, f"Site {absence.site} has missed rounds: {absence}")
-        for absence in seen.absences
+        for absence in aggregator_status.absences
         if absence.is_serious
     ]
 
 
-def storage_wait(seen: RunStatus | None) -> list[Finding]:
+def storage_wait(aggregator_status: RunStatus | None) -> list[Finding]:
     """Report that the aggregator waits for its store, if it does."""
-    if seen and seen.reason == WAITING_FOR_STORAGE:
-        return [Finding(seen.reason, seen.message)]
+    if aggregator_status and aggregator_status.reason == WAITING_FOR_STORAGE:
+        return [Finding(aggregator_status.reason, aggregator_status.message)]
     return []
 
 
@@ -205,17 +216,19 @@ def _phase_without_aggregator(before: FederationStatus) -> FederationPhase:
     return "Running" if before.phase == "Running" else "Pending"
 
 
-def _main_cause(seen: RunStatus | None, trouble: Finding | None, diagnosed: Sequence[Finding]) -> Finding:
+def _main_cause(
+    aggregator_status: RunStatus | None, blocker: Finding | None, job_findings: Sequence[Finding]
+) -> Finding:
     """Choose what the status gives as its message, and as the reason of the Ready condition."""
-    if seen and seen.phase in FINAL_PHASES:
-        return Finding(seen.reason, seen.message)
-    if trouble:
-        return trouble
-    is_waiting = seen is None or seen.reason == WAITING_FOR_SITES
-    if diagnosed and is_waiting:
-        return diagnosed[0]
-    if seen:
-        return Finding(seen.reason, seen.message)
+    if aggregator_status and aggregator_status.phase in FINAL_PHASES:
+        return Finding(aggregator_status.reason, aggregator_status.message)
+    if blocker:
+        return blocker
+    is_waiting = aggregator_status is None or aggregator_status.reason == WAITING_FOR_SITES
+    if job_findings and is_waiting:
+        return job_findings[0]
+    if aggregator_status:
+        return Finding(aggregator_status.reason, aggregator_status.message)
     return Finding(WAITING_FOR_AGGREGATOR, "Waiting for the aggregator's pod to answer")
 
 

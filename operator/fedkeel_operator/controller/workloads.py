@@ -70,28 +70,28 @@ class WorkloadReconciler:
         is_fresh = check.at == children.now
         defaults = replace(defaults, pull_secrets=check.pull_secrets)
         unwanted = dict(jobs)
-        troubles = []
+        blockers = []
         for workload in workloads(children.federation, check.authority, defaults, check.origin):
             job = unwanted.pop(workload.job["metadata"]["name"], None)
             try:
                 if job is None:
                     await _start(children, check.authority, workload)
                     continue
-                if trouble := await _reconcile_job(children, workload, job, assessment, is_training):
-                    troubles.append(trouble)
+                if blocker := await _reconcile_job(children, workload, job, assessment, is_training):
+                    blockers.append(blocker)
                 # This comes after the Job, so that a refused claim cannot keep it from being replaced.
                 if is_fresh:
                     await children.ensure_mounted(workload)
             except (Refused, NameTaken) as error:
                 who = reporting.who(workload.site).lower()
-                troubles.append(Finding(reporting.CHILD_REFUSED, f"Cannot start {who}: {error}"))
+                blockers.append(Finding(reporting.CHILD_REFUSED, f"Cannot start {who}: {error}"))
         if is_fresh:
             await children.keep_authority(check.authority)
         for job in unwanted.values():
             if not states.is_being_deleted(job):
                 await children.delete_kept_pods(like=job)
                 await children.delete_job(job)
-        return troubles[0] if troubles else None
+        return blockers[0] if blockers else None
 
     async def _full_check(self, children: Children, defaults: Defaults, round: int) -> _FullCheck | Finding:
         """Check the results claim, the CA and the network, or return the last check if it is recent."""
