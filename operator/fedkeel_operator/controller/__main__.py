@@ -30,7 +30,8 @@ _CRD_CHECK_SECONDS = 5
 @kopf.on.startup()
 async def start(memo: kopf.Memo, **_: Any) -> None:
     memo.api = await Api.connect()
-    # kopf looks for the CRD only once. Without it, the operator would look healthy and do nothing.
+    # Wait for the CRD, because kopf looks for it only once. Otherwise the operator would look healthy and
+    # do nothing.
     while not await memo.api.serves_federations():
         logging.getLogger(__name__).warning("Waiting for the Federation CRD; apply crds/, or set crd.install")
         await asyncio.sleep(_CRD_CHECK_SECONDS)

@@ -79,7 +79,7 @@ class Api:
         return list(found["items"])
 
     async def create(self, body: Object, *, dry_run: bool = False) -> Object:
-        # Strict, so that a misspelt field in a podTemplate is an error rather than dropped.
+        # Validate strictly. Otherwise the API server would drop a misspelt field in a podTemplate.
         query = {"fieldManager": _FIELD_MANAGER, "fieldValidation": "Strict"}
         if dry_run:
             query["dryRun"] = "All"

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
 OUTCOME_DELAY = timedelta(seconds=10)
-"""If a pod exits because the run has ended, the operator hears of that end within this time."""
+"""If a pod exits because the run has ended, the operator receives the final status within this time."""
 
 
 class NameTaken(Exception):
@@ -98,7 +98,7 @@ class Children:
     async def existing_secrets(self, candidates: Iterable[str]) -> tuple[str, ...]:
         """Return those of the pull secrets that exist in the Federation's namespace.
 
-        A pod that names any pull secret gets none from its ServiceAccount, so it must not name a missing one.
+        A pod must not name a missing pull secret, because naming any turns off those of its ServiceAccount.
         """
         namespace = self.federation.metadata.namespace
         return tuple([name for name in candidates if await self.api.get("Secret", namespace, name)])
@@ -107,7 +107,7 @@ class Children:
         """Create the claims and ConfigMaps that a Job needs, and adopt those that exist already."""
         for wanted in workload.mounted:
             found = await self._get_or_create(wanted)
-            # Only the objects that outlive a Federation have annotations, and only they change hands.
+            # Adopt only the objects that can outlive a Federation. Those are the ones with annotations.
             if wanted["metadata"].get("annotations"):
                 await self._adopt(found, wanted)
 
@@ -117,7 +117,7 @@ class Children:
         try:
             await self.api.create(workload.job | {"metadata": meta}, dry_run=True)
         except Refused as error:
-            # Another refusal, such as a quota's, may end once the old Job has gone.
+            # Ignore other refusals, such as a quota's, because they may end once the old Job has gone.
             if error.code in (400, 422):
                 raise
 
@@ -142,7 +142,10 @@ class Children:
             await self.api.delete("Job", meta["namespace"], meta["name"], after_its_pods=True)
 
     async def stop_job(self, job: Object) -> None:
-        """Delete a Job, and keep its last failed pod. Suspending it would not do: a queue may resume it."""
+        """Delete a Job, and keep its last failed pod.
+
+        The Job is deleted rather than suspended, because a queue may resume a suspended Job.
+        """
         if not is_being_deleted(job):
             own = await self.pods(f"batch.kubernetes.io/controller-uid={job['metadata']['uid']}")
             if failed := list(filter(has_failed, own)):
@@ -152,7 +155,7 @@ class Children:
     async def abandon_job(self, job: Object) -> None:
         """Delete a Job without waiting for its pod, which is stranded.
 
-        If that pod still runs, the store and the aggregator fence it off.
+        This is safe even if that pod still runs, because the store and the aggregator turn it away.
         """
         await self.api.delete("Job", job["metadata"]["namespace"], job["metadata"]["name"])
 
@@ -165,7 +168,8 @@ class Children:
         changes = {
             "ownerReferences": [names.owner_reference(self.federation)],
             "labels": {names.KEPT_LABEL: "true"},
-            # The Job controller removes its finalizer only from pods that are a Job's, or nobody's.
+            # Remove the Job controller's finalizer. The controller does that only for a pod that a Job
+            # owns, or that has no owner.
             "finalizers": [name for name in pod["metadata"].get("finalizers", ()) if name != _JOB_FINALIZER],
         }
         await self.patch_pod(pod, {"metadata": changes})
@@ -186,20 +190,23 @@ class Children:
                 log.warning("Cannot change the pod %s/%s: %s", meta["namespace"], meta["name"], error)
 
     def needs_replacing(self, job: Object, workload: Workload, *, run_goes_on: bool) -> bool:
-        """Say whether a Job has to change or to run again. Kubernetes allows neither, so it is replaced."""
+        """Say whether to replace a Job. Kubernetes can neither change a Job's pods nor run it again."""
         found = job["metadata"].get("annotations", {})
         wanted = workload.job["metadata"]["annotations"]
         if found.get(INPUTS_ANNOTATION) != wanted[INPUTS_ANNOTATION]:
             return True
-        # The user has added `stateStorage`. Putting it in the digest would make an upgrade replace Jobs.
+        # Replace the Job if the user has added `stateStorage`. That field is not in the digest of the
+        # inputs, because a change to the digest would make an upgrade replace every Job.
         if keeps_state_in_its_pod(job) and not keeps_state_in_its_pod(workload.job):
             return True
-        # The first release ended a Job by suspending it.
+        # Replace a Job that ended under an earlier generation. A suspended Job of the first release counts
+        # as ended, because that release ended Jobs by suspending them.
         was_stopped = is_queued(job) and RUN_ANNOTATION not in found
         is_outdated = found.get(GENERATION_ANNOTATION) != wanted[GENERATION_ANNOTATION]
         if (has_ended(job) or was_stopped) and is_outdated:
             return True
-        # The previous generation's aggregator may have told a site to stop, although the run goes on.
+        # Replace a Job that has completed although the run goes on. The previous generation's aggregator
+        # may have told the site to stop.
         completed_at = job.get("status", {}).get("completionTime")
         if run_goes_on and completed_at:
             return self.now - datetime.fromisoformat(completed_at) > OUTCOME_DELAY
@@ -225,8 +232,8 @@ class Children:
     async def _adopt(self, found: Object, wanted: Object) -> None:
         """Give an object this Federation's labels and annotations, and remove other Federations as owners.
 
-        The labels let it be found after this Federation has gone. An earlier owner would take it along
-        when that owner is deleted.
+        The labels let the object be found after this Federation has gone. If an earlier owner stayed,
+        deleting that owner would delete the object too.
         """
         meta = wanted["metadata"]
         changes = {"annotations": meta["annotations"], "labels": meta["labels"]}

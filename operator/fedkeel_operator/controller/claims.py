@@ -89,7 +89,8 @@ async def grow_results(api: Api, federation: Federation) -> Finding | None:
 async def note_outcome(api: Api, federation: Federation, status: FederationStatus) -> None:
     """Annotate the results with how the run ended, or remove the annotation if the run goes on.
 
-    The results outlive the Federation and its status. A refusal is ignored, so that it blocks nothing.
+    The annotation keeps the outcome once the Federation and its status have gone. A refused patch is
+    ignored, so that it cannot block the pass.
     """
     annotation = None
     if status.phase in FINAL_PHASES:

@@ -102,7 +102,7 @@ class Diagnosis:
             return None
         if left_behind and "Multi-Attach" in warning:
             return _held(pod, left_behind)
-        # The kubelet writes both "volume" and "MountVolume".
+        # "olume" matches both of the kubelet's spellings, "volume" and "MountVolume".
         reason = "MountFailed" if "olume" in warning else "ContainerNotCreated"
         return Cause(reason, "cannot start its pod", warning)
 
@@ -115,7 +115,10 @@ class Diagnosis:
                 claim = await self._api.get("PersistentVolumeClaim", pod["metadata"]["namespace"], name)
                 if claim and claim["status"].get("phase") == "Bound":
                     continue
-                why = await self._warning(claim, "ProvisioningFailed") if claim else "it does not exist"
+                if claim:
+                    why = await self._warning(claim, "ProvisioningFailed")
+                else:
+                    why = "it does not exist"
                 if not why and self._age(pod) <= _PROVISIONING:
                     return None
                 return Cause(
@@ -123,7 +126,9 @@ class Diagnosis:
                 )
             if left_behind and verdict:
                 return _held(pod, left_behind)
-        return Cause("Unschedulable", "cannot be scheduled", verdict) if verdict else None
+        if verdict:
+            return Cause("Unschedulable", "cannot be scheduled", verdict)
+        return None
 
     async def _warning(self, subject: Object, *reasons: str, since: str = "") -> str:
         """Return the message of the newest Warning with one of these reasons after `since`, or else ""."""
@@ -177,7 +182,8 @@ def _held(pod: Object, left_behind: Object) -> Cause:
 
 def _why_ended(pod: Object) -> Cause | None:
     reason = pod["status"].get("reason")
-    # DeadlineExceeded is no cause: the operator sets that deadline when a sidecar outlives our container.
+    # For DeadlineExceeded, look at the containers instead. The operator sets that deadline itself, when a
+    # sidecar outlives our container.
     if reason and reason != "DeadlineExceeded":
         return _evicted(pod, reason)
     if states.holds(pod, "DisruptionTarget"):
@@ -205,12 +211,13 @@ def _why_container_failed(pod: Object, container: Object) -> Cause | None:
     if container is states.our_container(pod):
         harmless_codes = [0, Exit.TERMINATED]
         if states.site_of(pod):
-            # A new site is turned away until the aggregator has restarted with its name.
+            # Do not report a site that exits to try again. A new site is turned away until the aggregator
+            # has restarted with its name.
             harmless_codes.append(Exit.RETRY)
     elif _is_plain_init_container(pod, name):
         harmless_codes = [0]
     else:
-        # A sidecar is stopped with its pod, and may then exit with any code.
+        # Ignore a sidecar's exit. A sidecar is stopped with its pod, and may then exit with any code.
         return None
     end = container["state"].get("terminated", {})
     uid = pod["metadata"]["uid"]

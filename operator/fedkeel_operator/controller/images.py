@@ -1,4 +1,4 @@
-"""Tells each site's pod the digest of the image that it runs, so that the run's record can have it."""
+"""Annotates each site's pod with the digest of its image, so that the run's record can include it."""
 
 from datetime import datetime, timedelta
 
@@ -49,7 +49,7 @@ class ImageAnnotator:
             if due_at > children.now:
                 return
             await children.patch_pod(pod, _REMINDER)
-            # It is removed only after the patch, so that it is sent again if the API server was busy.
+            # Remove the reminder only after the patch, so that it is sent again if the API server was busy.
             del self._reminders[0]
 
     async def _annotate_pod(self, children: Children, pod: Object) -> None:

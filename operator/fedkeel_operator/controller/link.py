@@ -29,7 +29,9 @@ class Link:
 
     def status_for(self, generation: int) -> RunStatus | None:
         """Return the latest status, or None if the aggregator is unreachable or runs another generation."""
-        return self._latest if self._latest and self._latest.generation == generation else None
+        if self._latest and self._latest.generation == generation:
+            return self._latest
+        return None
 
     async def release(self) -> None:
         """Tell the aggregator that its outcome is recorded, so that it may exit. A failed call is ignored."""

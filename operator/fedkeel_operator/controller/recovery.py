@@ -276,8 +276,8 @@ def _still_works(pod: Object, aggregator_status: RunStatus | None) -> bool:
         return False
     name = states.site_of(pod)
     if name is None:
-        # A stranded aggregator never counts as working. It is not ready, so the Service sends it no new
-        # connections.
+        # A stranded aggregator never counts as working.
+        # Its pod is not ready, so the Service sends it no new connections.
         return False
     collaborators = aggregator_status.collaborators
     is_connected = {site.name: site.connected for site in collaborators.sites}

@@ -77,11 +77,9 @@ def next_status(
       A run that goes on without those pods is only degraded.
     - `minor_findings` only degrade the run.
     """
-    phase: FederationPhase
+    phase = _phase_without_aggregator(before)
     if aggregator_status:
         phase = aggregator_status.phase
-    else:
-        phase = _phase_without_aggregator(before)
 
     findings = []
     if phase not in FINAL_PHASES:
@@ -104,7 +102,10 @@ def next_status(
 
 
 def missed_rounds(aggregator_status: RunStatus | None) -> list[Finding]:
-    """Report the sites that have missed many rounds. The counts follow the colon, so each gets one Event."""
+    """Report the sites that have missed many rounds.
+
+    The counts come after the message's colon, so that a site gets one Event although its counts grow.
+    """
     if aggregator_status is None:
         return []
     return [
@@ -129,7 +130,8 @@ def suspended(before: FederationStatus, generation: int, jobs_left: int, now: da
         phase = _phase_without_aggregator(before)
         cause = Finding("Suspending", "Suspending: waiting for the pods to end")
     after = _with_conditions(before, generation, phase, cause, (), now)
-    # Clearing `applied` gives the resumed run a new generation, so an earlier aggregator's status is ignored.
+    # Clear `applied`, to give the resumed run a new generation. An earlier aggregator's status is then
+    # ignored, because its generation differs.
     return after.model_copy(update={"collaborators": None, "applied": None})
 
 
@@ -143,7 +145,7 @@ def observed_again(before: FederationStatus, generation: int) -> FederationStatu
     cause = Finding(ending.reason, ending.message)
     current = before.model_copy(update=observed)
     after = _with_conditions(current, generation, before.phase, cause, (), ended_at(before))
-    # The findings behind Degraded are gone with the aggregator, so that condition is carried over.
+    # Keep the old Degraded condition. It cannot be rebuilt, because its findings went with the aggregator.
     degraded = next(c for c in before.conditions if c.type == "Degraded")
     conditions = [c for c in after.conditions if c.type != "Degraded"]
     conditions.append(degraded.model_copy(update=observed))
@@ -174,16 +176,17 @@ def events_for(
         if _subject(_line(finding)) in new_subjects:
             yield Event("Warning", finding.reason, finding.message)
     if has_new_phase and after.phase == "Running":
-        doing = (
-            f"Training from round {after.round + 1} of {rounds}" if rounds else "The workflow is under way"
-        )
-        yield Event("Normal", "Started", doing)
+        if rounds:
+            yield Event("Normal", "Started", f"Training from round {after.round + 1} of {rounds}")
+        else:
+            yield Event("Normal", "Started", "The workflow is under way")
     yield from _run_warnings(before, after)
     yield from _progress_events(before, after, rounds)
 
 
 def _run_warnings(before: FederationStatus, after: FederationStatus) -> Iterator[Event]:
-    # One round may be lost to a damaged commit, which the aggregator reports itself.
+    # Warn only if the run has gone back by more than one round. A damaged commit may cost one round,
+    # and the aggregator reports that itself.
     if after.round < before.round - 1:
         lost = f"The store held round {before.round}, and the run has gone back to round {after.round}"
         advice = "to keep the earlier run, suspend this one and restore it"
@@ -208,8 +211,12 @@ def _progress_events(
         if before.phase not in FINAL_PHASES or ended_at(before) != ended_at(after):
             kind = "Normal" if after.phase == "Succeeded" else "Warning"
             yield Event(kind, after.phase, after.message + best)
-    elif rounds and after.round * _PROGRESS_EVENTS // rounds > before.round * _PROGRESS_EVENTS // rounds:
+    elif rounds and _tenths_done(after, rounds) > _tenths_done(before, rounds):
         yield Event("Normal", "Progress", f"Completed round {after.round} of {rounds}{best}")
+
+
+def _tenths_done(status: FederationStatus, rounds: int) -> int:
+    return status.round * _PROGRESS_EVENTS // rounds
 
 
 def _phase_without_aggregator(before: FederationStatus) -> FederationPhase:
@@ -242,19 +249,23 @@ def _with_conditions(
 ) -> FederationStatus:
     """Return `before` with this phase, the message of `cause`, and all the conditions that follow."""
     cause = replace(cause, message=cause.message[:MAX_MESSAGE_CHARS])
+    is_training = phase == "Running" and cause.reason == TRAINING
     holds = {
         # Helm and Flux wait for Ready, and give up at Stalled.
-        "Ready": (phase == "Running" and cause.reason == TRAINING) or phase in ("Succeeded", "Suspended"),
+        "Ready": is_training or phase in ("Succeeded", "Suspended"),
         "Complete": phase == "Succeeded",
         "Failed": phase == "Failed",
         "Stalled": phase == "Failed" or cause.stalls_run,
         "Degraded": bool(findings),
     }
-    unchanged_since = {
-        c.type: c.last_transition_time for c in before.conditions if (c.status == "True") == holds.get(c.type)
-    }
+    unchanged_since = {}
+    for old in before.conditions:
+        was_true = old.status == "True"
+        if was_true == holds.get(old.type):
+            unchanged_since[old.type] = old.last_transition_time
     if before.observed_generation != generation and phase in FINAL_PHASES:
-        # An edited run has ended anew, even if no status showed it running in between.
+        # Reset every transition time. An edited run has ended anew, even if no status showed it running
+        # in between.
         unchanged_since = {}
     conditions = []
     for kind, is_true in holds.items():
@@ -310,8 +321,7 @@ def _subject(line: str) -> str:
     """Return what a line of the Degraded condition is about: the part before its first colon.
 
     A finding gets one Event, although the details after the colon change as Kubernetes tries again.
-    This has to read text, because that message is the only record, in the released status, of what
-    has been reported.
+    The condition's message is parsed because no other field of the status records what has been reported.
     """
     return line.partition(": ")[0]
 

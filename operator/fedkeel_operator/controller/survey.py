@@ -73,7 +73,9 @@ class Survey:
         The Job controller would wait for such a pod for ever.
         """
         live = [pod for pod in self.pods(job) if is_live(pod)]
-        return live[-1] if live and all(map(self.is_stranded, live)) else None
+        if live and all(map(self.is_stranded, live)):
+            return live[-1]
+        return None
 
     def pod_left_behind(self, job: Object) -> Object | None:
         """Return a stranded pod that an earlier Job of the same site has left, if there is one."""

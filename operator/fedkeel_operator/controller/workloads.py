@@ -79,7 +79,7 @@ class WorkloadReconciler:
                     continue
                 if blocker := await _reconcile_job(children, workload, job, assessment, is_training):
                     blockers.append(blocker)
-                # This comes after the Job, so that a refused claim cannot keep it from being replaced.
+                # Check what the Job mounts last, so that a refused claim cannot block the Job's replacement.
                 if is_fresh:
                     await children.ensure_mounted(workload)
             except (Refused, NameTaken) as error:
@@ -130,15 +130,16 @@ async def _reconcile_job(
     uid = job["metadata"]["uid"]
     is_aggregator = workload.site is None
     has_new_image = uid in assessment.cannot_pull and _pull_digest(job) != _pull_digest(workload.job)
+    run_goes_on = is_training or is_aggregator
     if (
         uid in assessment.to_replace
         or has_new_image
-        or children.needs_replacing(job, workload, run_goes_on=is_training or is_aggregator)
+        or children.needs_replacing(job, workload, run_goes_on=run_goes_on)
     ):
         await _delete_for_replacement(children, workload, job, assessment.to_replace.get(uid))
     elif states.holds(job, "Failed"):
         advice = f"see kubectl logs job/{job['metadata']['name']}, then delete the Job to try again"
-        # A run may still end without one of its sites, but not without its aggregator.
+        # Only the aggregator's failure stalls the run, because a run may still end without one of its sites.
         return Finding(JOB_FAILED, f"{job_failed(workload.site)}; {advice}", stalls_run=is_aggregator)
     return None
 
@@ -157,5 +158,8 @@ async def _delete_for_replacement(
 
 
 def _pull_digest(job: Object) -> object:
-    """Return the digest of the image and pull secrets as we wrote them. A webhook may edit the template."""
+    """Return the digest of the image and pull secrets that the operator gave the Job.
+
+    It is read from an annotation, because a webhook may have edited the Job's template.
+    """
     return job["metadata"].get("annotations", {}).get(PULL_ANNOTATION)

@@ -16,7 +16,7 @@ ORIGIN_ANNOTATION = f"{GROUP}/origin"
 USER_ANNOTATION = f"{GROUP}/used-by"
 """The identity under which the results were last used."""
 OUTCOME_ANNOTATION = f"{GROUP}/outcome"
-"""How the run ended, on the results of a run that has. See `Outcome`."""
+"""How the run ended, as an `Outcome`. The results have this annotation only once the run has ended."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Outcome:
     def from_annotation(cls, text: str) -> Self:
         """Parse "PHASE: MESSAGE". An empty text gives an empty phase.
 
-        This has to read text, because that released format is all that outlives the Federation.
+        The annotation is the only record of the outcome that outlives the Federation. Its format is public.
         """
         phase, _, message = text.partition(": ")
         return cls(phase, message)

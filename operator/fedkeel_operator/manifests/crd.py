@@ -70,7 +70,7 @@ def _definition() -> Object:
         "properties": {
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
-            # The name becomes a label value.
+            # Limit the name's length, because the name becomes a label value.
             "metadata": {
                 "type": "object",
                 "properties": {"name": {"type": "string", "maxLength": MAX_NAME_CHARS}},
@@ -116,20 +116,21 @@ def _object(model: type[BaseModel], *, with_defaults: bool) -> Object:
 
 def _value(source: Object, annotation: Any, with_defaults: bool) -> Object:
     """Convert the schema of one field, whose Python type is `annotation`."""
-    # An optional field is its type or null, and the API server drops nulls by itself.
+    # Of an optional field's union with null, keep only the type. The API server drops nulls by itself.
     not_null = source.get("anyOf", [{}])[0]
     node = {key: value for key, value in (not_null | source).items() if key not in ("anyOf", "title")}
     default = node.pop("default", None)
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if flag in node:
-            # In OpenAPI 3.0 these are flags on the bound.
+            # OpenAPI 3.0 writes an exclusive bound as a plain bound with a flag.
             node[bound] = node[flag]
             node[flag] = True
     nested = next((k for k in (annotation, *get_args(annotation)) if _is_model(k)), None)
     if nested and node.pop("$ref", None):
         node |= _object(nested, with_defaults=with_defaults)
         if default is not None:
-            # Spelled out, because the API server checks a default against the rules before filling it in.
+            # List the defaults of the nested fields too. The API server checks a default against the rules
+            # before it fills those in.
             default = {
                 name: field["default"] for name, field in node["properties"].items() if "default" in field
             }

@@ -18,6 +18,7 @@ class Defaults:
 
     images: Images
     linger_seconds: int
+    """How long the aggregator of a finished run goes on serving metrics."""
     pull_secrets: tuple[str, ...] = ()
     resources: dict[str, Object] = field(default_factory=dict)
     """The default requests and limits, by container name."""
@@ -39,7 +40,10 @@ class Defaults:
 
     @property
     def overlay(self) -> Object:
-        """The pod template that these settings amount to. OpenShift assigns user and group IDs itself."""
+        """The pod template that these settings amount to.
+
+        On OpenShift it removes the user and group IDs, because the cluster assigns its own.
+        """
         spec = {
             "imagePullSecrets": [{"name": name} for name in self.pull_secrets] or None,
             "securityContext": dict.fromkeys(FIXED_IDS, DELETE) if self.is_openshift else None,

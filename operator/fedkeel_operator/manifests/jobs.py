@@ -27,7 +27,7 @@ PULL_ANNOTATION = f"{GROUP}/pull"
 GENERATION_ANNOTATION = f"{GROUP}/generation"
 RUN_ANNOTATION = f"{GROUP}/run-id"
 IMAGE_ANNOTATION = f"{GROUP}/image"
-"""On a site's pod: the digest of the image that it runs. A pod can learn that in no other way."""
+"""The digest of the image that a site's pod runs. The pod reads it from here, having no other source."""
 MANIFEST_ANNOTATION = f"{GROUP}/manifest"
 """The ConfigMap that is deleted with this Job when the Job is replaced."""
 
@@ -83,7 +83,10 @@ def keeps_state_in_its_pod(job: Object) -> bool:
 
 
 def mounts_secret(job: Object, name: str) -> bool:
-    # A malformed template gives False, and is left for the API server to reject.
+    """Say whether the Job has a volume from this Secret.
+
+    A malformed template gives False, and is left for the API server to reject.
+    """
     with contextlib.suppress(AttributeError, KeyError, TypeError):
         volumes = job["spec"]["template"]["spec"]["volumes"]
         return any(volume.get("secret", {}).get("secretName") == name for volume in volumes)
@@ -144,7 +147,8 @@ def _aggregator(
     labels = spec.aggregator.job_labels or {}
     job = _job(federation, names.aggregator_name(federation), None, template, inputs, labels)
     job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
-    annotations = reader_annotations(image, spec.aggregator.pod_template, template, ours if url else {})
+    credentials = ours if url else {}
+    annotations = reader_annotations(image, spec.aggregator.pod_template, template, credentials)
     return Workload(None, job, [manifest, claims.results(federation, origin, annotations)])
 
 
@@ -152,7 +156,7 @@ def _aggregator_image(federation: Federation, defaults: Defaults) -> str:
     spec = federation.spec
     if spec.aggregator.image:
         return spec.aggregator.image
-    # The user's own code needs the packages in the learner's image.
+    # An aggregator that runs the user's code gets the learner's image, which has that code's packages.
     if spec.runs_code_in_aggregator:
         return spec.learner.image or defaults.images.collaborator
     return defaults.images.aggregator
@@ -180,7 +184,9 @@ def _collaborator(
     learner = federation.spec.learner
     site = member.name
     claim = claims.state_claim(federation, origin, site)
-    state = {"persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} if claim else {"emptyDir": {}}
+    state: Object = {"emptyDir": {}}
+    if claim:
+        state = {"persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}
     digest = {"fieldPath": f"metadata.annotations['{IMAGE_ANNOTATION}']"}
     mounts = {
         "fedkeel-tls": _credentials_mount(federation, authority, site),
@@ -268,6 +274,7 @@ def _job(
         RUN_ANNOTATION: federation.spec.run_id or "",
     }
     image = container_named(container, template).get("image")
+    # Read the spec only if the image was found in it, because a user's template may be malformed.
     secrets = template["spec"].get("imagePullSecrets") if image else None
     annotations[PULL_ANNOTATION] = names.digest(image, secrets)
     return {

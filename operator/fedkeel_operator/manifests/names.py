@@ -13,7 +13,7 @@ Object = dict[str, Any]
 FEDERATION_LABEL = f"{GROUP}/federation"
 SITE_LABEL = f"{GROUP}/site"
 KEPT_LABEL = f"{GROUP}/kept"
-"""On a pod that has ended, and is kept for its log after its Job has been replaced."""
+"""Marks a pod that has ended, and that is kept for its log after its Job has been replaced."""
 APP_LABEL = "app.kubernetes.io/name"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 APP = "fedkeel"

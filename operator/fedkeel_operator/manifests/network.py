@@ -31,7 +31,7 @@ def service(federation: Federation) -> Object:
         "spec": {
             "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
             "ports": [
-                # Meshes must pass the TLS through rather than read it as plain gRPC.
+                # Declare the port as TLS, so that a mesh passes it through and does not read it as gRPC.
                 {"name": "tls", "port": GRPC_PORT, "targetPort": GRPC_PORT, "appProtocol": "tls"},
                 {"name": "metrics", "port": METRICS_PORT, "targetPort": METRICS_PORT, "appProtocol": "http"},
             ],
@@ -56,7 +56,8 @@ def external_service(federation: Federation) -> Object | None:
     if wanted.type == "NodePort" and number in _NODE_PORTS:
         port["nodePort"] = number
     meta = names.metadata(federation, external_service_name(federation))
-    # The controller ignores extra annotations, so it sees a removed one only by this digest of the keys.
+    # Add a digest of the annotations' keys, so that removing one from the spec updates the Service.
+    # The controller would not notice otherwise, because it ignores a Service's extra annotations.
     meta["annotations"] = wanted.annotations | {_KEYS_ANNOTATION: names.digest(sorted(wanted.annotations))}
     return {
         "apiVersion": "v1",

@@ -8,7 +8,10 @@ from fedkeel.spec.pods import Mounts, restricted_pod
 from fedkeel_operator.manifests.names import Object
 
 DELETE = {"$patch": "delete"}
-"""The value that removes a key. Null cannot serve, because `kubectl apply` drops it and `create` keeps it."""
+"""The value with which an overlay removes a key.
+
+Null cannot be used for that, because `kubectl apply` drops nulls and `kubectl create` keeps them.
+"""
 _MERGE_KEYS = {
     **dict.fromkeys(("containers", "initContainers", "env", "volumes", "imagePullSecrets"), "name"),
     "volumeMounts": "mountPath",
@@ -31,9 +34,9 @@ def pod_template(
 
 
 def default_resources(name: str, defaults: Object, overlays: Sequence[Object]) -> Object:
-    """Return the default resources of container `name`, without limits on what the user has requested.
+    """Return the default resources of container `name`.
 
-    A default limit could lie below the user's request.
+    A resource that the user has requested gets no default limit, which could lie below that request.
     """
     sized: set[str] = set()
     for overlay in overlays:
@@ -74,9 +77,11 @@ def _merge(base: Any, overlay: Any, field: str = "") -> Any:
     if key and _is_keyed(base, key) and _is_keyed(overlay, key):
         entries = {entry[key]: entry for entry in base}
         for entry in overlay:
-            # A variable or a volume has exactly one source, so two must not be mixed.
-            whole = field in ("env", "volumes", "volumeMounts")
-            entries[entry[key]] = entry if whole else _merge(entries.get(entry[key]), entry)
+            if field in ("env", "volumes", "volumeMounts"):
+                # Replace the whole entry, because a variable or a volume has exactly one source.
+                entries[entry[key]] = entry
+            else:
+                entries[entry[key]] = _merge(entries.get(entry[key]), entry)
         return list(entries.values())
     return overlay
 

@@ -128,4 +128,12 @@ def _pick(source: Any, wanted: Object) -> Object:
     """Return the parts of `source` that `wanted` names. None in `wanted` takes the whole value."""
     if not isinstance(source, dict):
         return {}
-    return {k: _pick(source[k], part) if part else source[k] for k, part in wanted.items() if k in source}
+    picked: Object = {}
+    for key, parts in wanted.items():
+        if key not in source:
+            continue
+        if parts:
+            picked[key] = _pick(source[key], parts)
+        else:
+            picked[key] = source[key]
+    return picked

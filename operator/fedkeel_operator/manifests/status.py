@@ -17,7 +17,7 @@ UNSEEN = {
     "message": "The operator has not seen it yet; is it watching this namespace?",
     "observedGeneration": 0,
 }
-"""The API server's default. With no status at all, Helm and Flux would take a new Federation for ready."""
+"""The status that the API server gives a new Federation. Without one, Helm and Flux would think it ready."""
 
 
 def job_failed(site: str | None) -> str:
@@ -29,8 +29,8 @@ def job_failed(site: str | None) -> str:
 def is_stalled_in_first_release(reason: str | None, message: str) -> bool:
     """Say whether a run cannot end until someone acts, from its Ready condition's reason and its message.
 
-    This has to read text. The first release's status has no Stalled condition, and only its message
-    says whether the Job that failed is the aggregator's. A run may still end without one of its sites.
+    The first release's status has no Stalled condition. A failed Job stalls the run only if it is the
+    aggregator's, and only the message says whose it is.
     """
     return reason == INVALID_SPEC or (reason == JOB_FAILED and message.startswith(job_failed(None)))
 
@@ -100,6 +100,9 @@ class FederationStatus(Record):
 
 
 def planned_rounds(spec: Mapping[str, Any]) -> int | None:
-    """How many rounds a run will take, from its spec as the API server has it. Only training knows that."""
+    """Return how many rounds a run will take, or None if its workflow is not Train.
+
+    `spec` is the Federation's spec as the API server has it.
+    """
     trains = spec.get("workflow", {}).get("type", "Train") == "Train"
     return spec["rounds"] if trains else None

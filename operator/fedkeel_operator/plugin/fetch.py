@@ -42,7 +42,7 @@ def fetch(kubectl: Kubectl, federation: str, output: Path | None, wait: bool, ru
     found = kubectl.get(FEDERATIONS, federation)
     picked = None if run is None else pick_run(kubectl, federation, run)
     if picked and not picked.is_current_run_of(found):
-        # The Federation's status describes another run than the one to fetch.
+        # Ignore the Federation, because its status describes another run than the one to fetch.
         found = None
     if found and wait:
         found = wait_until_ended(kubectl, found)
@@ -148,10 +148,11 @@ def _unpack(archive: IO[bytes], folder: Path) -> list[str]:
         if name in names or not (folder / name).exists():
             continue
         if workflow and name in workflow.result_files:
-            # It was left by an earlier fetch, and would be mistaken for this run's.
+            # Delete a file that an earlier fetch has left. Otherwise it would be mistaken for this run's.
             (folder / name).unlink()
         else:
-            # It may well be the user's own, or the very model that this run has evaluated.
+            # Keep a file that this workflow never writes. It may be the user's own, or the model that this
+            # run has evaluated.
             click.echo(f"Warning: {folder / name} is not of this run, and was left as it is", err=True)
     return names
 
@@ -161,7 +162,8 @@ def _extract(archive: IO[bytes], allowed: set[str], folder: Path) -> list[str]:
     try:
         with tarfile.open(fileobj=archive) as tar:
             names = [name for name in tar.getnames() if name in allowed]
-            # Every run has these two. Asking for them notices an archive that was cut between two files.
+            # Always ask for HISTORY and SPEC, which every run has. That detects an archive that was cut
+            # between two files.
             for name in {*names, HISTORY, SPEC}:
                 source = tar.extractfile(name)
                 if source is None:

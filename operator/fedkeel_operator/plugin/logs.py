@@ -28,10 +28,12 @@ def logs(
         raise click.UsageError("give a site or --aggregator, not both")
     labels = {names.FEDERATION_LABEL: federation}
     if site or aggregator:
-        labels = names.labels(federation, names.COLLABORATOR if site else names.AGGREGATOR, site)
-    # A pod that has not started has no log, and would make kubectl stop at it.
+        component = names.COLLABORATOR if site else names.AGGREGATOR
+        labels = names.labels(federation, component, site)
+    # Count only the pods that have started. A pending pod has no log, and would make kubectl stop at it.
     started = [pod for pod in kubectl.find("pods", labels) if pod["status"]["phase"] != "Pending"]
     if not started:
+        # This raises a better error if the Federation does not exist.
         kubectl.federation(federation)
         whose = f"site {site!r} of " if site else ""
         raise click.ClickException(

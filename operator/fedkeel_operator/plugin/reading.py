@@ -34,7 +34,10 @@ def on_store(
 
 
 def _node_with(kubectl: Kubectl, run: StoredRun) -> str | None:
-    """Return the node on which the claim is in use. The reader must run there: a claim attaches to one."""
+    """Return the node on which the claim is in use, if any.
+
+    The reader must run on that node, because a claim attaches to one node at a time.
+    """
     for pod in kubectl.find("pods", run.labels):
         claims = [
             volume.get("persistentVolumeClaim", {}).get("claimName") for volume in pod["spec"]["volumes"]

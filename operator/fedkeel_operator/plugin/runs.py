@@ -64,9 +64,9 @@ def delete_run(kubectl: Kubectl, federation: str, run: str, yes: bool, image: st
         click.confirm(f"Delete {what}?", abort=True, err=True)
     if found.url:
         _erase(kubectl, found, image)
-    # The record goes last, so that a command that is cut short can be repeated.
-    record = f"{'configmaps' if found.url else CLAIMS}/{found.name}"
-    kubectl.run("delete", "--wait=false", *site_claims, record)
+    # Delete the run's own claim or ConfigMap last, so that a command that is cut short can be repeated.
+    resource = "configmaps" if found.url else CLAIMS
+    kubectl.run("delete", "--wait=false", *site_claims, f"{resource}/{found.name}")
     click.echo(f"Deleted {what}")
 
 

@@ -99,7 +99,7 @@ def _sites(found: Object) -> list[str]:
 
 
 def _site_row(site: Object, is_live: bool) -> tuple[str, ...]:
-    # Once the run has stopped, what the aggregator last said about connections is out of date.
+    # Show connections only while the run is live. After that, the status of each is out of date.
     connected = "-"
     if is_live:
         connected = "yes" if site["connected"] else "no"

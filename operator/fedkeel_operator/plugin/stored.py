@@ -69,7 +69,7 @@ def stored_runs(kubectl: Kubectl, name: str) -> list[StoredRun]:
     """Return the runs that are stored under a Federation's name, oldest first."""
     labels = names.labels(name, names.AGGREGATOR)
     records = kubectl.find(CLAIMS, labels)
-    # A user whose runs are all in claims needs no permission to list ConfigMaps.
+    # Ignore a failure to list ConfigMaps. A user whose runs are all in claims needs no such permission.
     with contextlib.suppress(click.ClickException):
         records += kubectl.find("configmaps", labels)
     found = [StoredRun(r) for r in records if holds_results(r) and "deletionTimestamp" not in r["metadata"]]
