@@ -23,7 +23,7 @@ def keep_freed(nbytes: int) -> None:
 
 
 def share_one_arena() -> None:
-    """Make all threads allocate from one arena, or each of gRPC's would keep its own pool of chunks."""
+    """Make all threads allocate from one arena. Otherwise each gRPC thread keeps its own pool of chunks."""
     _set(_M_ARENA_MAX, 1)
 
 

@@ -75,7 +75,7 @@ async def test_a_call_that_stays_open_is_checked_again_for_each_report(stage):
 async def test_a_learner_with_no_evaluate_is_not_asked_again_until_its_site_rejoins(stage):
     await stage.start(MODEL, sites="a", rounds=3)
     await stage.a.client.submit(
-        Report(await stage.a.order(Kind.EVALUATE, 0), Outcome.UNSUPPORTED, is_lasting=True)
+        Report(await stage.a.order(Kind.EVALUATE, 0), Outcome.UNSUPPORTED, lacks_method=True)
     )
     await stage.a.train(1, MODEL)
     order = await stage.a.order(Kind.TRAIN, 2)

@@ -111,7 +111,9 @@ async def test_a_certificate_that_expires_is_refused_over_an_open_connection_too
     site = stage.site("a", stage.authority.issue_client("a", now, expiry - now))
     await site.order(Kind.INITIALIZE, 0)
     await until(lambda: datetime.now(UTC) > expiry)
-    with pytest.raises(CallFailed, match="the certificate of a has expired; see that the operator runs"):
+    with pytest.raises(
+        CallFailed, match="the certificate of a has expired; check that the operator is running"
+    ):
         await site.send(FIRST_ORDER, MODEL)
 
 

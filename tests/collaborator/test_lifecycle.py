@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fedkeel.collaborator.process.ipc import LearnerSource
-from fedkeel.collaborator.session import collaborate
+from fedkeel.collaborator.session import run_sites
 from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
@@ -23,7 +23,7 @@ def join(stage, tmp_path):
             site=site, entrypoint=entrypoint, code=tmp_path, state_dir=tmp_path, cache_dir=tmp_path
         )
         keys = stage.keys(site)
-        life = asyncio.create_task(collaborate(stage.address, [(lambda: keys, source)]))
+        life = asyncio.create_task(run_sites(stage.address, [(lambda: keys, source)]))
         stage.stack.push_async_callback(asyncio.wait, [life])
         stage.stack.callback(life.cancel)
         return life

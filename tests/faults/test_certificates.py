@@ -34,7 +34,7 @@ async def test_a_site_says_once_that_its_certificate_has_expired_and_goes_on_wit
     rig.write(**options).reissue(timedelta(seconds=-1))
     for site in "ab":
         rig.site(site)
-    await until(lambda: all("Its certificate has expired; see that the operator" in rig.log(s) for s in "ab"))
+    await until(lambda: all("Its certificate has expired; check that" in rig.log(s) for s in "ab"))
     rig.reissue()
     rig.aggregator()
     await rig.assert_ends_as_if_undisturbed()

@@ -22,9 +22,9 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize(
     ("small", "message"),
     [
-        ("out/store", "Round 2 of 3: waiting for room to save the round (No space left on device)"),
-        ("out/sites/b", "Round 2 of 3: waiting for room on the disk of b"),
-        ("out", "Round 2 of 3: waiting for room on the disk of"),
+        ("out/store", "Round 2 of 3: waiting for free space to save the round (No space left on device)"),
+        ("out/sites/b", "Round 2 of 3: waiting for free space on the disk of b"),
+        ("out", "Round 2 of 3: waiting for free space on the disk of"),
     ],
     ids=["the store's", "a site's", "everyone's"],
 )

@@ -13,7 +13,7 @@ from unittest.mock import patch
 from fedkeel.aggregator.server import Settings, serve
 from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer
-from fedkeel.collaborator.session import collaborate
+from fedkeel.collaborator.session import run_sites
 from fedkeel.collaborator.site import Signals
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.credentials import OBSERVER_NAME
@@ -88,7 +88,7 @@ async def _play(federation, code, output):
     async with serve(federation, lambda: own_keys, settings) as server:
         address, sites = f"127.0.0.1:{server.port}", list(members(federation.spec))
         host = _Host(sites, ThreadPoolExecutor(1))
-        assert await collaborate(address, [(keys_of(site), source_of(site)) for site in sites], host) == 0
+        assert await run_sites(address, [(keys_of(site), source_of(site)) for site in sites], host) == 0
         async with contextlib.aclosing(Observer(address, keys_of(OBSERVER_NAME)).watch()) as statuses:
             status = await anext(statuses)
     assert status.phase in FINAL_PHASES

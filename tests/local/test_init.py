@@ -61,7 +61,7 @@ def test_no_file_is_overwritten(tmp_path):
     assert "has requirements.txt already" in fedkeel("init", tmp_path, expect=2)
     assert len(list(tmp_path.iterdir())) == 2
     (tmp_path / "requirements.txt").unlink()
-    assert "was kept; see that it has" in fedkeel("init", tmp_path)
+    assert "was kept; check that it has" in fedkeel("init", tmp_path)
     assert (tmp_path / ".gitignore").read_text() == "mine"
 
 

@@ -186,8 +186,10 @@ async def test_an_old_manifest_does_not_undo_a_revocation(stage, between):
 async def test_a_site_whose_machine_has_slept_renews_when_it_wakes(stage, invite, monkeypatch):
     site, granted = stage.site("a"), asyncio.Queue()
     monkeypatch.setattr(site.client, "use", granted.put)
-    monkeypatch.setattr(renewal, "_LOOK_SECONDS", 0.01)
-    serving = asyncio.create_task(Renewer(stage.address, "a", stage.keys("a"), keep=print).serve(site.client))
+    monkeypatch.setattr(renewal, "_POLL_SECONDS", 0.01)
+    serving = asyncio.create_task(
+        Renewer(stage.address, "a", stage.keys("a"), save_certificate=print).serve(site.client)
+    )
     stage.stack.callback(serving.cancel)
     first = await granted.get()
     monkeypatch.setattr(renewal, "time", SimpleNamespace(time=lambda: time.time() + DAY.total_seconds()))

@@ -44,7 +44,9 @@ def test_a_run_stops_within_its_budget_and_raising_rounds_buys_nothing(project, 
 
 
 def test_a_budget_too_small_for_one_round_fails_the_run(project):
-    assert "Even one round would pass" in project.write(privacy=SETTINGS | {"maxEpsilon": 0.1}).play("Failed")
+    assert "Even one round would exceed" in project.write(privacy=SETTINGS | {"maxEpsilon": 0.1}).play(
+        "Failed"
+    )
 
 
 def test_each_round_is_charged_at_its_own_rate_and_a_damaged_one_stays_charged(project):

@@ -21,7 +21,7 @@ def play(losses, answers_of_b):
         if round in answers_of_b:
             run.answer("b", Kind.EVALUATE, **answers_of_b[round])
         run.step(loss=loss)
-    return run.ranking, " ".join(run.machine.standing().doubts_about_best)
+    return run.ranking, " ".join(run.machine.workflow_status().doubts_about_best)
 
 
 @pytest.mark.parametrize("gap", GAPS.values(), ids=GAPS)

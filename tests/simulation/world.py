@@ -173,7 +173,7 @@ class World:
         entrypoint = f"tests.{self._federation.spec.learner.entrypoint}"
         state, cache = self.folder / site / "state", self.folder / site / "cache"
         source = LearnerSource(site=site, entrypoint=entrypoint, code=None, state_dir=state, cache_dir=cache)
-        await session.collaborate("", [(lambda: site, source)])
+        await session.run_sites("", [(lambda: site, source)])
 
     async def _make_trouble(self):
         """Between system calls too: kill a process, stop it gently, or freeze a site and start its twin."""

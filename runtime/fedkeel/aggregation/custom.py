@@ -54,7 +54,7 @@ class CustomRule:
         with blamed_on(entrypoint, RuleFailed, self_explaining=(TensorError, UnsavableState)):
             combined = to_model(rule(model, self._updates, state, context.reduction.round), "its result")
             require_fit(combined, layout)
-            # The next round must see the same state whether or not the aggregator restarts before it.
+            # Put the state in its stored form, so that the next round sees the same after a restart.
             state = as_restored(state)
 
         def write(info: TensorInfo, into: Array) -> None:

@@ -28,9 +28,9 @@ class Krum:
         if count < needed:
             raise Unusable(f"Krum needs {needed} updates to compare, and there were {count}")
         byzantine = self._spec.byzantine or 0
-        # With sites missing, taking as many as the spec says could take in the hostile ones.
+        # Select fewer than the spec says if sites are missing. Otherwise hostile updates could be included.
         selected = min(self._spec.selected or 1, count - byzantine)
-        # Of two equal scores, that of the earlier name wins.
+        # Of two equal scores, the site with the earlier name wins.
         ranking = np.argsort(self._scores(byzantine), kind="stable")
         return mean_of(self._infos, [self._updates[place] for place in sorted(ranking[:selected])])
 

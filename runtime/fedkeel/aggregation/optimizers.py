@@ -36,7 +36,7 @@ def optimize(
     rate = scheduled_rate(_or(spec.learning_rate, default_rate), spec.schedule, step)
     first_values = _first_values(spec)
     if not first_values and rate == 1:
-        # x + (target - x) is not always exactly the target.
+        # Return the target itself, because x + (target - x) may differ from it by rounding.
         return target.astype(x.dtype), {}
     change = _sgd if spec.name == "SGD" else _adaptive
     slot_dtype = np.float64 if x.dtype == np.float64 else np.float32

@@ -15,7 +15,7 @@ from fedkeel.tensors.layout import TensorInfo
 
 
 class PrivateMean:
-    """Adds up clipped changes, and then noise. It has a result even if no site was drawn."""
+    """Adds up clipped changes, and then noise. It has a result even if no site was sampled."""
 
     def __init__(self, context: Context) -> None:
         if context.spec.privacy is None:

@@ -1,8 +1,8 @@
 """The one interface of all rules.
 
 A reducer lives for one round. It is given the sites' uploads one at a time, in the order of the sites' names,
-so the order of their arrival cannot reach the result. A reducer that keeps no upload needs no more memory for
-more sites. One that keeps them all leaves them where they are, which may be in scratch files.
+so the order of their arrival cannot affect the result. A reducer that keeps no upload needs no more memory
+for more sites. One that keeps them all leaves them where they are, which may be in scratch files.
 """
 
 from collections.abc import Callable, Mapping, Sequence

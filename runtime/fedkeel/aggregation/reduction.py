@@ -11,4 +11,4 @@ class Reduction:
     """A name in the table of rules."""
     round: int
     expected_count: float = 0
-    """Under Central privacy, the mean number of sites that are drawn."""
+    """Under Central privacy, the mean number of sites that are sampled."""

@@ -34,6 +34,6 @@ def points(infos: Sequence[TensorInfo], updates: Sequence[Contribution]) -> Iter
 
 
 def squared_lengths(rows: Array) -> Array:
-    # einsum adds in one order on one thread. A matrix product would depend on the number of threads.
+    # Use einsum, which adds in a fixed order. A matrix product's result would depend on the thread count.
     lengths: Array = np.einsum("ij,ij->i", rows, rows)
     return lengths

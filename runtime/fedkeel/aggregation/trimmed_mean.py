@@ -20,7 +20,7 @@ class TrimmedMean:
 
     def __init__(self, context: Context) -> None:
         self._infos = context.combined
-        # As a float, 0.29 * 100 falls just short of 29.
+        # Use an exact fraction, because with floats 0.29 * 100 falls just short of 29.
         self._fraction = Fraction(str(context.spec.aggregation.trim_fraction or 0))
         self._updates: list[Contribution] = []
 

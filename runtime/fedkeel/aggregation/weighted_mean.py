@@ -26,7 +26,7 @@ class WeightedMean:
     def __init__(self, context: Context) -> None:
         self._means = {info: _TensorMean(info) for info in context.combined}
         self._memory = context.memory
-        # A float64 sum is as large as two updates, so with only two sites it would save no memory.
+        # Keep a running sum only for more than two sites, because a float64 sum is as large as two updates.
         self._keeps_a_sum = context.spec.site_count > 2
 
     def add(self, contribution: Contribution) -> None:
@@ -55,7 +55,7 @@ def mean_of(infos: Sequence[TensorInfo], updates: Sequence[Contribution]) -> Red
 
 
 class _TensorMean:
-    """The weighted mean of one tensor. Weights are raw, because their total is not known until the end."""
+    """The weighted mean of one tensor. Weights are not normalised, because their total comes last."""
 
     def __init__(self, info: TensorInfo) -> None:
         self._info = info
@@ -107,10 +107,10 @@ class _TensorMean:
                     mean = round_within(mean, low[place], high[place])
                 result[place] = mean
 
-    def _sums(self, starts: range, room_for: Callable[[slice], Array]) -> Iterator[tuple[slice, Array]]:
+    def _sums(self, starts: range, target_for: Callable[[slice], Array]) -> Iterator[tuple[slice, Array]]:
         """Yield the sum with the waiting tensors added, a block at a time.
 
-        `room_for` says where a block goes.
+        `target_for` returns the array that a block is written to.
         """
         size = self._info.size
         scratch = np.empty(min(BLOCK_ELEMENTS, size))
@@ -118,12 +118,12 @@ class _TensorMean:
         for start in starts:
             place = slice(start, min(start + BLOCK_ELEMENTS, size))
             scaled = scratch[: place.stop - start]
-            room = room_for(place)
+            target = target_for(place)
             total: Array = _ZERO if self._sum is None else self._sum[place]
             for blocks, weight in updates:
                 scaled[:] = next(blocks)[1]
                 scaled *= weight
-                total = np.add(total, scaled, out=room)
+                total = np.add(total, scaled, out=target)
             yield place, total
 
 

@@ -74,8 +74,8 @@ def encode_changes(
 ) -> tuple[Deltas, Model]:
     """Encode the model's change with the download's lossy codec. Return the deltas and the new residuals.
 
-    The model in `new` is overwritten with what a site that holds `old` will rebuild, so that both sides
-    agree.
+    The model in `new` is overwritten with what a site will rebuild from `old` and the deltas. That way the
+    aggregator and the sites hold the same values.
     """
     codec = TensorCodec(compression.download)
     model = new[Section.MODEL]

@@ -1,4 +1,4 @@
-"""Drives the round machine: it feeds in events, keeps the deadline, and sees to the effects.
+"""Drives the round machine: it feeds in events, runs the deadline timer, and carries out the effects.
 
 The machine is touched only on the event loop, so it needs no lock. Its slow effects wait in a queue, and the
 worker carries them out one at a time.
@@ -43,7 +43,10 @@ _MIN_REPEAT_SECONDS = 1
 
 
 class Driver:
-    """The gRPC handlers tell the driver what has happened, and only read the machine themselves."""
+    """Passes events to the round machine, and carries out its effects.
+
+    The gRPC handlers may read the machine, but they change it only through the driver.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Driver:
         deadline_seconds: float | None,
     ) -> None:
         self.id = uuid.uuid4().hex
-        """It tells sites that they are talking to a new aggregator, which has forgotten their reports."""
+        """A random id of this process. When it changes, a site knows that uncommitted reports are lost."""
         self.machine = machine
         self._worker = worker
         self._roster = roster
@@ -64,14 +67,16 @@ class Driver:
         self._slow_effects: asyncio.Queue[SlowEffect] = asyncio.Queue()
 
     async def start(self, first_event: Started | Failed) -> None:
-        """Call this before any site can join, or that site would be told to abort the task that it is
-        running.
+        """Start the machine, and update the result files.
+
+        Call this before sites can join. Until then every assignment is empty, and an empty assignment makes a
+        site abort its running task.
         """
         self.send(first_event)
         try:
             await self._worker.call(self._worker.saver.export)
         except (StorageError, OSError) as error:
-            # A run that has more to do waits for room in `work`, where status can say so.
+            # A full disk does not fail an unfinished run. `work` waits for free space, and status shows that.
             if self.machine.ending or not is_disk_full(error):
                 self.fail(error)
 
@@ -81,29 +86,30 @@ class Driver:
             if not self.machine.ending:
                 await self._worker.prepare()
             while not self.machine.ending:
-                await self._carry_out(await self._slow_effects.get())
+                await self._run_slow_effect(await self._slow_effects.get())
         except FATAL_ERRORS as error:
             self.fail(error)
+        # The run has ended. Block until this task is cancelled.
         await asyncio.Event().wait()
 
     def send(self, event: Event) -> None:
         for effect in self.machine.handle(event, time.monotonic()):
-            self._see_to(effect)
+            self._dispatch(effect)
 
     def fail(self, error: Exception) -> None:
         self.send(Failed(ending_for(error)))
 
     def hand_out(self, site: str) -> tuple[Order, ...]:
-        """Return the site's open tasks.
+        """Return the site's assignment, and start the phase's deadline if it is not running yet.
 
-        A phase's deadline runs from when the first site hears of the phase.
+        So the deadline counts from when the first site is sent an assignment in this phase.
         """
         if self._deadline is None and self._deadline_seconds and self.machine.state is State.ASKING:
             self._set_deadline(self._deadline_seconds)
         return self.machine.assignment_for(site)
 
     def accept(self, site: str, report: Report, upload: StoredBundle | None) -> Verdict:
-        """Count a screened report with its whole upload, unless its task has ended already."""
+        """Count a validated report and keep its upload, unless the task has ended. Return the verdict."""
         verdict = self.machine.verdict(site, report)
         self._monitor.count_contribution(site, report, verdict)
         if upload and verdict is Verdict.COUNTED:
@@ -120,7 +126,7 @@ class Driver:
             self._deadline.cancel()
         self._deadline = None
 
-    def _see_to(self, effect: Effect) -> None:
+    def _dispatch(self, effect: Effect) -> None:
         match effect:
             case Reduce() | RunJob() | Commit():
                 self._slow_effects.put_nowait(effect)
@@ -144,30 +150,32 @@ class Driver:
     def _on_deadline(self, seconds: float) -> None:
         self._set_deadline(max(seconds, _MIN_REPEAT_SECONDS))
         self.send(DeadlinePassed())
-        # The sites whose tasks have just become late are told at once, so that they abort them.
+        # Send every site its assignment at once, so that the sites whose tasks are late abort them.
         self._roster.wake_all()
         self._monitor.changes.announce()
 
-    async def _carry_out(self, effect: SlowEffect) -> None:
+    async def _run_slow_effect(self, effect: SlowEffect) -> None:
         metrics = self._monitor.metrics
         match effect:
             case Reduce():
                 await self._worker.reduce(effect)
             case RunJob(job):
-                metrics.end_part("sites")
+                metrics.record_time_spent_on("sites")
                 value = await self._worker.run(job)
-                metrics.end_part("combine")
+                metrics.record_time_spent_on("combine")
                 self.send(JobDone(value))
             case Commit():
-                metrics.end_part("sites")
+                metrics.record_time_spent_on("sites")
                 await self._commit(effect)
 
     async def _commit(self, commit: Commit) -> None:
         metrics = self._monitor.metrics
-        record, download = await self._worker.commit(commit, on_stored=lambda: metrics.end_part("commit"))
-        metrics.end_part("encode")
-        # The sites need not wait for old files to be deleted. But a commit that may end the run has to,
-        # because the aggregator may be stopped as soon as it has ended.
+        record, download = await self._worker.commit(
+            commit, on_stored=lambda: metrics.record_time_spent_on("commit")
+        )
+        metrics.record_time_spent_on("encode")
+        # Usually, delete old files after announcing the commit, so that the sites do not wait. If the
+        # commit may end the run, delete them first, because the aggregator may then be stopped at once.
         may_end_the_run = commit.progress.is_line_finished
         if may_end_the_run:
             await self._worker.call(self._worker.saver.prune)

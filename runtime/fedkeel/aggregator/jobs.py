@@ -28,7 +28,10 @@ from fedkeel.workflows.jobs import AdoptModel, Compute, Inputs, OfferModel, Serv
 
 @dataclass(kw_only=True)
 class Jobs:
-    """Runs each kind of job on the parts of the aggregator that it concerns."""
+    """Runs a workflow's jobs.
+
+    A job makes model 0, makes the next model, publishes a model for download, or calls a custom function.
+    """
 
     spec: FederationSpec
     models: Models
@@ -39,8 +42,8 @@ class Jobs:
     code: Path | None
     scratch: Path
     stopping: threading.Event = field(default_factory=threading.Event)
-    """Set this to break off the download of `initialModel`."""
-    _offered: Model | None = None
+    """An event that, once set, breaks off the download of `initialModel`."""
+    _initial_values: Model | None = None
     """The values of `initialModel`, until a site has said how its learner lays them out."""
 
     def run(self, job: Job) -> Any:
@@ -60,21 +63,25 @@ class Jobs:
     def _offer(self, job: OfferModel) -> Reference:
         model = read_model(job.url, self.code or Path(), self.scratch, self.stopping)
         settings = SiteSettings.of(self.spec)
-        self._offered = {name: tensor for name, tensor in model.items() if not settings.is_local(name)}
-        # This buffer is not from staging, which would keep it although it may fit nothing else.
-        return self._offer_for_download(OFFERED, 0, Bundle.of(Section.MODEL, model))
+        self._initial_values = {name: tensor for name, tensor in model.items() if not settings.is_local(name)}
+        # Allocate this bundle outside the Staging pool. The pool would keep the memory for reuse, but later
+        # models may have another size.
+        return self._publish(OFFERED, 0, Bundle.of(Section.MODEL, model))
 
     def _adopt(self, job: AdoptModel) -> None:
         upload = self.uploads.take(job.site, job.order)
         layout = BundleLayout.of(upload)
         sections = {section: _section_of(upload, section) for section in layout.sections}
-        if self._offered is not None:
-            shared = {name: tensor for name, tensor in self._offered.items() if name not in job.local_tensors}
+        if self._initial_values is not None:
+            shared = {
+                name: tensor for name, tensor in self._initial_values.items() if name not in job.local_tensors
+            }
             sections[Section.MODEL] = fitted(shared, layout.sections[Section.MODEL])
-            self._offered = None
+            self._initial_values = None
         self.models.install(0, self.models.gather(layout, sections))
 
     def _update(self, job: UpdateModel) -> str | None:
+        """Make the next model. If the updates are unusable, keep the last model and return the reason."""
         self.downloads.withdraw()
         round = job.reduction.round
         try:
@@ -88,8 +95,8 @@ class Jobs:
         return None
 
     def _require_enough_updates(self) -> None:
-        # Under Central privacy the noise is added even if no site was drawn, or the model would give that
-        # away.
+        # Central privacy adds noise even with no updates. An unchanged model would reveal that no site had
+        # been sampled.
         if self.spec.central_privacy:
             return
         count = self.reducer.count
@@ -110,7 +117,7 @@ class Jobs:
         else:
             model = self.saver.read_model(job.round)
         bundle = self.models.gather(newest.layout.only(Section.MODEL), {Section.MODEL: model})
-        return self._offer_for_download(job.owner, job.round, bundle)
+        return self._publish(job.owner, job.round, bundle)
 
     def _compute(self, job: Compute) -> Any:
         totals = {}
@@ -121,7 +128,7 @@ class Jobs:
                 reduced.write(info, totals[info.name].reshape(-1))
         return job.function(Inputs(totals, self.saver.trees, self.code))
 
-    def _offer_for_download(self, owner: str, round: int, bundle: Bundle) -> Reference:
+    def _publish(self, owner: str, round: int, bundle: Bundle) -> Reference:
         crc32 = model_crc32(bundle.layout.sections[Section.MODEL], bundle[Section.MODEL])
         return self.downloads.offer(Download.of(Reference(round, crc32, owner), bundle))
 

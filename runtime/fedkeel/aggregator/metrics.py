@@ -81,7 +81,7 @@ class RunMetrics(Collector):
         results = [result for tasks in line.sites.values() for result in tasks.values()]
         self._updates[Outcome.LATE].inc(sum(result.outcome == Outcome.LATE for result in results))
 
-    def end_part(self, part: RoundPart) -> None:
+    def record_time_spent_on(self, part: RoundPart) -> None:
         """Count the time since the last call towards this part."""
         now = time.monotonic()
         self._parts[part].inc(now - self._part_began_at)

@@ -46,7 +46,7 @@ class Models:
 
     @property
     def newest(self) -> Bundle:
-        """Its buffer is never written to again, because downloads are cut from it."""
+        """The newest model. Its memory is never written to again, because downloads are sent from it."""
         if self._newest is None:
             raise RuntimeError("there is no model yet")
         return self._newest
@@ -96,7 +96,7 @@ class Models:
     def publish(self, reference: Reference) -> Download:
         """Return the newest model's download.
 
-        Deltas are not stored, so after a restart it comes only whole.
+        After a restart the download has no deltas, because they are not stored.
         """
         download = Download.of(reference, self.newest, self._published, self._deltas)
         self._published = reference
@@ -106,12 +106,12 @@ class Models:
     def is_sound(self, tensor: StoredTensor) -> bool:
         """Whether an uploaded tensor may be used.
 
-        Only a buffer may hold infinities, and only those it had.
+        Only a buffer may hold infinities, and only those that it has in the newest model.
         """
         info = tensor.info
-        before = (
-            tensor if self._newest is None else self._db.get(model_key(info.name, self.round, info.section))
-        )
+        before: StoredTensor | None = tensor
+        if self._newest is not None:
+            before = self._db.get(model_key(info.name, self.round, info.section))
         if before and before.info.buffer:
             return is_sound(tensor.array(), before.array())
         return is_sound(tensor.array(), None)

@@ -30,7 +30,7 @@ class Changes:
 
     def __init__(self) -> None:
         self.next = asyncio.Event()
-        """It is set at the next change, and then replaced."""
+        """An event that is set at the next change, and then replaced by a new one."""
 
     def announce(self) -> None:
         self.next.set()
@@ -38,9 +38,9 @@ class Changes:
 
 
 class Monitor:
-    """Nothing here affects the run.
+    """Keeps a run's metrics and log, and builds its status. Nothing here affects the run.
 
-    `warnings` gives those that concern neither the workflow nor the store.
+    `warnings` gives the warnings that concern neither the workflow nor the store.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Monitor:
         self._warnings = warnings
         self._has_committed = False
         self.changes = changes
-        self.metrics = RunMetrics(federation, roster.connected, lambda: machine.standing().epsilon)
+        self.metrics = RunMetrics(federation, roster.connected, lambda: machine.workflow_status().epsilon)
         if past.resumed_from:
             self.metrics.show(past.resumed_from)
             logs.context["round"] = past.resumed_from.progress.round
@@ -75,7 +75,7 @@ class Monitor:
             return
         if verdict is Verdict.COUNTED:
             self.metrics.count_update(report.outcome)
-        # A site that a round has closed without is counted as late once, with that round.
+        # Skip a late report if its round has closed without it. `count_round` counts that site as late.
         elif not (verdict is Verdict.LATE and self._machine.was_cut_off(site, report.order)):
             self.metrics.count_update(verdict)
 
@@ -90,7 +90,7 @@ class Monitor:
         self.changes.announce()
 
     def committed(self, record: CommitRecord) -> None:
-        """Call this before the machine is told of the commit."""
+        """Log a commit, and add it to the metrics. Call this before the machine gets the Committed event."""
         progress = record.progress
         before = self._machine.progress
         logs.context["round"] = progress.round
@@ -115,7 +115,7 @@ class Monitor:
     def status(self) -> RunStatus:
         machine = self._machine
         past = self._past
-        standing = machine.standing()
+        workflow_status = machine.workflow_status()
         connected = self._roster.connected()
         tasks = {site: orders[0] for site in self._sites if (orders := machine.orders_for(site))}
         phase, reason, message = describe_run(
@@ -134,18 +134,18 @@ class Monitor:
             had_ended=phase == "Succeeded" and not self._has_committed,
             seconds_per_round=statistics.median(past.round_seconds) if past.round_seconds else None,
             metrics=self._newest_metrics(),
-            best=standing.best,
-            epsilon=standing.epsilon,
+            best=workflow_status.best,
+            epsilon=workflow_status.epsilon,
             collaborators=collaborators,
             tracebacks=tracebacks,
             warnings=[
                 *map(printable, past.store_warnings),
-                *standing.doubts_about_best,
-                *standing.warnings,
+                *workflow_status.doubts_about_best,
+                *workflow_status.warnings,
                 *self._warnings(),
                 *self._health.notices(),
             ],
-            doubts_about_best=list(standing.doubts_about_best),
+            doubts_about_best=list(workflow_status.doubts_about_best),
             absences=past.absences.worst(),
         )
 

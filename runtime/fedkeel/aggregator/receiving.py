@@ -20,7 +20,7 @@ from fedkeel.transport.chunks import Chunk
 from fedkeel.transport.unpacker import Unpacker
 
 _CONCURRENT_DECODINGS = 2
-"""This is low because one small chunk of lossy deltas may unfold to a whole model."""
+"""How many lossy chunks are decoded at once. Few are, because one small chunk may expand to a whole model."""
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 """The limit for an upload whose layout is not known beforehand.
 

@@ -20,7 +20,7 @@ from fedkeel.tensors.stored import StoredBundle, StoredTensor
 class HeldUploads:
     """Keeps each counted upload in the TensorDB until it is wanted.
 
-    The event loop puts, and the worker takes.
+    The event loop calls `put`, and the worker calls `take`.
     """
 
     def __init__(self, spec: FederationSpec, db: TensorDB) -> None:

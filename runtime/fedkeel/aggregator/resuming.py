@@ -51,7 +51,10 @@ class Start:
 
 
 def open_run(spec: FederationSpec, store: Store, worker: Worker) -> Start:
-    """It blocks, so call it in the worker's thread. A store that cannot be used fails the run."""
+    """Load the stored run, if there is one. A store that cannot be used fails the run.
+
+    This blocks, so call it in the worker's thread.
+    """
     setup = Setup(spec, entropy.poisson_sample)
     min_generations: dict[str, int] = {}
     try:
@@ -62,7 +65,7 @@ def open_run(spec: FederationSpec, store: Store, worker: Worker) -> Start:
             return Start(setup, Started(), min_generations)
         past = _read_past(run)
     except Unreachable:
-        # Nothing can be served without the last commit, so the process ends and is started again.
+        # Let the process exit and be restarted, because nothing can be served without the last commit.
         raise
     except (StorageError, OSError) as error:
         return Start(setup, Failed(ending_for(error)), min_generations)
@@ -71,7 +74,7 @@ def open_run(spec: FederationSpec, store: Store, worker: Worker) -> Start:
     if changes := "; ".join(frozen_changes(run.spec, spec.for_storing())):
         message = f"The stored run cannot go on with this manifest: {changes}. Undo that, or start a new run"
         first_event = Failed(Ending(False, FROZEN_FIELD_CHANGED, message))
-        # Status still describes the stored run, which only its own spec can make sense of.
+        # Use the stored spec from here on, because the status still describes the stored run.
         setup = Setup(run.spec, entropy.poisson_sample)
     progress = workflow_of(setup.spec).repair(setup, run.record.progress, run.damage)
     return Start(setup, first_event, min_generations, progress, past)

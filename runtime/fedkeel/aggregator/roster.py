@@ -34,7 +34,7 @@ class Session:
 
 
 class Roster:
-    """Has each connected site's session, and remembers the processes as which each site has joined."""
+    """Holds each connected site's session, and remembers which processes of each site have joined."""
 
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
@@ -78,7 +78,7 @@ class Roster:
     def wake_all(self) -> None:
         """Wake the sites in name order.
 
-        Their uploads are reduced in that order, so few then wait for their turn.
+        Uploads are reduced in that order too, so few of them have to wait for an earlier site's.
         """
         for site in sorted(self._sessions):
             self._sessions[site].wake.set()

@@ -34,9 +34,9 @@ log = logging.getLogger(__name__)
 
 
 class Saver:
-    """Stands between the commit log and what the aggregator holds in memory.
+    """Writes the aggregator's models and state to the commit log, and reads them back.
 
-    `export` is the results' folder.
+    `export` is the folder of the result files.
     """
 
     def __init__(self, spec: FederationSpec, store: Store, export: Path | None, models: Models) -> None:
@@ -46,7 +46,7 @@ class Saver:
         self._models = models
         self._results: ResultFolder | None = None
         self._stored_commit: Commit | None = None
-        """A repeated call does not store this commit a second time."""
+        """The commit that was stored last. A repeated call of `commit` does not store it again."""
         self.trees: dict[str, Mapping[str, Any]] = {}
         """The workflow's Tree artefacts in the last commit."""
 
@@ -88,7 +88,7 @@ class Saver:
 
     def export(self) -> None:
         """Bring the result files up to the newest commit."""
-        # If a rival aggregator has committed, its result files are newer than ours.
+        # Write nothing if another aggregator has committed, because its result files are newer than ours.
         if self._results and not self._log.is_superseded():
             self._results.update(self._log.head)
 

@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 _STOP_GRACE_SECONDS = 0.1
 _SWEEP_SECONDS = 10
-"""An idle scratch file is closed within two sweeps, and so before Linux writes it to disk, after 30 s."""
+"""The time between sweeps. Two sweeps close an idle scratch file, before Linux writes it to disk at 30 s."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class Settings:
     export: Path | None = None
     code: Path | None = None
     authority: Authority | None = None
-    """It is needed if the spec has the aggregator issue certificates."""
+    """The certificate authority, which is needed if the spec has the aggregator issue certificates."""
     entries_without_storage: frozenset[str] = frozenset()
     """The entries of `collaborators` whose sites keep their state only as long as their pods last."""
     linger_seconds: float = 0
@@ -192,6 +192,6 @@ async def _run(driver: Driver, control: ControlService, linger_seconds: float) -
     except Superseded as error:
         log.error("Stopping: %s", error)
         return Exit.RETRY
-    # This gives Prometheus time for a last scrape, and late sites time to hear that they should stop.
+    # Keep serving for a while, so that Prometheus can scrape once more and late sites receive their Stop.
     await asyncio.sleep(linger_seconds)
     return Exit.DONE

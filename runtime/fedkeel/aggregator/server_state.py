@@ -21,7 +21,10 @@ class ServerState:
     residuals: Model = field(default_factory=dict)
 
     def as_tree(self, site_optimizer: Model) -> dict[str, Any]:
-        """The bundle's optimizer section is stored here too, so that a model's file holds only the model."""
+        """Return the state in its stored form.
+
+        That includes the bundle's optimizer section, so that a model's file holds only the model.
+        """
         parts = {
             "optimizer": self.optimizer,
             "rule": self.rule,

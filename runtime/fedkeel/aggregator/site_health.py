@@ -12,7 +12,7 @@ _RESTARTS_IN_A_LOOP = 2
 
 
 class SiteHealth:
-    """Remembers each site's latest report, and the failures that it has not made up for."""
+    """Remembers each site's latest report, and its failures that no success has followed yet."""
 
     def __init__(self) -> None:
         self.latest: dict[str, Report] = {}
@@ -21,9 +21,9 @@ class SiteHealth:
         self.with_state: set[str] = set()
         """The sites that have reported saving state, even in a round that is not committed yet."""
         self._notices: dict[str, str] = {}
-        """By text, the first site that sent it.
+        """By a notice's text, the first site that sent it.
 
-        The other sites mostly run the same code, and send the same.
+        One site is enough, because the others mostly run the same code and send the same notices.
         """
         self._problems: dict[tuple[str, Kind], Report] = {}
         self._left_during: dict[str, Order] = {}
@@ -71,7 +71,7 @@ class SiteHealth:
             log.warning("%s", text, extra={"site": site, "round": order.round})
             self._problems[site, order.kind] = report
         elif report.outcome is not Outcome.ABORTED:
-            # Any task that ends well also shows that the learner has been built after all.
+            # Clear a failure to build the learner too, because this task shows that it has been built.
             for kind in (order.kind, Kind.CONFIGURE):
                 self._problems.pop((site, kind), None)
                 self._restarts.pop((site, kind), None)
@@ -84,5 +84,5 @@ class SiteHealth:
         return report is not None and report.is_disk_full and report.order == order
 
     def problems(self) -> dict[str, Report]:
-        """By site, a failure that no later task of its kind has made up for."""
+        """By site, a failure after which no task of its kind has succeeded."""
         return {site: report for (site, _), report in self._problems.items()}

@@ -28,12 +28,15 @@ def describe_run(
 ) -> tuple[Phase, str, str]:
     """Return the phase, the reason and the message. `tasks` has each busy site's first open task."""
     if ending := machine.ending:
-        return "Succeeded" if ending.succeeded else "Failed", ending.reason, ending.message
+        if ending.succeeded:
+            return "Succeeded", ending.reason, ending.message
+        return "Failed", ending.reason, ending.message
     reason, doing = _describe_wait(machine, tasks, connected, health, storage)
     message = f"{machine.title}: {doing}"
     if machine.overdue_shortfall:
         message += f"; the deadline has passed, and it takes {machine.overdue_shortfall} more to close"
-    return "Running" if machine.progress else "Pending", reason, message
+    phase: Phase = "Running" if machine.progress else "Pending"
+    return phase, reason, message
 
 
 def _describe_wait(
@@ -47,13 +50,14 @@ def _describe_wait(
         return WAITING_FOR_STORAGE, f"waiting for {storage}"
     for site, order in tasks.items():
         if site in connected and health.has_full_disk(site, order):
-            return WAITING_FOR_STORAGE, f"waiting for room on the disk of {site}; {ADVICE}"
+            return WAITING_FOR_STORAGE, f"waiting for free space on the disk of {site}; {ADVICE}"
     if absent := [site for site in tasks if site not in connected]:
         return WAITING_FOR_SITES, f"waiting for {some(absent)} to connect"
     if not tasks:
-        return TRAINING, machine.step.job.activity if isinstance(machine.step, Work) else Job.activity
-    # The builders are named instead of the busy sites, because they hold up all sites that share their
-    # process.
+        activity = machine.step.job.activity if isinstance(machine.step, Work) else Job.activity
+        return TRAINING, activity
+    # Name the sites that are building their learner instead of the busy ones. A build holds up every site
+    # that shares its process.
     if building := sorted(health.building & connected):
         return TRAINING, f"waiting for results, and the learner of {some(building)} is still being built"
     return TRAINING, f"waiting for results from {some(list(tasks))}"

@@ -17,7 +17,7 @@ T = TypeVar("T")
 RETRY_SECONDS = 2
 ADVICE = "free some space, or enlarge the volume"
 _STORE = ""
-"""No site has this name, and it sorts before all of theirs."""
+"""The key of the store's own reason. No site has this name, and it sorts first, so it is shown first."""
 
 
 class StorageWait:
@@ -39,20 +39,21 @@ class StorageWait:
                 try:
                     return await write()
                 except Unreachable as error:
-                    # Only the first error is shown. The details change from try to try, and status should
-                    # not.
+                    # Show only the first error. Its details change from try to try, and would make the status
+                    # change each time.
                     if _STORE not in self._reasons:
                         self._begin(_STORE, f"the object store ({error})")
                 except OSError as error:
                     if not is_disk_full(error):
                         raise
-                    self._begin(_STORE, f"room to save the round ({error.strerror}); {ADVICE}")
+                    self._begin(_STORE, f"free space to save the round ({error.strerror}); {ADVICE}")
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
             self.end(_STORE)
 
     def begin_for_upload(self, site: str, error: OSError) -> None:
-        self._begin(site, f"room for the update of {site} in the scratch folder ({error.strerror}); {ADVICE}")
+        need = f"free space for the update of {site} in the scratch folder"
+        self._begin(site, f"{need} ({error.strerror}); {ADVICE}")
 
     def end(self, site: str) -> None:
         if self._reasons.pop(site, None):

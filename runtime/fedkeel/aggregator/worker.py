@@ -62,11 +62,11 @@ class Worker:
         self._thread = ThreadPoolExecutor(1, "worker")
 
     async def prepare(self) -> None:
-        """Wait for room for the result files.
+        """Write the result files, waiting for disk space if need be, and import a custom rule.
 
-        Import a custom rule now, so that a mistake shows before any work.
+        The rule is imported this early so that a mistake in it shows before any site has worked.
         """
-        await self._call_when_there_is_room(self.saver.export)
+        await self._call_waiting_for_storage(self.saver.export)
         if entrypoint := self._jobs.spec.custom_rule:
             await self.call(lambda: import_rule(entrypoint, self._jobs.code))
 
@@ -81,12 +81,12 @@ class Worker:
         await self.call(add)
 
     async def run(self, job: Job) -> Any:
-        return await self._call_when_there_is_room(lambda: self._jobs.run(job))
+        return await self._call_waiting_for_storage(lambda: self._jobs.run(job))
 
     async def commit(
         self, commit: Commit, on_stored: Callable[[], None]
     ) -> tuple[CommitRecord, Reference | None]:
-        """Return the record, and what it offers for download.
+        """Store a commit. Return its record, and what it offers for download.
 
         `on_stored` is called in the worker's thread.
         """
@@ -97,10 +97,10 @@ class Worker:
             self._staging.free_unused_sizes()
             return record, self.offer_last_commit()
 
-        return await self._call_when_there_is_room(store_and_offer)
+        return await self._call_waiting_for_storage(store_and_offer)
 
     def offer_last_commit(self) -> Reference | None:
-        """It blocks, so call it through `call`."""
+        """Offer the last commit's download to the sites. This blocks, so call it through `call`."""
         download = self.saver.download()
         return self.downloads.offer(download) if download else None
 
@@ -112,11 +112,11 @@ class Worker:
         await self.call(self.saver.close)
         self._thread.shutdown()
 
-    async def _call_when_there_is_room(self, function: Callable[[], T]) -> T:
-        return await self._storage_wait.retry(lambda: self.call(lambda: self._make_room_for(function)))
+    async def _call_waiting_for_storage(self, function: Callable[[], T]) -> T:
+        return await self._storage_wait.retry(lambda: self.call(lambda: self._free_space_if_needed(function)))
 
-    def _make_room_for(self, write: Callable[[], T]) -> T:
-        """If the disk is full, give up the files that were kept only to save time, and try once more."""
+    def _free_space_if_needed(self, write: Callable[[], T]) -> T:
+        """Call `write`. If the disk is full, delete the files that only save time, and try once more."""
         try:
             return write()
         except OSError as error:

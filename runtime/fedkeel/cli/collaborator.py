@@ -47,7 +47,7 @@ def collaborator(
         from fedkeel.cli.serving import serve_and_exit
         from fedkeel.collaborator.process.host import LearnerHost
         from fedkeel.collaborator.process.ipc import LearnerSource
-        from fedkeel.collaborator.session import collaborate
+        from fedkeel.collaborator.session import run_sites
 
     sources = [
         LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)
@@ -55,7 +55,7 @@ def collaborator(
     ]
     host = LearnerHost(site, build_seconds=build_seconds, ends_orphans=True)
     serve_and_exit(
-        lambda keys: collaborate(aggregator, list(zip(keys, sources, strict=True)), host),
+        lambda keys: run_sites(aggregator, list(zip(keys, sources, strict=True)), host),
         credentials,
         exit_with_stdin,
     )

@@ -43,7 +43,7 @@ def init(folder: Path, learner: str) -> None:
         refuse(f"cannot write to {folder} ({error.strerror}); choose another DIR")
     for name in taken:
         patterns = ", ".join(files[name].split())
-        click.echo(f"Warning: {folder / name} is yours, and was kept; see that it has {patterns}", err=True)
+        click.echo(f"Warning: {folder / name} is yours, and was kept; check that it has {patterns}", err=True)
     steps = []
     if folder.resolve() != Path.cwd():
         steps.append(f"cd {shlex.quote(str(folder))}")

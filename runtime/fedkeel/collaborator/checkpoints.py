@@ -38,7 +38,8 @@ class Checkpoints:
             return None
 
     def keep(self, write: Callable[[], str]) -> None:
-        # A task's later loops stop at once, and must not overwrite the place of the one that was running.
+        # Save only the first loop that is interrupted. The task's later loops stop at once, and must not
+        # overwrite its checkpoint.
         if self._is_interrupted() and not self._saved:
             self._saved = True
             self.discard()
@@ -49,7 +50,10 @@ class Checkpoints:
             self._folder.delete(name)
 
     def _heading(self) -> str:
-        """The form is the first release's, so that a checkpoint from before an upgrade is still used."""
+        """Return the file's first line, which names the order and the loop.
+
+        Its form is the first release's, so that a checkpoint from before an upgrade is still used.
+        """
         order = self._order
         fields = {
             "kind": order.kind,

@@ -43,7 +43,8 @@ class Executor:
     def run(self, request: Run, signals: Signals) -> Done:
         layout = BundleLayout.from_rows(request.layout)
         if layout.nbytes:
-            # Every task frees the model that it was given and the one that it made, and the next needs both.
+            # Have the allocator keep two models' worth of freed memory. Every task frees the model that it
+            # was given and the one that it made, and the next task needs both again.
             allocator.keep_freed(2 * layout.nbytes)
         attempt = Attempt(request.order, Bundle(layout, self._inbox.view(layout.nbytes)), signals)
         with notices.collected_in(self._notices):

@@ -29,7 +29,7 @@ class Upload:
     staying: Mapping[str, Model] = field(default_factory=dict)
     """What the filters have held back. The handler saves it as these parts of the site's state."""
     layout: BundleLayout | None = None
-    """That of the outbox, once the upload has been written there."""
+    """The outbox's layout, once the upload has been written there."""
     deltas: tuple[Envelope, ...] = ()
 
     @property
@@ -59,7 +59,7 @@ def hold_back_local_tensors(site: HostedSite, upload: Upload) -> Upload:
 def clip_and_add_noise(site: HostedSite, upload: Upload) -> Upload:
     """Under Local privacy, replace an update with its clipped and noised form.
 
-    `LocalPrivacy.admit` has refused every other kind of upload that could tell of the data.
+    `LocalPrivacy.admit` has refused every other kind of upload that could reveal something about the data.
     """
     if site.privacy is None or upload.kind is not Kind.TRAIN:
         return upload
@@ -72,7 +72,7 @@ def clip_and_add_noise(site: HostedSite, upload: Upload) -> Upload:
         upload.sections[Section.MODEL],
         received[Section.MODEL],
     )
-    # A number of examples would reach the model with no noise on it, so the weight is always 1.
+    # The weight is always 1, because the real number of examples would leave the site with no noise on it.
     return replace(upload, sections=sections, report=replace(upload.report, weight=1))
 
 
@@ -107,17 +107,16 @@ def encode(site: HostedSite, upload: Upload) -> Upload:
     upload = replace(upload, deltas=tuple(deltas))
     if not compression.keeps_site_state:
         return upload
-    # An update with no weight delivers nothing, so what was owed before is still owed.
-    return replace(
-        upload, staying={"residuals": residuals if upload.report.weight else owed, **upload.staying}
-    )
+    # An update with no weight is not combined, so the site keeps its earlier residuals.
+    kept = residuals if upload.report.weight else owed
+    return replace(upload, staying={"residuals": kept, **upload.staying})
 
 
 def _own_layout(upload: Upload) -> BundleLayout:
     layouts = {}
     for section, tensors in upload.sections.items():
-        # The optimizer's state is combined like a statistic: it is never compressed, nor given to an
-        # optimizer.
+        # Mark all of the optimizer's state as buffers, so that it is neither compressed nor given to the
+        # server optimizer.
         buffers = tensors.keys() if section is Section.OPTIMIZER else upload.buffers
         layouts[section] = Layout.of(tensors, buffers, section)
     return BundleLayout(layouts)

@@ -41,7 +41,7 @@ class Inbox:
         self._pushed = {reference: chunk}
 
     def forget(self) -> None:
-        """Call this before the buffer is written over."""
+        """Forget which input the buffer holds. Call this before the buffer is overwritten."""
         self._held = None
 
     async def fetch(self, reference: Reference, codec: TensorCodec) -> BundleLayout:
@@ -49,7 +49,7 @@ class Inbox:
         held = self._held
         if held and held.reference == reference:
             return held.layout
-        # Deltas are added in place, so a download that breaks off leaves no model at all.
+        # Forget the held model first. Deltas are added in place, so a download that breaks off destroys it.
         self._held = None
         base = held if held and codec.is_lossy and reference.follows(held.reference) else None
         layout, had_deltas = await self._download(reference, codec, base)

@@ -47,9 +47,9 @@ class LocalPrivacy:
         self._has_trained = False
 
     def admit(self, order: Order) -> None:
-        """Call this before every task.
+        """Raise PolicyRefusal if the task's upload could not be made private.
 
-        It raises PolicyRefusal if the task's upload could not be made private.
+        Call this before every task.
         """
         if order.state_round and not self._sent_rounds():
             notices.give(
@@ -60,7 +60,7 @@ class LocalPrivacy:
             self._require_allowed(order.round)
             self._has_trained = True
             return
-        # Once a learner has trained, its initial model may be a view of its trained weights.
+        # Allow the initial model only before training. Afterwards it may be a view of the trained weights.
         is_harmless = order.kind is Kind.INITIALIZE and not self._has_trained and not self._sent_rounds()
         if order.kind.uploads and not is_harmless:
             raise PolicyRefusal(f"under Local privacy, {order} would send a model with no noise")
@@ -71,7 +71,7 @@ class LocalPrivacy:
         if round not in self._sent_rounds():
             require_fit(trained, layout)
             self._store_draw(round, self._draw(layout, trained, received))
-        self._folder.settle(_PART)
+        self._folder.sync_folder(_PART)
         changes = self._state.load(_PART, round, _IF_LOST)["changes"]
         shapes = {info.name: info.shape for info in layout if is_trained(info)}
         if {name: change.shape for name, change in changes.items()} != shapes:
@@ -85,7 +85,7 @@ class LocalPrivacy:
         return [int(found[1]) for found in map(_FILE.fullmatch, self._folder.names(_PART)) if found]
 
     def _require_allowed(self, round: int) -> None:
-        # Beyond this range the files' names would not sort by round.
+        # Refuse a round outside this range, because the files' names would no longer sort by round.
         if not 1 <= round <= limits.MAX_ROUNDS:
             raise PolicyRefusal(f"no run has a round {round}")
         rounds = self._sent_rounds()
@@ -104,7 +104,8 @@ class LocalPrivacy:
     def _cost_with_next(self) -> float:
         """The cost of all draws so far and one more.
 
-        The unit is one draw at a noise multiplier of 1, because an aggregator could name another each time.
+        The unit is one draw at a noise multiplier of 1. A plain count of draws would not do, because the
+        aggregator could set another multiplier for each.
         """
         rounds = self._sent_rounds()
         before = float(self._state.load(_PART, rounds[-1], _IF_LOST)["cost"]) if rounds else 0.0
@@ -113,8 +114,8 @@ class LocalPrivacy:
     def _draw(self, layout: Layout, trained: Model, received: Model) -> Model:
         """Return the clipped change with noise.
 
-        An update that is not finite counts as no change, because refusing it would tell something of the
-        data.
+        An update that is not finite counts as no change. Refusing to send it would reveal something about
+        the site's data.
         """
         infos = [info for info in layout if is_trained(info)]
         with np.errstate(over="ignore"):
@@ -135,7 +136,7 @@ class LocalPrivacy:
 
     def _store_draw(self, round: int, changes: Model) -> None:
         drawn: dict[str, Any] = {"cost": self._cost_with_next(), "changes": changes}
-        # If another copy of this site was quicker, its draw stands.
+        # If another copy of this site has stored a draw for this round first, use that one.
         with contextlib.suppress(FileExistsError):
             self._state.put(
                 file_name(_PART, round), lambda path: write_state(path, drawn), only_if_absent=True

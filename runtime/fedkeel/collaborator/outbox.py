@@ -16,7 +16,10 @@ from fedkeel.tensors.layout import Section, TensorInfo
 
 
 class Outbox:
-    """The learner's process calls `add_deltas`, and the site's own process then calls `upload`."""
+    """The buffer of an update that is sent as deltas.
+
+    The learner's process calls `add_deltas`, and the site's own process then calls `upload`.
+    """
 
     def __init__(self, buffer: SharedBuffer, layout: BundleLayout, site: str, round: int) -> None:
         self._buffer = buffer

@@ -25,18 +25,18 @@ _RETRY_SECONDS = 5
 class SitePolicy:
     """The policy of a site that the coordinator runs itself. It allows everything."""
 
-    patience_seconds: float | None = None
+    give_up_after_seconds: float | None = None
     """How long the site waits for an aggregator that it cannot reach. None is for ever."""
 
-    def objection(self, welcome: Welcome) -> str | None:
-        """Say why the site will do no task under these settings, if that is so."""
+    def refusal_reason(self, welcome: Welcome) -> str | None:
+        """Return why the site refuses every task under these settings, or None if it accepts them."""
         return None
 
     def adapt(self, welcome: Welcome) -> Welcome:
         """Return the settings that the site works by."""
         return welcome
 
-    async def clear(self, report: Report, tensors: Parcel | None) -> Report:
+    async def prepare_to_send(self, report: Report, tensors: Parcel | None) -> Report:
         """Return the report in the form in which it may leave the site."""
         return report
 
@@ -45,13 +45,13 @@ class ExternalSitePolicy(SitePolicy):
     """The policy in an external site's site.yaml. It also keeps the log of everything that was sent."""
 
     def __init__(self, file: SiteFile, state_dir: Path) -> None:
-        self.patience_seconds = file.give_up_after_seconds
+        self.give_up_after_seconds = file.give_up_after_seconds
         self.saved_models: set[str] = set()
         """Which of GLOBAL_BEST and GLOBAL_LAST this process has saved."""
         self._file = file
         self._log = state_dir / SENT_LOG
 
-    def objection(self, welcome: Welcome) -> str | None:
+    def refusal_reason(self, welcome: Welcome) -> str | None:
         pinned = self._file.settings_digest
         found = settings_digest(welcome)
         if pinned and pinned != found:
@@ -67,10 +67,10 @@ class ExternalSitePolicy(SitePolicy):
             settings = settings.model_copy(update={"privacy": privacy})
         return replace(welcome, config=welcome.config | self._file.config, settings=settings)
 
-    async def clear(self, report: Report, tensors: Parcel | None) -> Report:
+    async def prepare_to_send(self, report: Report, tensors: Parcel | None) -> Report:
         """Trim the report, and log it before it is sent.
 
-        So the log may hold more than arrived, but never less.
+        The log may therefore list a report that never arrived, but it never lacks one that did.
         """
         report = self._trimmed(report)
         order = report.order
@@ -86,6 +86,7 @@ class ExternalSitePolicy(SitePolicy):
                 return report
 
     def _trimmed(self, report: Report) -> Report:
+        tuned = self._trimmed(report.tuned) if report.tuned else None
         return replace(
             report,
             metrics={name: value for name, value in report.metrics.items() if self._may_leave(name)},
@@ -94,7 +95,7 @@ class ExternalSitePolicy(SitePolicy):
             traceback="",
             notices=(),
             software=Software(code=report.software.code),
-            tuned=report.tuned and self._trimmed(report.tuned),
+            tuned=tuned,
         )
 
     def _may_leave(self, metric: str) -> bool:
@@ -115,7 +116,7 @@ class ExternalSitePolicy(SitePolicy):
             nbytes = sum(map(len, tensors.payloads))
             entry |= {"tensors": tensors.names(), "bytes": nbytes, "sha256": digest.hexdigest()}
         with self._log.open("a+b") as file:
-            # A crash may have left part of a line.
+            # Start a new line if a crash has left part of one.
             size = file.tell()
             if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
                 file.write(b"\n")
@@ -165,6 +166,6 @@ def _content(report: Report) -> dict[str, Any]:
         "notFinite": report.not_finite,
         "localTensors": report.local_tensors,
         "code": report.software.code,
-        "locallyTuned": report.tuned and _content(report.tuned),
+        "locallyTuned": _content(report.tuned) if report.tuned else None,
     }
     return found | {name: value for name, value in extras.items() if value}

@@ -34,7 +34,7 @@ from fedkeel.transport.site_client import SiteClient
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.2
-_ROOM_RETRY_SECONDS = 2
+_DISK_FULL_RETRY_SECONDS = 2
 _COMPLAIN_EVERY_SECONDS = 30
 
 
@@ -42,10 +42,10 @@ class GaveUp(Exception):
     """The aggregator has been out of reach for longer than the site waits. The message is the last error."""
 
 
-async def collaborate(
+async def run_sites(
     address: str, sites: Sequence[tuple[CredentialsSource, LearnerSource]], host: LearnerHost | None = None
 ) -> Exit:
-    """Work as these sites until all are done or one cannot go on. Then close the host of their learners."""
+    """Run these sites in one process until all finish or one fails. Then close the host of their learners."""
     host = host or LearnerHost(source.site for _, source in sites)
     tasks = [
         asyncio.create_task(_run_site(address, credentials, host, source)) for credentials, source in sites
@@ -62,8 +62,8 @@ async def collaborate(
         await host.close()
 
 
-async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, policy: SitePolicy) -> Stop:
-    """Work as one site until the run ends. Raises Rejected, Incompatible or GaveUp."""
+async def run_session(renewer: Renewer, host: LearnerHost, source: LearnerSource, policy: SitePolicy) -> Stop:
+    """Run one site's session until the run ends. Raises Rejected, Incompatible or GaveUp."""
     client = SiteClient(
         renewer.address,
         renewer.credentials,
@@ -77,7 +77,7 @@ async def take_part(renewer: Renewer, host: LearnerHost, source: LearnerSource, 
     finally:
         await client.close()
     if stop is None:
-        raise RuntimeError("only listening can come to an end")
+        raise RuntimeError("work() or the certificate renewer returned, but only listen() may")
     return stop
 
 
@@ -86,7 +86,7 @@ async def _run_site(
 ) -> Exit:
     log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
     try:
-        await take_part(
+        await run_session(
             Renewer(address, source.site, credentials(), reread=credentials), host, source, SitePolicy()
         )
     except Rejected as error:
@@ -122,7 +122,7 @@ class _Session:
         self._source = source
         self._policy = policy
         self._renewer = renewer
-        self._objection: str | None = None
+        self._refusal_reason: str | None = None
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
         self._has_waited = False
@@ -130,46 +130,54 @@ class _Session:
         self._assignment = Assignment()
         self._changed = asyncio.Event()
         self._answered: set[tuple[str, Order]] = set()
-        """The orders that are done, each with the id of the aggregator that knows.
+        """The finished orders, each with the id of the aggregator process that accepted its report.
 
-        A new aggregator asks again.
+        A restarted aggregator has a new id, so its orders are done again.
         """
 
     async def listen(self) -> Stop:
-        """Return when the aggregator says that the run is over."""
-        patience = self._policy.patience_seconds
+        """Stay joined, and return the Stop that ends the run. Raise GaveUp if the aggregator stays away."""
+        give_up_after = self._policy.give_up_after_seconds
         clock = asyncio.get_running_loop().time
         reason = "no answer"
         try:
-            async with asyncio.timeout(patience) as silence:
+            # The timeout runs only while the site is not connected: at the start, and from a failed call on.
+            async with asyncio.timeout(give_up_after) as timeout:
                 while True:
                     try:
                         async for directive in self._client.join():
-                            silence.reschedule(None)
+                            timeout.reschedule(None)
                             if isinstance(directive, Stop):
                                 self.log.info("%s", directive.message)
                                 self._assignment = Assignment()
                                 return directive
-                            self._hear(directive)
+                            if isinstance(directive, Assignment):
+                                self._on_assignment(directive)
+                            else:
+                                self._on_welcome(directive)
                     except CallFailed as error:
-                        if patience and silence.when() is None:
-                            silence.reschedule(clock() + patience)
+                        if give_up_after and timeout.when() is None:
+                            timeout.reschedule(clock() + give_up_after)
                         reason = str(error)
                         await self._wait_to_retry(error)
         except TimeoutError:
             raise GaveUp(reason) from None
 
-    def _hear(self, directive: Welcome | Assignment) -> None:
-        if isinstance(directive, Assignment):
-            if directive.model and (pushed := directive.orders[-1].input):
-                self._inbox.offer(pushed, directive.model)
-            self._assignment = Assignment(directive.orders, directive.aggregator_id)
-            self._answered = {pair for pair in self._answered if pair[1] in directive.orders}
-            self._changed.set()
-            return
+    def _on_assignment(self, assignment: Assignment) -> None:
+        orders = assignment.orders
+        # A small model comes with the assignment. It is the input of the last order.
+        if assignment.model and orders[-1].input:
+            self._inbox.offer(orders[-1].input, assignment.model)
+        self._assignment = Assignment(orders, assignment.aggregator_id)
+        self._answered = {
+            (aggregator_id, order) for aggregator_id, order in self._answered if order in orders
+        }
+        self._changed.set()
+
+    def _on_welcome(self, received: Welcome) -> None:
         self.log.info("Joined the federation")
-        self._objection = self._policy.objection(directive)
-        welcome = self._policy.adapt(directive)
+        self._refusal_reason = self._policy.refusal_reason(received)
+        welcome = self._policy.adapt(received)
         self._build = Build(
             source=self._source,
             index=welcome.index,
@@ -203,20 +211,22 @@ class _Session:
             if started.is_set():
                 # This report is only for the history, so it is not repeated if it gets lost.
                 with contextlib.suppress(CallFailed):
-                    await self._client.submit(await self._policy.clear(Report(order, Outcome.ABORTED), None))
+                    aborted = await self._policy.prepare_to_send(Report(order, Outcome.ABORTED), None)
+                    await self._client.submit(aborted)
             return
         report, tensors = outcome
         assignment = self._assignment
         self._log_software(report.software)
-        cleared = await self._policy.clear(report, tensors)
-        receipt = await self._retry(lambda: self._client.submit(cleared, tensors))
+        outgoing = await self._policy.prepare_to_send(report, tensors)
+        receipt = await self._retry(lambda: self._client.submit(outgoing, tensors))
         if report.is_disk_full:
             self.log.warning("Waiting to repeat %s: %s", order, report.message)
-            await asyncio.sleep(_ROOM_RETRY_SECONDS)
+            await asyncio.sleep(_DISK_FULL_RETRY_SECONDS)
             return
         self._log_outcome(report, receipt)
         if receipt.verdict is Verdict.LATE:
-            # A restarted aggregator may yet ask for it, so only the next assignment tells whether it is done.
+            # Do not mark a late order as done, because a restarted aggregator may still need it. Wait for the
+            # next assignment instead.
             await self._wait_while(lambda: self._assignment is assignment and order in assignment.orders)
         else:
             self._answered.add((receipt.aggregator_id, order))
@@ -254,9 +264,13 @@ class _Session:
     async def _perform(
         self, build: Build, order: Order, started: asyncio.Event
     ) -> tuple[Report, Parcel | None] | None:
-        """Return the report and its upload. The type allows None only so that this can race a withdrawal."""
-        if self._objection:
-            return refusal(order, self._objection), None
+        """Do the order, and return its report and its upload, if any.
+
+        This never returns None. The type allows None because `_serve` passes this to `first_finished`,
+        together with a wait that returns None if the aggregator withdraws the order.
+        """
+        if self._refusal_reason:
+            return refusal(order, self._refusal_reason), None
         if not order.kind.is_known:
             message = "this site's fedkeel is too old for it; upgrade it"
             return Report(order, Outcome.UNKNOWN, message=message), None
@@ -264,6 +278,7 @@ class _Session:
         if reference := order.input:
             codec = TensorCodec(build.settings.compression.download)
             received = await self._retry(lambda: self._inbox.fetch(reference, codec))
+        # Without a separate outbox, the upload overwrites the downloaded model, which then cannot be reused.
         if order.kind.uploads and not build.has_own_outbox:
             self._inbox.forget()
         request = Run(self._source.site, order, received.rows())
@@ -275,8 +290,7 @@ class _Session:
     def _parcel_of(self, done: Done, build: Build, received: BundleLayout) -> Parcel:
         site = self._source.site
         round = done.report.order.round
-        # An update has the layout that was received. That very object is used, because its headers are
-        # cached.
+        # If the upload has the download's layout, reuse the layout object, which caches its headers.
         is_same = done.layout == received.rows()
         layout = received if is_same else BundleLayout.from_rows(done.layout or {})
         buffer = self._host.outboxes[site] if build.has_own_outbox else self._host.inboxes[site]
@@ -294,10 +308,9 @@ class _Session:
     async def _wait_to_retry(self, error: CallFailed) -> None:
         if not isinstance(error, Uncertified):
             # The first wait is no cause for a warning, because a site often starts before its aggregator.
-            is_news = self._build or self._has_waited
-            self.log.log(
-                logging.WARNING if is_news else logging.INFO, "Waiting for the aggregator: %s", error
-            )
+            has_joined = self._build is not None
+            level = logging.WARNING if has_joined or self._has_waited else logging.INFO
+            self.log.log(level, "Waiting for the aggregator: %s", error)
             self._has_waited = True
         await self._renewer.wait_while_expired()
         await asyncio.sleep(_RETRY_SECONDS)

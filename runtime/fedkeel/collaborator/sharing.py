@@ -57,7 +57,8 @@ class Sharing:
     def whole_model(self, received: Model, saved_local: Model) -> Model:
         """Return the learner's whole model as a copy, because the learner may change what it is given."""
         found = received | self._first_local | saved_local
-        # A run that the first release began has saved its local tensors only under the names that match.
+        # Fill each alias from the tensor that it is tied to. A run that the first release began has saved its
+        # local tensors only under the names that match a pattern.
         for alias, name in self._aliases.items():
             if alias not in saved_local and found[alias].shape == found[name].shape:
                 found[alias] = saved_local.get(name, found[alias])
@@ -112,12 +113,11 @@ class Sharing:
             return trained, {}
         shared = {name: tensor for name, tensor in trained.items() if name not in self._first_local}
         local = self._checked_local(trained)
-        # These two checks guess at ties. A TorchLearner needs no guess, because its module shows all of its
-        # ties.
+        # The next two checks guess at ties. They are skipped for a TorchLearner, whose module shows all ties.
         if not is_torch_learner(self._learner):
             _require_no_new_tie(trained, local)
             _warn_of_copies(shared, local, received)
-        # If the first release made model 0, that has the aliases in it. They go back as they came.
+        # Send any received aliases back unchanged. Model 0 has them if the first release made it.
         shared |= {alias: received[alias] for alias in self._aliases if alias in received}
         return shared, local
 
@@ -125,7 +125,10 @@ class Sharing:
         return name in self._aliases or self._settings.is_local(name)
 
     def _travelling(self, slots: Model) -> Model:
-        """With local tensors, a slot is safe to send only if its name is SHARED_TENSOR/SLOT."""
+        """Return the optimizer's slots that may be sent.
+
+        With local tensors, a slot is safe to send only if its name is SHARED_TENSOR/SLOT.
+        """
         if not self._first_local:
             return slots
         shared = set(self._order) - self._first_local.keys()
@@ -143,7 +146,10 @@ class Sharing:
 
 
 def _optimizer_section(slots: Model, received: Model) -> Model:
-    """A slot that the learner does not return, as for a tensor without a gradient, goes back as it came."""
+    """Return the optimizer state to upload.
+
+    A slot that the learner does not return, as for a tensor without a gradient, goes back as it came.
+    """
     if unknown := [name for name in slots if name not in received]:
         raise BadResult(f"optimizer state {unknown[0]!r:.80} is not in initial_optimizer_state(); add it")
     return received | slots | {HAS_STEPPED: np.array(True)}

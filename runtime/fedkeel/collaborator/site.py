@@ -18,7 +18,7 @@ from fedkeel.tensors.layout import Section
 
 @dataclass(frozen=True)
 class Signals:
-    """How a running task hears that it should stop, and says that it can go on later."""
+    """The functions by which a running task learns that it should stop, and says that it can resume."""
 
     is_aborted: Callable[[], bool]
     is_interrupted: Callable[[], bool]
@@ -32,7 +32,7 @@ class Attempt:
 
     order: Order
     received: Bundle
-    """It has no sections if the order has no input."""
+    """The order's input. The bundle has no sections if the order has no input."""
     signals: Signals
 
 
@@ -44,9 +44,9 @@ class HostedSite:
         self.settings = build.settings
         self.outbox = outbox
         self.state = SiteState(build.source.state_dir)
-        self.privacy = (
-            LocalPrivacy(self.settings.privacy, build.source.state_dir) if self.settings.privacy else None
-        )
+        self.privacy: LocalPrivacy | None = None
+        if self.settings.privacy:
+            self.privacy = LocalPrivacy(self.settings.privacy, build.source.state_dir)
         self._built: tuple[Learner, Sharing] | None = None
         self._unreported_failure: BaseException | None = None
 

@@ -29,7 +29,7 @@ class StateLost(Exception):
 
 
 class DiskFull(Exception):
-    """There is no room for the site's state."""
+    """There is no disk space for the site's state."""
 
 
 class SiteState:
@@ -41,7 +41,7 @@ class SiteState:
     def load(self, part: str, round: int, advice: str | None = None) -> dict[str, Any]:
         """Return one part as it was saved in a round.
 
-        `advice` is for a part whose loss no reset makes up for.
+        Pass `advice` for a part that a reset cannot replace. It goes into the error if the part is lost.
         """
         if round == 0:
             return {}
@@ -63,7 +63,7 @@ class SiteState:
         files = [(int(found[1]), found[0]) for found in map(_FILE.fullmatch, names) if found]
         spare = max((number for number, _ in files if number < committed_round), default=0)
         for number, name in files:
-            # Later rounds belong to a newer copy of this site, if this one has been frozen meanwhile.
+            # Leave later rounds alone. If this process was frozen, a newer copy of the site has saved them.
             if number < round and number not in (committed_round, spare):
                 self._folder.delete(name)
         old = self._folder.path(file_name(part, committed_round))
@@ -77,8 +77,8 @@ class SiteState:
         try:
             self.put(file_name(part, round), write)
         except DiskFull:
-            # A round that is done again needs room for a second file. Its first file has to stay, because the
-            # upload that went with it may yet be counted. So the drafts and the spare are deleted instead.
+            # Free space by deleting the drafts and the spare. A round that is done again needs a second file,
+            # and its first file has to stay, because the upload that went with it may still be counted.
             for number, name in files:
                 if number == spare or (number <= round and name.endswith(DRAFT)):
                     self._folder.delete(name)
@@ -92,7 +92,7 @@ class SiteState:
             if not is_disk_full(error):
                 raise
             raise DiskFull(
-                f"{Reason.DISK_FULL}: {self._folder.root} has no room for the site's state"
+                f"{Reason.DISK_FULL}: {self._folder.root} has no space for the site's state"
             ) from None
 
 

@@ -24,10 +24,10 @@ _WRONG_ADDRESS = 64
 class Blocked(Exception):
     """A step of the connection to the aggregator has failed. The message says why, and what to try."""
 
-    def __init__(self, step: str, reason: str, *, is_lasting: bool = False) -> None:
+    def __init__(self, step: str, reason: str, *, is_permanent: bool = False) -> None:
         super().__init__(reason)
         self.step = step
-        self.is_lasting = is_lasting
+        self.is_permanent = is_permanent
         """Whether waiting cannot help."""
 
 
@@ -62,7 +62,7 @@ def _connect(first_hop: str, proxy: Proxy | None) -> socket.socket:
         if proxy:
             advice = "check the proxy's address"
         else:
-            advice = "see that the run is on, and that a firewall lets you out"
+            advice = "check that the run is under way, and that a firewall lets you out"
         reason = f"{first_hop} does not answer ({error}); {advice}{_proxy_advice(proxy)}"
         raise Blocked("TCP", reason) from None
     connection.settimeout(MAX_CONNECT_SECONDS)
@@ -80,10 +80,11 @@ def _tunnel(connection: socket.socket, address: str, proxy: Proxy) -> None:
     status_line = answer.partition(b"\r\n")[0].decode(errors="replace")
     _, _, status = status_line.partition(" ")
     if status.startswith(("401", "407")):
-        raise Blocked("proxy", f"it answers {status!r:.80}; check its user and password", is_lasting=True)
+        raise Blocked("proxy", f"it answers {status!r:.80}; check its user and password", is_permanent=True)
     if not status.startswith("2"):
         raise Blocked(
-            "proxy", f"it answers {status!r:.80}; see that it may CONNECT to {address}, and the run is on"
+            "proxy",
+            f"it answers {status!r:.80}; check that it may CONNECT to {address}, and the run is under way",
         )
 
 
@@ -135,11 +136,11 @@ def _diagnose_certificate(address: str, proxy: Proxy | None, error: ssl.SSLCertV
         reason = (
             f"{address} is an aggregator, but not under the CA that the invite pins; ask for a new invite"
         )
-        return Blocked("CA pin", reason, is_lasting=True)
+        return Blocked("CA pin", reason, is_permanent=True)
     reason = (
         f"the certificate comes from {issuer.rfc4514_string()!r:.200}, not from the CA that the invite pins"
     )
-    return Blocked("TLS inspection", f"{reason}; have {address} exempted from inspection", is_lasting=True)
+    return Blocked("TLS inspection", f"{reason}; have {address} exempted from inspection", is_permanent=True)
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

@@ -11,7 +11,7 @@ import click
 from fedkeel.collaborator.policy import ExternalSitePolicy, agreed_settings, settings_digest
 from fedkeel.collaborator.process.host import LearnerHost
 from fedkeel.collaborator.process.ipc import LearnerSource
-from fedkeel.collaborator.session import GaveUp, take_part
+from fedkeel.collaborator.session import GaveUp, run_session
 from fedkeel.external.membership import Keyring, Membership
 from fedkeel.external.preflight import Blocked, walk
 from fedkeel.pki.credentials import Credentials
@@ -59,14 +59,14 @@ class ExternalSite:
             return _FAILED
         click.echo(f"ok      {credentials_step}: good for the site {self.file.name}")
         click.echo("ok      version: both sides speak the same protocol")
-        objection = ExternalSitePolicy(self.file, self.state_dir).objection(welcome)
-        if objection:
-            click.echo(f"FAILED  settings: {objection}")
+        refusal_reason = ExternalSitePolicy(self.file, self.state_dir).refusal_reason(welcome)
+        if refusal_reason:
+            click.echo(f"FAILED  settings: {refusal_reason}")
         else:
             click.echo("ok      settings: site.yaml allows them")
         click.echo(f"\nThe federation's settings are:\n{json.dumps(agreed_settings(welcome), indent=2)}")
         click.echo(f"To accept no others, put this in site.yaml:\nsettingsDigest: {settings_digest(welcome)}")
-        return _FAILED if objection else Exit.DONE
+        return _FAILED if refusal_reason else Exit.DONE
 
     async def work(self) -> int:
         """Take part in the run until it ends. Success means that the site has saved both final models."""
@@ -85,8 +85,8 @@ class ExternalSite:
             log.info("This site has seen the run end before. There is work only if it has been continued")
         try:
             credentials = await self._authenticate()
-            renewer = replace(self._renewer(credentials), keep=self._keep_if_possible)
-            stop = await take_part(renewer, host, source, policy)
+            renewer = replace(self._renewer(credentials), save_certificate=self._save_if_possible)
+            stop = await run_session(renewer, host, source, policy)
         except Blocked as error:
             log.error("Cannot reach the aggregator. %s: %s", error.step, error)
             return _FAILED
@@ -146,7 +146,7 @@ class ExternalSite:
         try:
             list(walk(self.membership.address, self.proxy, self.membership.credentials.authority))
         except Blocked as error:
-            if error.is_lasting:
+            if error.is_permanent:
                 raise
             return f"{error.step}: {error}"
         return str(failure)
@@ -154,7 +154,7 @@ class ExternalSite:
     def _renewer(self, credentials: Credentials) -> Renewer:
         return Renewer(self.membership.address, self.file.name, credentials, self.proxy)
 
-    def _keep_if_possible(self, credentials: Credentials) -> None:
+    def _save_if_possible(self, credentials: Credentials) -> None:
         try:
             Keyring(self.state_dir).keep(replace(self.membership, credentials=credentials))
         except OSError as error:

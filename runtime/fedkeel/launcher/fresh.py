@@ -23,7 +23,7 @@ from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import StorageError, read_setup
 from fedkeel.storage.results import STORE
 from fedkeel.storage.sources import local_path
-from fedkeel.storage.store import KINDS, is_of_a_run
+from fedkeel.storage.store import FOLDERS, is_run_file
 from fedkeel.workflows.table import workflow_of
 
 FAILED_LOGS = "logs/failed-fresh"
@@ -101,8 +101,8 @@ class OldRun:
         """List the files and folders of the run that is in its usual place, with the commits first."""
         store = Folder(self._output / STORE)
         # File managers and network file systems leave hidden files anywhere.
-        names = [name for kind in KINDS for name in store.names(kind) if "/." not in name]
-        foreign = [name for name in names if not is_of_a_run(name)]
+        names = [name for subfolder in FOLDERS for name in store.names(subfolder) if "/." not in name]
+        foreign = [name for name in names if not is_run_file(name)]
         if foreign:
             raise CannotReplace(
                 f"{store.path(foreign[0])} is not of a run, so nothing was deleted; choose another --output"
@@ -111,7 +111,7 @@ class OldRun:
             return []
         specs = [self._spec, *_stored_specs(store)]
         sites = {site for found in specs for site in members(found)}
-        patterns = [f"{STORE}/{kind}" for kind in KINDS] + list(_RUN_PATTERNS)
+        patterns = [f"{STORE}/{subfolder}" for subfolder in FOLDERS] + list(_RUN_PATTERNS)
         patterns += {name for found in specs for name in workflow_of(found).result_files}
         patterns += [pattern.format(site) for pattern in _SITE_PATTERNS for site in sites]
         if any(found.certificate_seconds for found in specs):

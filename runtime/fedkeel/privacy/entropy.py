@@ -1,6 +1,6 @@
 """Draws noise, and samples of sites, from the system's entropy.
 
-No seed is used, because whoever knew it could subtract the noise and tell which sites were drawn.
+No seed is used, because whoever knew it could subtract the noise and tell which sites were sampled.
 """
 
 import os

@@ -8,7 +8,7 @@ from fedkeel.protocol.tasks import Outcome, Report, Software
 from fedkeel.text import printable
 
 _MAX_SOFTWARE_CHARS = 135
-"""This is enough for a SHA-512 digest."""
+"""The limit for each part of a report's Software. It is enough for a SHA-512 digest."""
 
 
 def screen(report: Report) -> Report:
@@ -31,7 +31,7 @@ def _screen_result(report: Report) -> Report:
             message=_one_line(report.message),
             exception_type=report.exception_type,
             traceback=printable(report.traceback[-limits.MAX_TRACEBACK_CHARS :]),
-            is_lasting=report.is_lasting and report.outcome is Outcome.UNSUPPORTED,
+            lacks_method=report.lacks_method and report.outcome is Outcome.UNSUPPORTED,
         )
     if problem := _find_problem(report):
         return Report(report.order, Outcome.REFUSED, message=problem)
@@ -47,7 +47,7 @@ def _screen_result(report: Report) -> Report:
         reason=None,
         message=_one_line(report.message),
         traceback="",
-        is_lasting=False,
+        lacks_method=False,
         tuned=tuned,
     )
 

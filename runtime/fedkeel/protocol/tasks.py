@@ -68,7 +68,7 @@ class Outcome(StrEnum):
     REFUSED = "refused"
     """What the learner returned cannot be used, or the site will not send it."""
     ABORTED = "aborted"
-    """The site stopped the running task when it was no longer wanted, or had no room for its state."""
+    """The site stopped the running task when it was no longer wanted, or had no disk space for its state."""
     LATE = "late"
     """The phase closed first. The aggregator records this; no site reports it."""
 
@@ -81,7 +81,7 @@ class Reason(StrEnum):
     """Why a task did not succeed, in the cases that some code acts on. The message is only for people."""
 
     DISK_FULL = "DiskFull"
-    """The site had no room for its state. The task stays open, and this costs no attempt."""
+    """The site had no disk space for its state. The task stays open, and this costs no attempt."""
     STATE_LOST = "StateLost"
     """The state that the order names is missing or damaged. Raising `stateGeneration` resets it."""
     POLICY = "SiteRefused"
@@ -160,12 +160,15 @@ class Report:
     reason: Reason | None = None
     message: str = ""
     exception_type: str = ""
-    """The name of the exception's class. It is all that an external site tells of an exception."""
+    """The name of the exception's class. An external site sends nothing else about an exception."""
     traceback: str = ""
     tuned: "Report | None" = None
     """How scoring the trained model ended."""
-    is_lasting: bool = False
-    """The learner has no method for this kind of task, so asking again would give the same answer."""
+    lacks_method: bool = False
+    """Whether the learner has no method for this kind of task, so that the site need not be asked again.
+
+    The protocol's field for this is `is_lasting`.
+    """
     not_finite: tuple[str, ...] = ()
     """The metrics that were left out as NaN or infinite."""
     notices: tuple[str, ...] = ()

@@ -38,7 +38,7 @@ class Events:
             # A running TensorBoard moves on only to a file whose name sorts later.
             file = (self.folder / EVENT_FILES.replace("*", f"{time.time():.6f}")).open("wb")
         except OSError as error:
-            advice = "move that file away" if isinstance(error, FileExistsError) else "see to its permissions"
+            advice = "move that file away" if isinstance(error, FileExistsError) else "check its permissions"
             raise NoPlace(f"cannot write events to {self.folder} ({error.strerror}); {advice}") from None
         self._writer = RecordWriter(file)
         self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())

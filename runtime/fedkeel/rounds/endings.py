@@ -13,7 +13,7 @@ class Ending:
     reason: str
     message: str
     traceback: str = ""
-    """That of the user's code in the aggregator, if this is what failed."""
+    """The traceback of the user's code in the aggregator, if that code made the run fail."""
 
 
 def no_results(failure: Failure) -> Ending:

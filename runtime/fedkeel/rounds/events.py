@@ -37,7 +37,7 @@ class SiteLeft:
 
 @dataclass(frozen=True)
 class Reported:
-    """A screened report has arrived, with all of its tensors."""
+    """A validated report has arrived, with all of its tensors."""
 
     site: str
     report: Report
@@ -99,7 +99,7 @@ class RunJob:
 
 
 SlowEffect = Reduce | RunJob | Commit
-"""These are carried out one at a time, in order. A Commit is answered with Committed."""
+"""Slow effects are carried out one at a time, in order. A Commit is answered with Committed."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class PhaseClosed:
 
 @dataclass(frozen=True)
 class TasksChanged:
-    """This site has to be told its tasks again."""
+    """This site has to be sent a new assignment."""
 
     site: str
 

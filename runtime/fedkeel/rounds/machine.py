@@ -1,21 +1,29 @@
 """Every transition of a run, for any workflow.
 
 The driver feeds in events, and carries out the effects that come back. Whenever something has been completed,
-the machine asks the workflow what comes next, and the answer decides the next state:
+the machine asks the workflow what comes next:
 
-    in state     when                          the workflow is asked   its answer    leads to
-    NEW          Started                       resume                  Exchange      ASKING
-    ASKING       an event lets the phase close after_phase             Work          WORKING
-    WORKING      JobDone                       after_job               Commit        COMMITTING
-    COMMITTING   Committed                     resume                  Ending        SUCCEEDED or FAILED
+    in the state   when                            the machine calls
+    NEW            Started                         Workflow.resume
+    ASKING         an event lets the phase close   Stage.after_phase
+    WORKING        JobDone                         Stage.after_job
+    COMMITTING     Committed                       Workflow.resume
 
-Any of the four answers may follow in any of the four states. The event Failed leads to FAILED from
-everywhere, even from SUCCEEDED, because the results may still have to be written out.
+Each call may give any of the four answers that `rounds/workflow.py` defines. The answer sets the next state:
+
+    the answer   leads to
+    Exchange     ASKING
+    Work         WORKING
+    Commit       COMMITTING
+    Ending       SUCCEEDED or FAILED
+
+The event Failed leads to FAILED from every state. That includes SUCCEEDED, because writing the result files
+may still fail.
 
 Tasks are open only in ASKING. When a phase closes early, its open tasks vanish, which makes their sites abort
 them. Nothing of a round is visible before its commit, so a machine that starts from the last commit carries
 on as if nothing had happened. Uploads are reduced in the order of site names, so the order of their arrival
-cannot reach the result.
+cannot affect the result.
 """
 
 from collections.abc import Callable, Set
@@ -51,7 +59,17 @@ from fedkeel.rounds.phase import Phase
 from fedkeel.rounds.presence import Presence
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.site_records import SiteRecords
-from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Standing, Work, Workflow
+from fedkeel.rounds.workflow import (
+    Checkpoint,
+    Commit,
+    Exchange,
+    Next,
+    Setup,
+    Stage,
+    Work,
+    Workflow,
+    WorkflowStatus,
+)
 
 _CONFIGURE = Order(Kind.CONFIGURE, 0)
 
@@ -72,9 +90,10 @@ class IllegalEvent(RuntimeError):
 
 
 class RoundMachine:
-    """Runs a workflow from its last commit, which is `stored`.
+    """Runs a workflow.
 
-    `state_in_pods` names the sites whose state has no storage of its own.
+    `stored` is the progress at the last commit, or None for a new run. `state_in_pods` names the sites that
+    lose their state when their pod is replaced.
     """
 
     def __init__(
@@ -85,8 +104,10 @@ class RoundMachine:
         self._presence = Presence()
         self._records = SiteRecords(setup.sites, state_in_pods)
         self.state = State.NEW
-        self.progress = stored and self._records.apply_resets(stored)
-        """That of the last commit."""
+        self.progress: Progress | None = None
+        """The run's progress at the last commit, or None before the first commit."""
+        if stored:
+            self.progress = self._records.apply_resets(stored)
         self.step: Exchange | Work | Commit | None = None
         """The workflow's last answer, which the machine is carrying out."""
         self.title = "Starting"
@@ -95,7 +116,9 @@ class RoundMachine:
         self._is_phase_new = False
         self._asked_since_commit: frozenset[Kind] = frozenset()
         self._counted: dict[tuple[str, Kind], Order] = {}
+        """By site and kind, the last order that was counted. It identifies repeated reports."""
         self._cut_off: dict[str, int] = {}
+        """By site, the last round that closed without its update or its answer."""
         self._now = 0.0
         self._round_began_at = 0.0
 
@@ -106,26 +129,27 @@ class RoundMachine:
             raise IllegalEvent(f"{type(event).__name__} cannot happen in the state {self.state.name}")
         self._now = now
         effects = transition(self, event)
-        # A phase may be over as soon as it opens, as when all of its sites are absent, and so may the next.
+        # Review each new phase at once. It may be over already, as when all of its sites are absent.
         while self.state is State.ASKING and self._is_phase_new:
             self._is_phase_new = False
-            effects += self._review(asks_stage=any(map(self._tasks.has_ended, self._tasks.kinds)))
+            a_kind_has_ended = any(map(self._tasks.has_ended, self._tasks.kinds))
+            effects += self._review(consult_workflow=a_kind_has_ended)
         return effects
 
     def orders_for(self, site: str) -> tuple[Order, ...]:
-        """The site's tasks in the open phase, in the order in which to do them."""
+        """Return the site's open orders, first to last."""
         if self.state is not State.ASKING:
             return ()
         return tuple(self._tasks.open.get(site, ()))
 
     def assignment_for(self, site: str) -> tuple[Order, ...]:
-        """Everything that the site has to do. One that has just joined builds its learner first."""
+        """Return the site's assignment: its open orders, after CONFIGURE if it has not built its learner."""
         if site in self._presence.unbuilt:
             return (_CONFIGURE, *self.orders_for(site))
         return self.orders_for(site)
 
     def verdict(self, site: str, report: Report) -> Verdict:
-        """What would become of this report."""
+        """Say whether this report would be counted, is a duplicate or is late. Nothing is recorded."""
         order = report.order
         if report.outcome is Outcome.ABORTED:
             return Verdict.LATE
@@ -150,9 +174,10 @@ class RoundMachine:
             return self._tasks.shortfall()
         return 0
 
-    def standing(self) -> Standing:
+    def workflow_status(self) -> WorkflowStatus:
+        """Return the workflow's part of the status: the best model, epsilon and warnings."""
         has_ended = self.ending is not None
-        return self._workflow.standing(self._setup, self.progress, self._asked_since_commit, has_ended)
+        return self._workflow.status(self._setup, self.progress, self._asked_since_commit, has_ended)
 
     def _on_start(self, event: Started) -> list[Effect]:
         self._round_began_at = self._now
@@ -187,13 +212,13 @@ class RoundMachine:
 
     def _on_deadline(self, event: DeadlinePassed) -> list[Effect]:
         self._tasks.deadlines_passed += 1
-        return self._review(asks_stage=True)
+        return self._review(consult_workflow=True)
 
     def _on_report(self, event: Reported) -> list[Effect]:
         site = event.site
         report = event.report
         kind = report.order.kind
-        # These two end none of the phase's tasks, and may come at any time.
+        # A CONFIGURE report or an aborted task ends none of the phase's tasks, so any state accepts it.
         if kind is Kind.CONFIGURE or report.outcome is Outcome.ABORTED:
             if kind is Kind.CONFIGURE:
                 self._presence.unbuilt.discard(site)
@@ -201,9 +226,9 @@ class RoundMachine:
             return _recorded(site, report)
         if self.verdict(site, report) is not Verdict.COUNTED:
             return []
-        if report.is_lasting:
+        if report.lacks_method:
             self._presence.unsupported[kind].add(site)
-        return self._count(site, report) + self._review(asks_stage=self._tasks.has_ended(kind))
+        return self._count(site, report) + self._review(consult_workflow=self._tasks.has_ended(kind))
 
     def _ignore(self, event: Event) -> list[Effect]:
         return []
@@ -241,7 +266,8 @@ class RoundMachine:
         self._is_phase_new = True
         self._asked_since_commit |= self._tasks.kinds
         effects: list[Effect] = [PhaseOpened()]
-        # Answering for a site whose learner lacks the method saves that site a round trip in every round.
+        # Report UNSUPPORTED on behalf of each site whose learner is known to lack the method. This saves the
+        # site a round trip in every round.
         for kind, sites in self._presence.unsupported.items():
             for site in sorted(sites & self._presence.present):
                 for order in self.orders_for(site):
@@ -255,8 +281,11 @@ class RoundMachine:
         self._records.note(site, report)
         return _recorded(site, report)
 
-    def _review(self, *, asks_stage: bool = False) -> list[Effect]:
-        """Draw the consequences of the open phase as it stands, and close it if it is over."""
+    def _review(self, *, consult_workflow: bool = False) -> list[Effect]:
+        """Skip absent sites, ask reserve sites if needed, reduce what is ready, and close a finished phase.
+
+        With `consult_workflow`, the workflow may also close a phase that its own rules would keep open.
+        """
         tasks = self._tasks
         present = self._presence.present
         unbuilt = self._presence.unbuilt
@@ -264,7 +293,7 @@ class RoundMachine:
         effects: list[Effect] = [TasksChanged(site) for site in tasks.call_up_reserves(present)]
         failures = tasks.failures()
         is_over = bool(failures) or tasks.may_close(present)
-        if not is_over and asks_stage:
+        if not is_over and consult_workflow:
             is_over = self._stage().has_seen_enough(self._setup, tasks.result(failures, present, unbuilt))
         if not is_over:
             return effects + self._reduce_what_is_ready()
@@ -289,9 +318,10 @@ class RoundMachine:
                     self._cut_off[site] = order.round
 
     def _completed(self, proposed: Progress) -> Progress:
-        """Add to a workflow's progress what only the machine knows."""
+        """Add the round's duration and the sites' records to the progress that a workflow commits."""
         if self.progress is None or proposed.round > self.progress.round:
-            # A commit cannot record its own duration, so that counts towards the next round.
+            # The time spent committing counts towards the next round, because a commit cannot record its own
+            # duration in itself.
             seconds = round(self._now - self._round_began_at, 6)
             self._round_began_at = self._now
             proposed = replace(proposed, line=proposed.line.model_copy(update={"seconds": seconds}))
@@ -299,7 +329,8 @@ class RoundMachine:
 
 
 def _recorded(site: str, report: Report) -> list[Effect]:
-    # A receipt tells a site that its task is done, but not what follows a failure or an abort.
+    # After a failure or an abort, send the site a new assignment. The reply to its report does not say
+    # whether it has to try again.
     if report.outcome.failed or report.outcome is Outcome.ABORTED:
         return [Recorded(site, report), TasksChanged(site)]
     return [Recorded(site, report)]
@@ -320,6 +351,6 @@ _TRANSITIONS: dict[State, _Transitions] = {
     State.WORKING: {**_ALWAYS, JobDone: RoundMachine._on_job_done},
     State.COMMITTING: {**_ALWAYS, Committed: RoundMachine._on_committed},
     State.SUCCEEDED: _ALWAYS,
-    # The first failure is the one to report. Work that was under way when it came may still end.
+    # A failed run ignores further failures, and the results of work that was under way when it failed.
     State.FAILED: {**_ALWAYS, **dict.fromkeys((Failed, JobDone, Committed), RoundMachine._ignore)},
 }

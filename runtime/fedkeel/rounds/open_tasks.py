@@ -20,7 +20,7 @@ class _Tally:
     ended_well: int = 0
     results: int = 0
     released: int = 0
-    """How many of `asked` have had their turn to be combined."""
+    """How many sites at the start of `asked` have been passed to the reducer, or skipped by it."""
 
     @property
     def waiting(self) -> int:
@@ -81,9 +81,9 @@ class OpenTasks:
         return sum(self._shortfall(kind) for kind in self._tallies)
 
     def call_up_reserves(self, present: Set[str]) -> list[str]:
-        """Ask more sites if those asked gave nothing, or are absent past the deadline.
+        """Ask reserve sites if the sites that were asked gave no result, or are absent past the deadline.
 
-        Return the new ones.
+        Return the sites that this call has asked.
         """
         if not self._reserves:
             return []
@@ -109,7 +109,7 @@ class OpenTasks:
 
         A result is ready when no site that comes earlier by name can still deliver one.
         """
-        # A reserve that may yet be called could have an earlier name than any site that has reported.
+        # Release nothing while a reserve site may still be asked, because its name could come first.
         if self.open and self._reserves and self.shortfall():
             return
         for kind, tally in self._tallies.items():
@@ -143,7 +143,7 @@ class OpenTasks:
             return True
         if self.shortfall():
             return False
-        # Each kind needs its own share, or quick trainers would always cut off a site that only evaluates.
+        # Each kind needs its own share. Otherwise quick trainers would cut off a site that only evaluates.
         return self.is_overdue or all(map(self._has_its_share, self._tallies.values()))
 
     def skip_absent_sites(self, present: Set[str]) -> None:
@@ -182,7 +182,7 @@ class OpenTasks:
         return max(0, needed - tally.results)
 
     def _has_its_share(self, tally: _Tally) -> bool:
-        """Tasks that have ended without a result are left out of the share."""
+        """Whether `fraction` of the tasks have a result. Tasks that ended without one are not counted."""
         return tally.results >= share_rounded_up(self.phase.fraction, tally.results + tally.waiting)
 
     def _record_as_late(self, sites: Iterable[str], message: str) -> None:
@@ -192,5 +192,5 @@ class OpenTasks:
 
 
 def _ended_well(report: Report) -> bool:
-    """A learner need not evaluate, so saying that it does not is a good ending too."""
+    """Whether the task did not fail. UNSUPPORTED is no failure, because a learner need not evaluate."""
     return report.outcome in (Outcome.OK, Outcome.UNSUPPORTED)

@@ -17,13 +17,16 @@ class Quorum:
     to_close: int = 0
     """The phase does not close without its slower sites until it has this many results."""
     wanted: int = 0
-    """This replaces `to_close` if it is higher, for as long as so many results can still come."""
+    """A higher number that replaces `to_close`, for as long as this many results can still arrive."""
     to_succeed: int = 0
     """The phase fails as soon as fewer tasks than this can still end well."""
     needs_weight: bool = False
     """Whether a report with a weight of 0 is no result. It still counts as a task that ended well."""
     fails_after: Kind | None = None
-    """Until the deadline, a failure waits for the tasks of this other kind, whose results may excuse it."""
+    """Another kind of task, whose results may make a failure of this kind harmless.
+
+    The phase does not fail until those tasks have ended, or it is overdue.
+    """
 
 
 class Absent(Enum):
@@ -46,7 +49,7 @@ class Phase:
     """
 
     orders: Mapping[str, Sequence[Order]]
-    """By site, in the order in which to do them."""
+    """Each site's orders, first to last."""
     quorums: Mapping[Kind, Quorum] = field(default_factory=dict)
     fraction: float = 1
     deadlines: int = 1

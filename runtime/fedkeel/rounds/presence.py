@@ -21,6 +21,6 @@ class Presence:
             self.unbuilt.add(site)
         else:
             self.unbuilt.discard(site)
-        # The site may have come back with other code.
+        # Forget which methods its learner lacked, because the site may have come back with other code.
         for sites in self.unsupported.values():
             sites.discard(site)

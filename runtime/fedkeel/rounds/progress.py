@@ -24,7 +24,10 @@ class MixedCode(Record):
 @with_config(STORED)
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """A workflow sets the history lines and its own state. The machine keeps what is known of the sites."""
+    """A run's newest history lines, its workflow's state, and what is known of its sites.
+
+    The workflow sets the first two, and the round machine sets the fields about the sites.
+    """
 
     line: HistoryLine
     """The newest round's history line."""

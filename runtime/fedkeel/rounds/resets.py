@@ -14,7 +14,7 @@ from fedkeel.spec.members import Member
 def due_resets(progress: Progress, sites: Mapping[str, Member], state_in_pods: Set[str]) -> dict[str, str]:
     """By site, why its state has to be reset."""
     raised = _raised_generations(progress, sites)
-    # A site that is given storage gets a new pod, and the state stays behind in the old one.
+    # Reset the sites that have been given storage. Each gets a new pod, and its state ends with the old one.
     moved = set(progress.state_in_pods) - state_in_pods
     resets = {}
     for site in sites:

@@ -1,4 +1,4 @@
-"""Which sites do what in a round. Every draw depends only on the seed, the round and the sites' names."""
+"""Which sites do what in a round. Every choice depends only on the seed, the round and the sites' names."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ def assign_groups(spec: FederationSpec, sites: Mapping[str, Member], round: int)
 
 
 def select_sites(spec: FederationSpec, roles: Roles, round: int) -> set[str]:
-    """Draw `sampleFraction` of the sites that have the task Train."""
+    """Sample `sampleFraction` of the sites that have the task Train."""
     able = [site for site, tasks in roles.items() if "Train" in tasks]
     fraction = spec.participation.sample_fraction
     if fraction == 1:
@@ -36,11 +36,11 @@ def select_sites(spec: FederationSpec, roles: Roles, round: int) -> set[str]:
 
 
 def reserves(spec: FederationSpec, sites: Mapping[str, Member], selected: set[str], round: int) -> list[str]:
-    """The other sites that the manifest allows to contribute, in the order in which they would stand in."""
+    """Return the sites that may contribute but were not selected, in the order in which to ask them."""
     idle = [site for site, member in sites.items() if "Train" in member.entry.tasks and site not in selected]
     return _shuffled(idle, f"{spec.seed}/{round}/reserves")
 
 
-def _shuffled(sites: Iterable[str], draw: str) -> list[str]:
+def _shuffled(sites: Iterable[str], salt: str) -> list[str]:
     """Order the sites by a hash. Changing this formula would change every user's results."""
-    return sorted(sites, key=lambda site: hashlib.sha256(f"{draw}/{site}".encode()).digest())
+    return sorted(sites, key=lambda site: hashlib.sha256(f"{salt}/{site}".encode()).digest())

@@ -1,6 +1,4 @@
-"""What every run records about its sites, whatever its workflow: their state, and what they say between
-tasks.
-"""
+"""Records facts about sites for any workflow: their saved state, built learners and aborted tasks."""
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -47,8 +45,8 @@ class SiteRecords:
             self._resets = {}
         if _finished_round(proposed) > _finished_round(committed):
             proposed = self._with_notes(proposed)
-        # State counts only with the round that made it. A workflow may drop a round that sites have worked
-        # on.
+        # Record only the state that was saved in the committed round. A workflow may discard a round that
+        # sites have worked on.
         saved = {site: round for site, round in sorted(self._saved_state.items()) if round == proposed.round}
         return replace(
             proposed,
@@ -59,7 +57,9 @@ class SiteRecords:
     def _with_notes(self, progress: Progress) -> Progress:
         if progress.is_line_finished:
             return replace(progress, line=self._annotated(progress.line))
-        return replace(progress, previous=progress.previous and self._annotated(progress.previous))
+        if progress.previous is None:
+            return progress
+        return replace(progress, previous=self._annotated(progress.previous))
 
     def _annotated(self, line: HistoryLine) -> HistoryLine:
         """Record which sites have built their learner, and which late tasks their sites aborted."""

@@ -34,8 +34,8 @@ class Setup:
     """What stays the same for as long as an aggregator runs."""
 
     spec: FederationSpec
-    draw_secretly: Callable[[Collection[str], float], set[str]]
-    """Draws each of these sites with this chance, in a way that nobody can foresee."""
+    sample_secretly: Callable[[Collection[str], float], set[str]]
+    """Samples each of the sites independently with the given probability, from a secret source."""
 
     @cached_property
     def sites(self) -> dict[str, Member]:
@@ -114,7 +114,7 @@ class Commit:
     result_files: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By file name, the artefacts that can supply it.
 
-    The first that exists does, and with none it is removed.
+    The first of them that exists supplies the file. If none exists, the file is removed.
     """
 
 
@@ -128,11 +128,11 @@ class Damage:
     artefacts: Set[str]
     """The optional artefacts of the newest whole commit that are damaged."""
     later_rounds: int
-    """How many rounds may have been made known by later commits, which are damaged."""
+    """How many rounds the later, damaged commits may have published to the sites."""
 
 
 @dataclass(frozen=True)
-class Standing:
+class WorkflowStatus:
     """What a workflow adds to the run's status."""
 
     best: Best | None = None
@@ -156,8 +156,11 @@ class Workflow(ABC):
         """Return the progress to go on from after damage to the store."""
         return progress
 
-    def standing(
+    def status(
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
-    ) -> Standing:
-        """`asked` has the kinds of task that have gone out since the last commit."""
-        return Standing()
+    ) -> WorkflowStatus:
+        """Return the workflow's part of the run's status.
+
+        `asked` has the kinds of task that have been sent out since the last commit.
+        """
+        return WorkflowStatus()

@@ -103,9 +103,7 @@ class Optimizer(Section):
 
 
 class Aggregation(Section):
-    """`spec.aggregation` chooses the rule that combines the updates, and the optimizer that applies the
-    result.
-    """
+    """`spec.aggregation` chooses the rule that combines the updates, and the server optimizer."""
 
     model_config = ConfigDict(
         json_schema_extra=cel(

@@ -88,8 +88,8 @@ def read_documents(data: bytes, warn: Callable[[int, str], None] | None = None, 
     """Return the file's documents as JSON values, leaving out empty ones.
 
     `warn` is called with a line number and a message wherever YAML has changed what was typed in a config.
-    `root` is for `--set`: the document is then a mapping of one value, which belongs at that path in a
-    manifest.
+    `root` is for `--set`. The document is then a mapping of one value, and `root` is the path in a manifest
+    at which that value belongs.
     """
     if len(data) > limits.MAX_MANIFEST_BYTES:
         raise DocumentError(f"it is larger than the limit of {limits.MAX_MANIFEST_BYTES // 2**20} MiB")

@@ -44,7 +44,7 @@ def load_federation(
                 if override.value is None:
                     warn(f"{path} has no {lacking}, so nothing is removed")
                 else:
-                    warn(f"{path} has no {lacking}, so see that the learner reads it")
+                    warn(f"{path} has no {lacking}, so check that the learner reads it")
         return parse_federation(document)
 
     return load(path, parse, warn)

@@ -126,10 +126,10 @@ def check_head_count(
         raise ValueError(_NO_SCORER)
     if needs_both and not left_with("Train", "Evaluate"):
         raise ValueError(_NOBODY_BOTH)
-    drawn = share(participation.sample_fraction, able)
+    sampled = share(participation.sample_fraction, able)
     for needed, message in ((participation.min_results, _FEW_RESULTS), (krum_needs, _KRUM)):
-        if drawn < needed:
-            raise ValueError(f"{message} (needed: {needed}; training in each round: {drawn})")
+        if sampled < needed:
+            raise ValueError(f"{message} (needed: {needed}; training in each round: {sampled})")
 
 
 def _head_count_rules() -> list[tuple[str, str]]:
@@ -152,17 +152,17 @@ def _head_count_rules() -> list[tuple[str, str]]:
     def with_able(condition: str) -> str:
         return left_with("'Train' in c.tasks", condition)
 
-    drawn = part("self.participation.sampleFraction", "n")
+    sampled = part("self.participation.sampleFraction", "n")
     krum = "k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine)"
     return [
         (f"[{with_both}].all(d, {groups}.map(g, {part('g.fraction', 'd')}).sum() <= d)", _FEW_TO_DEAL),
         (with_able("n != 0"), _NO_TRAINER),
         ("!has(self.evaluation.patience) || " + left_with("'Evaluate' in c.tasks", "n != 0"), _NO_SCORER),
         ("!self.evaluation.locallyTuned || " + left_with("size(c.tasks) == 2", "n != 0"), _NOBODY_BOTH),
-        (with_able(f"{drawn} >= self.participation.minResults"), _FEW_RESULTS),
+        (with_able(f"{sampled} >= self.participation.minResults"), _FEW_RESULTS),
         (
             "!has(self.aggregation.byzantine) || "
-            + with_able(f"[{drawn}].all(k, [self.aggregation].all(a, {krum}))"),
+            + with_able(f"[{sampled}].all(k, [self.aggregation].all(a, {krum}))"),
             _KRUM,
         ),
     ]

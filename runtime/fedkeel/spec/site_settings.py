@@ -11,7 +11,10 @@ from fedkeel.spec.workflow import ASK_QUESTIONS
 
 
 class SiteSettings(Section):
-    """A field that has its default is not sent, so a site that does not know it can still take part."""
+    """The settings that the aggregator sends to every site.
+
+    A field that has its default is not sent, so a site that does not know it can still take part.
+    """
 
     compression: Compression = Compression()
     optimizer_state: OptimizerState = "Reset"
@@ -20,7 +23,7 @@ class SiteSettings(Section):
     cross_site: bool = False
     best: BestRule | None = None
     privacy: Privacy | None = None
-    """It is set only under Local privacy."""
+    """The privacy settings, which a site gets only under Local privacy."""
     questions: bool = False
     """Whether the site is asked questions, and answers them with sums."""
 
@@ -46,7 +49,7 @@ class SiteSettings(Section):
         return [str(field.alias) for field in cls.model_fields.values()]
 
     def needed_features(self) -> list[str]:
-        """The fields that are in use. A site has to know them all, or it would ignore one in silence."""
+        """Return the fields in use. A site has to know them all, because it would ignore an unknown one."""
         return list(self.model_dump(by_alias=True, exclude_defaults=True))
 
     def is_local(self, tensor_name: str) -> bool:

@@ -25,11 +25,11 @@ class NewModel:
 
 
 Storable = NewModel | Tree | Text | Tensors | Artefact
-"""An Artefact is one that the last commit holds already."""
+"""What a commit can store. An Artefact here is one that the last commit holds already."""
 
 
 def write_artefact(store: Store, stem: str, name: str, round: int, content: Storable) -> Artefact:
-    """`stem` starts the names of all files of this attempt at a commit."""
+    """Store one artefact, and return its record. All files of one attempt at a commit start with `stem`."""
     file = f"{stem}.{name.replace(' ', '-')}.safetensors"
     match content:
         case Artefact():
@@ -67,7 +67,7 @@ def read_artefact(store: Store, artefact: Artefact, model_layout: Layout | None)
 
 
 def _write_tensors(store: Store, file: str, round: int, layout: Layout, tensors: Mapping[str, Array]) -> int:
-    """Return the checksum. That of a large model is worked out while its file is being written."""
+    """Write the tensors, and return their checksum. For a large model, a thread computes it meanwhile."""
 
     def write() -> None:
         store.put(file, lambda path: write_tensors(path, tensors, ("round", str(round))))

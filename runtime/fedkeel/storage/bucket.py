@@ -22,7 +22,7 @@ _MIN_PART_BYTES = 8 * 2**20
 _SILENCE_SECONDS = 60
 _MAX_UPLOAD_SECONDS = 3600
 _SIGN_IN_SECONDS = 20
-"""A new pod's identity service may take some seconds to answer."""
+"""How long to wait for the machine's identity. A new pod's identity service may take seconds to answer."""
 _BUSY = re.compile(
     r"status code: (408|409|429|50[02-9]|5[1-9]\d)|<Code>(RequestTimeout|InternalError|SlowDown)"
 )
@@ -61,12 +61,12 @@ class Bucket:
         self._is_signed_in = False
         self._upload_seconds = _SILENCE_SECONDS
 
-    def scan(self, kind: str) -> Iterator[str]:
+    def scan(self, folder: str) -> Iterator[str]:
         with self._translated_errors():
-            yield from (entry["path"] for batch in self._store.list(kind) for entry in batch)
+            yield from (entry["path"] for batch in self._store.list(folder) for entry in batch)
 
-    def names(self, kind: str) -> list[str]:
-        return sorted(self.scan(kind))
+    def names(self, folder: str) -> list[str]:
+        return sorted(self.scan(folder))
 
     def read_each(self, names: Iterable[str]) -> Iterator[bytes | None]:
         remaining = iter(names)
@@ -120,8 +120,8 @@ class Bucket:
         self._require_conditional_writes()
         if self._try_create(name, content):
             return
-        # The object that exists may be our own, because obstore repeats a request whose answer was lost.
-        # There may also be none, because two writes at once may both be refused.
+        # Read the object to see who won. It may be our own, because obstore repeats a request whose answer
+        # was lost. There may also be none, because two writes at once may both be refused.
         with self._not_found_as_outage():
             if self.read(name) != content:
                 raise FileExistsError(name)
@@ -133,7 +133,7 @@ class Bucket:
         except FileNotFoundError:
             pass
 
-    def settle(self, kind: str) -> None:
+    def sync_folder(self, folder: str) -> None:
         """Do nothing, because an object that can be seen is durable already."""
 
     def _require_conditional_writes(self) -> None:
@@ -214,8 +214,8 @@ class Bucket:
     def _wait_for_an_identity(self, store: Any) -> None:
         """Wait for the machine's identity, which obstore asks for when the environment has no keys.
 
-        If none comes, raise _NoCredentials. That is a mistake in the setup, and must not be waited out as an
-        outage.
+        If none comes, raise _NoCredentials. Missing credentials are a mistake in the setup, so the run must
+        not wait for them as it does for an outage.
         """
         give_up_at = time.monotonic() + _SIGN_IN_SECONDS
         while True:

@@ -46,7 +46,7 @@ class CommitLog:
         numbers = record_numbers(self.store)
         if not numbers:
             return None
-        self.store.settle("commits")
+        self.store.sync_folder("commits")
         self._next_number = numbers[-1] + 1
         run = restore(self.store, numbers)
         self.head = run.record
@@ -84,12 +84,14 @@ class CommitLog:
             )
             self.store.create(record_name(self._next_number), seal(record))
         except OSError as error:
-            # A rival that has won also prunes our drafts, so losing may show as any error.
+            # Check for another aggregator after any error. One that has committed first also deletes our
+            # drafts, so losing to it does not always raise FileExistsError.
             if self.is_superseded():
                 raise Superseded(f"another aggregator has committed to {self.store.root}") from None
             if is_disk_full(error):
-                # Files that a crash left under this number could keep the disk full for good, so they go too.
-                # If they are a live rival's instead, its commit reads as damaged, and the one before remains.
+                # Delete the files under this commit's number too, because those of a crash could keep the
+                # disk full for good. If they belong to a running aggregator, its commit reads as damaged, and
+                # the commit before it remains.
                 self._prune(below=self._next_number + 1)
             raise
         self._next_number += 1
@@ -99,7 +101,7 @@ class CommitLog:
         return record
 
     def prune(self) -> None:
-        """Call this after each commit.
+        """Delete the files that the run no longer needs. Call this after each commit.
 
         It is not part of `append`, because the next round need not wait for it.
         """
@@ -129,9 +131,9 @@ class CommitLog:
         return self._setup_name
 
     def _prune(self, below: int) -> None:
-        """Keep the files of the newest commit and of the round before.
+        """Delete the data files that neither the newest commit nor the round before it needs.
 
-        Those from `below` on may be a rival's.
+        Files with a commit number from `below` on are kept, because another aggregator may be writing them.
         """
         needed = {
             name for record in (self.head, self._round_before) if record for name in record.file_names()
@@ -145,9 +147,9 @@ class CommitLog:
             self._remove_draft_records()
 
     def _remove_draft_records(self) -> None:
-        """Only a crash leaves these.
+        """Delete the drafts of commit records.
 
-        So this is done once, because listing the records takes longer each round.
+        Only a crash leaves such drafts, and listing the records takes longer each round, so this runs once.
         """
         next_record = record_name(self._next_number)
         drafts = [name for name in self.store.scan("commits") if name.endswith(DRAFT) and name < next_record]

@@ -31,7 +31,7 @@ def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable
 
     `is_whole` checks the saved file, and is called only if the server does not say where the file ends.
     """
-    # urllib3 would log the URL with each retry and redirect.
+    # Silence urllib3, which would log the URL, and any token in it, with each retry and redirect.
     logging.getLogger("urllib3").setLevel(logging.ERROR)
 
     class Retry(urllib3.Retry):

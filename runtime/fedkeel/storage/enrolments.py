@@ -14,8 +14,8 @@ _MARK = re.compile(r"enrolments/([-a-z0-9]+)\.(\d+)\.(floor|removed)")
 def record_revocations(store: Store, generations: Mapping[str, int]) -> dict[str, int]:
     """Return each site's lowest generation that is not revoked.
 
-    The store keeps it, so no old manifest lowers it. `generations` is the spec's, with 0 for a site that is
-    not external. Removing a site revokes it.
+    The store records that number, so an old manifest cannot lower it. `generations` has each site's
+    generation in the spec, or 0 if the site is not external. Removing a site from the spec revokes it.
     """
     lowest: dict[str, int] = {}
     used: dict[str, int] = {}

@@ -16,21 +16,21 @@ class Folder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._settled: set[Path] = set()
+        self._synced: set[Path] = set()
 
     def path(self, name: str) -> Path:
         return self.root / name
 
-    def scan(self, kind: str) -> Iterator[str]:
-        if self.exists(kind):
-            with os.scandir(self.path(kind)) as entries:
-                yield from (f"{kind}/{entry.name}" for entry in entries)
+    def scan(self, folder: str) -> Iterator[str]:
+        if self.exists(folder):
+            with os.scandir(self.path(folder)) as entries:
+                yield from (f"{folder}/{entry.name}" for entry in entries)
 
-    def names(self, kind: str) -> list[str]:
-        return sorted(self.scan(kind))
+    def names(self, folder: str) -> list[str]:
+        return sorted(self.scan(folder))
 
     def exists(self, name: str) -> bool:
-        # From Python 3.14, Path.exists() takes any error for absence, and a store would then read as new.
+        # Avoid Path.exists(). From Python 3.14 it takes any error for absence, so a store could read as new.
         try:
             self.path(name).stat()
         except (FileNotFoundError, NotADirectoryError):
@@ -63,23 +63,23 @@ class Folder:
     def delete(self, name: str) -> None:
         self.path(name).unlink(missing_ok=True)
 
-    def settle(self, kind: str) -> None:
-        """Sync a kind's folder and every folder above it, so that the names in it survive a power cut."""
-        folder = self.path(kind)
-        for path in (folder, *folder.parents):
-            # A folder above ours may be unreadable, or on a file system that cannot be synced.
+    def sync_folder(self, folder: str) -> None:
+        """Sync the folder and every folder above it, so that the names in it survive a power cut."""
+        innermost = self.path(folder)
+        for path in (innermost, *innermost.parents):
+            # Ignore errors. A folder above ours may be unreadable, or on a file system that cannot be synced.
             with contextlib.suppress(OSError):
                 _sync(path)
-        self._settled.add(folder)
+        self._synced.add(innermost)
 
     def _place(
         self, name: str, write: Callable[[Path], object], finish: Callable[[Path, Path], object]
     ) -> None:
         """Write and sync a draft, and then have `finish` give it the target's name."""
         target = self.path(name)
-        if target.parent not in self._settled or not target.parent.exists():
+        if target.parent not in self._synced or not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
-            self.settle(name.rpartition("/")[0])
+            self.sync_folder(name.rpartition("/")[0])
         # A draft's name starts with its target's, so pruning such files also removes drafts left by a crash.
         draft = self.path(f"{name}.{uuid.uuid4().hex[:8]}{DRAFT}")
         try:

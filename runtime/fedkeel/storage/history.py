@@ -52,7 +52,7 @@ class History:
     """The finished history lines up to one commit. Each call of `lines` reads them from the store anew."""
 
     def __init__(self, store: Store, numbers: Sequence[int], head: CommitRecord) -> None:
-        """`numbers` ends with that of `head`."""
+        """`numbers` has the commits' numbers in rising order, and ends with the number of `head`."""
         self._store = store
         self._numbers = numbers
         self._abandoned = set(head.abandoned)

@@ -32,9 +32,9 @@ class Artefact(Record):
     """The round that made it."""
     file: str = ""
     crc32: int = 0
-    """That of a model's or some tensors' values. A tree's file holds its own checksum."""
+    """The checksum of a model's or some tensors' values. A tree's file holds its own checksum."""
     text: str | None = None
-    """A text has no file. It stands in the record itself."""
+    """The content of a text, which is stored in the record itself and has no file."""
 
 
 class Setup(Record):
@@ -108,7 +108,10 @@ def model_crc32(layout: Layout, model: Mapping[str, Array]) -> int:
 
 
 def _unseal(content: bytes) -> tuple[int, bytes]:
-    """A file that has the checksum of a known format and the number of another has been damaged."""
+    """Check a file's checksum, and return its format and its body.
+
+    A file with the checksum of one known format and the number of another counts as damaged.
+    """
     sealed = _SEALED.fullmatch(content)
     if sealed and int(sealed[2]) == _crc32(sealed[3]):
         if int(sealed[1]) == FORMAT:
@@ -127,5 +130,5 @@ def _unseal(content: bytes) -> tuple[int, bytes]:
 
 
 def _crc32(body: bytes) -> int:
-    """The format's number is under the checksum, so that no other format's file can pass for this one's."""
+    """Return a body's checksum. It covers the format's number, so a file of another format cannot match."""
     return zlib.crc32(body, zlib.crc32(b"%d" % FORMAT))

@@ -21,7 +21,7 @@ class StoredRun:
     """A run, as its newest whole commit has it."""
 
     record: CommitRecord
-    """That commit's, without its damaged artefacts."""
+    """The commit's record, without its damaged artefacts."""
     round_before: CommitRecord | None
     """The newest commit of an earlier round, which the run would fall back to."""
     spec: FederationSpec
@@ -36,7 +36,8 @@ class StoredRun:
 def restore(store: Store, numbers: Sequence[int]) -> StoredRun:
     """Try the commits from the newest down. Raise StorageError if none is whole."""
     problems: list[str] = []
-    # What each damaged commit offered to the sites. One that cannot be read counts as having offered its own.
+    # The files that the damaged commits offered to the sites, which count as published rounds. A record that
+    # cannot be read is assumed to have offered a file of its own.
     offered: set[str] = set()
     for count in range(len(numbers), 0, -1):
         number = numbers[count - 1]
@@ -100,7 +101,7 @@ def _load(store: Store, record: CommitRecord) -> _Loaded:
     try:
         spec = FederationSpec.model_validate(setup.spec)
     except ValidationError:
-        # Its checksum held, so this is not damage, and falling back would discard work.
+        # Fail instead of falling back, which would discard work. The checksum held, so this is not damage.
         raise StorageError(f"{store.root} was made with settings unknown here; use a newer fedkeel") from None
     layout = Layout.from_rows(setup.tensors) if setup.tensors else None
     required = {name: artefact for name, artefact in record.artefacts.items() if name not in record.optional}

@@ -34,7 +34,7 @@ def note_failure(folder: Path, message: str | None) -> None:
 class ResultFolder:
     """Keeps the files current during a run.
 
-    Models are hard links into the store, which cost nothing per round. `history` is that of the commits from
+    Models are hard links into the store, which cost nothing per round. `history` covers the commits from
     before this aggregator started.
     """
 
@@ -50,7 +50,7 @@ class ResultFolder:
         self._setup = ""
 
     def update(self, record: CommitRecord | None) -> None:
-        """Call this for every commit. After an OSError the call may be repeated."""
+        """Bring the files up to this commit. Call it for every commit. After an OSError, call it again."""
         if self._history_bytes is None:
             self._history_bytes = self._rewrite_history()
         if record is None:
@@ -83,7 +83,7 @@ class ResultFolder:
 
     def _append_to_history(self, line: HistoryLine, whole_bytes: int) -> int:
         with (self._folder / HISTORY).open("ab") as file:
-            # A full disk may have left part of a line.
+            # Cut off any part of a line that a full disk has left.
             if file.tell() > whole_bytes:
                 file.truncate(whole_bytes)
             return whole_bytes + _write_lines([line], file)
@@ -113,7 +113,7 @@ class ResultFolder:
             write(self._draft)
             self._draft.replace(self._folder / name)
         finally:
-            # Renaming onto another link to the same file leaves the draft in place.
+            # Remove the draft even after a rename, which does nothing if both names link to the same file.
             self._draft.unlink(missing_ok=True)
 
 
@@ -129,7 +129,7 @@ def write_archive(store: Store, run: StoredRun, output: IO[bytes], warn: Callabl
             elif artefact:
                 path = stack.enter_context(store.local(artefact.file))
                 files[name] = stack.enter_context(path.open("rb"))
-        # A tar archive gives each file's size before its content.
+        # Write the history to a file first, because a tar archive needs each file's size before its content.
         files[HISTORY] = stack.enter_context(tempfile.TemporaryFile())
         _write_lines(run.history.lines(warn), files[HISTORY])
         files[SPEC] = io.BytesIO(_spec_bytes(store, run.record))

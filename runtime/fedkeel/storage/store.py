@@ -10,30 +10,32 @@ from fedkeel.spec.storage import BUCKET_SCHEMES
 from fedkeel.storage.bucket import Bucket
 from fedkeel.storage.folder import Folder
 
-_STARTS = {
+_NAME_PREFIXES = {
     "commits": r"\d{8,}\.json",
     "models": r"\d{8,}-[0-9a-f]{12}\b",
     "setups": r"[0-9a-f]{24}\.json",
     "enrolments": r"[-a-z0-9]+\.\d+\.",
 }
-KINDS = tuple(_STARTS)
+"""For each folder, the pattern that the names of a run's files begin with."""
+FOLDERS = tuple(_NAME_PREFIXES)
 """The folders that a run has in its store. `models` holds the files of all artefacts."""
 
 
 class Store(Protocol):
-    """A place for whole files.
+    """Stores files, each of which is written atomically.
 
-    Names have the form `kind/file`, and a missing one raises FileNotFoundError.
+    A name has the form `folder/file`, with a folder from FOLDERS. Reading a missing file raises
+    FileNotFoundError.
     """
 
     @property
     def root(self) -> Path | str: ...
 
-    def scan(self, kind: str) -> Iterator[str]:
-        """Yield the names of one kind in any order, without holding them all."""
+    def scan(self, folder: str) -> Iterator[str]:
+        """Yield the names in one folder in any order, without holding them all."""
 
-    def names(self, kind: str) -> list[str]:
-        """The names of one kind, sorted."""
+    def names(self, folder: str) -> list[str]:
+        """Return the names in one folder, sorted."""
 
     def exists(self, name: str) -> bool: ...
 
@@ -43,7 +45,7 @@ class Store(Protocol):
         """Yield each file's content in turn, or None for a missing file. Only a few are held at a time."""
 
     def local(self, name: str) -> AbstractContextManager[Path]:
-        """A file with this content, for as long as the context lasts."""
+        """Give a local path from which the file can be read. It is valid only inside the `with` block."""
 
     def put(self, name: str, write: Callable[[Path], object]) -> None:
         """Make or replace a file, whole or not at all."""
@@ -53,14 +55,17 @@ class Store(Protocol):
 
     def delete(self, name: str) -> None: ...
 
-    def settle(self, kind: str) -> None:
-        """Make the names of a kind durable, since whoever made them may have died before doing so."""
+    def sync_folder(self, folder: str) -> None:
+        """Sync the folder's entries to disk. An earlier process may have crashed before it synced them."""
 
 
-def is_of_a_run(name: str) -> bool:
-    """Whether a run would give a file this name, or give it to a draft."""
-    kind, _, file = name.partition("/")
-    return bool(re.match(_STARTS[kind], file))
+def is_run_file(name: str) -> bool:
+    """Say whether this is a name that fedkeel writes, which includes temporary `.draft` files.
+
+    Erasing a run leaves all other files alone.
+    """
+    folder, _, file = name.partition("/")
+    return bool(re.match(_NAME_PREFIXES[folder], file))
 
 
 def open_store(location: Path | str, scratch: Path) -> Store:

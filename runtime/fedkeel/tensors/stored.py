@@ -69,7 +69,8 @@ class StoredTensor:
 
     def blocks(self, elements: int = BLOCK_ELEMENTS, first: int = 0) -> Iterator[tuple[slice, Array]]:
         """Yield the flattened elements in runs, each with its place."""
-        dtype, size = self.info.dtype, self.info.size
+        dtype = self.info.dtype
+        size = self.info.size
         for start in range(first, size, elements):
             count = min(elements, size - start)
             data = self.region.read(self.offset + start * dtype.itemsize, count * dtype.itemsize)

@@ -9,7 +9,8 @@ _WRAPPERS = ("_orig_mod", "module", "_module")
 def counterparts(names: Collection[str], others: Collection[str]) -> dict[str, str]:
     """Map each of `names` to its counterpart among `others`, if it has one.
 
-    The counterpart is the same name or, failing that, the only name that differs just in wrappers.
+    The counterpart is the same name or, failing that, the only name that differs just in wrappers. For
+    example, `module.fc.weight` matches `fc.weight`.
     """
     same = set(names) & set(others)
     found = {name: name for name in same}

@@ -1,4 +1,8 @@
-"""Keeps a site's certificates current. Each work certificate has a new key, which is never written down."""
+"""Keeps a site's certificates current.
+
+A site presents a long-lived renewal certificate to get a short-lived work certificate, which it uses for its
+tasks. Each work certificate has a new key, which stays in memory. See docs/security.md.
+"""
 
 import asyncio
 import contextlib
@@ -23,13 +27,14 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 30
 _RETRY_SECONDS = 1
-_EXPIRED_SECONDS = 30
-_LOOK_SECONDS = 10
+_WAIT_FOR_REPLACEMENT_SECONDS = 30
+"""The longest that `wait_while_expired` waits for a new certificate."""
+_POLL_SECONDS = 10
 """How often the renewer checks the clock, and whether its credentials have been replaced."""
 _RENEW_AFTER = 1 / 3
 """The share of a work certificate's life after which it is renewed.
 
-For the rest of that life the aggregator may be away, and the certificate is still good when it returns.
+Renewing this early lets a site outlast an outage of the aggregator of up to two thirds of that life.
 """
 
 
@@ -40,13 +45,17 @@ class Renewer:
     address: str
     site: str
     credentials: Credentials
-    """These hold the renewal certificate, or for `enrol` the invite's certificate."""
+    """The renewal certificate and its key, or for `enrol` those of the invite."""
     proxy: Proxy | None = None
-    keep: Callable[[Credentials], None] | None = None
+    save_certificate: Callable[[Credentials], None] | None = None
     """Stores a new renewal certificate. Only an external site has this."""
     reread: CredentialsSource | None = None
     """Reads the current credentials. Only a site whose files the operator or launcher replaces has this."""
     _expiry_logged: Credentials | None = field(default=None, init=False)
+
+    @property
+    def is_external(self) -> bool:
+        return self.save_certificate is not None
 
     async def check(self) -> messages.Welcome:
         """Ask whether the aggregator accepts the credentials, and get its settings. Nothing is issued."""
@@ -60,14 +69,15 @@ class Renewer:
     async def serve(self, client: SiteClient) -> None:
         """Keep the client supplied with certificates until cancelled. Raise Rejected if one is refused.
 
-        An external site asks for a work certificate at once. Any other site uses its own certificate until
-        the aggregator demands a work certificate.
+        An external site asks for a work certificate at once. Any other site uses the certificate from the
+        operator or the launcher until the aggregator demands a work certificate.
         """
-        # The time is the wall clock's, because the monotonic clock stands still while a machine sleeps.
-        # It is infinite for as long as the site needs no work certificate.
-        due_at = 0.0 if self.keep else math.inf
+        # `due_at` is when to renew: 0 for now, and infinity while no work certificate is needed. It is
+        # wall-clock time, because the monotonic clock stops while a machine sleeps.
+        due_at = 0.0 if self.is_external else math.inf
         while True:
-            if self.reread and (found := self.reread()) is not self.credentials:
+            found = self.reread() if self.reread else self.credentials
+            if found is not self.credentials:
                 self.credentials = found
                 log.info("%s: Read a new certificate", self.site, extra={"site": self.site})
                 if due_at == math.inf:
@@ -75,7 +85,7 @@ class Renewer:
             seconds = due_at - time.time()
             if seconds > 0 and not client.is_uncertified.is_set():
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(seconds, _LOOK_SECONDS)):
+                    async with asyncio.timeout(min(seconds, _POLL_SECONDS)):
                         await client.is_uncertified.wait()
                 continue
             try:
@@ -86,7 +96,7 @@ class Renewer:
                 await asyncio.sleep(_RETRY_SECONDS)
                 due_at = 0
             except Incompatible:
-                if self.keep:
+                if self.is_external:
                     raise
                 # The aggregator has stopped issuing certificates.
                 await client.use(self.credentials)
@@ -102,9 +112,9 @@ class Renewer:
         expired = self.credentials
         if self._expiry_logged is not expired:
             self._expiry_logged = expired
-            advice = "see that the operator runs, which replaces it"
+            advice = "check that the operator is running, because it issues the new one"
             log.error("%s: Its certificate has expired; %s", self.site, advice, extra={"site": self.site})
-        for _ in range(_EXPIRED_SECONDS // _RETRY_SECONDS):
+        for _ in range(_WAIT_FOR_REPLACEMENT_SECONDS // _RETRY_SECONDS):
             await asyncio.sleep(_RETRY_SECONDS)
             if self.reread() is not expired:
                 return
@@ -115,9 +125,9 @@ class Renewer:
         grant = await self._call(pb.RenewRequest(work_key=public_part(key)))
         await client.use(Credentials(self.credentials.authority, grant.work_certificate, key))
         log.info("%s: Got a certificate for %d s", self.site, grant.work_seconds, extra={"site": self.site})
-        if self.keep and grant.renewal_certificate:
+        if self.save_certificate and grant.renewal_certificate:
             self.credentials = replace(self.credentials, certificate=grant.renewal_certificate)
-            self.keep(self.credentials)
+            self.save_certificate(self.credentials)
         return grant.work_seconds * _RENEW_AFTER
 
     async def _call(self, request: pb.RenewRequest) -> pb.Grant:

@@ -18,7 +18,17 @@ from fedkeel.rounds.phase import Failure, Phase, PhaseResult, Quorum
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import weighted_means
 from fedkeel.rounds.selection import assign_groups, reserves, select_sites
-from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Standing, Work, Workflow
+from fedkeel.rounds.workflow import (
+    Checkpoint,
+    Commit,
+    Exchange,
+    Next,
+    Setup,
+    Stage,
+    Work,
+    Workflow,
+    WorkflowStatus,
+)
 from fedkeel.spec.participation import Participation
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
@@ -41,7 +51,7 @@ class WorkflowFailed(UserCodeFailed):
 
 
 class Custom(Workflow):
-    """It commits once before the first question, and once after each question's answers."""
+    """Runs a user's function, with a commit before the first question and after each one's answers."""
 
     result_files = {RESULT_JSON: "the workflow's result", RESULT_TENSORS: "the result's arrays"}
 
@@ -59,16 +69,16 @@ class Custom(Workflow):
             )
         return _ask(setup, last)
 
-    def standing(
+    def status(
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
-    ) -> Standing:
+    ) -> WorkflowStatus:
         warnings = []
         idle = [site for site, member in setup.sites.items() if "Train" not in member.entry.tasks]
         if idle:
             warnings.append(f"Only sites with the task Train are asked questions, so not {some(idle)}")
         if progress and progress.workflow["changeOfSites"]:
             warnings.append(progress.workflow["changeOfSites"])
-        return Standing(warnings=warnings)
+        return WorkflowStatus(warnings=warnings)
 
 
 def _ask(setup: Setup, last: Checkpoint) -> Exchange:
@@ -92,13 +102,13 @@ def _ask(setup: Setup, last: Checkpoint) -> Exchange:
 
 
 def _needs_every_site(participation: Participation) -> bool:
-    """A question needs every site, unless the manifest allows totals that leave some out."""
+    """Whether a question needs every site. It does unless the manifest allows incomplete totals."""
     return participation.min_results == 1 and not participation.may_close_early
 
 
 @dataclass(frozen=True)
 class _Asking(Stage):
-    """The sites answer the committed question."""
+    """The stage in which the sites answer the committed question."""
 
     progress: Progress
     reduction: Reduction
@@ -167,7 +177,7 @@ def _decide(setup: Setup, progress: Progress, sites: tuple[str, ...], reduction:
 
 @dataclass(frozen=True)
 class _Deciding(Stage):
-    """The user's function works out the next question, or the result."""
+    """The stage in which the user's function works out the next question, or the result."""
 
     progress: Progress
 

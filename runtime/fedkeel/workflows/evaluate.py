@@ -9,7 +9,7 @@ from fedkeel.rounds.endings import Ending, no_results
 from fedkeel.rounds.phase import PhaseResult
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import with_scores
-from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Standing, Workflow
+from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Workflow, WorkflowStatus
 from fedkeel.status.absences import MAX_LISTED
 from fedkeel.status.history import SiteResult
 from fedkeel.workflows import first_model
@@ -18,7 +18,7 @@ from fedkeel.workflows.orders import Orders, scoring_phase, sites_that_evaluate
 
 
 class Evaluate(Workflow):
-    """It makes two commits: one with model 0, and one with its scores."""
+    """Scores model 0. A run makes two commits: one with the model, and one with its scores."""
 
     def resume(self, setup: Setup, last: Checkpoint | None) -> Next:
         if last is None:
@@ -29,21 +29,21 @@ class Evaluate(Workflow):
         tasks = {site: [orders.make(site, Kind.EVALUATE, 0)] for site in sites_that_evaluate(setup)}
         return Exchange(scoring_phase(setup, tasks, needs_weight=True), _Scoring(last.progress))
 
-    def standing(
+    def status(
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
-    ) -> Standing:
+    ) -> WorkflowStatus:
         warnings = list(first_model.warnings(setup.spec))
         results = _results_in(progress) if progress else {}
         for site, result in results.items():
-            # The sites that failed or were late are reported for every workflow, as absences.
+            # Leave out the sites that failed or were late, because the status lists them as absences.
             if result.outcome in (Outcome.OK, Outcome.UNSUPPORTED) and not _is_score(result):
                 warnings.append(f"{site} gave no score: {_why_no_score(result)}")
-        return Standing(warnings=warnings[:MAX_LISTED])
+        return WorkflowStatus(warnings=warnings[:MAX_LISTED])
 
 
 @dataclass(frozen=True)
 class _Scoring(Stage):
-    """The sites score model 0."""
+    """The stage in which the sites score model 0."""
 
     progress: Progress
 

@@ -24,7 +24,7 @@ ResultFiles = Mapping[str, tuple[str, ...]]
 
 
 def begin(setup: Setup, result_files: ResultFiles) -> Next:
-    """`result_files` is that of the first commit."""
+    """Start making model 0. The commit of model 0 will name these `result_files`."""
     if source := setup.spec.initial_model:
         return Work(OfferModel(source.url), _Offering(result_files))
     return _Supplying(result_files, _first_of(setup, setup.sites)).ask()
@@ -47,7 +47,7 @@ class _FirstModel(Stage):
 
 @dataclass(frozen=True)
 class _Offering(_FirstModel):
-    """The aggregator reads `initialModel`."""
+    """The stage in which the aggregator reads `initialModel`."""
 
     def after_job(self, setup: Setup, value: Reference) -> Next:
         return _Supplying(self.result_files, _first_of(setup, setup.sites), offered=value).ask()
@@ -55,7 +55,7 @@ class _Offering(_FirstModel):
 
 @dataclass(frozen=True)
 class _Supplying(_FirstModel):
-    """One site has been asked for its learner's model."""
+    """The stage in which one site is asked for its learner's model."""
 
     site: str
     offered: Reference | None = None
@@ -87,11 +87,13 @@ class _Supplying(_FirstModel):
 
     def _after_failure(self, setup: Setup, report: Report, result: PhaseResult) -> Next:
         stage = replace(self, failures={**self.failures, self.site: report})
-        # An exception may come from one site's data. A model that is refused would be refused from any site.
+        # Ask another site only after an exception, which may come from this site's data. A model that is
+        # refused would be refused from any site.
         if report.outcome is Outcome.EXCEPTION:
             candidates = set(result.present)
-            # With no traceback the learner's code never ran, as after a typo in the entrypoint, so an absent
-            # site would fail too. An absent external site is never waited for, because it may take days.
+            # Wait for an absent site only if there is a traceback. Without one the learner's code never ran,
+            # as after a typo in the entrypoint, so that site would fail too. Never wait for an absent
+            # external site, which may take days to join.
             if report.traceback:
                 candidates |= {site for site, member in setup.sites.items() if not member.entry.external}
             if site := stage._first_untried(setup, candidates):
@@ -118,7 +120,7 @@ class _Supplying(_FirstModel):
 
 @dataclass(frozen=True)
 class _Adopting(_FirstModel):
-    """The aggregator makes model 0 from the upload."""
+    """The stage in which the aggregator makes model 0 from the upload."""
 
     line: HistoryLine
 

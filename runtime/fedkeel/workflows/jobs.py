@@ -36,7 +36,7 @@ class AdoptModel(Job):
 class UpdateModel(Job):
     """Make the next model from a round's updates.
 
-    If it has to be a copy of the last, it returns the reason.
+    The job returns None. If the updates are unusable, it keeps the last model and returns the reason.
     """
 
     reduction: Reduction
@@ -69,7 +69,7 @@ class Inputs:
 class Compute(Job):
     """Call a function off the event loop, with the result of `reduction`.
 
-    It returns what the function does.
+    The job returns the function's result.
     """
 
     function: Callable[[Inputs], Any]

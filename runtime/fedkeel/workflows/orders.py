@@ -24,7 +24,7 @@ class Orders:
             self._learning_rate = scheduled_rate(learner.learning_rate, learner.schedule, step)
 
     def make(self, site: str, kind: Kind, round: int, *, score_tuned: bool = False) -> Order:
-        # A model gets the same seed however it comes to be scored, so that its scores agree.
+        # All kinds of scoring task get the same seed, so that they give a model the same scores.
         seed_kind = Kind.EVALUATE if kind.scores else kind
         return Order(
             kind,
@@ -43,16 +43,19 @@ def sites_that_evaluate(setup: Setup) -> list[str]:
 
 
 def scoring_phase(
-    setup: Setup, orders: dict[str, list[Order]], *, may_fail: bool = True, needs_weight: bool = False
+    setup: Setup, orders: dict[str, list[Order]], *, requires_a_score: bool = True, needs_weight: bool = False
 ) -> Phase:
     """A phase in which sites only score a model.
 
-    It waits past its deadline only for sites that are connected.
+    It waits past its deadline only for sites that are connected. With `requires_a_score`, it fails if every
+    site's task fails.
     """
     return Phase(
         orders,
         quorums={
-            Kind.EVALUATE: Quorum(to_close=1, to_succeed=1 if may_fail else 0, needs_weight=needs_weight)
+            Kind.EVALUATE: Quorum(
+                to_close=1, to_succeed=1 if requires_a_score else 0, needs_weight=needs_weight
+            )
         },
         fraction=setup.spec.participation.close_at_fraction,
         absent=Absent.AWAITED_UNTIL_DEADLINE,

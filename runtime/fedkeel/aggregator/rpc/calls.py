@@ -29,8 +29,8 @@ class Gate:
     async def authorize(self, context: Context, *, is_under_way: bool = False) -> tuple[str, str]:
         """Return the calling site and its instance, or end the call.
 
-        A call that `is_under_way` has passed this check before, and may go on although its certificate
-        expires.
+        A call that `is_under_way` has passed this check before. It may go on even if its certificate has
+        expired since.
         """
         site, instance = claims(context)
         if self.access.issues_certificates:
@@ -48,8 +48,9 @@ class Gate:
         return site, instance
 
     async def identify(self, context: Context) -> Identity:
-        """Return the certificate's holder, if that is the site that the call names and it has not been
-        revoked.
+        """Return the certificate's holder.
+
+        End the call if the certificate is for another site than the call names, or has been revoked.
         """
         identity = presented(context)
         site, _ = claims(context)
@@ -84,14 +85,15 @@ def presented(context: Context) -> Identity:
 async def require_name(context: Context, claimed: str, *, is_under_way: bool = False) -> None:
     """Refuse the call unless its certificate has this name and has not expired.
 
-    It is for the certificates that the operator or the launcher has issued.
+    This check is for the certificates that the operator or the launcher has issued.
     """
     peer = context.auth_context()
     names = [name.decode() for name in peer.get("x509_common_name", ())]
     if names != [claimed]:
         await refuse(context, f"the certificate is for {', '.join(names)!r}, not for {claimed!r:.80}")
     if Identity.of(next(iter(peer["x509_pem_cert"]))).expires_at < datetime.now(UTC) and not is_under_way:
-        reason = f"the certificate of {claimed} has expired; see that the operator runs, which replaces it"
+        advice = "check that the operator is running, because it issues the new one"
+        reason = f"the certificate of {claimed} has expired; {advice}"
         await refuse(context, reason, Code.UNAVAILABLE)
 
 
@@ -116,8 +118,8 @@ class Transfer:
             await self.context.abort(Code.INVALID_ARGUMENT, str(error))
         try:
             if isinstance(error, TimeoutError):
-                # gRPC cannot end a call during a write. Waiting holds up nobody, because the slot is free
-                # already.
+                # Wait for the pending write, because gRPC cannot end a call during one. The slot is free
+                # already, so no other site is held up.
                 if self._writing:
                     await self._writing
                 reason = (

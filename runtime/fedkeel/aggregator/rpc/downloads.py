@@ -25,8 +25,8 @@ class DownloadCalls:
         slot = self._limits.small if parcel.fits_one_chunk() else self._limits.large
         async with Transfer(context) as transfer, self._limits.only_one_for(site), slot:
             for content in parcel.chunks():
-                # The bytes are counted first, because the site's report may close the phase before the write
-                # returns.
+                # Count the bytes before writing them. The site's report may close the phase even before the
+                # write has returned.
                 self._driver.transferred(bytes_down=len(content))
                 await transfer.write(content)
                 transfer.pace.moved(len(content))

@@ -1,4 +1,4 @@
-"""The Join call, over which a site hears of its tasks for the whole run, and the beats that keep it open."""
+"""The Join call, over which a site receives its tasks for the whole run, and the beats that keep it open."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ from fedkeel.workflows.table import workflow_of
 log = logging.getLogger(__name__)
 
 _PUSHES_AT_ONCE = 8
-"""Each push holds two copies of a small model until the kernel has taken it."""
+"""A limit on memory: each push holds two copies of a small model until the kernel has taken it."""
 _PUSH_SLOT_SECONDS = 0.05
 """A push gives up its slot after this long, so that a slow or frozen site does not hold up the others."""
 
@@ -147,9 +147,10 @@ class _Stream:
         self._driver = driver
         self._downloads = downloads
         self._push_slots = push_slots
-        # This call may outlast its certificate. Each beat is checked anew, so a site that is sent models, or
-        # whose certificate can be revoked, has to beat.
-        must_beat = gate.access.issues_certificates or {messages.BEAT, messages.PUSH} & set(request.features)
+        # Require beats from a site that is pushed models, or whose certificate can be revoked. This call may
+        # outlast its certificate, but the certificate of each beat is checked anew.
+        beats_or_takes_pushes = messages.BEAT in request.features or messages.PUSH in request.features
+        must_beat = gate.access.issues_certificates or beats_or_takes_pushes
         self._silence_seconds = messages.SILENCE_SECONDS if must_beat else None
         # Under a lossy codec nothing is pushed, because what a site gets depends on the model that it holds.
         self._takes_pushes = messages.PUSH in request.features and not spec.compression.download.is_lossy
@@ -178,14 +179,14 @@ class _Stream:
         return True
 
     def _stop(self, ending: Ending) -> messages.Stop:
-        """The ending's own message is left out, because it may quote another site's exception."""
+        """Return the Stop for a site. It omits the ending's message, which may quote another site's error."""
         message = "The run has succeeded" if ending.succeeded else "The run has failed"
         return messages.Stop(
             message, not ending.succeeded, without_models=LAST not in workflow_of(self._spec).result_files
         )
 
     async def _assign(self, session: Session) -> bool:
-        """Tell the site its tasks. Return False if it falls silent meanwhile."""
+        """Send the site its assignment. Return False if it falls silent meanwhile."""
         orders = self._driver.hand_out(self._site)
         assignment = messages.Assignment(orders, self._driver.id, self._chunk_to_push(orders))
         if not assignment.model:
@@ -196,7 +197,7 @@ class _Stream:
             self.pushing = asyncio.create_task(self._write(assignment))
             self.pushing.add_done_callback(lambda _: pushed.set())
             await asyncio.wait([self.pushing], timeout=_PUSH_SLOT_SECONDS)
-        # A frozen site may never take all of the push, and has to show as silent nonetheless.
+        # Watch for silence during the push too, because a frozen site may never read all of it.
         if not await session.until(pushed, self._silence_seconds):
             return False
         await self.pushing

@@ -24,7 +24,7 @@ from fedkeel.transport import messages
 log = logging.getLogger(__name__)
 
 _RENEWAL_LIFETIME = timedelta(days=30)
-"""How long an external site, or the run, may rest before the site needs a new invite."""
+"""How long an external site, or the run, may be stopped before the site needs a new invite."""
 _CALLS_A_MINUTE = {Purpose.INVITE: 10, Purpose.RENEWAL: 120, Purpose.WORK: 10}
 
 
@@ -55,7 +55,7 @@ class Issuer:
 
 
 class Renewals:
-    """Answers Renew: an invite buys a renewal certificate, and that buys work certificates."""
+    """Answers Renew: an invite gets a renewal certificate, and that certificate gets work certificates."""
 
     def __init__(self, spec: FederationSpec, gate: Gate, issuer: Issuer | None) -> None:
         self._spec = spec

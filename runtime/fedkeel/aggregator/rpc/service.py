@@ -13,7 +13,10 @@ from fedkeel.transport import messages
 def site_service(
     joins: Joins, downloads: DownloadCalls, uploads: Uploads, renewals: Renewals
 ) -> grpc.GenericRpcHandler:
-    """A message that carries tensors is left as bytes, because the handlers frame it themselves."""
+    """Return the gRPC handler of the sites' calls.
+
+    A message that carries tensors is left as bytes, because its handler frames it.
+    """
     return grpc.method_handlers_generic_handler(
         messages.AGGREGATOR_SERVICE,
         {

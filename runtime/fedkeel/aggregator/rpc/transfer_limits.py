@@ -17,7 +17,7 @@ _UNASKED_BYTES = 2**26
 def max_unasked_bytes(site_count: int) -> int:
     """The size up to which a bundle travels without waiting for a slot.
 
-    All sites' copies together are small.
+    The size shrinks as sites are added, so that all sites' copies together fit in `_UNASKED_BYTES`.
     """
     return min(CHUNK_BYTES, _UNASKED_BYTES // site_count)
 
@@ -25,7 +25,7 @@ def max_unasked_bytes(site_count: int) -> int:
 class Pace:
     """Ends a transfer that is too slow.
 
-    It earns time by the byte, so tiny chunks cannot hold a slot for ever.
+    The time allowed grows with the bytes moved, not the chunks, so tiny chunks cannot hold a slot for ever.
     """
 
     def __init__(self) -> None:

@@ -10,7 +10,8 @@ from fedkeel.tensors.questions import unpack_question
 
 
 def answer(site: HostedSite, attempt: Attempt) -> Done:
-    # An external site may have agreed to the federation's settings only because they ask no questions.
+    # Refuse a question that the settings do not announce. An external site may have agreed to those settings
+    # only because they ask no questions.
     if not site.settings.questions:
         raise PolicyRefusal("the federation's settings do not provide for questions")
     order = attempt.order

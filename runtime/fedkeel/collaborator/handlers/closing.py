@@ -14,7 +14,7 @@ from fedkeel.tensors.layout import Section
 def save_model(site: HostedSite, attempt: Attempt) -> Done:
     """Write the received model to the site's folder, with the site's local tensors."""
     order = attempt.order
-    # This needs no learner, so that an external site gets its models even if its learner cannot be built.
+    # Avoid the learner where possible, so that an external site gets its models even if it cannot build one.
     if order.kind is Kind.KEEP and not site.settings.local_tensors:
         model = attempt.received[Section.MODEL]
     else:

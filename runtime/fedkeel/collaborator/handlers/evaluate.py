@@ -11,6 +11,6 @@ def evaluate(site: HostedSite, attempt: Attempt) -> Done:
     learner = site.learner
     has_own_method = getattr(learner.evaluate, "__func__", None) is not Learner.evaluate
     if not has_own_method:
-        return Done(Report(attempt.order, Outcome.UNSUPPORTED, is_lasting=True))
+        return Done(Report(attempt.order, Outcome.UNSUPPORTED, lacks_method=True))
     result = learner.evaluate(site.whole_model(attempt), site.task_for(attempt))
     return Done(to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted()))

@@ -26,7 +26,7 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
     signals = attempt.signals
     state_dir = site.build.source.state_dir
     if site.settings.local_tensors:
-        # The run goes on, so a whole model that was saved when it ended before must not pass for its result.
+        # Delete the whole model that was saved if the run has ended before. It is no longer the run's result.
         Folder(state_dir).delete(LAST)
     checkpoints = Checkpoints(state_dir, order, signals.is_interrupted, signals.announce_resumable)
     result = site.learner.train(site.whole_model(attempt), _task(site, attempt, checkpoints))
@@ -63,8 +63,12 @@ def _task(site: HostedSite, attempt: Attempt, checkpoints: Checkpoints) -> Task:
 
 
 def _save_state(site: HostedSite, upload: Upload, result: Result) -> bool:
-    """Return whether there is any state. One round's number names all its parts, so all are saved or none."""
-    # These two keep files of their own by round, and need the aggregator to remember the round as well.
+    """Save the site's state, and return whether there is any.
+
+    All parts are saved or none, because the aggregator remembers only one round for all of them.
+    """
+    # crossSite and Local privacy count as state too. They keep files of their own by round, and need the
+    # aggregator to remember that round.
     has_other_state = site.settings.cross_site or site.privacy
     if result.state is None and not upload.staying and not has_other_state:
         return False
@@ -92,7 +96,7 @@ def _keep_if_best(site: HostedSite, report: Report, model: Model) -> None:
     order = report.order
     scores = dict(report.tuned.metrics) if report.tuned and report.tuned.weight else {}
     earlier = site.state.load("best", order.state_round)
-    wins = beats(scores, earlier.get("scores", {}), site.settings.best)
-    site.state.save(
-        "best", order.round, {"scores": scores, "model": model} if wins else None, order.state_round
-    )
+    best = None
+    if beats(scores, earlier.get("scores", {}), site.settings.best):
+        best = {"scores": scores, "model": model}
+    site.state.save("best", order.round, best, order.state_round)

@@ -14,7 +14,7 @@ from fedkeel.collaborator.process.ipc import DONE, REQUEST, RESUMABLE, Build, Do
 
 _MAX_LINE_BYTES = 2**28
 _IN_A_POD = {"OMP_WAIT_POLICY": "PASSIVE"}
-"""This stops idle threads from spinning. A pod sees all of its node's cores, but has to share them."""
+"""Variables that stop idle threads from spinning. A pod sees all its node's cores, but has to share them."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Child:
     """Whether the running task can save its place."""
 
     def __post_init__(self) -> None:
-        # The process's own children may hold the socket open after it has ended.
+        # Close the socket when the process ends, because its own children may hold the other end open.
         self.exit_watch = asyncio.create_task(self.process.wait())
         self.exit_watch.add_done_callback(lambda _: self.writer.transport.abort())
 

@@ -146,7 +146,7 @@ class LearnerHost:
             )
             self._slots[building.site] = _ProcessSlot(slot.child)
             slot.child = None
-            # Where every learner is slow to build, this keeps the number of processes small.
+            # Double the limit each time, so that there are few processes even if every learner is slow.
             self._build_seconds *= 2
 
     async def _wait_for_result(

@@ -81,7 +81,7 @@ class Run:
     site: str
     order: Order
     layout: BundleRows
-    """That of the bundle in the inbox. It is empty if the order has no input."""
+    """The layout of the bundle in the inbox. It is empty if the order has no input."""
     type: Literal["run"] = "run"
 
 
@@ -100,7 +100,7 @@ class Done:
 
     report: Report
     layout: BundleRows | None = None
-    """That of the bundle in the outbox, if the task has an upload."""
+    """The layout of the bundle in the outbox, if the task has an upload."""
     deltas: tuple[Envelope, ...] = ()
 
 

@@ -18,8 +18,11 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MAX_PASSES = 3
-"""One pass is not enough, because a process may start another while it is being ended. The passes are
-limited, because a process that is stuck in the kernel never ends."""
+"""How often `end` looks for processes to end.
+
+One pass is not enough, because a process may start another while it is being ended. The passes are limited,
+because a process that is stuck in the kernel never ends.
+"""
 _GRACE_SECONDS = 1
 """The wait after each signal. multiprocessing's resource tracker ignores SIGTERM, and uses this time to free
 shared memory."""

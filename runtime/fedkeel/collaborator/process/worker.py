@@ -12,7 +12,7 @@ import sys
 import threading
 import traceback
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.process.ipc import (
@@ -43,7 +43,7 @@ class _Work:
 
 
 class _Log(io.FileIO):
-    """A print that finds the disk full is dropped, rather than failing the learner's task."""
+    """A standard stream that drops output when the disk is full, rather than failing the learner's task."""
 
     def write(self, content: Any, /) -> int:
         try:
@@ -54,14 +54,18 @@ class _Log(io.FileIO):
             return len(content)
 
 
+def _as_log(stream: TextIO) -> TextIO:
+    file = _Log(stream.fileno(), "w", closefd=False)
+    return io.TextIOWrapper(file, stream.encoding, stream.errors, write_through=True)
+
+
 def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
-    sys.stdout, sys.stderr = (
-        io.TextIOWrapper(_Log(s.fileno(), "w", closefd=False), s.encoding, s.errors, write_through=True)
-        for s in (sys.stdout, sys.stderr)
-    )
+    sys.stdout = _as_log(sys.stdout)
+    sys.stderr = _as_log(sys.stderr)
     faulthandler.enable()
     atexit.register(_end_children_if_abandoned)
-    # The site's process decides when this process ends. SIG_IGN would pass on to the learner's children.
+    # Ignore SIGINT, because the site's process decides when this one ends. An empty handler is used, because
+    # the learner's children would inherit SIG_IGN.
     signal.signal(signal.SIGINT, lambda *_: None)
     for descriptor in (socket_descriptor, *buffer_descriptors):
         os.set_inheritable(descriptor, False)
@@ -101,7 +105,7 @@ def _signals(work: _Work, channel: socket.socket) -> Signals:
 
 
 def _send(channel: socket.socket, line: bytes) -> None:
-    # If the site's process has gone, the listener ends this process.
+    # Ignore an error, which means that the site's process has gone. The listener then ends this process.
     with contextlib.suppress(OSError):
         channel.sendall(line)
 
@@ -112,7 +116,8 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
         for line in lines:
             request = REQUEST.validate_json(line)
             if not isinstance(request, Abort):
-                pending.put(work := _Work(request))
+                work = _Work(request)
+                pending.put(work)
             elif work:
                 work.abort = request
     except ConnectionError:
@@ -129,7 +134,7 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
 
 
 def _end_children_if_abandoned() -> None:
-    """The site's process ends what a learner leaves behind, unless it has been killed itself."""
+    """End the processes that a learner left behind, if the site's process is not there to do that."""
     if os.getppid() != _SITE_PROCESS_ID:
         from fedkeel.collaborator.process import orphans
 

@@ -4,7 +4,8 @@ Two models are compared on the sites that scored both. A site that answers witho
 a mean with a gap can flatter, because the model may have diverged on that site's data. So the model with
 fewer gaps wins. With as many gaps, the newer one wins only if it is strictly better.
 
-Some missing scores say nothing about the model, and would fix the best one for ever if they counted:
+Two kinds of missing score do not count as gaps. They say nothing about the model, and could keep every later
+model from becoming the best:
 
 - A late score is no gap.
 - A site that gives no score twice in a row is out of order, and is passed over. The model on which it first
@@ -50,7 +51,7 @@ class Ranking:
     best_gap_sites: list[str] = field(default_factory=list)
     """The sites whose missing score counts against the best model."""
     scores_since_best: int = 0
-    """How much patience has been used."""
+    """How many evaluations in a row have not improved. The run stops early when this reaches `patience`."""
     gapped_value: float | None = None
     """The best score of the later models that lost only because of their gaps."""
     gapped_by: list[str] = field(default_factory=list)
@@ -75,7 +76,7 @@ class Ranking:
         return [site for site in self.gaps_in_a_row if site in without_a_say]
 
 
-def challenge(ranking: Ranking, line: HistoryLine, rule: BestRule | None) -> Ranking:
+def compare_with_best(ranking: Ranking, line: HistoryLine, rule: BestRule | None) -> Ranking:
     """Compare a model that has just been scored with the best. The first score of a run fixes the metric."""
     names = (ranking.best.metric,) if ranking.best else _wanted_metrics(rule)
     metric = next((name for name in names if name in line.evaluate), None)
@@ -104,7 +105,7 @@ def best_in(history: Iterable[HistoryLine], rule: BestRule | None) -> Best | Non
     """The model that a run with this history has chosen."""
     ranking = Ranking()
     for line in history:
-        ranking = challenge(ranking, line, rule)
+        ranking = compare_with_best(ranking, line, rule)
     return ranking.best
 
 
@@ -177,7 +178,7 @@ def _after_losing(ranking: Ranking, loser: Candidate, goal: Goal) -> Ranking:
         ranking = replace(ranking, held=loser)
     if ranking.gapped_value is not None and not _is_better(new, ranking.gapped_value, goal):
         return ranking
-    # Patience does not run out while the models keep improving at the sites that can score them.
+    # Restart the count for early stopping, because the models still improve at the sites that score them.
     return replace(ranking, scores_since_best=0, gapped_value=new, gapped_by=loser.gaps)
 
 

@@ -14,11 +14,11 @@ def charge_for_round(spec: FederationSpec, training: Training) -> Training:
     return replace(training, privacy_spent=accountant.with_rounds(training.privacy_spent, _rate(spec)))
 
 
-def charge_for_leaving_sites(spec: FederationSpec, training: Training) -> Training:
-    """Charge for a round that has been handed out, but has made no model.
+def charge_for_unfinished_round(spec: FederationSpec, training: Training) -> Training:
+    """Charge for a round whose tasks have been sent, but which has made no model.
 
-    Under Local privacy an update costs as soon as it leaves its site. Under Central privacy only a model
-    does.
+    Only Local privacy charges for it, because there an update costs as soon as it leaves its site. Under
+    Central privacy only a published model has a cost.
     """
     return training if spec.central_privacy else charge_for_round(spec, training)
 
@@ -30,7 +30,7 @@ def spent_epsilon(spec: FederationSpec, training: Training) -> float | None:
 
 
 def is_spent(spec: FederationSpec, training: Training) -> bool:
-    """Whether another round would pass `maxEpsilon`."""
+    """Whether another round would exceed `maxEpsilon`."""
     if spec.privacy is None:
         return False
     return not accountant.can_afford(spec.privacy, charge_for_round(spec, training).privacy_spent)
@@ -58,5 +58,6 @@ def forecast(spec: FederationSpec) -> tuple[int, float]:
 
 
 def _rate(spec: FederationSpec) -> float:
-    # Under Local privacy the aggregator knows whom it drew, so sampling hides nothing from it.
+    # Sampling lowers the cost only under Central privacy. Under Local privacy the aggregator knows which
+    # sites it sampled, so sampling hides nothing from it.
     return spec.participation.sample_fraction if spec.central_privacy else 1.0

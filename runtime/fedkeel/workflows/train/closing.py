@@ -17,12 +17,15 @@ from fedkeel.workflows.orders import Orders, sites_that_evaluate
 from fedkeel.workflows.train.state import Matrix, Position
 
 _DEADLINES_TO_SAVE = 10
-"""A site may still be aborting a task, and the model that it saves here is the only one that it can use."""
+"""How many deadlines a site gets for saving a model.
+
+It gets several, because it may still be aborting a task, and it has no other way to get a usable model.
+"""
 
 
 @dataclass(frozen=True)
 class _Step:
-    """One phase of the closing. `owner` is that of the model which it concerns."""
+    """One phase of the closing. `owner` names the owner of the model that the phase concerns."""
 
     kind: Kind
     owner: str = ""
@@ -51,7 +54,10 @@ def begin(setup: Setup, final: Position, last_model: Reference | None) -> Next:
 
 @dataclass(frozen=True)
 class _Closing(Stage):
-    """The first of `steps` is under way. The results of those before it are in `final` and `matrix`."""
+    """The stage that works through the closing's steps.
+
+    The first of `steps` is under way. The results of the earlier steps are in `final` and `matrix`.
+    """
 
     final: Position
     last_model: Reference | None
@@ -74,7 +80,7 @@ class _Closing(Stage):
         return Work(ServeModel(step.owner, round), self)
 
     def after_job(self, setup: Setup, value: Reference) -> Next:
-        """The step's model can be downloaded now."""
+        """Give the sites the step's task, now that its model can be downloaded."""
         sites = _external_sites(setup) if self.steps[0].kind is Kind.KEEP else list(self.matrix)
         return self._ask(setup, sites, value)
 
@@ -105,7 +111,7 @@ class _Closing(Stage):
 
     def _ask(self, setup: Setup, sites: list[str], model: Reference | None) -> Exchange:
         kind = self.steps[0].kind
-        orders = Orders(setup, self.final.progress, model, self.final.step)
+        orders = Orders(setup, self.final.progress, model, self.final.model_changes)
         phase = Phase(
             {site: [orders.make(site, kind, self.final.round)] for site in sites},
             deadlines=_DEADLINES_TO_SAVE if kind in (Kind.SAVE, Kind.KEEP) else 1,

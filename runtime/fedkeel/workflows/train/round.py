@@ -15,51 +15,62 @@ from fedkeel.status.history import HistoryLine, RecordedTask, SiteResult
 from fedkeel.workflows.jobs import UpdateModel
 from fedkeel.workflows.orders import Orders, scoring_phase, sites_that_evaluate
 from fedkeel.workflows.train import budget, closing
-from fedkeel.workflows.train.best import challenge
+from fedkeel.workflows.train.best import compare_with_best
 from fedkeel.workflows.train.state import Position
-from fedkeel.workflows.train.stopping import ending_after, may_run_out_of_patience
+from fedkeel.workflows.train.stopping import ending_after, may_stop_early
 
 
 def open_round(setup: Setup, position: Position, model: Reference | None) -> Exchange:
-    """Ask the sites to score the newest model if that is due, and to train it unless it is the last."""
+    """Open the next round's phase.
+
+    The sites score the newest model if an evaluation is due. They also train that model, unless the run has
+    had its last round.
+
+    `position` is the run's progress at the last commit. A model's history line is finished once the next
+    phase has scored the model.
+    """
     spec = setup.spec
     round = position.round + 1
     last_round = budget.last_round(spec, position)
-    orders = Orders(setup, position.progress, model, position.step)
+    orders = Orders(setup, position.progress, model, position.model_changes)
     roles = assign_groups(spec, setup.sites, round)
 
     scorers = []
     if not position.progress.is_line_finished and _is_scored(spec, position.round, last_round):
         scorers = [site for site, tasks in roles.items() if "Evaluate" in tasks]
     tasks = {site: [orders.make(site, Kind.EVALUATE, position.round)] for site in scorers}
-    # If a group has picked only a few sites to score, they may all fail although others would not.
-    scores_may_fail = len(scorers) == len(sites_that_evaluate(setup))
+    # Fail the run for lack of scores only if every site that can score was asked. A smaller group may fail
+    # where the other sites would succeed.
+    requires_a_score = len(scorers) == len(sites_that_evaluate(setup))
 
-    trainers, reduction = _draw(spec, setup, roles, round)
+    trainers, reduction = _choose_trainers(spec, setup, roles, round)
     stage = _Round(position, model, reduction)
     if round > last_round or not trainers:
-        return Exchange(scoring_phase(setup, tasks, may_fail=scores_may_fail), stage)
+        return Exchange(scoring_phase(setup, tasks, requires_a_score=requires_a_score), stage)
 
-    # A site picks its own best model for crossSite by the scores of the models that it has trained.
-    wants_tuned = spec.evaluation.locally_tuned or spec.evaluation.cross_site
-    scores_tuned = wants_tuned and _is_scored(spec, round, last_round)
+    # With locallyTuned, a site also scores the model that it has just trained. crossSite needs those scores
+    # too, to pick each site's best model.
+    needs_tuned_scores = spec.evaluation.locally_tuned or spec.evaluation.cross_site
+    are_tuned_scores_due = needs_tuned_scores and _is_scored(spec, round, last_round)
 
     def training(site: str) -> Order:
-        return orders.make(site, Kind.TRAIN, round, score_tuned=scores_tuned and "Evaluate" in roles[site])
+        score_tuned = are_tuned_scores_due and "Evaluate" in roles[site]
+        return orders.make(site, Kind.TRAIN, round, score_tuned=score_tuned)
 
     for site in sorted(trainers):
         tasks.setdefault(site, []).append(training(site))
-    # Under Central privacy nobody stands in, because the accounting assumes independent draws.
-    idle = [] if spec.central_privacy else reserves(spec, setup.sites, trainers, round)
+    # Central privacy uses no reserve sites, because its accounting assumes that each site is sampled
+    # independently of the others.
+    reserve_sites = [] if spec.central_privacy else reserves(spec, setup.sites, trainers, round)
     quorums = {
-        Kind.EVALUATE: Quorum(to_succeed=1 if scores_may_fail else 0),
+        Kind.EVALUATE: Quorum(to_succeed=1 if requires_a_score else 0),
         Kind.TRAIN: _quorum_of_updates(spec, position),
     }
     phase = Phase(
         tasks,
         quorums,
         fraction=spec.participation.close_at_fraction,
-        reserves={site: training(site) for site in idle},
+        reserves={site: training(site) for site in reserve_sites},
         reduction=reduction,
     )
     return Exchange(phase, stage)
@@ -69,34 +80,38 @@ def _is_scored(spec: FederationSpec, round: int, last_round: int) -> bool:
     return round % spec.evaluation.every_rounds == 0 or round >= last_round
 
 
-def _draw(spec: FederationSpec, setup: Setup, roles: Roles, round: int) -> tuple[set[str], Reduction]:
+def _choose_trainers(
+    spec: FederationSpec, setup: Setup, roles: Roles, round: int
+) -> tuple[set[str], Reduction]:
     """Return the sites that train, and how their updates are combined."""
     if not spec.central_privacy:
         return select_sites(spec, roles, round), Reduction(spec.aggregation.method, round)
     able = {site for site, tasks in roles.items() if "Train" in tasks}
     rate = spec.participation.sample_fraction
-    return setup.draw_secretly(able, rate), Reduction("PrivateMean", round, expected_count=len(able) * rate)
+    return setup.sample_secretly(able, rate), Reduction("PrivateMean", round, expected_count=len(able) * rate)
 
 
 def _quorum_of_updates(spec: FederationSpec, position: Position) -> Quorum:
     minimum = spec.participation.min_results
-    # A failed run draws again when it is restarted, which would make some samples likelier than is accounted
-    # for.
+    # With Central privacy and sampling, failed training must not fail the run. A restart would sample the
+    # sites again, which favours the samples that succeed and makes the reported epsilon too low.
     must_not_fail = spec.central_privacy and spec.participation.sample_fraction < 1
     return Quorum(
         to_close=minimum,
-        # Closing with fewer updates than the rule can work with would only waste the round.
+        # Wait for as many updates as the rule needs, if they can still arrive. Fewer would waste the round.
         wanted=spec.aggregation.updates_to_compare,
         to_succeed=0 if must_not_fail else minimum,
-        # Sites with no data answer first, and must not close a round by themselves.
+        # An update with no weight does not count. Sites with no data answer first, and could close the round.
         needs_weight=True,
-        fails_after=Kind.EVALUATE if may_run_out_of_patience(spec, position) else None,
+        # If the scores may stop the run early, wait for them before failing on training, which would then
+        # not be needed.
+        fails_after=Kind.EVALUATE if may_stop_early(spec, position) else None,
     )
 
 
 @dataclass(frozen=True)
 class _Round(Stage):
-    """The sites score `model`, and train it."""
+    """The stage in which the sites score `model`, and train it."""
 
     position: Position
     model: Reference | None
@@ -106,8 +121,8 @@ class _Round(Stage):
         return _title(setup.spec, self.position)
 
     def has_seen_enough(self, setup: Setup, so_far: PhaseResult) -> bool:
-        """The training is not waited for if the scores have used up the patience."""
-        if Kind.EVALUATE in so_far.open_kinds or not may_run_out_of_patience(setup.spec, self.position):
+        """Say whether the scores have triggered early stopping, so that training need not be waited for."""
+        if Kind.EVALUATE in so_far.open_kinds or not may_stop_early(setup.spec, self.position):
             return False
         return ending_after(setup.spec, self._scored(setup.spec, so_far)) is not None
 
@@ -117,34 +132,38 @@ class _Round(Stage):
             return no_results(failure)
         scored = self._scored(spec, result)
         if ending_after(spec, scored):
-            final = _with_all_privacy_spent(spec, scored, has_dropped_round=Kind.TRAIN in result.reports)
+            final = _with_all_privacy_spent(spec, scored, has_discarded_round=Kind.TRAIN in result.reports)
             return closing.begin(setup, final, self.model)
         if failure := result.failures.get(Kind.TRAIN):
             return too_few_results(failure)
         training = budget.charge_for_round(spec, scored.training)
         line = _line_of_training(self.reduction.round, result, budget.spent_epsilon(spec, training))
         following = Position(scored.progress.with_next_line(line), training)
-        return Work(UpdateModel(self.reduction, scored.step), _Combining(following, self.title(setup)))
+        return Work(
+            UpdateModel(self.reduction, scored.model_changes), _Combining(following, self.title(setup))
+        )
 
     def _scored(self, spec: FederationSpec, result: PhaseResult) -> Position:
-        """Finish the history line of the model that the phase began with, and let it challenge the best."""
+        """Add the scores to the input model's history line, and compare that model with the best so far."""
         progress = self.position.progress
         if progress.is_line_finished:
             return self.position
         scores = result.results(Kind.EVALUATE)
         line = with_scores(progress.line, scores, result.bytes_down)
         ranking = self.position.training.ranking
-        # A last model that is scored out of turn uses no patience, or raising `rounds` would move the stop.
+        # The last model is scored even if `everyRounds` would skip it. That extra score does not count
+        # towards `patience`. Otherwise a run that is extended later could stop at another round than a run
+        # that was long from the start.
         is_regular = line.round % spec.evaluation.every_rounds == 0
         if is_regular and any(score.outcome != Outcome.LATE for score in scores.values()):
             ranking = replace(ranking, scores_since_best=ranking.scores_since_best + 1)
-        ranking = challenge(ranking, line, spec.evaluation.best)
+        ranking = compare_with_best(ranking, line, spec.evaluation.best)
         return Position(progress.finished_as(line), replace(self.position.training, ranking=ranking))
 
 
 @dataclass(frozen=True)
 class _Combining(Stage):
-    """The aggregator makes the model of `position`."""
+    """The stage in which the aggregator combines the updates into the next model."""
 
     position: Position
     round_title: str
@@ -153,9 +172,11 @@ class _Combining(Stage):
         return self.round_title
 
     def after_job(self, setup: Setup, value: str | None) -> Next:
-        if value is None:
+        unchanged_reason = value
+        if unchanged_reason is None:
             return self.position.commit()
-        line = self.position.progress.line.model_copy(update={"note": f"The model is unchanged: {value}"})
+        note = f"The model is unchanged: {unchanged_reason}"
+        line = self.position.progress.line.model_copy(update={"note": note})
         training = replace(self.position.training, skipped=self.position.training.skipped + 1)
         return Position(replace(self.position.progress, line=line), training).commit()
 
@@ -185,10 +206,13 @@ def _line_of_training(round: int, result: PhaseResult, epsilon: float | None) ->
     )
 
 
-def _with_all_privacy_spent(spec: FederationSpec, final: Position, *, has_dropped_round: bool) -> Position:
-    """A run's last line shows everything that was spent, even on a round that patience dropped."""
+def _with_all_privacy_spent(spec: FederationSpec, final: Position, *, has_discarded_round: bool) -> Position:
+    """Put the total epsilon in the run's last history line.
+
+    Under Local privacy, the total includes a round that early stopping discarded.
+    """
     training = final.training
-    if has_dropped_round:
-        training = budget.charge_for_leaving_sites(spec, training)
+    if has_discarded_round:
+        training = budget.charge_for_unfinished_round(spec, training)
     line = final.progress.line.model_copy(update={"epsilon": budget.spent_epsilon(spec, training)})
     return Position(replace(final.progress, line=line), training)

@@ -19,7 +19,7 @@ HELD_MODEL = "held model"
 CROSS_SITE_SCORES = "cross-site scores"
 RESULT_FILES = {
     LAST: (MODEL,),
-    # While no model has a score, the last one stands in for the best.
+    # While no model has a score, the last model is used as the best.
     BEST: (BEST_MODEL, MODEL),
     CROSS_SITE: (CROSS_SITE_SCORES,),
 }
@@ -37,7 +37,7 @@ class Training:
     """How many rounds left the model unchanged. Schedules and the server optimizer do not count them."""
     ranking: Ranking = field(default_factory=Ranking)
     privacy_spent: list[tuple[float, int]] = field(default_factory=list)
-    """Sampling rates, each with the number of rounds that were made known at that rate."""
+    """Sampling rates, each with the number of rounds that were published at that rate."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Position:
         return self.progress.round
 
     @property
-    def step(self) -> int:
+    def model_changes(self) -> int:
         """How many rounds have changed the model."""
         return self.round - self.training.skipped
 

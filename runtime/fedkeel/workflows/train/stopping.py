@@ -1,4 +1,4 @@
-"""When training stops: after its rounds, at its privacy budget, or when its patience has run out."""
+"""When training stops: after its rounds, at its privacy budget, or early, if scores stop improving."""
 
 from fedkeel.rounds.endings import Ending, counted
 from fedkeel.spec.schema import FederationSpec
@@ -17,10 +17,9 @@ def ending_after(spec: FederationSpec, position: Position) -> Ending | None:
         limit = f"spec.privacy.maxEpsilon, {spec.privacy.max_epsilon:g}"
         if position.round == 0:
             advice = "raise noiseMultiplier, in a new run"
-            return Ending(False, "PrivacyBudgetTooSmall", f"Even one round would pass {limit}; {advice}")
-        why = (
-            f"epsilon is {budget.spent_epsilon(spec, position.training):.4g}, and another would pass {limit}"
-        )
+            return Ending(False, "PrivacyBudgetTooSmall", f"Even one round would exceed {limit}; {advice}")
+        epsilon = budget.spent_epsilon(spec, position.training)
+        why = f"epsilon is {epsilon:.4g}, and another would exceed {limit}"
         return Ending(True, "PrivacyBudgetSpent", f"Stopped after {rounds} ({why})")
     ranking = position.training.ranking
     patience = spec.evaluation.patience
@@ -33,7 +32,7 @@ def ending_after(spec: FederationSpec, position: Position) -> Ending | None:
     return None
 
 
-def may_run_out_of_patience(spec: FederationSpec, position: Position) -> bool:
-    """Whether the next scores could end the run."""
+def may_stop_early(spec: FederationSpec, position: Position) -> bool:
+    """Whether the next scores could trigger early stopping."""
     patience = spec.evaluation.patience
     return patience is not None and position.training.ranking.scores_since_best + 1 >= patience

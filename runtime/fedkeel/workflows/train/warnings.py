@@ -28,7 +28,7 @@ def about_the_best_model(spec: FederationSpec, position: Position, *, has_ended:
     if ranking.best is None:
         yield from _about_a_missing_metric(spec, position)
         return
-    # While a model is held, the next scores may yet make it the best.
+    # Do not warn while a model is held, because the next scores may still make it the best.
     if ranking.gapped_by and (has_ended or not ranking.held):
         yield (
             f"The best model stays that of round {ranking.best.round}, although a later one scored better "
@@ -47,6 +47,6 @@ def _about_a_missing_metric(spec: FederationSpec, position: Position) -> Iterato
     wanted = repr(rule.metric) if rule else "'accuracy' or 'loss'"
     reported = some([repr(name) for name in line.evaluate]) or "nothing"
     yield (
-        f"No best model is chosen, so the last one stands in: evaluate reports {reported}, "
+        f"No best model is chosen, so the last one is used: evaluate reports {reported}, "
         f"and spec.evaluation.best.metric is {wanted}"
     )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from fedkeel.privacy import accountant
 from fedkeel.protocol.tasks import Kind
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.workflow import Checkpoint, Damage, Next, Setup, Standing, Workflow
+from fedkeel.rounds.workflow import Checkpoint, Damage, Next, Setup, Workflow, WorkflowStatus
 from fedkeel.status.result_files import BEST, CROSS_SITE, LAST
 from fedkeel.workflows import first_model
 from fedkeel.workflows.train import budget, warnings
@@ -16,7 +16,7 @@ from fedkeel.workflows.train.stopping import ending_after
 
 
 class Train(Workflow):
-    """The package's docstring shows the course of a run."""
+    """Trains a model in rounds. The package's docstring shows the course of a run."""
 
     result_files = {
         BEST: "the last model",
@@ -37,24 +37,24 @@ class Train(Workflow):
         if HELD_MODEL in damage.artefacts:
             training = replace(training, ranking=replace(training.ranking, held=None))
         if setup.spec.privacy and damage.later_rounds:
-            # The rounds that will be done again have been made known once already. Their sampling rate is
-            # lost with their commits, so they are charged as if every site had been drawn.
+            # Charge for the lost rounds too, because their models may have been published. Their sampling
+            # rate is lost with their commits, so they are charged as if every site had been sampled.
             spent = accountant.with_rounds(training.privacy_spent, 1.0, damage.later_rounds)
             training = replace(training, privacy_spent=spent)
         return Position(progress, training).stored()
 
-    def standing(
+    def status(
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
-    ) -> Standing:
+    ) -> WorkflowStatus:
         spec = setup.spec
         about_the_spec = [*first_model.warnings(spec), *warnings.about_the_spec(spec)]
         if progress is None:
-            return Standing(epsilon=budget.spent_epsilon(spec, Training()), warnings=about_the_spec)
+            return WorkflowStatus(epsilon=budget.spent_epsilon(spec, Training()), warnings=about_the_spec)
         position = Position.of(progress)
         training = position.training
         if Kind.TRAIN in asked:
-            training = budget.charge_for_leaving_sites(spec, training)
-        return Standing(
+            training = budget.charge_for_unfinished_round(spec, training)
+        return WorkflowStatus(
             best=training.ranking.best,
             epsilon=budget.spent_epsilon(spec, training),
             warnings=about_the_spec,
