@@ -12,6 +12,8 @@ def decoded(content: bytes, errors: str = "strict") -> str:
 
 def printable(text: str) -> str:
     """Replace each character that cannot be printed with "?", but keep line breaks."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
 
 

@@ -34,6 +34,7 @@ class Executor:
 
     def __init__(self, build: Build, inbox: SharedBuffer, outbox: SharedBuffer) -> None:
         self._inbox = inbox
+        self._layout = BundleLayout({})
         self._site = HostedSite(build, outbox if build.has_own_outbox else inbox)
         self._notices: list[str] = []
         # The learner is built before the first task starts, so that no abort can interrupt a slow build.
@@ -41,11 +42,13 @@ class Executor:
             self._site.build_ahead()
 
     def run(self, request: Run, signals: Signals) -> Done:
-        layout = BundleLayout.from_rows(request.layout)
-        if layout.nbytes:
+        # Most tasks have the layout of the task before, which is reused because it is slow to build.
+        if request.layout and request.layout != self._layout.rows():
+            self._layout = BundleLayout.from_rows(request.layout)
             # Have the allocator keep two models' worth of freed memory. Every task frees the model that it
             # was given and the one that it made, and the next task needs both again.
-            allocator.keep_freed(2 * layout.nbytes)
+            allocator.keep_freed(2 * self._layout.nbytes)
+        layout = self._layout if request.layout else BundleLayout({})
         attempt = Attempt(request.order, Bundle(layout, self._inbox.view(layout.nbytes)), signals)
         with notices.collected_in(self._notices):
             done = guarded(request.order, lambda: self._handle(attempt))
