@@ -9,12 +9,14 @@ from pathlib import Path
 import systems
 from workload import WORKLOADS
 
+REPEATS = {"S": 12, "W": 4, "M": 2, "L": 2}
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--commit", default="87c079d", help="default: the first release")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=4)
+    parser.add_argument("--repeats", type=int, help="default: more for the workloads that are short")
     options = parser.parse_args()
     with systems.new_folder() as folder:
         archive = subprocess.check_output(
@@ -26,7 +28,7 @@ def main() -> None:
             compileall.compile_dir(source, quiet=1)
         print(f"| | This checkout, s | {options.commit}, s | Ratio of the medians |\n|---|---|---|---|")
         for name in options.workloads:
-            seconds = _alternate(name, sources, options.repeats)
+            seconds = _alternate(name, sources, options.repeats or REPEATS[name])
             ratio = statistics.median(seconds["this"]) / statistics.median(seconds["earlier"])
             cells = [
                 name,

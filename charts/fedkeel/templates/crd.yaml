@@ -615,7 +615,7 @@ spec:
                 type: object
                 properties:
                   sampleFraction:
-                    description: The share of the sites that may train which is drawn for each round.
+                    description: The share of the sites that may train which is sampled for each round.
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
@@ -761,7 +761,7 @@ spec:
                   maxEpsilon:
                     exclusiveMinimum: true
                     type: number
-                    description: The run ends before a round that would pass this.
+                    description: The run ends before a round that would exceed this.
                     minimum: 0
                 required:
                 - mode
@@ -937,7 +937,7 @@ spec:
                 and closeAtFraction
               rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || (!has(self.participation.deadlineSeconds)
                 && self.participation.closeAtFraction == 1.0)'
-            - message: under Central privacy a round counts whoever was drawn, even nobody; remove minResults
+            - message: under Central privacy a round counts whoever was sampled, even nobody; remove minResults
               rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || self.participation.minResults ==
                 1'
             - message: storage.size can grow but not shrink; undo the edit, or change runId too, which starts a

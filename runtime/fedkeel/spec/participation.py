@@ -57,7 +57,7 @@ class Participation(Section):
     )
 
     sample_fraction: float = Field(
-        1.0, gt=0, le=1, description="The share of the sites that may train which is drawn for each round."
+        1.0, gt=0, le=1, description="The share of the sites that may train which is sampled for each round."
     )
     min_results: int = Field(1, ge=1, le=limits.MAX_SITES, description="No round closes with fewer updates.")
     close_at_fraction: float = Field(

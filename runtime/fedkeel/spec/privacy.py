@@ -34,7 +34,7 @@ class Privacy(Section):
     )
     delta: float = Field(1e-5, gt=0, lt=1, description="The delta for which epsilon is given.")
     max_epsilon: float | None = Field(
-        None, gt=0, allow_inf_nan=False, description="The run ends before a round that would pass this."
+        None, gt=0, allow_inf_nan=False, description="The run ends before a round that would exceed this."
     )
 
     @property
@@ -65,7 +65,7 @@ PRIVACY_RULES = [
     ),
     (
         _CENTRAL + "self.participation.minResults == 1",
-        "under Central privacy a round counts whoever was drawn, even nobody; remove minResults",
+        "under Central privacy a round counts whoever was sampled, even nobody; remove minResults",
     ),
 ]
 
