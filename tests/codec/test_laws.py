@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import DTYPE_NAMES, TensorError, dtype_named, is_float
 from fedkeel.tensors.key import model_key
-from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion, StoredTensor, stored_tensors
+from fedkeel.tensors.stored import MemoryRegion, StoredTensor
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel, parse
 from fedkeel.transport.unpacker import Unpacker
 from tests.builders import assert_identical
@@ -52,12 +52,11 @@ def tensor_pairs(draw, dtypes=DTYPE_NAMES):
 
 def receive(codec, encoded, base, key=KEY, allocate=lambda n: MemoryRegion(np.empty(n, np.uint8))):
     held = {model_key("w", 0): StoredTensor.wrap(info(base), base)}
-    unpacker = Unpacker(
-        codec, lambda _: key, Layout.of({"w": base}), allocate, bases=held.get, watch_values=True
-    )
+    layout = BundleLayout.of([info(base)])
+    unpacker = Unpacker(codec, lambda _: key, layout, allocate, bases=held.get, watch_values=True)
     for content in Parcel.of([encoded]).chunks():
         unpacker.feed(parse(content))
-    return stored_tensors(*unpacker.result())[0].array()
+    return unpacker.result().tensors()[0].array()
 
 
 def with_payload(encoded, content):
