@@ -111,8 +111,8 @@ def _config(proxy, namespace):
     ]
     discovery = {"role": "pod", "api_server": f"http://{proxy}", "namespaces": {"names": [namespace]}}
     return {
-        # The example's rounds take a fraction of a second.
-        "global": {"scrape_interval": "200ms"},
+        # A scrape may take no longer than the interval, and a busy machine misses a shorter one.
+        "global": {"scrape_interval": "1s"},
         "scrape_configs": [
             {"job_name": "pods", "kubernetes_sd_configs": [discovery], "relabel_configs": relabel}
         ],
