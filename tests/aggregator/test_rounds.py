@@ -5,7 +5,7 @@ import pytest
 
 from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.transport import federation_pb2 as pb
-from fedkeel.transport.channels import open_channel
+from fedkeel.transport.channels import CallFailed, open_channel
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel
 from tests.builders import assert_identical, awkward_model
 
@@ -185,6 +185,16 @@ async def test_a_store_that_cannot_be_written_fails_the_run_with_the_cause(stage
     await site.send(await site.order(Kind.INITIALIZE, 0), filled(0))
     status = await stage.status_when(lambda status: status.phase == "Failed")
     assert (status.reason, "store/models" in status.message) == ("StorageFailed", True)
+
+
+async def test_a_bug_in_a_transition_ends_the_process_and_does_not_hang_the_run(stage, monkeypatch):
+    await stage.start(filled(0), sites="a")
+    await stage.a.evaluate(0)
+    monkeypatch.setattr("fedkeel.workflows.train.round._Round.after_phase", lambda *_: 1 / 0)
+    with pytest.raises(CallFailed):
+        await stage.a.train(1, filled(1))
+    with pytest.raises(ZeroDivisionError):
+        await stage.server.finished
 
 
 async def test_the_metrics_of_a_round_are_exported(stage):

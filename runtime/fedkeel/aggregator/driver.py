@@ -12,6 +12,7 @@ from fedkeel.aggregator.failures import FATAL_ERRORS, ending_for
 from fedkeel.aggregator.monitor import Monitor
 from fedkeel.aggregator.roster import Roster
 from fedkeel.aggregator.worker import Worker
+from fedkeel.process import first_finished
 from fedkeel.protocol.tasks import Order, Report, Verdict
 from fedkeel.rounds.events import (
     Committed,
@@ -65,6 +66,7 @@ class Driver:
         self._deadline_seconds = deadline_seconds
         self._deadline: asyncio.TimerHandle | None = None
         self._slow_effects: asyncio.Queue[SlowEffect] = asyncio.Queue()
+        self._machine_error: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def start(self, first_event: Started | Failed) -> None:
         """Start the machine, and update the result files.
@@ -81,19 +83,22 @@ class Driver:
                 self.fail(error)
 
     async def work(self) -> None:
-        """Carry out slow effects until cancelled. Raise Superseded if another aggregator has committed."""
-        try:
-            if not self.machine.ending:
-                await self._worker.prepare()
-            while not self.machine.ending:
-                await self._run_slow_effect(await self._slow_effects.get())
-        except FATAL_ERRORS as error:
-            self.fail(error)
-        # The run has ended. Block until this task is cancelled.
-        await asyncio.Event().wait()
+        """Carry out slow effects until cancelled.
+
+        Raise Superseded if another aggregator has committed, and raise any error that the machine has raised.
+        """
+        await first_finished(self._run_slow_effects(), self._machine_error)
 
     def send(self, event: Event) -> None:
-        for effect in self.machine.handle(event, time.monotonic()):
+        try:
+            effects = self.machine.handle(event, time.monotonic())
+        except Exception as error:
+            # This is a bug, and it has left the machine between two states. A gRPC handler or a timer would
+            # only log the error, and the run would hang. So `work` raises it too, which ends the process.
+            if not self._machine_error.done():
+                self._machine_error.set_exception(error)
+            raise
+        for effect in effects:
             self._dispatch(effect)
 
     def fail(self, error: Exception) -> None:
@@ -153,6 +158,17 @@ class Driver:
         # Send every site its assignment at once, so that the sites whose tasks are late abort them.
         self._roster.wake_all()
         self._monitor.changes.announce()
+
+    async def _run_slow_effects(self) -> None:
+        try:
+            if not self.machine.ending:
+                await self._worker.prepare()
+            while not self.machine.ending:
+                await self._run_slow_effect(await self._slow_effects.get())
+        except FATAL_ERRORS as error:
+            self.fail(error)
+        # The run has ended. Block until this task is cancelled.
+        await asyncio.Event().wait()
 
     async def _run_slow_effect(self, effect: SlowEffect) -> None:
         metrics = self._monitor.metrics
