@@ -98,7 +98,10 @@ def _is_whole(path: Path) -> bool:
 def _read(path: Path) -> Model:
     try:
         if not path.is_file():
-            raise SourceError(f"the aggregator finds no file {path}")
+            raise SourceError(
+                f"the aggregator finds no file {path}; give an absolute path, or one that starts from the "
+                "code's folder, which for fedkeel run is the manifest's folder"
+            )
         model = dict(sorted(read_tensors(path)[0].items()))
         Layout.of(model)
     except TensorError as error:
