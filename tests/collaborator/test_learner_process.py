@@ -51,7 +51,7 @@ def train(host, tmp_path):
             config={},
             settings=SiteSettings.model_validate(settings or {}),
         )
-        return (await host.run(build, Run("a", Order(kind, round, **fields), LAYOUT.rows()))).report
+        return (await host.run(build, Run("a", Order(kind, round, **fields), LAYOUT.text))).report
 
     return train
 

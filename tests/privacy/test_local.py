@@ -32,7 +32,7 @@ def ask(tmp_path):
         config = {"size": SIZE, "step": step, "weight": 500}
         build = Build(source=source, index=0, count=1, seed=0, config=config, settings=settings)
         LAYOUT.gather({"w": np.full(SIZE, start), "steps": np.array(7)}, inbox.view(LAYOUT.nbytes))
-        request = Run("a", Order(kind, round, **fields), BundleLayout.of(LAYOUT).rows())
+        request = Run("a", Order(kind, round, **fields), BundleLayout.of(LAYOUT).text)
         done = Executor(build, inbox, outbox).run(
             request, Signals(lambda: False, lambda: False, lambda: None)
         )

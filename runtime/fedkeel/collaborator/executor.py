@@ -43,8 +43,8 @@ class Executor:
 
     def run(self, request: Run, signals: Signals) -> Done:
         # Most tasks have the layout of the task before, which is reused because it is slow to build.
-        if request.layout and request.layout != self._layout.rows():
-            self._layout = BundleLayout.from_rows(request.layout)
+        if request.layout and request.layout != self._layout.text:
+            self._layout = BundleLayout.from_text(request.layout)
             # Have the allocator keep two models' worth of freed memory. Every task frees the model that it
             # was given and the one that it made, and the next task needs both again.
             allocator.keep_freed(2 * self._layout.nbytes)

@@ -37,7 +37,7 @@ class Upload:
         return self.report.order.kind
 
     def done(self) -> Done:
-        return Done(self.report, self.layout.rows() if self.layout else None, self.deltas)
+        return Done(self.report, self.layout.text if self.layout else None, self.deltas)
 
 
 def pass_filters(site: HostedSite, upload: Upload) -> Upload:

@@ -21,7 +21,7 @@ from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
 from fedkeel.protocol.tasks import Order, Outcome, Report, Software, Verdict
-from fedkeel.rounds.scoring import site_result
+from fedkeel.rounds.scoring import remarks_on
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 from fedkeel.tensors.bundle import Bundle, BundleLayout
 from fedkeel.tensors.key import trained_key
@@ -238,7 +238,7 @@ class _Session:
         elif report.outcome is Outcome.OK:
             metrics = f": {dict(report.metrics)}" if report.metrics else ""
             self.log.info("Finished %s (%s)%s", order, receipt.verdict, metrics)
-            if remarks := site_result(report).message:
+            if remarks := remarks_on(report):
                 self.log.warning("After %s: %s", order, remarks)
         tuned = report.tuned
         if tuned and tuned.outcome.failed:
@@ -281,7 +281,7 @@ class _Session:
         # Without a separate outbox, the upload overwrites the downloaded model, which then cannot be reused.
         if order.kind.uploads and not build.has_own_outbox:
             self._inbox.forget()
-        request = Run(self._source.site, order, received.rows())
+        request = Run(self._source.site, order, received.text if order.input else None)
         done = await self._host.run(build, request, lambda: order in self._assignment.orders, started.set)
         if not done.report.has_tensors:
             return done.report, None
@@ -291,8 +291,9 @@ class _Session:
         site = self._source.site
         round = done.report.order.round
         # If the upload has the download's layout, reuse the layout object, which caches its headers.
-        is_same = done.layout == received.rows()
-        layout = received if is_same else BundleLayout.from_rows(done.layout or {})
+        layout = received
+        if done.layout and done.layout != received.text:
+            layout = BundleLayout.from_text(done.layout)
         buffer = self._host.outboxes[site] if build.has_own_outbox else self._host.inboxes[site]
         if done.deltas:
             return Parcel.of(Outbox(buffer, layout, site, round).upload(done.deltas))

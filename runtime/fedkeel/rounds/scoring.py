@@ -8,16 +8,21 @@ from fedkeel.protocol.tasks import Report
 from fedkeel.status.history import NOT_FINITE, HistoryLine, SiteResult
 
 
-def site_result(report: Report) -> SiteResult:
+def remarks_on(report: Report) -> str:
+    """Return the report's message, and the names of the metrics that were left out for not being finite."""
     remarks = [report.message] if report.message else []
     if report.not_finite:
         remarks.append(f"{NOT_FINITE}{', '.join(report.not_finite)}"[:MAX_MESSAGE_CHARS])
+    return "; ".join(remarks)
+
+
+def site_result(report: Report) -> SiteResult:
     return SiteResult(
         outcome=report.outcome,
         weight=report.weight,
         metrics=dict(report.metrics),
         attempts=report.order.attempt,
-        message="; ".join(remarks) or None,
+        message=remarks_on(report) or None,
         not_finite=list(report.not_finite) or None,
     )
 

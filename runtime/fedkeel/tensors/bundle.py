@@ -1,5 +1,6 @@
 """What travels with an order or a report: named sections of tensors, one after another in one buffer."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +9,7 @@ from typing import Self
 import numpy as np
 
 from fedkeel.tensors.dtypes import Array, Bytes, Model, TensorError
-from fedkeel.tensors.layout import Layout, Rows, Section, TensorInfo
-
-BundleRows = dict[Section, Rows]
-"""A bundle's layout as JSON can hold it."""
+from fedkeel.tensors.layout import Layout, Section, TensorInfo
 
 HAS_STEPPED = "fedkeel:stepped"
 """A flag in the optimizer's section.
@@ -39,11 +37,14 @@ class BundleLayout:
         return cls({section: Layout(found) for section, found in by_section.items()})
 
     @classmethod
-    def from_rows(cls, rows: BundleRows) -> Self:
-        return cls({section: Layout.from_rows(found, section) for section, found in rows.items()})
+    def from_text(cls, text: str) -> Self:
+        rows_by_section = {Section(name): rows for name, rows in json.loads(text).items()}
+        return cls({section: Layout.from_rows(rows, section) for section, rows in rows_by_section.items()})
 
-    def rows(self) -> BundleRows:
-        return {section: layout.rows() for section, layout in self.sections.items()}
+    @cached_property
+    def text(self) -> str:
+        """The layout as JSON. One string is quicker to send and to compare than a row for each tensor."""
+        return json.dumps({section: layout.rows() for section, layout in self.sections.items()})
 
     def __iter__(self) -> Iterator[TensorInfo]:
         for layout in self.sections.values():

@@ -107,7 +107,7 @@ class Layout:
         )
 
     def rows(self) -> Rows:
-        return self._rows
+        return [(info.name, info.dtype_name, info.shape, info.buffer) for info in self]
 
     def __iter__(self) -> Iterator[TensorInfo]:
         return iter(self._infos.values())
@@ -177,10 +177,6 @@ class Layout:
             else:
                 runs.append([info])
         return {run[0].name: run for run in runs}
-
-    @cached_property
-    def _rows(self) -> Rows:
-        return [(info.name, info.dtype_name, info.shape, info.buffer) for info in self]
 
     @cached_property
     def _places(self) -> list[tuple[str, tuple[int, ...], DType, int]]:

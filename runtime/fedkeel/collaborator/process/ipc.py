@@ -18,7 +18,6 @@ from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_settings import SiteSettings
-from fedkeel.tensors.bundle import BundleRows
 from fedkeel.tensors.dtypes import Bytes
 
 ABORT_GRACE_SECONDS = 3
@@ -80,8 +79,8 @@ class Run:
 
     site: str
     order: Order
-    layout: BundleRows
-    """The layout of the bundle in the inbox. It is empty if the order has no input."""
+    layout: str | None
+    """The text of the layout of the bundle in the inbox, if the order has an input."""
     type: Literal["run"] = "run"
 
 
@@ -99,8 +98,8 @@ class Done:
     """How a task ended."""
 
     report: Report
-    layout: BundleRows | None = None
-    """The layout of the bundle in the outbox, if the task has an upload."""
+    layout: str | None = None
+    """The text of the layout of the bundle in the outbox, if the task has an upload."""
     deltas: tuple[Envelope, ...] = ()
 
 
