@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fedkeel.protocol.tasks import Kind, Outcome
-from fedkeel.spec.schema import BestRule
+from fedkeel.spec.evaluation import BestRule
 from fedkeel.workflows.train.best import beats
 from tests.rounds.driver import Run
 

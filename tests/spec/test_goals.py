@@ -1,7 +1,7 @@
 import pytest
 
+from fedkeel.spec.evaluation import BestRule
 from fedkeel.spec.goals import assumed_goal, goal_of
-from fedkeel.spec.schema import BestRule
 
 LOWER = """
     loss val_err testMAE valmae rmsle hd95 HD95 fid val_RMSE eval_loss logloss mlogloss dice_loss loss/iou

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from fedkeel import logs
 from fedkeel.pki.authority import Authority
 from fedkeel.process import Exit
+from fedkeel.spec.learner import LearnerSpec
 from fedkeel.spec.members import Member, members
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE, WITHOUT_STORAGE_VARIABLE
-from fedkeel.spec.schema import GROUP, Federation, LearnerSpec
+from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object

@@ -9,7 +9,7 @@ from fedkeel.api import Result
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.scalars import as_number
-from fedkeel.spec.schema import OptimizerState
+from fedkeel.spec.learner import OptimizerState
 from fedkeel.tensors.dtypes import Model
 from fedkeel.tensors.returned import to_model
 

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from fedkeel.spec.schema import BestRule, Goal
+from fedkeel.spec.evaluation import BestRule, Goal
 
 _WORD = re.compile(r"neg(?!at)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _PREFIX = re.compile("^(validation|valid|val|test|train|eval|mean|avg)")

@@ -1,4 +1,7 @@
-"""The Federation resource. Descriptions here are what `kubectl explain` shows."""
+"""The Federation resource, and the rules that relate its sections to each other.
+
+Each section has a module of its own. The fields' descriptions are what `kubectl explain` shows.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,24 +10,22 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fedkeel import limits
-from fedkeel.spec.aggregation import Aggregation, Schedule
+from fedkeel.spec.aggregation import Aggregation
 from fedkeel.spec.compression import Compression
+from fedkeel.spec.evaluation import Evaluation
 from fedkeel.spec.fields import (
     IS_NEW_RUN,
     LABEL_PATTERN,
     MAX_NAME_CHARS,
     RUN_ID_PATTERN,
     SUBDOMAIN_PATTERN,
-    Entrypoint,
     FreeForm,
     Frozen,
-    Image,
-    JobLabels,
-    ObjectName,
     Section,
     cel,
     unchanged,
 )
+from fedkeel.spec.learner import LearnerSpec
 from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_head_count
 from fedkeel.spec.parties import AggregatorSpec, Collaborator
 from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
@@ -37,12 +38,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "Federation"
 PLURAL = "federations"
 
-Goal = Literal["Maximize", "Minimize"]
-OptimizerState = Literal["Reset", "ContinueLocal", "ContinueGlobal"]
-_Pattern = Annotated[str, Field(min_length=1, max_length=limits.MAX_TENSOR_NAME_BYTES)]
-
 _TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
-_NO_RATE = "a schedule needs a learningRate to start from"
 _NO_MATRIX = (
     f"crossSite needs a site that evaluates, and at most {limits.MAX_CROSS_SITES} sites; or remove it"
 )
@@ -51,7 +47,6 @@ _NO_EVALUATOR = "workflow Evaluate needs a site that evaluates; give Evaluate to
 _PRIVATE_TRAINING = "privacy is accounted for the workflow Train alone; remove privacy"
 _DEFAULT_CERTIFICATE_SECONDS = 86_400
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
-_ONCE_SET = Frozen(shapes_result=False, rule=f"!has(oldSelf.stateStorage) || ({unchanged('stateStorage')})")
 _HAS_SITE_CLAIMS = (
     "self.evaluation.crossSite || size(self.learner.localTensors) > 0"
     " || self.learner.optimizerState == 'ContinueLocal'"
@@ -60,98 +55,6 @@ _HAS_SITE_CLAIMS = (
     " ? self.compression.errorFeedback : self.compression.upload.codec != 'EDEN'))"
 )
 """The CEL form of the condition under which `site_claim` gives the sites claims by itself."""
-
-
-class Code(Section):
-    """Where the learner's source files are, on a cluster."""
-
-    config_map: ObjectName = Field(description="A ConfigMap in this namespace whose keys are file names.")
-
-
-class LearnerSpec(Section):
-    """The code that runs at every site, and its pods."""
-
-    model_config = ConfigDict(
-        json_schema_extra=cel(("!has(self.schedule) || has(self.learningRate)", _NO_RATE))
-    )
-
-    entrypoint: Annotated[Entrypoint, Frozen()] = Field(
-        description="module:callable. It is called with a Site and returns a Learner.",
-    )
-    image: Image = Field("", description="The collaborators' image. Default: the chart's torch image.")
-    code: Annotated[Code | None, Frozen(shapes_result=False)] = Field(
-        None, description="Files to put on the import path. Locally, the manifest's folder is used instead."
-    )
-    config: Annotated[FreeForm, Frozen()] = Field(
-        {}, description="Free-form settings that every site receives as site.config."
-    )
-    learning_rate: Annotated[float | None, Frozen()] = Field(
-        None, ge=0, allow_inf_nan=False, description="Reaches the learner as task.learning_rate."
-    )
-    schedule: Annotated[Schedule | None, Frozen()] = Field(
-        None, description="How learningRate changes from round to round."
-    )
-    optimizer_state: Annotated[OptimizerState, Frozen()] = Field(
-        "Reset",
-        description="Whether a site's optimizer starts afresh, from its own state, or from all sites'.",
-    )
-    local_tensors: Annotated[list[_Pattern], Frozen()] = Field(
-        [],
-        max_length=limits.MAX_PATTERNS,
-        description="Patterns, such as *.norm.*, for the names of tensors that never leave their site.",
-    )
-    max_attempts: Annotated[int, Frozen()] = Field(
-        3, ge=1, le=100, description="How often a site tries a task before it is excused from it."
-    )
-    state_storage: Annotated[StateStorage | None, _ONCE_SET] = Field(
-        None,
-        description="A claim per site, so that its state outlives its pod. Automatic if the spec needs it. "
-        "It may be added during a run, and is frozen from then on.",
-    )
-    pod_template: FreeForm = Field(
-        {}, description="Merged into every collaborator's pod. The container is named collaborator."
-    )
-    job_labels: JobLabels = Field(
-        None, description="For every collaborator's Job, such as the name of a Kueue queue."
-    )
-
-    @model_validator(mode="after")
-    def _give_the_schedule_a_rate(self) -> Self:
-        if self.schedule and self.learning_rate is None:
-            raise ValueError(_NO_RATE)
-        return self
-
-
-class BestRule(Section):
-    """How the best model is chosen."""
-
-    metric: str = Field(
-        min_length=1, max_length=limits.MAX_METRIC_NAME_CHARS, description="A metric that evaluate returns."
-    )
-    goal: Goal | None = Field(
-        None,
-        description="Default: by the metric's name. For one that is not known, the run says what it assumed.",
-    )
-
-
-class Evaluation(Section):
-    """When and how a training run scores its models."""
-
-    best: Annotated[BestRule | None, Frozen()] = Field(
-        None, description="How the best model is chosen. Default: by accuracy if reported, else by loss."
-    )
-    every_rounds: Annotated[int, Frozen()] = Field(
-        1, ge=1, le=limits.MAX_ROUNDS, description="Models 0, N, 2N, ... and the last one are scored."
-    )
-    patience: Annotated[int | None, Frozen()] = Field(
-        None, ge=1, le=limits.MAX_ROUNDS, description="Stop when this many scores in a row are not the best."
-    )
-    locally_tuned: Annotated[bool, Frozen()] = Field(
-        False, description="Whether a site also scores the model that it has just trained."
-    )
-    cross_site: Annotated[bool, Frozen()] = Field(
-        False, description="Whether at the end each site scores every site's best model, and the global ones."
-    )
 
 
 def _same_aggregation() -> str:

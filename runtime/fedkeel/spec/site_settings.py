@@ -4,9 +4,11 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from fedkeel.spec.compression import Compression
+from fedkeel.spec.evaluation import BestRule
 from fedkeel.spec.fields import Section
+from fedkeel.spec.learner import OptimizerState
 from fedkeel.spec.privacy import Privacy
-from fedkeel.spec.schema import BestRule, FederationSpec, OptimizerState
+from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.workflow import ASK_QUESTIONS
 
 

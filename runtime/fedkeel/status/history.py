@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from fedkeel.spec.schema import Goal
+from fedkeel.spec.evaluation import Goal
 
 STORED = ConfigDict(alias_generator=to_camel, populate_by_name=True, allow_inf_nan=False)
 """How a class is written as JSON. Unknown fields are ignored, so an operator can read a newer aggregator."""

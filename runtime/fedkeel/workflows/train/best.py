@@ -21,8 +21,8 @@ from pydantic import with_config
 
 from fedkeel.protocol.tasks import Outcome
 from fedkeel.rounds.scoring import mean
+from fedkeel.spec.evaluation import BestRule, Goal
 from fedkeel.spec.goals import goal_of
-from fedkeel.spec.schema import BestRule, Goal
 from fedkeel.status.history import STORED, Best, HistoryLine, Record, SiteResult
 
 _DEFAULT_METRICS = ("accuracy", "loss")
