@@ -38,7 +38,9 @@ class Folder:
         return True
 
     def read(self, name: str) -> bytes:
-        return self.path(name).read_bytes()
+        # Avoid a Path. It interns each file's name, so reading a long history would cost memory.
+        with open(f"{self.root}/{name}", "rb") as file:  # noqa: PTH123
+            return file.read()
 
     def read_each(self, names: Iterable[str]) -> Iterator[bytes | None]:
         for name in names:
