@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedkeel.codec.tensor_codec import TensorCodec
-from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.dtypes import DTYPE_NAMES, TensorError, dtype_named
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Layout
-from fedkeel.tensors.stored import MemoryRegion
+from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel, parse
 from fedkeel.transport.framing import frame
@@ -53,7 +52,9 @@ def test_fusing_tensors_changes_nothing_on_the_wire(tensors):
     model = {str(i): random.integers(0, 9, shape).astype(dtype) for i, (dtype, shape) in enumerate(tensors)}
     layout = Layout.of(model)
     buffer = layout.gather(model, np.full(layout.nbytes, 255, np.uint8))
-    contents = list(Parcel.of_bundle(Bundle(layout_of(model), buffer), model_key("", 0)).chunks())
+    contents = list(
+        Parcel.of_bundle(StoredBundle(layout_of(model), MemoryRegion(buffer)), model_key("", 0)).chunks()
+    )
     assert contents == send(model)
     assert_identical(receive(contents, like=model), model)
 

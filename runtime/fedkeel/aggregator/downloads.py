@@ -13,6 +13,7 @@ from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Section, TensorInfo
+from fedkeel.tensors.stored import StoredBundle
 from fedkeel.transport.chunks import Parcel
 
 Deltas = Mapping[TensorInfo, Encoded]
@@ -20,7 +21,7 @@ Deltas = Mapping[TensorInfo, Encoded]
 
 @dataclass(frozen=True)
 class Download:
-    """A bundle as sites get it. Its chunks are cut from its own buffer, so that it is not in memory twice."""
+    """A bundle as sites get it. Its chunks are cut from its own region, so that it is not in memory twice."""
 
     reference: Reference
     whole: Parcel
@@ -30,15 +31,20 @@ class Download:
 
     @classmethod
     def of(
-        cls, reference: Reference, bundle: Bundle, base: Reference | None = None, deltas: Deltas | None = None
+        cls,
+        reference: Reference,
+        bundle: StoredBundle,
+        base: Reference | None = None,
+        deltas: Deltas | None = None,
     ) -> Self:
         whole = Parcel.of_bundle(bundle, model_key("", reference.round))
         if not (base and deltas):
             return cls(reference, whole)
         lossless = TensorCodec()
         tensors = [
-            deltas.get(info) or lossless.compress(model_key(info.name, reference.round), info, values)
-            for info, values in bundle.arrays().items()
+            deltas.get(tensor.info)
+            or lossless.compress(model_key(tensor.info.name, reference.round), tensor.info, tensor.array())
+            for tensor in bundle.tensors()
         ]
         return cls(reference, whole, base, Parcel.of(tensors))
 

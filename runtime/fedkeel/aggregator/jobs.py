@@ -22,7 +22,7 @@ from fedkeel.storage.sources import fitted, read_model
 from fedkeel.tensors.bundle import Bundle, BundleLayout
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.layout import Section, TensorInfo
-from fedkeel.tensors.stored import OnDemand, StoredTensor
+from fedkeel.tensors.stored import MemoryRegion, OnDemand, StoredBundle, StoredTensor
 from fedkeel.workflows.jobs import AdoptModel, Compute, Inputs, OfferModel, ServeModel, UpdateModel
 
 
@@ -130,7 +130,11 @@ class Jobs:
 
     def _publish(self, owner: str, round: int, bundle: Bundle) -> Reference:
         crc32 = model_crc32(bundle.layout.sections[Section.MODEL], bundle[Section.MODEL])
-        return self.downloads.offer(Download.of(Reference(round, crc32, owner), bundle))
+        return self.downloads.offer(
+            Download.of(
+                Reference(round, crc32, owner), StoredBundle(bundle.layout, MemoryRegion(bundle.buffer))
+            )
+        )
 
 
 def _section_of(upload: Mapping[TensorInfo, StoredTensor], section: Section) -> Mapping[str, Array]:

@@ -98,7 +98,12 @@ class Models:
 
         After a restart the download has no deltas, because they are not stored.
         """
-        download = Download.of(reference, self.newest, self._published, self._deltas)
+        download = Download.of(
+            reference,
+            StoredBundle(self.newest.layout, MemoryRegion(self.newest.buffer)),
+            self._published,
+            self._deltas,
+        )
         self._published = reference
         self._deltas = {}
         return download

@@ -28,6 +28,7 @@ from fedkeel.storage.store import Store
 from fedkeel.tensors.dtypes import Model
 from fedkeel.tensors.layout import Layout, Section
 from fedkeel.tensors.questions import pack_question
+from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.workflows.jobs import MODEL
 
 log = logging.getLogger(__name__)
@@ -84,7 +85,10 @@ class Saver:
         if artefact.kind == "model":
             return self._models.publish(Reference(artefact.round, artefact.crc32))
         question = pack_question(self.trees[record.download])
-        return Download.of(Reference(artefact.round, zlib.crc32(question.buffer.data), QUESTION), question)
+        return Download.of(
+            Reference(artefact.round, zlib.crc32(question.buffer.data), QUESTION),
+            StoredBundle(question.layout, MemoryRegion(question.buffer)),
+        )
 
     def export(self) -> None:
         """Bring the result files up to the newest commit."""

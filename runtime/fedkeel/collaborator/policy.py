@@ -111,9 +111,10 @@ class ExternalSitePolicy(SitePolicy):
         }
         if tensors:
             digest = hashlib.sha256()
-            for payload in tensors.payloads:
+            nbytes = 0
+            for payload in tensors.content.payloads():
                 digest.update(payload.data)
-            nbytes = sum(map(len, tensors.payloads))
+                nbytes += len(payload)
             entry |= {"tensors": tensors.names(), "bytes": nbytes, "sha256": digest.hexdigest()}
         with self._log.open("a+b") as file:
             # Start a new line if a crash has left part of one.

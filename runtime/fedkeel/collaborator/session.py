@@ -23,8 +23,9 @@ from fedkeel.process import Exit, first_finished
 from fedkeel.protocol.tasks import Order, Outcome, Report, Software, Verdict
 from fedkeel.rounds.scoring import remarks_on
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
-from fedkeel.tensors.bundle import Bundle, BundleLayout
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.key import trained_key
+from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Assignment, Receipt, Stop, Welcome
@@ -297,7 +298,8 @@ class _Session:
         buffer = self._host.outboxes[site] if build.has_own_outbox else self._host.inboxes[site]
         if done.deltas:
             return Parcel.of(Outbox(buffer, layout, site, round).upload(done.deltas))
-        return Parcel.of_bundle(Bundle(layout, buffer.view(layout.nbytes)), trained_key("", round, site))
+        bundle = StoredBundle(layout, MemoryRegion(buffer.view(layout.nbytes)))
+        return Parcel.of_bundle(bundle, trained_key("", round, site))
 
     async def _retry(self, call: Callable[[], Awaitable[T]]) -> T:
         while True:

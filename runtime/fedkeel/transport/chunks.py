@@ -5,7 +5,7 @@ valid Chunk message, and any other encoding of one is read too.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Self
 
@@ -13,20 +13,21 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from fedkeel.codec.deltas import whole_envelope
-from fedkeel.codec.tensor_codec import Encoded, Envelope, TensorCodec
+from fedkeel.codec.tensor_codec import Encoded, Envelope
 from fedkeel.protocol.tasks import Report
-from fedkeel.tensors.bundle import Bundle, BundleLayout
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import Bytes
 from fedkeel.tensors.flat_names import flat_name, from_flat_name
 from fedkeel.tensors.key import DELTA, TensorKey
-from fedkeel.tensors.layout import ALIGNMENT, Section, TensorInfo, aligned
+from fedkeel.tensors.layout import Section, TensorInfo
+from fedkeel.tensors.stored import StoredBundle
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.content import Content
 from fedkeel.transport.framing import frame, unframe
 from fedkeel.transport.messages import ProtocolError, write_report
 
 CHUNK_BYTES = 2**20
 _HEADERS_PER_CHUNK = 1000
-_PADDING = np.zeros(ALIGNMENT, np.uint8)
 _NAMED_SECTIONS = frozenset(Section) - {Section.MODEL, Section.OPTIMIZER}
 """The sections that a header names. The other two travel as they did in the first release."""
 
@@ -45,38 +46,31 @@ class Parcel:
 
     openings: tuple[bytes, ...] = (b"",)
     """The serialized fields of the chunks that come before the data."""
-    payloads: tuple[Bytes, ...] = ()
+    content: Content = field(default_factory=Content)
     infos: Iterable[TensorInfo] = ()
 
     @classmethod
     def of(cls, tensors: Sequence[Encoded]) -> Self:
-        payloads = tuple(tensor.payload for tensor in tensors)
+        content = Content.of(tensor.payload for tensor in tensors)
         infos = [tensor.envelope.info for tensor in tensors]
         delta_bytes = [len(tensor.payload) if DELTA in tensor.envelope.key.tags else 0 for tensor in tensors]
         if any(delta_bytes):
             # The receiver holds the model before, and so needs no headers, which could outweigh the deltas.
             opening = pb.Chunk(tensor_count=len(tensors), delta_bytes=delta_bytes).SerializeToString()
-            return cls((opening,), payloads, infos)
-        return cls(_openings([_write_header(tensor.envelope) for tensor in tensors]), payloads, infos)
+            return cls((opening,), content, infos)
+        return cls(_openings([_write_header(tensor.envelope) for tensor in tensors]), content, infos)
 
     @classmethod
-    def of_bundle(cls, bundle: Bundle, key: TensorKey) -> Self:
+    def of_bundle(cls, bundle: StoredBundle, key: TensorKey) -> Self:
         """Give the same bytes as `of` does for lossless tensors with keys like this one, but sooner."""
-        codec = TensorCodec()
-        fused = Bundle(bundle.layout.fused, bundle.buffer).arrays()
-        encoded = [
-            codec.compress(key._replace(name=info.name), info, values) for info, values in fused.items()
-        ]
-        payloads = tuple(tensor.payload for tensor in encoded)
-        return cls(_usual_openings(bundle.layout, key.tags), payloads, bundle.layout)
+        return cls(_usual_openings(bundle.layout, key.tags), Content.of_bundle(bundle), bundle.layout)
 
     def names(self) -> list[str]:
         """The tensors' names, as they are on the wire."""
         return [flat_name(info) for info in self.infos]
 
     def fits_one_chunk(self, max_bytes: int | None = None) -> bool:
-        nbytes = sum(aligned(len(payload)) for payload in self.payloads)
-        return len(self.openings) == 1 and nbytes <= min(CHUNK_BYTES, max_bytes or CHUNK_BYTES)
+        return len(self.openings) == 1 and self.content.nbytes <= min(CHUNK_BYTES, max_bytes or CHUNK_BYTES)
 
     def chunks(
         self, report: Report | None = None, *, keep_open: bool = False, max_first_bytes: int | None = None
@@ -85,29 +79,12 @@ class Parcel:
         written = write_report(report) if report else None
         first = pb.Chunk(report=written, keep_open=keep_open).SerializeToString()
         if self.fits_one_chunk(max_first_bytes):
-            yield frame(next(self._pieces(), []), first + self.openings[0])
+            yield frame(self.content.pieces(0, self.content.nbytes), first + self.openings[0])
             return
         yield first + self.openings[0]
         yield from self.openings[1:]
-        yield from map(frame, self._pieces())
-
-    def _pieces(self) -> Iterator[list[memoryview]]:
-        """Yield the data of one chunk after another, as views of the payloads and their padding."""
-        pieces: list[memoryview] = []
-        size = 0
-        for payload in self.payloads:
-            for rest in (payload, _PADDING[: -len(payload) % ALIGNMENT]):
-                while len(rest):
-                    piece = rest[: CHUNK_BYTES - size]
-                    rest = rest[len(piece) :]
-                    pieces.append(piece.data)
-                    size += len(piece)
-                    if size == CHUNK_BYTES:
-                        yield pieces
-                        pieces = []
-                        size = 0
-        if size:
-            yield pieces
+        for offset in range(0, self.content.nbytes, CHUNK_BYTES):
+            yield frame(self.content.pieces(offset, CHUNK_BYTES))
 
 
 def parse(content: bytes | memoryview) -> Chunk:
