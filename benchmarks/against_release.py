@@ -1,9 +1,7 @@
 """Runs each workload on this checkout and on an earlier commit in turn, and compares their times."""
 
 import argparse
-import compileall
 import statistics
-import subprocess
 from pathlib import Path
 
 import systems
@@ -18,14 +16,8 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, help="default: more for the workloads that are short")
     options = parser.parse_args()
-    with systems.new_folder() as folder:
-        archive = subprocess.check_output(
-            ["git", "archive", options.commit, "runtime"], cwd=systems.HERE.parent
-        )
-        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-        sources = {"this": systems.HERE.parent / "runtime", "earlier": folder / "runtime"}
-        for source in sources.values():
-            compileall.compile_dir(source, quiet=1)
+    with systems.source_of(None) as this, systems.source_of(options.commit) as earlier:
+        sources = {"this": this, "earlier": earlier}
         print(f"| | This checkout, s | {options.commit}, s | Ratio of the medians |\n|---|---|---|---|")
         for name in options.workloads:
             seconds = _alternate(name, sources, options.repeats or REPEATS[name])

@@ -1,5 +1,6 @@
 """Runs one workload once, on fedkeel, Flower or plain TCP, and checks the outcome. Linux only."""
 
+import compileall
 import itertools
 import json
 import os
@@ -51,20 +52,42 @@ def new_folder() -> Iterator[Path]:
         yield Path(folder).absolute()
 
 
+@contextmanager
+def source_of(commit: str | None) -> Iterator[Path]:
+    """Yield the compiled runtime folder of a commit, or with None that of this checkout."""
+    with new_folder() as folder:
+        source = HERE.parent / "runtime"
+        if commit:
+            archive = subprocess.check_output(["git", "archive", commit, "runtime"], cwd=HERE.parent)
+            subprocess.run(["tar", "-x", "--no-same-owner"], input=archive, cwd=folder, check=True)
+            source = folder / "runtime"
+        compileall.compile_dir(source, quiet=1)
+        yield source
+
+
+def python_path(source: Path) -> dict[str, str]:
+    """Return the environment in which a process runs the fedkeel in `source`, and finds the learners here."""
+    return {"PYTHONPATH": f"{source}{os.pathsep}{HERE}"}
+
+
 def write_manifest(folder: Path, workload: Workload, **more: object) -> Path:
     spec = {
         "rounds": workload.rounds,
         "learner": {"entrypoint": "fedkeel_side:PlusOne", "config": asdict(workload)},
         "collaborators": [{"name": "site", "replicas": workload.sites}],
     }
+    return write_spec(folder, spec | more)
+
+
+def write_spec(folder: Path, spec: Mapping[str, object]) -> Path:
     head = {"apiVersion": "fedkeel.io/v1alpha1", "kind": "Federation", "metadata": {"name": "benchmark"}}
-    (path := folder / "federation.json").write_text(json.dumps(head | {"spec": spec | more}))
+    (path := folder / "federation.json").write_text(json.dumps(head | {"spec": spec}))
     return path
 
 
 def fedkeel(workload: Workload, *flags: str, source: Path | None = None, **spec: object) -> Measure:
     """`source` is the runtime folder of another version of fedkeel to run."""
-    path = {"PYTHONPATH": f"{source}{os.pathsep}{HERE}"} if source else LEARNER_PATH
+    path = python_path(source) if source else LEARNER_PATH
     with new_folder() as folder, ExitStack() as stack:
         command = [sys.executable, "-m", "fedkeel", "run", write_manifest(folder, workload, **spec)]
         launcher = start(stack, [*command, "--output", folder, *flags], path, folder / "launcher.log")
@@ -110,7 +133,7 @@ def server_and_clients(
             return start(stack, command, {**environment, "FLWR_HOME": str(folder)}, folder / f"{role}.log")
 
         server = side("server", address)
-        wait_for(server, lambda: next((c for c in server.net_connections() if c.status == "LISTEN"), None))
+        wait_until_listening(server)
         for _ in range(workload.sites):
             side("client", address.replace(host, seen_as))
         require_success(server, folder / "server.log")
@@ -138,6 +161,10 @@ def wait_for(process: psutil.Popen, find: Callable[[], object]) -> object:
             return found
         time.sleep(0.05)
     sys.exit(f"{process.args} ended early")
+
+
+def wait_until_listening(server: psutil.Popen) -> None:
+    wait_for(server, lambda: any(c.status == "LISTEN" for c in server.net_connections()))
 
 
 def steady_rounds(workload: Workload) -> tuple[int, int]:
@@ -173,6 +200,11 @@ def peaks_until_exit(process: psutil.Process) -> tuple[float, float]:
 def require_success(process: psutil.Popen, log: Path) -> None:
     if process.wait():
         sys.exit(log.read_text())
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    lines = [f"| {' | '.join(map(str, cells))} |" for cells in (header, *rows)]
+    print(lines[0], "|---" * len(header) + "|", *lines[1:], sep="\n", end="\n\n", flush=True)
 
 
 def spread(values: Sequence[float], form: str = "#.3g") -> str:

@@ -50,7 +50,12 @@ def _gpt2() -> Shapes:
     return found
 
 
+def _megabytes(count: int) -> Shapes:
+    return {f"layer{layer}.weight": (1000, 1000) for layer in range(count // 4)}
+
+
 MODELS = {"1 MB": _layers(90), "10 MB": _layers(284), "ResNet-18": _resnet18(), "GPT-2": _gpt2()}
+MODELS |= {f"{count} MB": _megabytes(count) for count in (24, 80, 256)}
 
 
 @dataclass(frozen=True)

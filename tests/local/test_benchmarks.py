@@ -20,3 +20,14 @@ def test_a_small_workload_runs_to_its_end(side, monkeypatch, tmp_path):
     else:
         measure = systems.server_and_clients(workload, [sys.executable, BENCHMARKS / f"{side}_side.py"], {})
     assert measure.round_seconds > 0
+
+
+def test_an_external_sites_link_counts_one_model_each_way_in_a_round(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.chdir(tmp_path)
+    slow_links = importlib.import_module("slow_links")
+    workload = slow_links.Workload("1 MB", sites=2, rounds=2)
+    with slow_links.checked_run(workload, BENCHMARKS.parent / "runtime", slow_links.Shape()) as outcome:
+        cost = slow_links.steady_round(outcome.meters)
+    assert cost.bytes_up == pytest.approx(workload.nbytes, rel=0.05)
+    assert cost.bytes_down == pytest.approx(workload.nbytes, rel=0.05)
