@@ -176,3 +176,7 @@ class Learner(ABC):  # noqa: B024
 
     def close(self) -> None:  # noqa: B027
         """Release what the learner holds. Called once, when the site stops."""
+
+    def _never_evaluates(self) -> bool:
+        """Whether `evaluate` is sure to have no score for any model, so that the site need not be asked."""
+        return getattr(self.evaluate, "__func__", None) is Learner.evaluate

@@ -79,7 +79,7 @@ async def test_a_learner_with_no_evaluate_is_not_asked_again_until_its_site_rejo
     )
     await stage.a.train(1, MODEL)
     order = await stage.a.order(Kind.TRAIN, 2)
-    assert (await stage.scrape())["fedkeel_tasks_total", "test", "unsupported", "evaluate"] == 2
+    assert (await stage.scrape())["fedkeel_tasks_total", "test", "unsupported", "evaluate"] == 1
     mended = stage.site("a")
     await mended.send(await mended.order(order.kind, 2), MODEL)
     await mended.evaluate(2, loss=5)
@@ -118,7 +118,7 @@ async def test_a_reserve_that_joins_past_the_deadline_is_told_at_once(stage, mon
     await stage.a.client.close()
     status = await stage.status_when(lambda status: not status.collaborators.connected)
     spec = federation(sites="abc", participation=participation).spec
-    drawn = select_sites(spec, assign_groups(spec, members(spec), 1), 1)
+    drawn = select_sites(spec, Roles.of(members(spec)), 1)
     late = stage.site(next(site for site in reserves(spec, members(spec), drawn, 1) if site != "a"))
     await late.evaluate(0)
     assert (status.round, (await late.train(1, MODEL)).verdict) == (0, Verdict.COUNTED)

@@ -45,7 +45,7 @@ async def test_each_task_shows_in_history_status_and_metrics(stage, join):
     lives = join("a", "learners:Counter"), join("b", "learners:Forgetful")
     status = await stage.status_when(lambda status: status.phase == "Succeeded")
     assert await asyncio.gather(*lives) == [0, 0]
-    assert [last_of(status, site) for site in "ab"] == [("evaluate", "ok"), ("evaluate", "unsupported")]
+    assert [last_of(status, site) for site in "ab"] == [("evaluate", "ok"), ("train", "empty")]
     counts = {
         key[2:]: value for key, value in (await stage.scrape()).items() if key[0] == "fedkeel_tasks_total"
     }
@@ -54,7 +54,7 @@ async def test_each_task_shows_in_history_status_and_metrics(stage, join):
         ("ok", "initialize"): 1,
         ("ok", "evaluate"): 2,
         ("ok", "train"): 1,
-        ("unsupported", "evaluate"): 2,
+        ("unsupported", "evaluate"): 1,
         ("empty", "train"): 1,
     }
     first, second = history(stage.folder)

@@ -65,6 +65,8 @@ class Driver:
         self._monitor = monitor
         self._deadline_seconds = deadline_seconds
         self._deadline: asyncio.TimerHandle | None = None
+        self._cut_off: set[str] = set()
+        """The sites whose tasks a phase has closed on, and which have yet to be told."""
         self._slow_effects: asyncio.Queue[SlowEffect] = asyncio.Queue()
         self._machine_error: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -107,10 +109,9 @@ class Driver:
     def hand_out(self, site: str) -> tuple[Order, ...]:
         """Return the site's assignment, and start the phase's deadline if it is not running yet.
 
-        So the deadline counts from when the first site is sent an assignment in this phase.
+        So a phase that opens while no site is connected has its whole time from when the first one joins.
         """
-        if self._deadline is None and self._deadline_seconds and self.machine.state is State.ASKING:
-            self._set_deadline(self._deadline_seconds)
+        self._start_deadline()
         return self.machine.assignment_for(site)
 
     def accept(self, site: str, report: Report, upload: StoredBundle | None) -> Verdict:
@@ -141,13 +142,30 @@ class Driver:
                 self._roster.wake(site)
             case PhaseOpened():
                 self._monitor.phase_opened()
-                self._roster.wake_all()
-            case PhaseClosed():
+                if self._roster.connected():
+                    self._start_deadline()
+                self._wake_those_concerned()
+            case PhaseClosed(cut_off):
+                self._cut_off |= cut_off
                 self.stop_deadline()
             case Ended(ending):
                 self.stop_deadline()
                 self._monitor.ended(ending)
-                self._roster.wake_all()
+                for site in self._roster.connected():
+                    self._roster.wake(site)
+
+    def _wake_those_concerned(self) -> None:
+        """Have an assignment sent to each site that has a task, or one to abort. No other site is disturbed.
+
+        The sites are woken in name order. Uploads are reduced in that order too, so few of them have to wait.
+        """
+        for site in sorted(self._cut_off.union(self.machine.busy_sites)):
+            self._roster.wake(site)
+        self._cut_off.clear()
+
+    def _start_deadline(self) -> None:
+        if self._deadline is None and self._deadline_seconds and self.machine.state is State.ASKING:
+            self._set_deadline(self._deadline_seconds)
 
     def _set_deadline(self, seconds: float) -> None:
         self._deadline = asyncio.get_running_loop().call_later(seconds, self._on_deadline, seconds)
@@ -155,8 +173,8 @@ class Driver:
     def _on_deadline(self, seconds: float) -> None:
         self._set_deadline(max(seconds, _MIN_REPEAT_SECONDS))
         self.send(DeadlinePassed())
-        # Send every site its assignment at once, so that the sites whose tasks are late abort them.
-        self._roster.wake_all()
+        # Send the assignments at once, so that the sites whose tasks are late abort them.
+        self._wake_those_concerned()
         self._monitor.changes.announce()
 
     async def _run_slow_effects(self) -> None:

@@ -117,7 +117,7 @@ class Monitor:
         past = self._past
         workflow_status = machine.workflow_status()
         connected = self._roster.connected()
-        tasks = {site: orders[0] for site in self._sites if (orders := machine.orders_for(site))}
+        tasks = {site: machine.orders_for(site)[0] for site in sorted(machine.busy_sites)}
         phase, reason, message = describe_run(
             machine, tasks, connected, self._health, self._storage_wait.reason
         )

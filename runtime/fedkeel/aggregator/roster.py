@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -43,8 +43,9 @@ class Roster:
     def is_connected(self, site: str) -> bool:
         return site in self._sessions
 
-    def connected(self) -> set[str]:
-        return set(self._sessions)
+    def connected(self) -> Set[str]:
+        """Return a live view of the connected sites' names."""
+        return self._sessions.keys()
 
     def is_outdated(self, site: str, instance: str) -> bool:
         """Whether a newer process of this site has joined since this one did."""
@@ -74,11 +75,3 @@ class Roster:
     def wake(self, site: str) -> None:
         if session := self._sessions.get(site):
             session.wake.set()
-
-    def wake_all(self) -> None:
-        """Wake the sites in name order.
-
-        Uploads are reduced in that order too, so few of them have to wait for an earlier site's.
-        """
-        for site in sorted(self._sessions):
-            self._sessions[site].wake.set()

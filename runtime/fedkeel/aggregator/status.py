@@ -1,6 +1,7 @@
 """Puts into words how a run stands: whom it waits for, and why."""
 
-from collections.abc import Mapping, Sequence, Set
+import itertools
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from fedkeel.aggregator.site_health import SiteHealth
 from fedkeel.aggregator.storage_wait import ADVICE
@@ -58,7 +59,7 @@ def _describe_wait(
         return TRAINING, activity
     # Name the sites that are building their learner instead of the busy ones. A build holds up every site
     # that shares its process.
-    if building := sorted(health.building & connected):
+    if building := sorted(site for site in health.building if site in connected):
         return TRAINING, f"waiting for results, and the learner of {some(building)} is still being built"
     return TRAINING, f"waiting for results from {some(list(tasks))}"
 
@@ -71,8 +72,7 @@ def describe_sites(
     Failing sites are listed in preference to absent ones, and those in preference to busy ones.
     """
     problems = health.problems()
-    by_interest = sorted(sites, key=lambda site: (site not in problems, site in connected, site not in tasks))
-    listed = sorted(by_interest[:MAX_LISTED_SITES])
+    listed = _most_interesting(sites, problems.keys(), tasks.keys(), connected)
     entries = []
     tracebacks = {}
     for site in listed:
@@ -92,3 +92,19 @@ def describe_sites(
         if problem and problem.traceback:
             tracebacks[site] = problem.traceback
     return Collaborators(total=len(sites), connected=len(connected), sites=entries), tracebacks
+
+
+def _most_interesting(
+    sites: Sequence[str], failing: Set[str], busy: Set[str], connected: Set[str]
+) -> list[str]:
+    """Choose the sites to list. `sites` is in name order, and so is the result."""
+
+    def dullness(site: str) -> tuple[bool, bool, bool, str]:
+        return site not in failing, site in connected, site not in busy, site
+
+    absent: Iterable[str] = ()
+    if len(connected) < len(sites):
+        absent = itertools.filterfalse(connected.__contains__, sites)
+    # Idle sites rank by name, so only the first few of those that are absent, and of all, can be chosen.
+    candidates = {*failing, *busy, *itertools.islice(absent, MAX_LISTED_SITES), *sites[:MAX_LISTED_SITES]}
+    return sorted(sorted(candidates, key=dullness)[:MAX_LISTED_SITES])

@@ -195,6 +195,10 @@ class TorchLearner(Learner):
                 tally.add(*step(batch))
         return Result(weight=tally.weight, metrics=tally.means())
 
+    def _never_evaluates(self) -> bool:
+        is_overridden = getattr(self.evaluate, "__func__", None) is not TorchLearner.evaluate
+        return not is_overridden and self.__evaluate_data is None
+
     def __entries(self) -> Entries:
         """Return the module's entries, which are sorted out on first use.
 

@@ -109,7 +109,9 @@ class PhaseOpened:
 
 @dataclass(frozen=True)
 class PhaseClosed:
-    """No task is open, and no deadline runs."""
+    """No task is open, and no deadline runs. `cut_off` names the sites whose tasks were still open."""
+
+    cut_off: frozenset[str]
 
 
 @dataclass(frozen=True)

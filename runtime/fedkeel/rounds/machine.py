@@ -112,7 +112,7 @@ class RoundMachine:
         """The workflow's last answer, which the machine is carrying out."""
         self.title = "Starting"
         self.ending: Ending | None = None
-        self._tasks = OpenTasks(Phase({}), max_attempts=1)
+        self._tasks = OpenTasks(Phase({}), max_attempts=1, unsupported={})
         self._is_phase_new = False
         self._asked_since_commit: frozenset[Kind] = frozenset()
         self._counted: dict[tuple[str, Kind], Order] = {}
@@ -141,6 +141,13 @@ class RoundMachine:
         if self.state is not State.ASKING:
             return ()
         return tuple(self._tasks.open.get(site, ()))
+
+    @property
+    def busy_sites(self) -> Set[str]:
+        """The sites that have an open order."""
+        if self.state is not State.ASKING:
+            return frozenset()
+        return self._tasks.open.keys()
 
     def assignment_for(self, site: str) -> tuple[Order, ...]:
         """Return the site's assignment: its open orders, after CONFIGURE if it has not built its learner."""
@@ -202,7 +209,7 @@ class RoundMachine:
         return []
 
     def _on_leave(self, event: SiteLeft) -> list[Effect]:
-        self._presence.present.discard(event.site)
+        self._presence.leave(event.site)
         return self._review() if self.state is State.ASKING else []
 
     def _on_transfer(self, event: Transferred) -> list[Effect]:
@@ -227,8 +234,11 @@ class RoundMachine:
         if self.verdict(site, report) is not Verdict.COUNTED:
             return []
         if report.lacks_method:
-            self._presence.unsupported[kind].add(site)
-        return self._count(site, report) + self._review(consult_workflow=self._tasks.has_ended(kind))
+            self._presence.note_unsupported(site, kind)
+        self._counted[site, kind] = report.order
+        self._tasks.record(site, report)
+        self._records.note(site, report)
+        return _recorded(site, report) + self._review(consult_workflow=self._tasks.has_ended(kind))
 
     def _ignore(self, event: Event) -> list[Effect]:
         return []
@@ -262,24 +272,10 @@ class RoundMachine:
         return self.step.stage
 
     def _open(self, phase: Phase) -> list[Effect]:
-        self._tasks = OpenTasks(phase, self._setup.spec.learner.max_attempts)
+        self._tasks = OpenTasks(phase, self._setup.spec.learner.max_attempts, self._presence.unsupported)
         self._is_phase_new = True
         self._asked_since_commit |= self._tasks.kinds
-        effects: list[Effect] = [PhaseOpened()]
-        # Report UNSUPPORTED on behalf of each site whose learner is known to lack the method. This saves the
-        # site a round trip in every round.
-        for kind, sites in self._presence.unsupported.items():
-            for site in sorted(sites & self._presence.present):
-                for order in self.orders_for(site):
-                    if order.kind is kind:
-                        effects += self._count(site, Report(order, Outcome.UNSUPPORTED))
-        return effects
-
-    def _count(self, site: str, report: Report) -> list[Effect]:
-        self._counted[site, report.order.kind] = report.order
-        self._tasks.record(site, report)
-        self._records.note(site, report)
-        return _recorded(site, report)
+        return [PhaseOpened()]
 
     def _review(self, *, consult_workflow: bool = False) -> list[Effect]:
         """Skip absent sites, ask reserve sites if needed, reduce what is ready, and close a finished phase.
@@ -299,8 +295,8 @@ class RoundMachine:
             return effects + self._reduce_what_is_ready()
 
         self._note_who_is_cut_off()
+        effects.append(PhaseClosed(cut_off=frozenset(tasks.open)))
         tasks.close(present, unbuilt)
-        effects.append(PhaseClosed())
         if not failures:
             effects += self._reduce_what_is_ready()
         result = tasks.result(failures, present, unbuilt)

@@ -1,11 +1,12 @@
 """The bookkeeping of the phase that is under way: which tasks are open, and whether the phase may close."""
 
 from bisect import insort
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from fedkeel.protocol.tasks import Kind, Outcome, Report
-from fedkeel.rounds.phase import Absent, Failure, Phase, PhaseResult, Quorum
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
+from fedkeel.rounds.phase import Absent, Failure, Phase, PhaseResult, Pool, Quorum
 from fedkeel.spec.participation import share_rounded_up
 
 
@@ -17,6 +18,8 @@ class _Tally:
     asked: list[str] = field(default_factory=list)
     """The sites, in name order."""
     reports: dict[str, Report] = field(default_factory=dict)
+    excused: int = 0
+    """How many sites were not asked, because they are known not to support the task."""
     ended_well: int = 0
     results: int = 0
     released: int = 0
@@ -32,18 +35,45 @@ class _Tally:
         return _ended_well(report)
 
 
-class OpenTasks:
-    """Counts a phase's reports, and judges them by the phase's rules. The machine acts on what it finds."""
+class _Reserves:
+    """The reserve sites that have not been asked. Most phases ask none, so they are ranked only on demand."""
 
-    def __init__(self, phase: Phase, max_attempts: int) -> None:
+    def __init__(self, pool: Pool) -> None:
+        self.kind = pool.kind
+        self._pool = pool
+        self._count = len(pool.sites)
+
+    def __len__(self) -> int:
+        return self._count
+
+    @cached_property
+    def ranked(self) -> list[str]:
+        return sorted(self._pool.sites, key=self._pool.rank)
+
+    def take(self, site: str) -> Order:
+        self.ranked.remove(site)
+        self._count -= 1
+        return self._pool.order_for(site)
+
+
+class OpenTasks:
+    """Counts a phase's reports, and judges them by the phase's rules. The machine acts on what it finds.
+
+    `unsupported` has, by kind of task, the sites that are known not to support it.
+    """
+
+    def __init__(self, phase: Phase, max_attempts: int, unsupported: Mapping[Kind, Set[str]]) -> None:
         self.phase = phase
         self.open = {site: list(orders) for site, orders in phase.orders.items() if orders}
         self.deadlines_passed = 0
         self.bytes_up = 0
         self.bytes_down = 0
         self._max_attempts = max_attempts
-        self._reserves = dict(phase.reserves)
+        self._reserves = _Reserves(phase.reserves) if phase.reserves else None
         self._tallies: dict[Kind, _Tally] = {}
+        self._excused: Set[str] = frozenset()
+        if phase.optional and phase.optional.sites:
+            self._open_optional(phase.optional, unsupported.get(phase.optional.kind, frozenset()))
         for site in sorted(self.open):
             for order in self.open[site]:
                 self._tally(order.kind).asked.append(site)
@@ -85,12 +115,15 @@ class OpenTasks:
 
         Return the sites that this call has asked.
         """
-        if not self._reserves:
+        reserves = self._reserves
+        if not reserves:
             return []
-        kind = next(iter(self._reserves.values())).kind
+        kind = reserves.kind
         shortfall = self._shortfall(kind)
         lacking = shortfall - self._tally(kind).waiting
-        candidates = list(self._reserves)
+        if not shortfall or (lacking <= 0 and not self.is_overdue):
+            return []
+        candidates = list(reserves.ranked)
         if self.is_overdue:
             working = [
                 site for site, orders in self.open.items() if site in present and orders[-1].kind is kind
@@ -100,7 +133,7 @@ class OpenTasks:
             candidates.sort(key=lambda site: site not in present)
         called = candidates[: max(0, lacking)]
         for site in called:
-            self.open.setdefault(site, []).append(self._reserves.pop(site))
+            self.open.setdefault(site, []).append(reserves.take(site))
             insort(self._tallies[kind].asked, site)
         return called
 
@@ -132,7 +165,7 @@ class OpenTasks:
                 continue
             failed = {site: report for site, report in sorted(tally.reports.items()) if report.outcome.failed}
             if failed:
-                found[kind] = Failure(failed, len(tally.asked), quorum.to_succeed)
+                found[kind] = Failure(failed, len(tally.asked) + tally.excused, quorum.to_succeed)
         return found
 
     def may_close(self, present: Set[str]) -> bool:
@@ -161,6 +194,7 @@ class OpenTasks:
     def result(self, failures: dict[Kind, Failure], present: Set[str], unbuilt: Set[str]) -> PhaseResult:
         return PhaseResult(
             reports={kind: dict(sorted(tally.reports.items())) for kind, tally in self._tallies.items()},
+            excused=self._excused,
             open_kinds={kind for kind, tally in self._tallies.items() if tally.waiting},
             failures=failures,
             present=frozenset(present),
@@ -168,6 +202,17 @@ class OpenTasks:
             bytes_up=self.bytes_up,
             bytes_down=self.bytes_down,
         )
+
+    def _open_optional(self, pool: Pool, unsupported: Set[str]) -> None:
+        asked = pool.sites - unsupported
+        for site in asked:
+            self.open.setdefault(site, []).insert(0, pool.order_for(site))
+        self._excused = pool.sites - asked
+        tally = self._tally(pool.kind)
+        tally.excused = len(self._excused)
+        tally.ended_well = tally.excused
+        if not tally.quorum.needs_weight:
+            tally.results = tally.excused
 
     def _tally(self, kind: Kind) -> _Tally:
         if kind not in self._tallies:
@@ -177,7 +222,7 @@ class OpenTasks:
     def _shortfall(self, kind: Kind) -> int:
         tally = self._tally(kind)
         needed = tally.quorum.to_close
-        if tally.results + tally.waiting + len(self._reserves) >= tally.quorum.wanted:
+        if tally.results + tally.waiting + len(self._reserves or ()) >= tally.quorum.wanted:
             needed = max(needed, tally.quorum.wanted)
         return max(0, needed - tally.results)
 

@@ -1,6 +1,6 @@
 """A phase is one exchange with the sites. A workflow describes it, and is told how it ended."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -41,6 +41,20 @@ class Absent(Enum):
 
 
 @dataclass(frozen=True)
+class Pool:
+    """Sites that a phase may ask for one kind of task.
+
+    A pool can hold thousands of sites of which few are asked, so an order is made only when it is needed.
+    """
+
+    kind: Kind
+    sites: Set[str]
+    order_for: Callable[[str], Order]
+    rank: Callable[[str], bytes] = str.encode
+    """If only some of the sites are needed, those with the lowest rank are asked."""
+
+
+@dataclass(frozen=True)
 class Phase:
     """The sites' tasks, and the rules for when to stop waiting for them.
 
@@ -55,8 +69,13 @@ class Phase:
     deadlines: int = 1
     """How many times `participation.deadlineSeconds` has to pass before this phase is overdue."""
     absent: Absent = Absent.AWAITED
-    reserves: Mapping[str, Order] = field(default_factory=dict)
-    """Further sites, which are asked in this order when the others cannot make up the quorum."""
+    optional: Pool | None = None
+    """A task that a learner need not support. It comes before a site's other orders.
+
+    A site that is known not to support it is excused: it is not asked, and counts as if it had said so again.
+    """
+    reserves: Pool | None = None
+    """Further sites, which are asked when the others cannot make up the quorum."""
     reduction: Reduction | None = None
     """How the uploads are combined, if the phase has tasks that contribute."""
 
@@ -77,6 +96,8 @@ class PhaseResult:
 
     reports: Mapping[Kind, Mapping[str, Report]]
     """The tasks that have ended, by site in name order. Once the phase has closed, that is all of them."""
+    excused: Set[str]
+    """The sites that were not asked for the phase's optional task. They have no report for it."""
     open_kinds: Set[Kind]
     failures: Mapping[Kind, Failure]
     present: Set[str]

@@ -1,46 +1,68 @@
 """Which sites do what in a round. Every choice depends only on the seed, the round and the sites' names."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+import heapq
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
+from typing import Self
 
+from fedkeel.protocol.tasks import Kind, Order
+from fedkeel.rounds.phase import Pool
 from fedkeel.spec.members import Member
-from fedkeel.spec.participation import TaskName, share
+from fedkeel.spec.participation import share
 from fedkeel.spec.schema import FederationSpec
 
-Roles = dict[str, set[TaskName]]
-"""By site in name order, the tasks that it has in one round."""
+
+@dataclass(frozen=True)
+class Roles:
+    """The sites that have the task Train, and those that have the task Evaluate."""
+
+    trainers: frozenset[str]
+    scorers: frozenset[str]
+
+    @classmethod
+    def of(cls, sites: Mapping[str, Member]) -> Self:
+        """Return the roles that the manifest gives the sites, before any groups are dealt."""
+        return cls(
+            trainers=frozenset(site for site, member in sites.items() if "Train" in member.entry.tasks),
+            scorers=frozenset(site for site, member in sites.items() if "Evaluate" in member.entry.tasks),
+        )
 
 
-def assign_groups(spec: FederationSpec, sites: Mapping[str, Member], round: int) -> Roles:
+def assign_groups(spec: FederationSpec, roles: Roles, round: int) -> Roles:
     """Share out the sites that have both tasks among the groups. Every other site keeps its own tasks."""
-    roles = {site: set(member.entry.tasks) for site, member in sites.items()}
     if not spec.participation.groups:
         return roles
-    with_both = _shuffled([site for site in roles if len(roles[site]) == 2], f"{spec.seed}/{round}/groups")
+    with_both = sorted(roles.trainers & roles.scorers, key=_lottery(f"{spec.seed}/{round}/groups"))
+    trainers = roles.trainers
+    scorers = roles.scorers
     start = 0
     for group in spec.participation.groups:
         end = start + share(group.fraction, len(with_both))
-        for site in with_both[start:end]:
-            roles[site] = set(group.tasks)
+        if "Train" not in group.tasks:
+            trainers = trainers.difference(with_both[start:end])
+        if "Evaluate" not in group.tasks:
+            scorers = scorers.difference(with_both[start:end])
         start = end
-    return roles
+    return Roles(trainers, scorers)
 
 
-def select_sites(spec: FederationSpec, roles: Roles, round: int) -> set[str]:
+def select_sites(spec: FederationSpec, roles: Roles, round: int) -> Set[str]:
     """Sample `sampleFraction` of the sites that have the task Train."""
-    able = [site for site, tasks in roles.items() if "Train" in tasks]
     fraction = spec.participation.sample_fraction
     if fraction == 1:
-        return set(able)
-    return set(_shuffled(able, f"{spec.seed}/{round}/sample")[: share(fraction, len(able))])
+        return roles.trainers
+    count = share(fraction, len(roles.trainers))
+    return set(heapq.nsmallest(count, roles.trainers, key=_lottery(f"{spec.seed}/{round}/sample")))
 
 
-def reserves(spec: FederationSpec, sites: Mapping[str, Member], selected: set[str], round: int) -> list[str]:
-    """Return the sites that may contribute but were not selected, in the order in which to ask them."""
-    idle = [site for site, member in sites.items() if "Train" in member.entry.tasks and site not in selected]
-    return _shuffled(idle, f"{spec.seed}/{round}/reserves")
+def reserves(
+    spec: FederationSpec, idle: Set[str], round: int, kind: Kind, order_for: Callable[[str], Order]
+) -> Pool:
+    """Return the pool of the `idle` sites, which may contribute but were not selected."""
+    return Pool(kind, idle, order_for, rank=_lottery(f"{spec.seed}/{round}/reserves"))
 
 
-def _shuffled(sites: Iterable[str], salt: str) -> list[str]:
-    """Order the sites by a hash. Changing this formula would change every user's results."""
-    return sorted(sites, key=lambda site: hashlib.sha256(f"{salt}/{site}".encode()).digest())
+def _lottery(salt: str) -> Callable[[str], bytes]:
+    """Return a key that orders sites by a hash. Changing this formula would change every user's results."""
+    return lambda site: hashlib.sha256(f"{salt}/{site}".encode()).digest()

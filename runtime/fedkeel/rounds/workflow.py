@@ -24,6 +24,7 @@ from fedkeel.rounds.artefacts import Content
 from fedkeel.rounds.endings import Ending
 from fedkeel.rounds.phase import Phase, PhaseResult
 from fedkeel.rounds.progress import Progress
+from fedkeel.rounds.selection import Roles
 from fedkeel.spec.members import Member, members
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import Best
@@ -40,6 +41,10 @@ class Setup:
     @cached_property
     def sites(self) -> dict[str, Member]:
         return members(self.spec)
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles.of(self.sites)
 
 
 @dataclass(frozen=True)

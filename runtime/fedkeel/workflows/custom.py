@@ -11,7 +11,7 @@ from typing import Any
 
 from fedkeel.aggregation.reduction import Reduction
 from fedkeel.api import Ask, Finish, Round
-from fedkeel.protocol.tasks import Kind, Outcome
+from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.rounds.artefacts import Content, Tensors, Text, Tree
 from fedkeel.rounds.endings import Ending, counted, too_few_results, who_failed
 from fedkeel.rounds.phase import Failure, Phase, PhaseResult, Quorum
@@ -85,17 +85,18 @@ def _ask(setup: Setup, last: Checkpoint) -> Exchange:
     spec = setup.spec
     round = last.progress.round + 1
     orders = Orders(setup, last.progress, last.download, step=last.progress.round)
-    selected = select_sites(spec, assign_groups(spec, setup.sites, round), round)
+    selected = select_sites(spec, assign_groups(spec, setup.roles, round), round)
     needed = len(selected) if _needs_every_site(spec.participation) else spec.participation.min_results
     reduction = Reduction("Sum", round)
+
+    def answering(site: str) -> Order:
+        return orders.make(site, Kind.ANSWER, round)
+
     phase = Phase(
-        {site: [orders.make(site, Kind.ANSWER, round)] for site in sorted(selected)},
+        {site: [answering(site)] for site in sorted(selected)},
         quorums={Kind.ANSWER: Quorum(to_close=needed, to_succeed=needed)},
         fraction=spec.participation.close_at_fraction,
-        reserves={
-            site: orders.make(site, Kind.ANSWER, round)
-            for site in reserves(spec, setup.sites, selected, round)
-        },
+        reserves=reserves(spec, setup.roles.trainers - selected, round, Kind.ANSWER, answering),
         reduction=reduction,
     )
     return Exchange(phase, _Asking(last.progress, reduction))

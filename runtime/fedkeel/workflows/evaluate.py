@@ -14,7 +14,7 @@ from fedkeel.status.absences import MAX_LISTED
 from fedkeel.status.history import SiteResult
 from fedkeel.workflows import first_model
 from fedkeel.workflows.jobs import MODEL
-from fedkeel.workflows.orders import Orders, scoring_phase, sites_that_evaluate
+from fedkeel.workflows.orders import Orders, scoring_phase
 
 
 class Evaluate(Workflow):
@@ -26,8 +26,8 @@ class Evaluate(Workflow):
         if last.progress.is_line_finished:
             return _success(last.progress)
         orders = Orders(setup, last.progress, last.download)
-        tasks = {site: [orders.make(site, Kind.EVALUATE, 0)] for site in sites_that_evaluate(setup)}
-        return Exchange(scoring_phase(setup, tasks, needs_weight=True), _Scoring(last.progress))
+        scoring = orders.scoring(setup.roles.scorers, 0)
+        return Exchange(scoring_phase(setup, scoring, needs_weight=True), _Scoring(last.progress))
 
     def status(
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool

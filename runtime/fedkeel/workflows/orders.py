@@ -1,9 +1,11 @@
 """Builds the orders that workflows hand out."""
 
+from collections.abc import Set
+
 from fedkeel.aggregation.schedules import scheduled_rate
 from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind, Order, task_seed
-from fedkeel.rounds.phase import Absent, Phase, Quorum
+from fedkeel.rounds.phase import Absent, Phase, Pool, Quorum
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.workflow import Setup
 
@@ -37,13 +39,13 @@ class Orders:
             score_tuned=score_tuned,
         )
 
-
-def sites_that_evaluate(setup: Setup) -> list[str]:
-    return [site for site, member in setup.sites.items() if "Evaluate" in member.entry.tasks]
+    def scoring(self, sites: Set[str], round: int) -> Pool:
+        """Return the pool in which these sites score the model of this round."""
+        return Pool(Kind.EVALUATE, sites, lambda site: self.make(site, Kind.EVALUATE, round))
 
 
 def scoring_phase(
-    setup: Setup, orders: dict[str, list[Order]], *, requires_a_score: bool = True, needs_weight: bool = False
+    setup: Setup, scoring: Pool, *, requires_a_score: bool = True, needs_weight: bool = False
 ) -> Phase:
     """A phase in which sites only score a model.
 
@@ -51,7 +53,8 @@ def scoring_phase(
     site's task fails.
     """
     return Phase(
-        orders,
+        {},
+        optional=scoring,
         quorums={
             Kind.EVALUATE: Quorum(
                 to_close=1, to_succeed=1 if requires_a_score else 0, needs_weight=needs_weight

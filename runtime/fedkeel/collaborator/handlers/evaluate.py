@@ -1,6 +1,5 @@
 """Scores a model."""
 
-from fedkeel.api import Learner
 from fedkeel.collaborator.process.ipc import Done
 from fedkeel.collaborator.results import to_report
 from fedkeel.collaborator.site import Attempt, HostedSite
@@ -9,8 +8,7 @@ from fedkeel.protocol.tasks import Outcome, Report
 
 def evaluate(site: HostedSite, attempt: Attempt) -> Done:
     learner = site.learner
-    has_own_method = getattr(learner.evaluate, "__func__", None) is not Learner.evaluate
-    if not has_own_method:
+    if learner._never_evaluates():
         return Done(Report(attempt.order, Outcome.UNSUPPORTED, lacks_method=True))
     result = learner.evaluate(site.whole_model(attempt), site.task_for(attempt))
     return Done(to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted()))

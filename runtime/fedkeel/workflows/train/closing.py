@@ -13,7 +13,7 @@ from fedkeel.rounds.phase import Absent, Phase, PhaseResult
 from fedkeel.rounds.workflow import Exchange, Next, Setup, Stage, Work
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, RecordedTask, SiteResult
 from fedkeel.workflows.jobs import ServeModel
-from fedkeel.workflows.orders import Orders, sites_that_evaluate
+from fedkeel.workflows.orders import Orders
 from fedkeel.workflows.train.state import Matrix, Position
 
 _DEADLINES_TO_SAVE = 10
@@ -39,7 +39,7 @@ def begin(setup: Setup, final: Position, last_model: Reference | None) -> Next:
     if _external_sites(setup):
         steps += [_Step(Kind.KEEP, GLOBAL_BEST), _Step(Kind.KEEP, GLOBAL_LAST)]
     if setup.spec.evaluation.cross_site:
-        matrix = {site: {} for site in sites_that_evaluate(setup)}
+        matrix = {site: {} for site in sorted(setup.roles.scorers)}
         steps += [_Step(Kind.CROSS, GLOBAL_BEST), _Step(Kind.CROSS, GLOBAL_LAST)]
         for site, member in setup.sites.items():
             if "Train" not in member.entry.tasks:

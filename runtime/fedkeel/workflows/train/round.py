@@ -1,5 +1,6 @@
 """One round of training: the phase in which sites score and train, and the making of the next model."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 from fedkeel.aggregation.reduction import Reduction
@@ -13,7 +14,7 @@ from fedkeel.rounds.workflow import Exchange, Next, Setup, Stage, Work
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine, RecordedTask, SiteResult
 from fedkeel.workflows.jobs import UpdateModel
-from fedkeel.workflows.orders import Orders, scoring_phase, sites_that_evaluate
+from fedkeel.workflows.orders import Orders, scoring_phase
 from fedkeel.workflows.train import budget, closing
 from fedkeel.workflows.train.best import compare_with_best
 from fedkeel.workflows.train.state import Position
@@ -33,20 +34,20 @@ def open_round(setup: Setup, position: Position, model: Reference | None) -> Exc
     round = position.round + 1
     last_round = budget.last_round(spec, position)
     orders = Orders(setup, position.progress, model, position.model_changes)
-    roles = assign_groups(spec, setup.sites, round)
+    roles = assign_groups(spec, setup.roles, round)
 
-    scorers = []
+    scorers: Set[str] = frozenset()
     if not position.progress.is_line_finished and _is_scored(spec, position.round, last_round):
-        scorers = [site for site, tasks in roles.items() if "Evaluate" in tasks]
-    tasks = {site: [orders.make(site, Kind.EVALUATE, position.round)] for site in scorers}
+        scorers = roles.scorers
+    scoring = orders.scoring(scorers, position.round)
     # Fail the run for lack of scores only if every site that can score was asked. A smaller group may fail
     # where the other sites would succeed.
-    requires_a_score = len(scorers) == len(sites_that_evaluate(setup))
+    requires_a_score = len(scorers) == len(setup.roles.scorers)
 
     trainers, reduction = _choose_trainers(spec, setup, roles, round)
     stage = _Round(position, model, reduction)
     if round > last_round or not trainers:
-        return Exchange(scoring_phase(setup, tasks, requires_a_score=requires_a_score), stage)
+        return Exchange(scoring_phase(setup, scoring, requires_a_score=requires_a_score), stage)
 
     # With locallyTuned, a site also scores the model that it has just trained. crossSite needs those scores
     # too, to pick each site's best model.
@@ -54,23 +55,22 @@ def open_round(setup: Setup, position: Position, model: Reference | None) -> Exc
     are_tuned_scores_due = needs_tuned_scores and _is_scored(spec, round, last_round)
 
     def training(site: str) -> Order:
-        score_tuned = are_tuned_scores_due and "Evaluate" in roles[site]
+        score_tuned = are_tuned_scores_due and site in roles.scorers
         return orders.make(site, Kind.TRAIN, round, score_tuned=score_tuned)
 
-    for site in sorted(trainers):
-        tasks.setdefault(site, []).append(training(site))
     # Central privacy uses no reserve sites, because its accounting assumes that each site is sampled
     # independently of the others.
-    reserve_sites = [] if spec.central_privacy else reserves(spec, setup.sites, trainers, round)
+    idle = frozenset() if spec.central_privacy else setup.roles.trainers - trainers
     quorums = {
         Kind.EVALUATE: Quorum(to_succeed=1 if requires_a_score else 0),
         Kind.TRAIN: _quorum_of_updates(spec, position),
     }
     phase = Phase(
-        tasks,
+        {site: [training(site)] for site in sorted(trainers)},
         quorums,
         fraction=spec.participation.close_at_fraction,
-        reserves={site: training(site) for site in reserve_sites},
+        optional=scoring,
+        reserves=reserves(spec, idle, round, Kind.TRAIN, training),
         reduction=reduction,
     )
     return Exchange(phase, stage)
@@ -82,11 +82,11 @@ def _is_scored(spec: FederationSpec, round: int, last_round: int) -> bool:
 
 def _choose_trainers(
     spec: FederationSpec, setup: Setup, roles: Roles, round: int
-) -> tuple[set[str], Reduction]:
+) -> tuple[Set[str], Reduction]:
     """Return the sites that train, and how their updates are combined."""
     if not spec.central_privacy:
         return select_sites(spec, roles, round), Reduction(spec.aggregation.method, round)
-    able = {site for site, tasks in roles.items() if "Train" in tasks}
+    able = roles.trainers
     rate = spec.participation.sample_fraction
     return setup.sample_secretly(able, rate), Reduction("PrivateMean", round, expected_count=len(able) * rate)
 
@@ -149,13 +149,16 @@ class _Round(Stage):
         if progress.is_line_finished:
             return self.position
         scores = result.results(Kind.EVALUATE)
-        line = with_scores(progress.line, scores, result.bytes_down)
+        line = with_scores(
+            progress.line, _scores_to_record(progress.line, scores, result.excused), result.bytes_down
+        )
         ranking = self.position.training.ranking
         # The last model is scored even if `everyRounds` would skip it. That extra score does not count
         # towards `patience`. Otherwise a run that is extended later could stop at another round than a run
         # that was long from the start.
         is_regular = line.round % spec.evaluation.every_rounds == 0
-        if is_regular and any(score.outcome != Outcome.LATE for score in scores.values()):
+        has_an_answer = result.excused or any(score.outcome != Outcome.LATE for score in scores.values())
+        if is_regular and has_an_answer:
             ranking = replace(ranking, scores_since_best=ranking.scores_since_best + 1)
         ranking = compare_with_best(ranking, line, spec.evaluation.best)
         return Position(progress.finished_as(line), replace(self.position.training, ranking=ranking))
@@ -186,6 +189,23 @@ def _title(spec: FederationSpec, position: Position) -> str:
     if position.round >= last_round:
         return "Closing evaluation"
     return f"Round {position.round + 1} of {last_round}"
+
+
+def _scores_to_record(
+    line: HistoryLine, scores: dict[str, SiteResult], excused: Set[str]
+) -> dict[str, SiteResult]:
+    """Return the scores that go into a model's history line.
+
+    After model 0, a site that does not evaluate is listed only if it was asked to train the model. It makes
+    no difference whether the site was excused or asked, because that depends on when it last joined.
+    """
+    if line.round == 0:
+        return scores
+    recorded = {site: SiteResult(outcome=Outcome.UNSUPPORTED) for site in line.sites if site in excused}
+    for site, score in scores.items():
+        if site in line.sites or score.outcome != Outcome.UNSUPPORTED:
+            recorded[site] = score
+    return recorded
 
 
 def _line_of_training(round: int, result: PhaseResult, epsilon: float | None) -> HistoryLine:
