@@ -11,7 +11,7 @@ from fedkeel.aggregator.driver import Driver
 from fedkeel.aggregator.storage_wait import StorageWait
 from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.rounds.events import DeadlinePassed
-from fedkeel.rounds.selection import assign_groups, reserves, select_sites
+from fedkeel.rounds.selection import Roles, reserves, select_sites
 from fedkeel.spec.members import members
 from fedkeel.storage.results import ResultFolder
 from fedkeel.transport import chunks, messages
@@ -119,7 +119,8 @@ async def test_a_reserve_that_joins_past_the_deadline_is_told_at_once(stage, mon
     status = await stage.status_when(lambda status: not status.collaborators.connected)
     spec = federation(sites="abc", participation=participation).spec
     drawn = select_sites(spec, Roles.of(members(spec)), 1)
-    late = stage.site(next(site for site in reserves(spec, members(spec), drawn, 1) if site != "a"))
+    pool = reserves(spec, {"b", "c"} - drawn, 1, Kind.TRAIN, order_for=None)
+    late = stage.site(min(pool.sites, key=pool.rank))
     await late.evaluate(0)
     assert (status.round, (await late.train(1, MODEL)).verdict) == (0, Verdict.COUNTED)
 
