@@ -26,5 +26,7 @@ MAX_WEIGHT = 1e18
 MAX_MESSAGE_CHARS = 1000
 MAX_NOTICES = 10
 MAX_TRACEBACK_CHARS = 8000
+MAX_CONNECTIONS_PER_SITE = 8
+"""A site uses one, and up to three while it renews its certificate."""
 MAX_CONNECT_SECONDS = 20
 """The time for TCP, a proxy and TLS together. A network path that always needs longer cannot be used."""

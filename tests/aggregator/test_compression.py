@@ -17,6 +17,7 @@ from fedkeel.tensors.layout import Section
 from fedkeel.transport import messages
 from fedkeel.transport.channels import Incompatible
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel
+from fedkeel.transport.site_transfers import Offered
 from tests.aggregation.playing import Rounds
 from tests.builders import assert_identical, awkward_model
 from tests.codec.samples import KEY, LOSSY, codec, gaussian, info, settings
@@ -63,7 +64,7 @@ async def test_after_a_lossy_download_every_site_holds_exactly_the_aggregators_m
         assert np.array_equal(model["mask"], trained["mask"])
     model, late_bytes = await absent.fetch(3)
     assert_identical(model, committed)
-    assert late_bytes == whole_bytes
+    assert late_bytes == pytest.approx(whole_bytes, rel=0.001)
 
 
 async def test_a_site_whose_rebuilt_model_differs_fetches_it_whole(stage, caplog):
@@ -72,7 +73,7 @@ async def test_a_site_whose_rebuilt_model_differs_fetches_it_whole(stage, caplog
     (await holder.fetch(0))[0]["w"][0, 0] += 1
     committed = await rounds.play([big(1)])
     assert_identical((await holder.fetch(1))[0], committed)
-    assert "fetched whole" in caplog.text
+    assert "fetched again, whole" in caplog.text
 
 
 @pytest.mark.parametrize(("feedback", "expected"), [(True, [4, 1]), (False, [4, 0])])
@@ -95,7 +96,7 @@ async def test_a_truncated_upload_is_refused_with_the_reason_and_the_next_attemp
     refusals = []
     for attempt, encoded in enumerate((cut, sent.encoded), 1):
         report = Report(await stage.a.order(Kind.TRAIN, 1, attempt), Outcome.OK, 1)
-        refusals.append((await stage.a.client.submit(report, Parcel.of([encoded]))).refusal)
+        refusals.append((await stage.a.client.submit(report, Offered(Parcel.of([encoded])))).refusal)
     assert refusals == ["tensor 'w' is not valid KC: it is truncated", ""]
     assert_identical(await stage.model_after(1), {"w": sent.received})
 

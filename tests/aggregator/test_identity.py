@@ -14,6 +14,7 @@ from fedkeel.protocol.tasks import Kind, Order, Verdict
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, bind_server
+from fedkeel.transport.site_transfers import Wanted
 from tests.faults.rig import until
 from tests.stage import NOW
 
@@ -21,7 +22,7 @@ MODEL = {"w": np.zeros(2)}
 FIRST_ORDER = Order(Kind.INITIALIZE, 0)
 CALLS = {
     "Join": lambda site: anext(site.directives),
-    "Download": lambda site: site.client.download("any", None),
+    "Download": lambda site: site.client.download(Wanted("any", None)),
     "Submit": lambda site: site.send(FIRST_ORDER, MODEL),
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)

@@ -139,28 +139,19 @@ async def test_a_trickle_loses_its_place(stage, monkeypatch):
     assert (await stage.a.send(order, MODEL)).verdict is Verdict.COUNTED
 
 
-async def test_a_download_that_is_not_read_gives_up_its_place_and_is_told_why(stage, monkeypatch):
-    monkeypatch.setattr(transfer_limits, "_LARGE_TRANSFERS", 1)
+async def test_a_download_that_is_not_read_is_ended_and_told_why(stage, monkeypatch):
     await stage.start({"w": np.zeros(16 * CHUNK_BYTES, np.float32)})
-    request = pb.DownloadRequest(model_id=(await stage.a.order(Kind.TRAIN, 1)).input.id).SerializeToString()
-
-    async def download(site):
-        channel = await stage.stack.enter_async_context(open_channel(stage.address, stage.keys(site)))
-        call = channel.unary_stream("/fedkeel.v1.Aggregator/Download")(
-            request, metadata=[("fedkeel-site", site)]
-        )
-        await call.read()
-        return call
-
+    request = pb.DownloadRequest(model_id=(await stage.a.order(Kind.TRAIN, 1)).input.id)
+    channel = await stage.stack.enter_async_context(open_channel(stage.address, stage.keys("a")))
     monkeypatch.setattr(transfer_limits, "SECONDS_PER_CHUNK", 0.5)
-    stalled = await download("a")
-    await download("b")
+    stalled = channel.stream_stream("/fedkeel.v1.Aggregator/Fetch")(metadata=[("fedkeel-site", "a")])
+    await stalled.write(request.SerializeToString())
     with pytest.raises(grpc.aio.AioRpcError, match="moved under 1 MiB"):
         while await stalled.read() is not grpc.aio.EOF:
             pass
 
 
-async def test_only_four_large_uploads_run_at_once_and_a_replaced_copys_is_not_counted(stage):
+async def test_only_four_unpaced_uploads_run_at_once_and_a_replaced_copys_is_not_counted(stage):
     await stage.start(MODEL, sites="abcde")
     calls, instance = {}, stage.a.client._metadata
     for name in "abcde":

@@ -32,6 +32,7 @@ class _Pipe:
     def __init__(self, network):
         self.arrived = asyncio.Queue()
         self.blocked = False
+        self.on_arrival = lambda: None
         self._network = network
         self._last_arrival = 0
 
@@ -39,7 +40,11 @@ class _Pipe:
         if not self.blocked:
             loop = asyncio.get_running_loop()
             self._last_arrival = max(self._last_arrival, loop.time()) + self._network.faults.delay()
-            loop.call_at(self._last_arrival, deliver or self.arrived.put_nowait, item)
+            loop.call_at(self._last_arrival, deliver or self._deliver, item)
+
+    def _deliver(self, item):
+        self.arrived.put_nowait(item)
+        self.on_arrival()
 
 
 class Call:
@@ -93,6 +98,13 @@ class Call:
         if self.method.endswith("Submit") and self._sent and not self._life.dead:
             self._maybe_repeat()
 
+    def add_done_callback(self, callback):
+        """Only a beat uses this, and nothing else reads its answer."""
+        self._down.on_arrival = lambda: callback(self)
+
+    def cancelled(self):
+        return False
+
     def done(self):
         return bool(self._status) or not self._down.arrived.empty()
 
@@ -141,14 +153,12 @@ class Call:
     async def _handle(self):
         details = SimpleNamespace(method=self.method)
         handler = next(filter(None, (generic.service(details) for generic in self._server.handlers)))
-        context = _Context(self, handler.response_serializer or bytes)
+        context = _Context(self, handler.request_deserializer or bytes, handler.response_serializer or bytes)
         try:
             if handler.stream_stream:
                 await handler.stream_stream(None, context)
-            elif handler.unary_unary:
-                await handler.unary_unary(handler.request_deserializer(await context.read()), context)
             else:
-                await handler.unary_stream(handler.request_deserializer(await context.read()), context)
+                await (handler.unary_unary or handler.unary_stream)(await context.read(), context)
             self._down.send((Code.OK, ""))
         except _Abort as abort:
             self._down.send(abort.args)
@@ -170,8 +180,8 @@ class Call:
 
 
 class _Context:
-    def __init__(self, call, serialize):
-        self._call, self._serialize = call, serialize
+    def __init__(self, call, deserialize, serialize):
+        self._call, self._deserialize, self._serialize = call, deserialize, serialize
 
     def invocation_metadata(self):
         return self._call._metadata
@@ -184,7 +194,7 @@ class _Context:
         return self._call.certificate
 
     async def read(self):
-        return await self._call._up.arrived.get()
+        return self._deserialize(await self._call._up.arrived.get())
 
     async def write(self, message):
         self._call._answer(message, self._serialize(message))
@@ -223,6 +233,7 @@ class _Channel:
     async def close(self, _):
         for call in self._calls:
             call.cut()
+            call._down.arrived.put_nowait((Code.CANCELLED, "the channel was closed"))
 
 
 class _Server:

@@ -7,7 +7,7 @@ import uuid
 from contextlib import ExitStack, suppress
 from unittest.mock import AsyncMock, patch
 
-from fedkeel.aggregator import server
+from fedkeel.aggregator import links, server
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.collaborator import session
 from fedkeel.collaborator.executor import Executor
@@ -64,6 +64,10 @@ class World:
         self._lives, self._all_lives = {}, []
         self._staging_bytes = faults.random.choice([0, 2**20])
         self._chunk_bytes = 2**20 if faults.is_calm else faults.random.choice([128, 2**20])
+        self._cpu_share = 1 if faults.is_calm else faults.random.choice([0, 0, 1])
+
+    def _process_time(self):
+        return self._cpu_share * asyncio.get_running_loop().time()
 
     def run(self):
         """Return the last status, or raise Broken."""
@@ -78,6 +82,8 @@ class World:
                 patch.object(session, "LearnerHost", _Host),
                 patch.object(session.Renewer, "wait_while_expired", AsyncMock()),
                 patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
+                # An idle aggregator takes the delays of calls for slow links, and a busy one does not.
+                patch.object(links, "process_time", self._process_time),
                 patch.object(uuid, "uuid4", lambda: uuid.UUID(int=random.getrandbits(128))),
                 patch.object(RunMetrics, "show", self._spy(RunMetrics.show, lambda r: r.progress.round)),
                 patch.object(

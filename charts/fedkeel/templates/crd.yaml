@@ -1259,6 +1259,9 @@ spec:
                         task:
                           type: string
                           description: The task that the round still needs from this site.
+                        transfer:
+                          type: string
+                          description: How far its download or upload is, if that takes long.
                         lastTask:
                           type: string
                           description: The task on which it last reported.

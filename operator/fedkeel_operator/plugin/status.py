@@ -104,7 +104,10 @@ def _site_row(site: Object, is_live: bool) -> tuple[str, ...]:
     if is_live:
         connected = "yes" if site["connected"] else "no"
     last_task = f"{site['lastTask']}: {site['lastOutcome']}" if "lastTask" in site else "-"
-    return site["name"], connected, site.get("task", "-"), last_task, site.get("device", "-")
+    task = site.get("task", "-")
+    if is_live and "transfer" in site:
+        task += f" ({site['transfer']})"
+    return site["name"], connected, task, last_task, site.get("device", "-")
 
 
 def _numbers(means: dict[str, float]) -> str:

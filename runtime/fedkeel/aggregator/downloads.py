@@ -14,7 +14,9 @@ from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Section, TensorInfo
 from fedkeel.tensors.stored import StoredBundle
+from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.chunks import Parcel
+from fedkeel.transport.content import Content
 
 Deltas = Mapping[TensorInfo, Encoded]
 
@@ -53,6 +55,13 @@ class Download:
             return self.from_base
         return self.whole
 
+    def start_of(self, parcel: Parcel) -> pb.Start:
+        """Name one of the two parcels by its content, so that its transfer can go on after a restart."""
+        transfer_id = self.reference.id
+        if self.base and parcel is self.from_base:
+            transfer_id += f" from {self.base.id}"
+        return pb.Start(transfer_id=transfer_id, data_bytes=parcel.content.nbytes)
+
     @cached_property
     def only_chunk(self) -> bytes:
         """The whole bundle as one chunk. It has to be small enough for that."""
@@ -65,14 +74,38 @@ class Downloads:
 
     def __init__(self) -> None:
         self.current: Download | None = None
+        self._before: Download | None = None
+        self._keeps_before = False
+
+    def keep_bases(self) -> None:
+        """From now on keep the download before the current one, as the base of differences."""
+        self._keeps_before = True
 
     def offer(self, download: Download) -> Reference:
+        if self.current and self.current.reference != download.reference:
+            self._keep_as_base(self.current)
         self.current = download
         return download.reference
 
     def withdraw(self) -> None:
-        """Let go of the current download, so that its memory is free before the next one is made."""
+        """Stop offering the current download, and free the space of the one before it for the next."""
+        if self.current:
+            self._keep_as_base(self.current)
         self.current = None
+
+    def content_of(self, reference: Reference | None) -> Content | None:
+        """The data of a task's input, which its upload may be a difference from."""
+        current = self.current
+        return current.whole.content if current and current.reference == reference else None
+
+    def content_before(self, held_model_id: str) -> Content | None:
+        """The data of the download before the current one, if a site holds that."""
+        before = self._before
+        return before.whole.content if before and before.reference.id == held_model_id else None
+
+    def _keep_as_base(self, download: Download) -> None:
+        if self._keeps_before:
+            self._before = Download(download.reference, download.whole)
 
 
 def encode_changes(

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from fedkeel import logs
 from fedkeel.aggregator.metrics import RunMetrics
@@ -40,7 +40,8 @@ class Changes:
 class Monitor:
     """Keeps a run's metrics and log, and builds its status. Nothing here affects the run.
 
-    `warnings` gives the warnings that concern neither the workflow nor the store.
+    `warnings` gives the warnings that concern neither the workflow nor the store. `transfers` gives
+    the progress of each site's long transfer.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Monitor:
         storage_wait: StorageWait,
         changes: Changes,
         health: SiteHealth,
+        transfers: Callable[[], Mapping[str, str]],
         warnings: Callable[[], Iterable[str]],
     ) -> None:
         self._federation = federation
@@ -62,6 +64,7 @@ class Monitor:
         self._past = past
         self._storage_wait = storage_wait
         self._health = health
+        self._transfers = transfers
         self._warnings = warnings
         self._has_committed = False
         self.changes = changes
@@ -118,10 +121,11 @@ class Monitor:
         workflow_status = machine.workflow_status()
         connected = self._roster.connected()
         tasks = {site: machine.orders_for(site)[0] for site in sorted(machine.busy_sites)}
+        transfers = self._transfers()
         phase, reason, message = describe_run(
-            machine, tasks, connected, self._health, self._storage_wait.reason
+            machine, tasks, connected, self._health, transfers, self._storage_wait.reason
         )
-        collaborators, tracebacks = describe_sites(self._sites, tasks, connected, self._health)
+        collaborators, tracebacks = describe_sites(self._sites, tasks, connected, self._health, transfers)
         if machine.ending and machine.ending.traceback:
             tracebacks[AGGREGATOR] = machine.ending.traceback
         return RunStatus(

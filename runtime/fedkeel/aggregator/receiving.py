@@ -17,6 +17,7 @@ from fedkeel.tensors.layout import Section
 from fedkeel.tensors.staging import Staging
 from fedkeel.tensors.stored import StoredBundle, StoredTensor
 from fedkeel.transport.chunks import Chunk
+from fedkeel.transport.incoming import Incoming
 from fedkeel.transport.unpacker import Unpacker
 
 _CONCURRENT_DECODINGS = 2
@@ -60,11 +61,11 @@ class Receiver:
             watch_values=True,
         )
 
-    async def feed(self, unpacker: Unpacker, chunk: Chunk) -> None:
+    async def feed(self, incoming: Incoming, chunk: Chunk) -> None:
         if self._codec.is_lossy:
-            await asyncio.get_running_loop().run_in_executor(self._decoders, unpacker.feed, chunk)
+            await asyncio.get_running_loop().run_in_executor(self._decoders, incoming.feed, chunk)
         else:
-            unpacker.feed(chunk)
+            incoming.feed(chunk)
 
     def checked_result(self, unpacker: Unpacker, order: Order) -> StoredBundle:
         """Return the whole upload, or raise TensorError."""

@@ -12,11 +12,14 @@ from prometheus_client import CollectorRegistry, start_http_server
 from fedkeel.aggregator import warnings
 from fedkeel.aggregator.access import Access
 from fedkeel.aggregator.driver import Driver
+from fedkeel.aggregator.links import Links
 from fedkeel.aggregator.monitor import Changes, Monitor
 from fedkeel.aggregator.receiving import Receiver
 from fedkeel.aggregator.resuming import open_run
 from fedkeel.aggregator.roster import Roster
+from fedkeel.aggregator.rpc.arrivals import Arrivals
 from fedkeel.aggregator.rpc.calls import Gate
+from fedkeel.aggregator.rpc.connections import Connections
 from fedkeel.aggregator.rpc.control import ControlService
 from fedkeel.aggregator.rpc.downloads import DownloadCalls
 from fedkeel.aggregator.rpc.joins import Joins
@@ -108,6 +111,7 @@ async def serve(
         machine = RoundMachine(workflow_of(start.setup.spec), start.setup, start.progress, state_in_pods)
         roster = Roster()
         health = SiteHealth()
+        links = Links(on_progress=changes.announce, on_slow=worker.downloads.keep_bases)
         unused_settings = spec.unused_settings_warning()
 
         def general_warnings() -> Iterator[str]:
@@ -130,19 +134,23 @@ async def serve(
             storage_wait=storage_wait,
             changes=changes,
             health=health,
+            transfers=links.progress,
             warnings=general_warnings,
         )
         driver = Driver(machine, worker, roster, monitor, spec.participation.deadline_seconds)
         stack.callback(driver.stop_deadline)
         metrics_port = _serve_metrics(settings.metrics_listen, monitor.metrics.registry, stack)
 
-        gate = Gate(access, roster)
+        connections = Connections(port)
+        stack.callback(asyncio.create_task(connections.keep_within_limit()).cancel)
+        gate = Gate(access, roster, connections)
         control = ControlService(monitor, machine)
         receiver = Receiver(spec, worker.models, worker.db, staging)
+        arrivals = Arrivals(roster, driver, receiver, worker.downloads, links)
         sites = site_service(
             Joins(spec, gate, driver, worker.downloads, health, changes),
-            DownloadCalls(gate, driver, worker.downloads),
-            Uploads(gate, driver, receiver, staging, storage_wait),
+            DownloadCalls(gate, driver, worker.downloads, links),
+            Uploads(gate, driver, arrivals, staging, storage_wait),
             Renewals(spec, gate, issuer),
         )
         server.add_generic_rpc_handlers([sites, control.handler()])

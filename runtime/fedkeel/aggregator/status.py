@@ -25,6 +25,7 @@ def describe_run(
     tasks: Mapping[str, Order],
     connected: Set[str],
     health: SiteHealth,
+    transfers: Mapping[str, str],
     storage: str | None,
 ) -> tuple[Phase, str, str]:
     """Return the phase, the reason and the message. `tasks` has each busy site's first open task."""
@@ -32,7 +33,7 @@ def describe_run(
         if ending.succeeded:
             return "Succeeded", ending.reason, ending.message
         return "Failed", ending.reason, ending.message
-    reason, doing = _describe_wait(machine, tasks, connected, health, storage)
+    reason, doing = _describe_wait(machine, tasks, connected, health, transfers, storage)
     message = f"{machine.title}: {doing}"
     if machine.overdue_shortfall:
         message += f"; the deadline has passed, and it takes {machine.overdue_shortfall} more to close"
@@ -45,6 +46,7 @@ def _describe_wait(
     tasks: Mapping[str, Order],
     connected: Set[str],
     health: SiteHealth,
+    transfers: Mapping[str, str],
     storage: str | None,
 ) -> tuple[str, str]:
     if storage:
@@ -61,11 +63,17 @@ def _describe_wait(
     # that shares its process.
     if building := sorted(site for site in health.building if site in connected):
         return TRAINING, f"waiting for results, and the learner of {some(building)} is still being built"
-    return TRAINING, f"waiting for results from {some(list(tasks))}"
+    transferring = [f"{site} ({progress})" for site, progress in sorted(transfers.items()) if site in tasks]
+    others = [site for site in tasks if site not in transfers]
+    return TRAINING, f"waiting for results from {some(transferring + others)}"
 
 
 def describe_sites(
-    sites: Sequence[str], tasks: Mapping[str, Order], connected: Set[str], health: SiteHealth
+    sites: Sequence[str],
+    tasks: Mapping[str, Order],
+    connected: Set[str],
+    health: SiteHealth,
+    transfers: Mapping[str, str],
 ) -> tuple[Collaborators, dict[str, str]]:
     """Return the sites' status, and the tracebacks of those listed in it.
 
@@ -83,6 +91,7 @@ def describe_sites(
             name=site,
             connected=site in connected,
             task=tasks[site].kind if site in tasks else None,
+            transfer=transfers.get(site),
             last_task=latest.order.kind if latest else None,
             last_outcome=latest.outcome if latest else None,
             problem=f"{problem.order}: {problem.message}" if problem else None,

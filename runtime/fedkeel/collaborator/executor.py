@@ -34,8 +34,9 @@ class Executor:
 
     def __init__(self, build: Build, inbox: SharedBuffer, outbox: SharedBuffer) -> None:
         self._inbox = inbox
+        self._outbox = outbox
         self._layout = BundleLayout({})
-        self._site = HostedSite(build, outbox if build.has_own_outbox else inbox)
+        self._site = HostedSite(build, inbox)
         self._notices: list[str] = []
         # The learner is built before the first task starts, so that no abort can interrupt a slow build.
         with notices.collected_in(self._notices):
@@ -49,6 +50,7 @@ class Executor:
             # was given and the one that it made, and the next task needs both again.
             allocator.keep_freed(2 * self._layout.nbytes)
         layout = self._layout if request.layout else BundleLayout({})
+        self._site.outbox = self._outbox if request.has_own_outbox else self._inbox
         attempt = Attempt(request.order, Bundle(layout, self._inbox.view(layout.nbytes)), signals)
         with notices.collected_in(self._notices):
             done = guarded(request.order, lambda: self._handle(attempt))

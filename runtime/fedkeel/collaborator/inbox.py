@@ -12,7 +12,10 @@ from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Section
 from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.chunks import parse
+from fedkeel.transport.content import Content
+from fedkeel.transport.incoming import Garbled
 from fedkeel.transport.site_client import SiteClient
+from fedkeel.transport.site_transfers import Wanted
 from fedkeel.transport.unpacker import Unpacker
 
 log = logging.getLogger(__name__)
@@ -33,6 +36,8 @@ class Inbox:
         self._client = client
         self._buffer = buffer
         self._held: _Held | None = None
+        self._unfinished: Wanted | None = None
+        """The download that has begun to overwrite the buffer. It stays here if its call breaks."""
         self._last_layout: BundleLayout | None = None
         self._pushed: dict[Reference, bytes | memoryview] = {}
 
@@ -41,33 +46,65 @@ class Inbox:
         self._pushed = {reference: chunk}
 
     def forget(self) -> None:
-        """Forget which input the buffer holds. Call this before the buffer is overwritten."""
+        """Forget what the buffer holds. Call this before the buffer is overwritten."""
         self._held = None
+        self._unfinished = None
+
+    def content_of(self, reference: Reference | None) -> Content | None:
+        """The data of this input, if the buffer still holds it."""
+        if self._held is None or self._held.reference != reference:
+            return None
+        return Content.of_bundle(self._bundle(self._held.layout))
 
     async def fetch(self, reference: Reference, codec: TensorCodec) -> BundleLayout:
-        """Bring in the input, unless it is still there from the task before."""
-        held = self._held
-        if held and held.reference == reference:
-            return held.layout
-        # Forget the held model first. Deltas are added in place, so a download that breaks off destroys it.
-        self._held = None
-        base = held if held and codec.is_lossy and reference.follows(held.reference) else None
-        layout, had_deltas = await self._download(reference, codec, base)
-        if had_deltas and self._crc32(layout) != reference.crc32:
-            log.warning("The model rebuilt from a delta is not the aggregator's, so it is fetched whole")
-            layout, _ = await self._download(reference, codec, None)
+        """Bring in the input, unless it is still there. After CallFailed, the next call goes on with it."""
+        if self._held and self._held.reference == reference:
+            return self._held.layout
+        try:
+            layout = await self._receive(reference, codec)
+        except Garbled as error:
+            self.forget()
+            log.warning("Model %s is fetched again, whole, because %s", reference.id, error)
+            layout = await self._receive(reference, codec)
+        self._unfinished = None
         self._held = _Held(reference, layout)
+        self._last_layout = layout
         return layout
 
-    async def _download(
-        self, reference: Reference, codec: TensorCodec, base: _Held | None
-    ) -> tuple[BundleLayout, bool]:
-        """Return the layout, and whether any tensor came as a delta."""
+    async def _receive(self, reference: Reference, codec: TensorCodec) -> BundleLayout:
+        if pushed := self._pushed.pop(reference, None):
+            self.forget()
+            unpacker = self._unpacker(reference, codec, None)
+            unpacker.feed(parse(pushed))
+            return unpacker.result().layout
+        if self._unfinished is None or self._unfinished.model_id != reference.id:
+            self._unfinished = self._wanted(reference, codec)
+        # The download changes the held model in place.
+        self._held = None
+        unpacker = await self._client.download(self._unfinished)
+        layout = unpacker.result().layout
+        if unpacker.has_deltas and self._crc32(layout) != reference.crc32:
+            raise Garbled("the model rebuilt from a delta is not the aggregator's")
+        return layout
+
+    def _wanted(self, reference: Reference, codec: TensorCodec) -> Wanted:
+        held = self._held
+        if held is None:
+            return Wanted(reference.id, lambda: self._unpacker(reference, codec, None))
+        lossy_base = held if codec.is_lossy and reference.follows(held.reference) else None
+        return Wanted(
+            reference.id,
+            lambda: self._unpacker(reference, codec, lossy_base),
+            held.reference.id,
+            self.content_of(held.reference),
+        )
+
+    def _unpacker(self, reference: Reference, codec: TensorCodec, base: _Held | None) -> Unpacker:
         bases = {}
         if base:
-            for tensor in StoredBundle(base.layout, self._region(base.layout.nbytes)).tensors():
+            for tensor in self._bundle(base.layout).tensors():
                 bases[model_key(tensor.info.name, base.reference.round, tensor.info.section)] = tensor
-        unpacker = Unpacker(
+        return Unpacker(
             codec,
             lambda name: model_key(name, reference.round),
             base.layout if base else None,
@@ -76,12 +113,9 @@ class Inbox:
             likely_layout=self._last_layout,
             watch_values=False,
         )
-        if pushed := self._pushed.pop(reference, None):
-            unpacker.feed(parse(pushed))
-        else:
-            await self._client.download(reference.id, unpacker, base.reference.id if base else "")
-        self._last_layout = unpacker.result().layout
-        return self._last_layout, unpacker.has_deltas
+
+    def _bundle(self, layout: BundleLayout) -> StoredBundle:
+        return StoredBundle(layout, self._region(layout.nbytes))
 
     def _region(self, nbytes: int) -> MemoryRegion:
         return MemoryRegion(self._buffer.view(nbytes))

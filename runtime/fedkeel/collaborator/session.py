@@ -20,7 +20,7 @@ from fedkeel.collaborator.process.host import LearnerHost
 from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
-from fedkeel.protocol.tasks import Order, Outcome, Report, Software, Verdict
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Software, Verdict
 from fedkeel.rounds.scoring import remarks_on
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 from fedkeel.tensors.bundle import BundleLayout
@@ -31,6 +31,7 @@ from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Assignment, Receipt, Stop, Welcome
 from fedkeel.transport.renewal import Renewer
 from fedkeel.transport.site_client import SiteClient
+from fedkeel.transport.site_transfers import Offered
 
 T = TypeVar("T")
 
@@ -219,7 +220,8 @@ class _Session:
         assignment = self._assignment
         self._log_software(report.software)
         outgoing = await self._policy.prepare_to_send(report, tensors)
-        receipt = await self._retry(lambda: self._client.submit(outgoing, tensors))
+        offered = self._offered(build, order, tensors)
+        receipt = await self._retry(lambda: self._client.submit(outgoing, offered))
         if report.is_disk_full:
             self.log.warning("Waiting to repeat %s: %s", order, report.message)
             await asyncio.sleep(_DISK_FULL_RETRY_SECONDS)
@@ -231,6 +233,12 @@ class _Session:
             await self._wait_while(lambda: self._assignment is assignment and order in assignment.orders)
         else:
             self._answered.add((receipt.aggregator_id, order))
+
+    def _offered(self, build: Build, order: Order, tensors: Parcel | None) -> Offered | None:
+        if tensors is None:
+            return None
+        has_base = order.kind is Kind.TRAIN and not build.settings.compression.upload.is_lossy
+        return Offered(tensors, self._inbox.content_of(order.input) if has_base else None)
 
     def _log_outcome(self, report: Report, receipt: Receipt) -> None:
         order = report.order
@@ -279,23 +287,24 @@ class _Session:
         if reference := order.input:
             codec = TensorCodec(build.settings.compression.download)
             received = await self._retry(lambda: self._inbox.fetch(reference, codec))
-        # Without a separate outbox, the upload overwrites the downloaded model, which then cannot be reused.
-        if order.kind.uploads and not build.has_own_outbox:
+        # Keeping the downloaded model takes memory for a second one. That pays only if changes are sent.
+        has_own_outbox = build.settings.compression.is_lossy or self._client.has_slow_link
+        if order.kind.uploads and not has_own_outbox:
             self._inbox.forget()
-        request = Run(self._source.site, order, received.text if order.input else None)
+        request = Run(self._source.site, order, received.text if order.input else None, has_own_outbox)
         done = await self._host.run(build, request, lambda: order in self._assignment.orders, started.set)
         if not done.report.has_tensors:
             return done.report, None
-        return done.report, self._parcel_of(done, build, received)
+        return done.report, self._parcel_of(done, request, received)
 
-    def _parcel_of(self, done: Done, build: Build, received: BundleLayout) -> Parcel:
+    def _parcel_of(self, done: Done, request: Run, received: BundleLayout) -> Parcel:
         site = self._source.site
         round = done.report.order.round
         # If the upload has the download's layout, reuse the layout object, which caches its headers.
         layout = received
         if done.layout and done.layout != received.text:
             layout = BundleLayout.from_text(done.layout)
-        buffer = self._host.outboxes[site] if build.has_own_outbox else self._host.inboxes[site]
+        buffer = self._host.outboxes[site] if request.has_own_outbox else self._host.inboxes[site]
         if done.deltas:
             return Parcel.of(Outbox(buffer, layout, site, round).upload(done.deltas))
         bundle = StoredBundle(layout, MemoryRegion(buffer.view(layout.nbytes)))

@@ -43,6 +43,7 @@ class HostedSite:
         self.build = build
         self.settings = build.settings
         self.outbox = outbox
+        """The buffer that the running task writes its upload to."""
         self.state = SiteState(build.source.state_dir)
         self.privacy: LocalPrivacy | None = None
         if self.settings.privacy:

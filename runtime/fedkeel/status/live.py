@@ -34,6 +34,7 @@ class SiteStatus(Record):
     name: str = Field(description="The site's name.")
     connected: bool = Field(description="Whether the site has a connection to the aggregator.")
     task: str | None = Field(None, description="The task that the round still needs from this site.")
+    transfer: str | None = Field(None, description="How far its download or upload is, if that takes long.")
     last_task: str | None = Field(None, description="The task on which it last reported.")
     last_outcome: str | None = Field(None, description="How that task ended.")
     problem: str | None = Field(None, description="Why its last task failed.")

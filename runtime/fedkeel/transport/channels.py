@@ -9,6 +9,7 @@ import grpc
 from fedkeel.limits import MAX_CONNECT_SECONDS
 from fedkeel.pki.credentials import Credentials, CredentialsSource
 from fedkeel.transport.proxies import Proxy
+from fedkeel.transport.windows import MAX_WINDOW_BYTES
 
 _COMMON_OPTIONS = [
     # Pings keep a proxy from dropping a connection during a long task, and find a dead peer.
@@ -19,10 +20,10 @@ _COMMON_OPTIONS = [
     # protocol's own heartbeats find a dead site sooner.
     ("grpc.http2.ping_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
-    # The flow-control window is fixed, and wider than what Linux lets TCP have in flight by default. gRPC's
-    # adaptive window takes many round trips to open, and on a fast link grows to hundreds of megabytes.
+    # The protocol's credits limit what is under way, so gRPC's own window only has to stay out of their way.
+    # Its adaptive window would take many round trips to open, and could grow to hundreds of megabytes.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 8 * 2**20),
+    ("grpc.http2.lookahead_bytes", MAX_WINDOW_BYTES + 8 * 2**20),
     # Each connection keeps its read buffer, which would otherwise grow to 4 MiB.
     ("grpc.experimental.tcp_max_read_buffer_size", 2**17),
 ]
@@ -47,6 +48,8 @@ _SERVER_OPTIONS = [
     # With a limit of 8, calls that had to queue for a place were seen never to get one.
     ("grpc.max_concurrent_streams", 32),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    # A connection that makes no call names no site, so the limit on a site's connections cannot close it.
+    ("grpc.max_connection_idle_ms", 60_000),
     # Without this, two aggregators could share a port and no one would notice.
     ("grpc.so_reuseport", 0),
 ]

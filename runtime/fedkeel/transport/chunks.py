@@ -70,14 +70,23 @@ class Parcel:
         return [flat_name(info) for info in self.infos]
 
     def fits_one_chunk(self, max_bytes: int | None = None) -> bool:
-        return len(self.openings) == 1 and self.content.nbytes <= min(CHUNK_BYTES, max_bytes or CHUNK_BYTES)
+        limit = CHUNK_BYTES if max_bytes is None else min(CHUNK_BYTES, max_bytes)
+        return len(self.openings) == 1 and self.content.nbytes <= limit
 
     def chunks(
-        self, report: Report | None = None, *, keep_open: bool = False, max_first_bytes: int | None = None
+        self,
+        report: Report | None = None,
+        *,
+        keep_open: bool = False,
+        max_first_bytes: int | None = None,
+        start: pb.Start | None = None,
     ) -> Iterator[bytes]:
-        """Yield serialized chunks. If there are several, the first holds no data."""
+        """Yield serialized chunks. If there are several, the first holds no data.
+
+        A paced transfer takes only the first from here, and a Sender cuts the rest.
+        """
         written = write_report(report) if report else None
-        first = pb.Chunk(report=written, keep_open=keep_open).SerializeToString()
+        first = pb.Chunk(report=written, keep_open=keep_open, start=start).SerializeToString()
         if self.fits_one_chunk(max_first_bytes):
             yield frame(self.content.pieces(0, self.content.nbytes), first + self.openings[0])
             return

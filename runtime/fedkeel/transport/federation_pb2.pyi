@@ -27,20 +27,22 @@ class Directive(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., stop: _Optional[_Union[Stop, _Mapping]] = ..., model: _Optional[bytes] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("index", "count", "seed", "config_json", "settings_json", "max_unasked_bytes")
+    __slots__ = ("index", "count", "seed", "config_json", "settings_json", "max_unasked_bytes", "paces_transfers")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     CONFIG_JSON_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_JSON_FIELD_NUMBER: _ClassVar[int]
     MAX_UNASKED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PACES_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     index: int
     count: int
     seed: int
     config_json: str
     settings_json: str
     max_unasked_bytes: int
-    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., max_unasked_bytes: _Optional[int] = ...) -> None: ...
+    paces_transfers: bool
+    def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., max_unasked_bytes: _Optional[int] = ..., paces_transfers: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("orders", "aggregator_id")
@@ -142,28 +144,72 @@ class Software(_message.Message):
     def __init__(self, code: _Optional[str] = ..., image: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("model_id", "held_model_id")
+    __slots__ = ("model_id", "held_model_id", "transfer_id", "credit")
     MODEL_ID_FIELD_NUMBER: _ClassVar[int]
     HELD_MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
     model_id: str
     held_model_id: str
-    def __init__(self, model_id: _Optional[str] = ..., held_model_id: _Optional[str] = ...) -> None: ...
+    transfer_id: str
+    credit: Credit
+    def __init__(self, model_id: _Optional[str] = ..., held_model_id: _Optional[str] = ..., transfer_id: _Optional[str] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
+
+class Credit(_message.Message):
+    __slots__ = ("offset", "received_bytes", "window_bytes", "holds_base", "is_link_slow")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_BASE_FIELD_NUMBER: _ClassVar[int]
+    IS_LINK_SLOW_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    received_bytes: int
+    window_bytes: int
+    holds_base: bool
+    is_link_slow: bool
+    def __init__(self, offset: _Optional[int] = ..., received_bytes: _Optional[int] = ..., window_bytes: _Optional[int] = ..., holds_base: bool = ..., is_link_slow: bool = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("transfer_id", "data_bytes")
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    DATA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    transfer_id: str
+    data_bytes: int
+    def __init__(self, transfer_id: _Optional[str] = ..., data_bytes: _Optional[int] = ...) -> None: ...
+
+class Difference(_message.Message):
+    __slots__ = ("data_bytes", "width")
+    DATA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    data_bytes: int
+    width: int
+    def __init__(self, data_bytes: _Optional[int] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("report", "tensor_count", "headers", "delta_bytes", "keep_open", "data")
+    __slots__ = ("report", "tensor_count", "headers", "delta_bytes", "keep_open", "start", "offset", "difference", "digest", "is_link_slow", "data")
     REPORT_FIELD_NUMBER: _ClassVar[int]
     TENSOR_COUNT_FIELD_NUMBER: _ClassVar[int]
     HEADERS_FIELD_NUMBER: _ClassVar[int]
     DELTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     KEEP_OPEN_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    DIFFERENCE_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    IS_LINK_SLOW_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     report: Report
     tensor_count: int
     headers: _containers.RepeatedCompositeFieldContainer[TensorHeader]
     delta_bytes: _containers.RepeatedScalarFieldContainer[int]
     keep_open: bool
+    start: Start
+    offset: int
+    difference: Difference
+    digest: bytes
+    is_link_slow: bool
     data: bytes
-    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., tensor_count: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., delta_bytes: _Optional[_Iterable[int]] = ..., keep_open: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, report: _Optional[_Union[Report, _Mapping]] = ..., tensor_count: _Optional[int] = ..., headers: _Optional[_Iterable[_Union[TensorHeader, _Mapping]]] = ..., delta_bytes: _Optional[_Iterable[int]] = ..., keep_open: bool = ..., start: _Optional[_Union[Start, _Mapping]] = ..., offset: _Optional[int] = ..., difference: _Optional[_Union[Difference, _Mapping]] = ..., digest: _Optional[bytes] = ..., is_link_slow: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class TensorHeader(_message.Message):
     __slots__ = ("name", "dtype", "shape", "buffer", "tags", "pipeline", "payload_bytes", "section")
@@ -186,7 +232,7 @@ class TensorHeader(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., buffer: bool = ..., tags: _Optional[_Iterable[str]] = ..., pipeline: _Optional[str] = ..., payload_bytes: _Optional[int] = ..., section: _Optional[str] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("verdict", "aggregator_id", "refusal", "stays_open")
+    __slots__ = ("verdict", "aggregator_id", "refusal", "stays_open", "credit")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VERDICT_UNSPECIFIED: _ClassVar[Receipt.Verdict]
@@ -203,11 +249,13 @@ class Receipt(_message.Message):
     AGGREGATOR_ID_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     STAYS_OPEN_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
     verdict: Receipt.Verdict
     aggregator_id: str
     refusal: str
     stays_open: bool
-    def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., aggregator_id: _Optional[str] = ..., refusal: _Optional[str] = ..., stays_open: bool = ...) -> None: ...
+    credit: Credit
+    def __init__(self, verdict: _Optional[_Union[Receipt.Verdict, str]] = ..., aggregator_id: _Optional[str] = ..., refusal: _Optional[str] = ..., stays_open: bool = ..., credit: _Optional[_Union[Credit, _Mapping]] = ...) -> None: ...
 
 class RenewRequest(_message.Message):
     __slots__ = ("speaks", "work_key", "renewal_key", "check_only")

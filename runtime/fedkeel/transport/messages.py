@@ -48,6 +48,8 @@ class Welcome:
     settings: SiteSettings
     max_unasked_bytes: int | None = None
     """An upload that is larger than this waits until the aggregator asks for it."""
+    paces_transfers: bool = True
+    """False for an aggregator of the first release."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ def write_welcome(welcome: Welcome) -> pb.Welcome:
         config_json=json.dumps(welcome.config, ensure_ascii=False, separators=(",", ":")),
         settings_json=welcome.settings.model_dump_json(by_alias=True, exclude_defaults=True),
         max_unasked_bytes=welcome.max_unasked_bytes,
+        paces_transfers=welcome.paces_transfers,
     )
 
 
@@ -130,11 +133,13 @@ def read_welcome(message: pb.Welcome) -> Welcome:
         json.loads(message.config_json),
         SiteSettings.model_validate_json(message.settings_json or "{}"),
         message.max_unasked_bytes if message.HasField("max_unasked_bytes") else None,
+        message.paces_transfers,
     )
 
 
-def join_request() -> pb.JoinRequest:
-    return pb.JoinRequest(protocol_version=PROTOCOL_VERSION, features=FEATURES)
+def join_request(*, takes_pushes: bool = True) -> pb.JoinRequest:
+    features = [feature for feature in FEATURES if takes_pushes or feature != PUSH]
+    return pb.JoinRequest(protocol_version=PROTOCOL_VERSION, features=features)
 
 
 def write_report(report: Report) -> pb.Report:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import itertools
+import math
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
@@ -14,11 +14,13 @@ from fedkeel.process import first_finished
 from fedkeel.protocol.tasks import Report
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
-from fedkeel.transport.channels import CallFailed, Uncertified, open_channel, translated_errors
+from fedkeel.transport.channels import CallFailed, Incompatible, Uncertified, open_channel, translated_errors
 from fedkeel.transport.proxies import Proxy
+from fedkeel.transport.site_transfers import Offered, SiteTransfers, Wanted
 from fedkeel.transport.unpacker import Unpacker
 
 SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
+_OVERSLEPT_SECONDS = 2
 
 
 class _Connection:
@@ -28,6 +30,7 @@ class _Connection:
         self.channel = channel
         self.join: Any = channel.unary_stream(f"{SERVICE}/Join", pb.JoinRequest.SerializeToString)
         self.download: Any = channel.unary_stream(f"{SERVICE}/Download", pb.DownloadRequest.SerializeToString)
+        self.fetch: Any = channel.stream_stream(f"{SERVICE}/Fetch", None, None)
         self.submit: Any = channel.stream_stream(f"{SERVICE}/Submit", None, pb.Receipt.FromString)
         self.beat: Any = channel.unary_unary(
             f"{SERVICE}/Beat", pb.BeatRequest.SerializeToString, pb.BeatReply.FromString
@@ -38,6 +41,7 @@ class _Connection:
         """
         self.calls = 0
         self.is_replaced = asyncio.Event()
+        self.has_fallen_silent = False
 
 
 class SiteClient:
@@ -55,14 +59,25 @@ class SiteClient:
         self._open: Callable[[Credentials], _Connection] = lambda keys: _Connection(
             open_channel(address, keys, proxy)
         )
+        self._credentials = credentials
         self._connections = [self._open(credentials)]
         self._metadata = ((messages.SITE_HEADER, site), (messages.INSTANCE_HEADER, uuid.uuid4().hex))
         self._max_unasked_bytes: int | None = None
+        self._is_paced = True
+        """False while the aggregator is of the first release."""
+        self._takes_pushes = True
+        self._heard_at = 0.0
+        self._transfers = SiteTransfers(site, self._note_heard)
         self.is_uncertified = asyncio.Event()
         """Set when the aggregator asks for a work certificate."""
 
+    @property
+    def has_slow_link(self) -> bool:
+        return self._transfers.has_slow_link
+
     async def use(self, credentials: Credentials) -> None:
         """Make new calls with these. Calls under way go on, so a transfer may outlast its certificate."""
+        self._credentials = credentials
         self._connections[-1].is_replaced.set()
         unused = [connection for connection in self._connections if not connection.calls]
         self._connections = [
@@ -87,13 +102,20 @@ class SiteClient:
                 await first_finished(*waits)
 
     async def join(self) -> AsyncIterator[messages.Directive]:
+        """Yield the aggregator's directives. Raise CallFailed if the connection breaks or falls silent."""
+        request = messages.join_request(takes_pushes=self._takes_pushes)
         beating = asyncio.create_task(self._keep_beating())
         try:
             with self._connection() as connection:
-                async for content in connection.join(messages.join_request(), metadata=self._metadata):
+                async for content in connection.join(request, metadata=self._metadata):
+                    self._note_heard()
                     directive = messages.read_directive(content)
+                    # If a Join breaks before its first assignment, a pushed model may be more than the link
+                    # can carry in one piece. The next Join then asks for none, because a download can resume.
+                    self._takes_pushes = not isinstance(directive, messages.Welcome)
                     if isinstance(directive, messages.Welcome):
                         self._max_unasked_bytes = directive.max_unasked_bytes
+                        self._is_paced = directive.paces_transfers
                     yield directive
         finally:
             beating.cancel()
@@ -109,42 +131,94 @@ class SiteClient:
             if connection is self._connections[-1]:
                 self.is_uncertified.set()
             raise
+        except asyncio.CancelledError:
+            # Closing a channel cancels its calls, and to grpc.aio's callers that looks like a cancelled task.
+            task = asyncio.current_task()
+            if connection.has_fallen_silent and task and not task.cancelling():
+                raise CallFailed(f"nothing was heard from it for {messages.SILENCE_SECONDS} s") from None
+            raise
         finally:
             connection.calls -= 1
 
+    def _note_heard(self) -> None:
+        self._heard_at = asyncio.get_running_loop().time()
+
     async def _keep_beating(self) -> None:
-        """Show that the site is alive. No answer is waited for, because it may queue behind a download."""
+        """Show that the site is alive, and give up the connections if the aggregator falls silent."""
+        self._note_heard()
         with contextlib.suppress(grpc.aio.UsageError):
-            await asyncio.sleep(messages.BEAT_SECONDS)
-            while True:
-                call = self._connections[-1].beat(
-                    pb.BeatRequest(is_building=self._is_building()), metadata=self._metadata
-                )
+            if await self._hears_during(messages.BEAT_SECONDS):
+                while await self._beat():
+                    pass
+            await self._abandon_connections()
+
+    async def _beat(self) -> bool:
+        """Make one beat, and return False if the aggregator falls silent before the next is due."""
+        request = pb.BeatRequest(is_building=self._is_building())
+        call = self._connections[-1].beat(request, metadata=self._metadata)
+        call.add_done_callback(self._note_answer)
+        try:
+            return await self._hears_during(messages.BEAT_SECONDS)
+        finally:
+            call.cancel()
+
+    def _note_answer(self, call: Any) -> None:
+        if not call.cancelled():
+            self._note_heard()
+
+    async def _hears_during(self, seconds: float) -> bool:
+        """Wait for this long. Return False as soon as the aggregator has been silent for too long."""
+        clock = asyncio.get_running_loop().time
+        end = clock() + seconds
+        while True:
+            # The first release's answers may queue for minutes behind a transfer, so it has no limit.
+            silent_at = self._heard_at + messages.SILENCE_SECONDS if self._is_paced else math.inf
+            wake_at = min(silent_at, end)
+            await asyncio.sleep(wake_at - clock())
+            if clock() - wake_at > _OVERSLEPT_SECONDS:
+                # This process has been frozen or starved, so the silence may be its own.
+                self._note_heard()
+            if wake_at == end:
+                return True
+            if self._heard_at + messages.SILENCE_SECONDS == silent_at:
+                return False
+
+    async def _abandon_connections(self) -> None:
+        """Fail all calls, and have the next ones connect anew. The aggregator may be at another address."""
+        silent = self._connections
+        self._connections = [self._open(self._credentials)]
+        for connection in silent:
+            connection.has_fallen_silent = True
+            connection.is_replaced.set()
+        # The failing Join cancels this task, which must not leave some of the channels open.
+        await asyncio.shield(asyncio.gather(*(connection.channel.close(None) for connection in silent)))
+
+    async def download(self, wanted: Wanted) -> Unpacker:
+        """Return the unpacker that has the whole download."""
+        if self._is_paced:
+            with contextlib.suppress(Incompatible), self._connection() as connection:
+                call = connection.fetch(metadata=self._metadata)
                 try:
-                    await asyncio.sleep(messages.BEAT_SECONDS)
+                    return await self._transfers.fetch(call, wanted)
                 finally:
                     call.cancel()
-
-    async def download(self, model_id: str, unpacker: Unpacker, held_model_id: str = "") -> None:
-        request = pb.DownloadRequest(model_id=model_id, held_model_id=held_model_id)
+        request = pb.DownloadRequest(model_id=wanted.model_id, held_model_id=wanted.held_model_id)
         with self._connection() as connection:
             call = connection.download(request, metadata=self._metadata)
             try:
-                async for content in call:
-                    unpacker.feed(chunks.parse(content))
+                return await self._transfers.download(call, wanted)
             finally:
                 call.cancel()
 
-    async def submit(self, report: Report, tensors: chunks.Parcel | None = None) -> messages.Receipt:
-        parcel = tensors or chunks.Parcel()
-        contents = parcel.chunks(report, keep_open=True, max_first_bytes=self._max_unasked_bytes)
+    async def submit(self, report: Report, tensors: Offered | None = None) -> messages.Receipt:
+        offered = tensors or Offered(chunks.Parcel())
         with self._connection() as connection:
             call = connection.open_submit
             connection.open_submit = None
             if call is None or call.done():
                 call = connection.submit(metadata=self._metadata)
             try:
-                receipt = await _upload(call, contents)
+                receipt = await self._transfers.submit(call, report, offered, self._max_unasked_bytes)
                 if receipt.stays_open and connection.open_submit is None:
                     connection.open_submit = call
                 return receipt
@@ -168,18 +242,3 @@ class SiteClient:
         except grpc.aio.AioRpcError as error:
             if error.code() is not grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise
-
-
-async def _upload(call: Any, contents: Iterator[bytes]) -> messages.Receipt:
-    """Send the first chunk, and the rest only if the aggregator answers PROCEED."""
-    for batch in (itertools.islice(contents, 1), contents):
-        # If the aggregator has ended the call, reading raises its status.
-        with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
-            for content in batch:
-                await call.write(content)
-        receipt = await call.read()
-        if not isinstance(receipt, pb.Receipt):
-            break
-        if receipt.verdict != pb.Receipt.PROCEED:
-            return messages.read_receipt(receipt)
-    raise CallFailed("the aggregator ended an upload without a receipt")

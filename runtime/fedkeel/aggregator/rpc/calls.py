@@ -9,6 +9,7 @@ import grpc
 
 from fedkeel.aggregator.access import Access
 from fedkeel.aggregator.roster import Roster
+from fedkeel.aggregator.rpc.connections import Connections
 from fedkeel.aggregator.rpc.transfer_limits import SECONDS_PER_CHUNK, Pace
 from fedkeel.pki.identity import Identity, Purpose
 from fedkeel.transport import messages
@@ -22,9 +23,10 @@ Code = grpc.StatusCode
 class Gate:
     """Checks that a call comes from a site that may take part."""
 
-    def __init__(self, access: Access, roster: Roster) -> None:
+    def __init__(self, access: Access, roster: Roster, connections: Connections) -> None:
         self.access = access
         self.roster = roster
+        self._connections = connections
 
     async def authorize(self, context: Context, *, is_under_way: bool = False) -> tuple[str, str]:
         """Return the calling site and its instance, or end the call.
@@ -42,6 +44,7 @@ class Gate:
         else:
             await require_name(context, site, is_under_way=is_under_way)
             await self._require_known(context, site)
+            self._connections.note_call(site, context.peer())
         if self.roster.is_outdated(site, instance):
             await context.abort(Code.ABORTED, f"a newer copy of {site} has joined")
         self.roster.heard_from(site)
@@ -58,6 +61,7 @@ class Gate:
         if identity.site != site:
             await refuse(context, f"the {what} is for {identity.site!r}, not for {site!r:.80}")
         await self._require_known(context, site)
+        self._connections.note_call(site, context.peer())
         wanted = self.access.sites[site].entry.generation
         if identity.generation > wanted > 0:
             await refuse(
@@ -118,8 +122,7 @@ class Transfer:
             await self.context.abort(Code.INVALID_ARGUMENT, str(error))
         try:
             if isinstance(error, TimeoutError):
-                # Wait for the pending write, because gRPC cannot end a call during one. The slot is free
-                # already, so no other site is held up.
+                # Wait for the pending write, because gRPC cannot end a call during one.
                 if self._writing:
                     await self._writing
                 reason = (

@@ -21,6 +21,7 @@ def site_service(
         messages.AGGREGATOR_SERVICE,
         {
             "Join": grpc.unary_stream_rpc_method_handler(joins.join, pb.JoinRequest.FromString),
+            "Fetch": grpc.stream_stream_rpc_method_handler(downloads.fetch, pb.DownloadRequest.FromString),
             "Download": grpc.unary_stream_rpc_method_handler(
                 downloads.download, pb.DownloadRequest.FromString
             ),

@@ -1,4 +1,4 @@
-"""Keeps one site's transfers from crowding out the others'."""
+"""Keeps one site's calls from using up the aggregator's memory."""
 
 import asyncio
 import contextlib
@@ -7,15 +7,12 @@ from collections.abc import AsyncIterator
 from fedkeel.transport.chunks import CHUNK_BYTES
 
 SECONDS_PER_CHUNK = 120
-"""A transfer that is slower than this is ended, and the site starts it again."""
-_LARGE_TRANSFERS = 4
-_SMALL_TRANSFERS = 32
-"""A small transfer fits one chunk. These two limits bound the memory that gRPC buffers."""
+"""A transfer that is slower than this is ended, and the site goes on with it in a new call."""
 _UNASKED_BYTES = 2**26
 
 
 def max_unasked_bytes(site_count: int) -> int:
-    """The size up to which a bundle travels without waiting for a slot.
+    """The size up to which a bundle travels without waiting for credit.
 
     The size shrinks as sites are added, so that all sites' copies together fit in `_UNASKED_BYTES`.
     """
@@ -25,7 +22,7 @@ def max_unasked_bytes(site_count: int) -> int:
 class Pace:
     """Ends a transfer that is too slow.
 
-    The time allowed grows with the bytes moved, not the chunks, so tiny chunks cannot hold a slot for ever.
+    The time allowed grows with the bytes moved, not the chunks, so tiny chunks cannot keep a call for ever.
     """
 
     def __init__(self) -> None:
@@ -44,16 +41,14 @@ class Pace:
         self._seconds_left = min(SECONDS_PER_CHUNK, self._seconds_left + earned)
 
 
-class TransferLimits:
-    """The slots for the transfers in one direction."""
+class OnePerSite:
+    """The transfers in one direction, of which each site may have one."""
 
     def __init__(self) -> None:
-        self.large = asyncio.Semaphore(_LARGE_TRANSFERS)
-        self.small = asyncio.Semaphore(_SMALL_TRANSFERS)
         self._by_site: dict[str, asyncio.Timeout] = {}
 
     @contextlib.asynccontextmanager
-    async def only_one_for(self, site: str) -> AsyncIterator[None]:
+    async def transfer(self, site: str) -> AsyncIterator[None]:
         """Allow a site one transfer at a time. If it starts another, this one ends with TimeoutError."""
         earlier = self._by_site.get(site)
         if earlier and not earlier.expired():

@@ -1,7 +1,7 @@
 """What a site's own process and its learner's process pass to each other.
 
 Messages are lines on a socket pair. Tensors lie in a site's shared buffers: an inbox, and an outbox that is
-the same buffer unless a codec needs the received model after training.
+used only if the received model is still needed after training.
 """
 
 import mmap
@@ -57,10 +57,6 @@ class Build:
     config: dict[str, Any]
     settings: SiteSettings
 
-    @property
-    def has_own_outbox(self) -> bool:
-        return self.settings.compression.is_lossy
-
 
 @dataclass(frozen=True)
 class Start:
@@ -81,6 +77,8 @@ class Run:
     order: Order
     layout: str | None
     """The text of the layout of the bundle in the inbox, if the order has an input."""
+    has_own_outbox: bool = False
+    """Whether the upload is written to the outbox. Otherwise it overwrites the inbox, which saves memory."""
     type: Literal["run"] = "run"
 
 

@@ -1,0 +1,119 @@
+"""What the aggregator knows of each site's link: whether it is slow, and how far its transfer is."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from time import process_time
+
+from fedkeel.transport.progress import PROGRESS_SECONDS, how_far
+
+_FAST_BYTES_PER_SECOND = 100e6
+"""Packing a difference runs at a few times this rate, so it cannot speed up a link that is faster."""
+_BUSY_SHARE = 0.5
+"""If the aggregator uses this share of a core, transfers may be waiting for it, not for their links."""
+_SAMPLE_SECONDS = 0.25
+_SLOW_SHARE = 0.25
+"""A link counts as slow if a transfer has waited for it for this share of its time."""
+
+
+class Direction(StrEnum):
+    """What a site is doing in a transfer."""
+
+    DOWN = "downloading"
+    UP = "uploading"
+
+
+class Meter:
+    """Follows one call's transfer, and finds out whether the link is what holds it up."""
+
+    def __init__(self, direction: Direction, total_bytes: int, on_move: Callable[["Meter"], None]) -> None:
+        self.direction = direction
+        self.total_bytes = total_bytes
+        self.done_bytes = 0
+        self._on_move = on_move
+        self._clock = asyncio.get_running_loop().time
+        self._began_at = self._clock()
+        self._sampled_at = self._began_at
+        self._sampled_bytes = 0
+        self._sampled_cpu_seconds = process_time()
+        self._slow_seconds = 0.0
+
+    @property
+    def is_long(self) -> bool:
+        return self._clock() - self._began_at >= PROGRESS_SECONDS
+
+    @property
+    def is_slow(self) -> bool | None:
+        """Whether the link has been slow so far, or None if the transfer has been too short to tell."""
+        sampled_seconds = self._sampled_at - self._began_at
+        if not sampled_seconds:
+            return None
+        return self._slow_seconds >= _SLOW_SHARE * sampled_seconds
+
+    def moved(self, done_bytes: int, received_bytes: int) -> None:
+        """Note how much of the data has arrived, and how many bytes that has taken in this call."""
+        self.done_bytes = done_bytes
+        seconds = self._clock() - self._sampled_at
+        if seconds >= _SAMPLE_SECONDS:
+            cpu_seconds = process_time() - self._sampled_cpu_seconds
+            is_idle = cpu_seconds < _BUSY_SHARE * seconds
+            if is_idle and received_bytes - self._sampled_bytes < _FAST_BYTES_PER_SECOND * seconds:
+                self._slow_seconds += seconds
+            self._sampled_at += seconds
+            self._sampled_bytes = received_bytes
+            self._sampled_cpu_seconds += cpu_seconds
+        self._on_move(self)
+
+
+class Links:
+    """Keeps the sites' running transfers, and what earlier ones have shown.
+
+    `on_progress` is called now and then while a long transfer runs. `on_slow` is called if a link is slow.
+    """
+
+    def __init__(self, on_progress: Callable[[], None], on_slow: Callable[[], None]) -> None:
+        self._on_progress = on_progress
+        self._on_slow = on_slow
+        self._announced_at = 0.0
+        self._meters: dict[str, Meter] = {}
+        self._verdicts: defaultdict[str, dict[Direction, bool]] = defaultdict(dict)
+
+    def is_slow(self, site: str, direction: Direction) -> bool:
+        """Whether a transfer gains by packing. Until a direction is measured, the other one decides."""
+        verdicts = self._verdicts[site]
+        return verdicts.get(direction, any(verdicts.values()))
+
+    def progress(self) -> dict[str, str]:
+        """By site, how far its transfer is, if that has been running for long."""
+        return {
+            site: f"{meter.direction} {how_far(meter.done_bytes, meter.total_bytes)}"
+            for site, meter in self._meters.items()
+            if meter.is_long
+        }
+
+    @contextlib.contextmanager
+    def transfer(self, site: str, direction: Direction, total_bytes: int) -> Iterator[Meter]:
+        meter = Meter(direction, total_bytes, lambda moved: self._note(site, moved))
+        self._meters[site] = meter
+        try:
+            yield meter
+        finally:
+            # A link stays slow until a whole transfer says otherwise. Parts of a model that pack very well
+            # keep the aggregator busy for a moment, and sending the next part whole would cost far more.
+            if meter.is_slow is False:
+                self._verdicts[site][direction] = False
+            if self._meters.get(site) is meter:
+                del self._meters[site]
+            if meter.is_long:
+                self._on_progress()
+
+    def _note(self, site: str, meter: Meter) -> None:
+        if meter.is_slow:
+            self._verdicts[site][meter.direction] = True
+            self._on_slow()
+        now = asyncio.get_running_loop().time()
+        if meter.is_long and now - self._announced_at >= PROGRESS_SECONDS:
+            self._announced_at = now
+            self._on_progress()

@@ -1,0 +1,96 @@
+"""The sender's half of a paced transfer. It is the same for downloads and for uploads."""
+
+import asyncio
+
+import numpy as np
+
+from fedkeel.codec import differences
+from fedkeel.tensors.layout import ALIGNMENT
+from fedkeel.transport import chunks
+from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.content import Content, joined
+from fedkeel.transport.framing import frame
+from fedkeel.transport.messages import ProtocolError
+from fedkeel.transport.windows import Share
+
+_CHUNKS_PER_WINDOW = 2
+_GLANCE_BYTES = 256
+
+
+class Sender:
+    """Cuts content into chunks within one call, from the offset that the call's first credit names.
+
+    `base` is the content that the receiver holds too, if there is any.
+    """
+
+    def __init__(self, content: Content, base: Content | None, credit: pb.Credit, share: Share) -> None:
+        if credit.offset > content.nbytes or credit.offset % ALIGNMENT:
+            raise ProtocolError(
+                f"a transfer of {content.nbytes} bytes cannot go on from byte {credit.offset}"
+            )
+        self.credit = credit
+        """The receiver's latest credit. The caller replaces it whenever `has_credit` is false."""
+        self.offset = credit.offset
+        self._content = content
+        self._base = base or Content()
+        self._share = share
+        self._sent_bytes = 0
+
+    @property
+    def is_done(self) -> bool:
+        return self.offset == self._content.nbytes
+
+    @property
+    def has_credit(self) -> bool:
+        return self._sent_bytes - self.credit.received_bytes < self.credit.window_bytes
+
+    def counted(self, message: bytes) -> bytes:
+        """Count a message against the window, and return it."""
+        self._sent_bytes += len(message)
+        return message
+
+    async def next_chunk(self) -> bytes:
+        """Return the next chunk: as a note that nothing has changed, as a packed difference, or as it is."""
+        fields = pb.Chunk(offset=self.offset, is_link_slow=self.credit.is_link_slow)
+        if nbytes := self._unchanged_bytes():
+            fields.difference.data_bytes = nbytes
+            return await self._finish(fields, nbytes, [])
+        wanted_bytes = min(self.credit.window_bytes // _CHUNKS_PER_WINDOW, chunks.CHUNK_BYTES)
+        nbytes = self._cut(self._share.resize(wanted_bytes))
+        pieces = self._content.pieces(self.offset, nbytes)
+        self._content.note_read(self.offset, pieces)
+        if self.credit.is_link_slow and self.offset + nbytes <= self._base.nbytes:
+            width = self._content.width_at(self.offset + nbytes // 2)
+            base = self._base.read(self.offset, nbytes)
+            packed = await asyncio.to_thread(differences.pack, joined(pieces), base, width)
+            if len(packed) < nbytes:
+                fields.difference.data_bytes = nbytes
+                fields.difference.width = width
+                pieces = [memoryview(packed)]
+        return await self._finish(fields, nbytes, pieces)
+
+    def _cut(self, nbytes: int) -> int:
+        """Return the length of a chunk that starts here and has at most this many bytes."""
+        return min(nbytes - nbytes % ALIGNMENT, chunks.CHUNK_BYTES, self._content.nbytes - self.offset)
+
+    def _unchanged_bytes(self) -> int:
+        """Return the length of a whole chunk if the receiver holds all of it already, and otherwise 0."""
+        nbytes = self._cut(chunks.CHUNK_BYTES)
+        if self.offset + nbytes > self._base.nbytes:
+            return 0
+        # Trained weights differ at once, so a glance at the start spares reading the rest.
+        for size in (min(nbytes, _GLANCE_BYTES), nbytes):
+            new = self._content.read(self.offset, size)
+            if not np.array_equal(new, self._base.read(self.offset, size)):
+                return 0
+        self._content.note_read(self.offset, [new.data])
+        return nbytes
+
+    async def _finish(self, fields: pb.Chunk, nbytes: int, pieces: list[memoryview]) -> bytes:
+        self.offset += nbytes
+        if self.is_done:
+            # Only a restarted aggregator has not read the whole content by now, and it may have much to read.
+            if not self._content.is_hashed:
+                await asyncio.to_thread(self._content.digest)
+            fields.digest = self._content.digest()
+        return self.counted(frame(pieces, fields.SerializeToString()))
