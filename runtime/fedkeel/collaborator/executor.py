@@ -50,7 +50,7 @@ class Executor:
             # was given and the one that it made, and the next task needs both again.
             allocator.keep_freed(2 * self._layout.nbytes)
         layout = self._layout if request.layout else BundleLayout({})
-        self._site.outbox = self._outbox if request.has_own_outbox else self._inbox
+        self._site.outbox = self._outbox if self._site.build.uses_outbox(request) else self._inbox
         attempt = Attempt(request.order, Bundle(layout, self._inbox.view(layout.nbytes)), signals)
         with notices.collected_in(self._notices):
             done = guarded(request.order, lambda: self._handle(attempt))

@@ -17,7 +17,7 @@ from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.policy import SitePolicy
 from fedkeel.collaborator.process.host import LearnerHost
-from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run
+from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run, SharedBuffer
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Software, Verdict
@@ -287,24 +287,25 @@ class _Session:
         if reference := order.input:
             codec = TensorCodec(build.settings.compression.download)
             received = await self._retry(lambda: self._inbox.fetch(reference, codec))
-        # Keeping the downloaded model takes memory for a second one. That pays only if changes are sent.
-        has_own_outbox = build.settings.compression.is_lossy or self._client.has_slow_link
-        if order.kind.uploads and not has_own_outbox:
+        # Keeping the input takes memory for a second model, which pays only on a slow link.
+        keeps_input = self._client.has_slow_link
+        request = Run(self._source.site, order, received.text if order.input else None, keeps_input)
+        uses_outbox = build.uses_outbox(request)
+        if order.kind.uploads and not uses_outbox:
             self._inbox.forget()
-        request = Run(self._source.site, order, received.text if order.input else None, has_own_outbox)
         done = await self._host.run(build, request, lambda: order in self._assignment.orders, started.set)
         if not done.report.has_tensors:
             return done.report, None
-        return done.report, self._parcel_of(done, request, received)
+        buffers = self._host.outboxes if uses_outbox else self._host.inboxes
+        return done.report, self._parcel_of(done, buffers[self._source.site], received)
 
-    def _parcel_of(self, done: Done, request: Run, received: BundleLayout) -> Parcel:
+    def _parcel_of(self, done: Done, buffer: SharedBuffer, received: BundleLayout) -> Parcel:
         site = self._source.site
         round = done.report.order.round
         # If the upload has the download's layout, reuse the layout object, which caches its headers.
         layout = received
         if done.layout and done.layout != received.text:
             layout = BundleLayout.from_text(done.layout)
-        buffer = self._host.outboxes[site] if request.has_own_outbox else self._host.inboxes[site]
         if done.deltas:
             return Parcel.of(Outbox(buffer, layout, site, round).upload(done.deltas))
         bundle = StoredBundle(layout, MemoryRegion(buffer.view(layout.nbytes)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 
 from fedkeel.aggregator.downloads import Downloads
 from fedkeel.aggregator.driver import Driver
@@ -118,8 +119,9 @@ async def welcome_for(
     if lacking := [name for name in settings.needed_features() if name not in request.features]:
         reason = f"{site} has a fedkeel that is too old for {' and '.join(lacking)}; upgrade it"
         await refuse(context, reason, Code.UNIMPLEMENTED)
+    uploading_sites = math.ceil(spec.participation.sample_fraction * spec.site_count)
     return messages.Welcome(
-        member.index, member.count, spec.seed, member.config, settings, max_unasked_bytes(spec.site_count)
+        member.index, member.count, spec.seed, member.config, settings, max_unasked_bytes(uploading_sites)
     )
 
 
@@ -154,7 +156,6 @@ class _Stream:
         self._silence_seconds = messages.SILENCE_SECONDS if must_beat else None
         # Under a lossy codec nothing is pushed, because what a site gets depends on the model that it holds.
         self._takes_pushes = messages.PUSH in request.features and not spec.compression.download.is_lossy
-        self._max_push_bytes = max_unasked_bytes(spec.site_count)
         self._pushed: Reference | None = None
         self.pushing: asyncio.Task[None] | None = None
 
@@ -208,7 +209,8 @@ class _Stream:
         if not (self._takes_pushes and orders and download):
             return b""
         is_news = download.reference == orders[-1].input and download.reference != self._pushed
-        if not is_news or not download.whole.fits_one_chunk(self._max_push_bytes):
+        max_bytes = max_unasked_bytes(self._driver.machine.busy_site_count)
+        if not is_news or not download.whole.fits_one_chunk(max_bytes):
             return b""
         self._pushed = download.reference
         self._driver.transferred(bytes_down=len(download.only_chunk))

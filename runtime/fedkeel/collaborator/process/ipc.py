@@ -57,6 +57,10 @@ class Build:
     config: dict[str, Any]
     settings: SiteSettings
 
+    def uses_outbox(self, request: "Run") -> bool:
+        """Whether a task's upload is written to the outbox. Otherwise it overwrites the inbox."""
+        return request.keeps_input or self.settings.compression.is_lossy
+
 
 @dataclass(frozen=True)
 class Start:
@@ -77,8 +81,8 @@ class Run:
     order: Order
     layout: str | None
     """The text of the layout of the bundle in the inbox, if the order has an input."""
-    has_own_outbox: bool = False
-    """Whether the upload is written to the outbox. Otherwise it overwrites the inbox, which saves memory."""
+    keeps_input: bool = False
+    """Whether the upload may go as a difference from the input, which therefore has to stay in the inbox."""
     type: Literal["run"] = "run"
 
 
