@@ -171,11 +171,6 @@ class RoundMachine:
         return order.round <= self._cut_off.get(site, 0)
 
     @property
-    def busy_site_count(self) -> int:
-        """How many sites have an open task."""
-        return len(self._tasks.open)
-
-    @property
     def reduction(self) -> Reduction | None:
         return self._tasks.phase.reduction
 

@@ -76,8 +76,7 @@ class SiteTransfers:
         if incoming:
             request.transfer_id = incoming.transfer_id
         progress = _ProgressLog(self._site, "download")
-        with _RECEIVING.share() as share:
-            credits = Credits(self._window, share)
+        with self._window.call(_RECEIVING) as credits:
             request.credit.CopyFrom(credits.give(incoming.offset if incoming else 0))
             await _write(call, [request.SerializeToString()])
             first = await self._read_chunk(call, credits)

@@ -97,6 +97,16 @@ class Window:
     def nbytes(self) -> int:
         return min(int(self._recent_bytes), MAX_WINDOW_BYTES)
 
+    @contextlib.contextmanager
+    def call(self, budget: Budget) -> Iterator["Credits"]:
+        """Give the credits of one call. If it breaks, the next starts small, so that chunks get through."""
+        try:
+            with budget.share() as share:
+                yield Credits(self, share)
+        except BaseException:
+            self._recent_bytes = min(self._recent_bytes, _FIRST_WINDOW_BYTES)
+            raise
+
     def note_round_trip(self, seconds: float) -> None:
         """Keep the shortest round trip, because any longer one has waited in a queue."""
         horizon = max(_ROUND_TRIPS * seconds, _MIN_HORIZON_SECONDS)

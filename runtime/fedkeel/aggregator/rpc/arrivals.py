@@ -16,7 +16,7 @@ from fedkeel.transport import chunks
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.incoming import Garbled, Incoming
 from fedkeel.transport.messages import ProtocolError
-from fedkeel.transport.windows import Budget, Credits, Window
+from fedkeel.transport.windows import Budget, Window
 
 _UNPACED_LARGE_UPLOADS = 4
 _UNPACED_SMALL_UPLOADS = 32
@@ -102,10 +102,9 @@ class Arrivals:
 
     async def _receive_paced(self, site: str, report: Report, incoming: Incoming, transfer: Transfer) -> None:
         with (
-            self._budget.share() as share,
+            self._windows[site].call(self._budget) as credits,
             self._links.transfer(site, Direction.UP, incoming.total_bytes) as meter,
         ):
-            credits = Credits(self._windows[site], share)
             while not incoming.unpacker.complete:
                 if credits.is_due:
                     credit = credits.give(incoming.offset)

@@ -209,7 +209,7 @@ class _Stream:
         if not (self._takes_pushes and orders and download):
             return b""
         is_news = download.reference == orders[-1].input and download.reference != self._pushed
-        max_bytes = max_unasked_bytes(self._driver.machine.busy_site_count)
+        max_bytes = max_unasked_bytes(len(self._driver.machine.busy_sites))
         if not is_news or not download.whole.fits_one_chunk(max_bytes):
             return b""
         self._pushed = download.reference

@@ -14,7 +14,7 @@ _UNASKED_BYTES = 2**26
 def max_unasked_bytes(site_count: int) -> int:
     """The size up to which a bundle travels without waiting for credit.
 
-    `site_count` is how many sites may send or get one at once. All their copies together fit in `_UNASKED_BYTES`.
+    `site_count` is how many sites may send or get one at once. All their copies fit in `_UNASKED_BYTES`.
     """
     return min(CHUNK_BYTES, _UNASKED_BYTES // max(1, site_count))
 
