@@ -73,7 +73,10 @@ class Stateful(Counter):
 
     def initial_model(self):
         w = np.linspace(-1, 1, self.config.get("size", 96), dtype=np.float32)
-        return {"w": w, "own": np.ones(2, np.float32), "steps": np.array(0)}
+        model = {"w": w, "own": np.ones(2, np.float32), "steps": np.array(0)}
+        if size := self.config.get("frozen"):
+            model["frozen"] = np.random.default_rng(0).standard_normal(size, np.float32)
+        return model
 
     def initial_optimizer_state(self):
         return {"w/velocity": np.zeros_like(self.initial_model()["w"])}
@@ -91,7 +94,7 @@ class Stateful(Counter):
         count = task.state.get("count", 0) + 1
         w = model["w"] + 0.1 * velocity * model["own"][0] / count
         return Result(
-            model={"w": w, "own": model["own"] + noise[:2] / 8, "steps": model["steps"] + 1},
+            model=model | {"w": w, "own": model["own"] + noise[:2] / 8, "steps": model["steps"] + 1},
             weight=1 + float(self.centre),
             metrics={"count": count},
             state={"count": count},

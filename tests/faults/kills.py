@@ -1,6 +1,7 @@
 """Kills and freezes the processes of `fedkeel run` at random moments, and compares the results."""
 
 import argparse
+import asyncio
 import random
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from tests.builders import STATEFUL, wait_until
+from tests.faults import link_kills
 from tests.local.conftest import Project
 
 _MARKS = {
@@ -102,11 +104,13 @@ def trial(folder, kills, kills_per_run, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m tests.faults.kills", description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--link-kills", type=int, default=40, help="in one more run, over breaking links")
     parser.add_argument("--seed", type=int, default=0, help="fixes the choices, though not the timing")
     options, started_at = parser.parse_args(), time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="fedkeel-kills-"))
     print(f"Working in {folder}, which is kept if a run differs")
     struck, runs = trial(folder, options.kills, 20, options.seed)
+    struck += asyncio.run(link_kills.trial(folder / "links", options.link_kills, options.seed))
     shutil.rmtree(folder)
     print(*(f"{count:4} {what} to the {role}" for (what, role), count in sorted(struck.items())), sep="\n")
-    print(f"All {runs} runs equal the undisturbed one, in {time.monotonic() - started_at:.0f} s")
+    print(f"All {runs + 1} runs equal the undisturbed one, in {time.monotonic() - started_at:.0f} s")

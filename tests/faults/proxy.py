@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+from collections import Counter
 
 _PIECE_BYTES = 2**14
 
@@ -22,7 +23,13 @@ class Proxy:
         self.first_delay_seconds = 0
         """Nothing passes on a new connection for this long."""
         self.connections = self.idle_drops = self.swallowed_bytes = 0
+        self.passed_bytes = Counter()
+        """By direction, for all connections together."""
         self._tasks = set()
+
+    @property
+    def open_connections(self):
+        return len(self._tasks)
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
@@ -76,6 +83,7 @@ class Proxy:
                 if direction == "down" and passed["up"] > self.deaf_after_bytes:
                     self.swallowed_bytes += len(piece)
                     continue
+                self.passed_bytes[direction] += len(piece)
                 writer.write(piece)
                 await writer.drain()
                 if self._bytes_per_second:

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests.builders import STATEFUL, assert_identical
+from tests.faults import link_kills
 from tests.faults.kills import trial
 from tests.faults.rig import until
 
@@ -12,6 +13,11 @@ from tests.faults.rig import until
 def test_random_kills_change_nothing(tmp_path):
     """`trial` asserts that the models and the history equal an undisturbed run's."""
     trial(tmp_path, kills=4, kills_per_run=4, seed=0)
+
+
+async def test_kills_during_packed_and_resumed_transfers_change_nothing(tmp_path):
+    """`trial` asserts that too, and that transfers were packed and resumed."""
+    await link_kills.trial(tmp_path, kills=2, seed=0)
 
 
 async def test_an_aggregator_killed_while_saving_resumes_from_the_last_whole_commit(rig):

@@ -6,7 +6,7 @@ import pytest
 from tests.faults.rig import until
 
 
-async def test_transfers_that_are_cut_midway_are_repeated_and_counted_once(rig):
+async def test_transfers_that_are_cut_midway_are_resumed_and_counted_once(rig):
     rig.write({"size": 750_000}, compression={}).aggregator()
     # Each is within a transfer of 3 MB: model 0 on its way up and down, an update, and a later model.
     proxy = await rig.proxy(cuts=[("up", 2e6), ("down", 2e6), ("up", 1.5e6), ("down", 1e6), ("up", 4e6)])

@@ -58,6 +58,7 @@ class Call:
         self._is_copy = is_copy
         self._sent, self._handler, self._server, self._status = [], None, network.server, None
         self._is_broken = False
+        self._noted = set()
         life.on_death.append(self.cut)
         if self._server:
             self._server.life.on_death.append(self.cut)
@@ -69,8 +70,25 @@ class Call:
             return
         if self._network.faults.strikes("drop", f"{self._name} up"):
             self.cut(self._up)
+        if self.method.endswith("Submit"):
+            self._note_packing("upload", content)
         self._sent.append(content)
         self._up.send(content, self._arrive)
+
+    def _note_packing(self, what, content):
+        """Put into the trace the first chunk of each kind that shows how a paced transfer goes."""
+        chunk = pb.Chunk.FromString(content)
+        if chunk.HasField("start"):
+            self._noted = set()
+        elif chunk.data or chunk.HasField("difference"):
+            kinds = {"begun"}
+            if chunk.offset and not self._noted:
+                kinds.add("resumed")
+            if chunk.HasField("difference"):
+                kinds.add("packed" if chunk.data else "unchanged")
+            for kind in sorted(kinds - self._noted - {"begun"}):
+                self._network.faults.note(f"{kind} {what}", self._name)
+            self._noted |= kinds
 
     async def write(self, content):
         await self._life.thawed()
@@ -170,6 +188,8 @@ class Call:
     def _answer(self, message, content):
         if self._server.life.dead:
             return
+        if self.method.endswith("Fetch"):
+            self._note_packing("download", content)
         is_directive = self.method.endswith("Join")
         self._network.on_answer(
             self.certificate, pb.Directive.FromString(content) if is_directive else message

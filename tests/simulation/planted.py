@@ -2,12 +2,15 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
+from fedkeel.aggregator.downloads import Downloads
 from fedkeel.aggregator.driver import Driver
 from fedkeel.aggregator.saving import Saver
 from fedkeel.collaborator.state import SiteState
 from fedkeel.protocol.tasks import Verdict
 from fedkeel.storage.folder import Folder
+from fedkeel.transport import content, incoming
 
 
 def count_a_repeat_twice(monkeypatch):
@@ -58,6 +61,19 @@ def forget_the_workflows_state_in_a_restart(monkeypatch):
         return run
 
     monkeypatch.setattr(Saver, "load", planted)
+
+
+def trust_a_wrong_base(monkeypatch):
+    """A download goes as its difference from itself, and no digest finds that out."""
+    content_before = Downloads.content_before
+
+    def planted(self, held_model_id):
+        return content_before(self, held_model_id) and self.current.whole.content
+
+    blind = SimpleNamespace(update=lambda _: None, digest=lambda: b"any")
+    monkeypatch.setattr(Downloads, "content_before", planted)
+    monkeypatch.setattr(content, "Hasher", lambda: blind)
+    monkeypatch.setattr(incoming, "Hasher", lambda: blind)
 
 
 def publish_before_the_commit(monkeypatch):

@@ -26,7 +26,7 @@ SETTINGS = (
         "aggregation": STATEFUL["aggregation"] | {"method": "Median"},
     },
     # Plain FedAvg has its own ways: fused tensors, pushed models, and one buffer for each site.
-    _BASE | {"aggregation": {}, "compression": {}, "learner": _UNSCORED},
+    _BASE | {"aggregation": {}, "compression": {}, "learner": _UNSCORED | {"config": {"frozen": 96}}},
     _BASE | {"aggregation": {}, "compression": {}, "participation": {"deadlineSeconds": 4}},
     _EVALUATE | {"learner": {"entrypoint": "learners:Stateful"}},
     CUSTOM,

@@ -12,6 +12,8 @@ from tests.simulation.faults import Faults
 from tests.simulation.promises import Broken
 from tests.simulation.schedules import CUSTOM, SETTINGS, simulate, undisturbed
 
+LOSSLESS = 4
+
 
 @pytest.mark.parametrize("first", range(0, 80, 20))
 def test_the_promises_hold(first):
@@ -21,6 +23,18 @@ def test_the_promises_hold(first):
         simulate(faults := Faults(seed), seed)
         struck |= faults.struck.keys()
     assert {"drop", "repeat", "aggregator crash", "site crash", "power cut", "full disk"} <= struck
+
+
+def test_transfers_are_resumed_and_packed_in_both_directions():
+    wanted = {
+        f"{kind} {way}" for kind in ("resumed", "packed", "unchanged") for way in ("upload", "download")
+    }
+    for seed in range(LOSSLESS, 40 * len(SETTINGS), len(SETTINGS)):
+        simulate(faults := Faults(seed), seed)
+        wanted -= faults.struck.keys()
+        if not wanted:
+            break
+    assert wanted == set()
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -52,6 +66,7 @@ def test_every_workflow_is_simulated():
             "promise 2 is broken: round . started from other state",
         ),
         (planted.forget_the_workflows_state_in_a_restart, CUSTOM, "promise 1 is broken: result.json is not"),
+        (planted.trust_a_wrong_base, SETTINGS[LOSSLESS], "promise [12] is broken"),
         (planted.publish_before_the_commit, CUSTOM, "promise 2 is broken: .* before its commit"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
