@@ -17,3 +17,11 @@ def test_no_proxy_takes_names_and_ranges(monkeypatch, address, is_proxied):
     monkeypatch.setenv("https_proxy", "http://127.0.0.1:9")
     monkeypatch.setenv("no_proxy", ".inside.test, 10.0.0.0/8,fd00::/8")
     assert (Proxy.for_reaching(address, None) is not None) is is_proxied
+
+
+@pytest.mark.parametrize("entry", ["2001:db8::1", "[2001:db8::1]", "2001:db8::/32"])
+def test_no_proxy_takes_an_ipv6_address_with_or_without_brackets(monkeypatch, entry):
+    monkeypatch.setenv("https_proxy", "http://[::1]:9")
+    monkeypatch.setenv("no_proxy", entry)
+    assert Proxy.for_reaching("[2001:db8::1]:443", None) is None
+    assert Proxy.for_reaching("[2001:db9::1]:443", None).address == "[::1]:9"

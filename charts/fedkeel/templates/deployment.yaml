@@ -53,7 +53,8 @@ spec:
             - --aggregator-image={{ $image }}
             - --collaborator-image={{ include "fedkeel.image" (list .Values.torchImage .) }}
             - --linger-seconds={{ int .Values.lingerSeconds }}
-            - --liveness=http://0.0.0.0:8080/healthz
+            # With no host, the operator listens on IPv4 and on IPv6, or on the one that the pod has.
+            - --liveness=http://:8080/healthz
             - {{ printf "--resources=%s" (toJson (.Values.defaultResources | default dict)) | quote }}
             {{- range .Values.watchNamespaces }}
             - --namespace={{ . }}

@@ -9,7 +9,10 @@ from fedkeel_operator.controller.health import LivenessProbe
 
 
 async def start_server(probe_url: str, probe: LivenessProbe) -> web.AppRunner:
-    """Serve the probe at `probe_url`, and /metrics beside it. The result's `cleanup` stops the server."""
+    """Serve the probe at `probe_url`, and /metrics beside it. The result's `cleanup` stops the server.
+
+    A URL with no host means every address of both families. The host [::] would leave out IPv4.
+    """
     url = urlsplit(probe_url)
     application = web.Application()
     application.add_routes([web.get(url.path, probe.answer), web.get("/metrics", _metrics)])

@@ -60,9 +60,13 @@ def aggregator(
         from fedkeel.pki.authority import Authority
         from fedkeel.pki.credentials import CredentialsFolder
         from fedkeel.spec.pods import WITHOUT_STORAGE_VARIABLE
+        from fedkeel.transport.addresses import bindable
 
     federation = load_or_exit(file, exit_code=Exit.FATAL)
     logs.context["federation"] = federation.metadata.name
+    if metrics_listen:
+        host, port = metrics_listen
+        metrics_listen = bindable(host), port
     settings = Settings(
         store=location,
         scratch=scratch,

@@ -1,5 +1,6 @@
 """Checks the connection to the aggregator one step at a time, because gRPC does not say which step failed."""
 
+import errno
 import socket
 import ssl
 from collections.abc import Iterator
@@ -9,10 +10,12 @@ from cryptography.x509.oid import NameOID
 
 from fedkeel.limits import MAX_CONNECT_SECONDS
 from fedkeel.pki.authority import AUTHORITY_NAME
+from fedkeel.transport import addresses
 from fedkeel.transport.proxies import Proxy
 
 _TCP_SECONDS = 10
 _MAX_ANSWER_BYTES = 2**14
+_NO_ROUTE = (errno.ENETUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 # These are OpenSSL's X509_V_ERR codes.
 _NOT_YET_VALID = 9
@@ -34,7 +37,7 @@ class Blocked(Exception):
 def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[str, str]]:
     """Yield each step that works, with what it found. Raise Blocked at the first that does not."""
     first_hop = proxy.address if proxy else address
-    host, port = _host_and_port(first_hop)
+    host, port = addresses.split(first_hop)
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -57,12 +60,9 @@ def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[
 
 def _connect(first_hop: str, proxy: Proxy | None) -> socket.socket:
     try:
-        connection = socket.create_connection(_host_and_port(first_hop), _TCP_SECONDS)
+        connection = socket.create_connection(addresses.split(first_hop), _TCP_SECONDS)
     except OSError as error:
-        if proxy:
-            advice = "check the proxy's address"
-        else:
-            advice = "check that the run is under way, and that a firewall lets you out"
+        advice = _tcp_advice(first_hop, proxy, error)
         reason = f"{first_hop} does not answer ({error}); {advice}{_proxy_advice(proxy)}"
         raise Blocked("TCP", reason) from None
     connection.settimeout(MAX_CONNECT_SECONDS)
@@ -102,7 +102,7 @@ def _read_headers(connection: socket.socket) -> bytes:
 def _handshake(connection: socket.socket, address: str, context: ssl.SSLContext) -> bytes:
     """Do a TLS handshake, and return the server's certificate. Under TLS 1.3 that needs none from us."""
     context.set_alpn_protocols(["h2"])
-    host, _ = _host_and_port(address)
+    host, _ = addresses.split(address)
     try:
         with context.wrap_socket(connection, server_hostname=host) as secured:
             return secured.getpeercert(binary_form=True) or b""
@@ -143,9 +143,13 @@ def _diagnose_certificate(address: str, proxy: Proxy | None, error: ssl.SSLCertV
     return Blocked("TLS inspection", f"{reason}; have {address} exempted from inspection", is_permanent=True)
 
 
-def _host_and_port(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
+def _tcp_advice(first_hop: str, proxy: Proxy | None, error: OSError) -> str:
+    host, _ = addresses.split(first_hop)
+    if error.errno in _NO_ROUTE and addresses.is_ipv6(host):
+        return "check that this machine has IPv6, and a route to that address"
+    if proxy:
+        return "check the proxy's address"
+    return "check that the run is under way, and that a firewall lets you out"
 
 
 def _proxy_advice(proxy: Proxy | None) -> str:

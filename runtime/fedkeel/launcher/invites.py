@@ -13,6 +13,7 @@ from fedkeel.spec.schema import FederationSpec
 from fedkeel.storage.enrolments import Enrolments
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.results import STORE
+from fedkeel.transport import addresses
 
 EVERY_INTERFACE = "0.0.0.0"
 
@@ -29,8 +30,12 @@ def usual_listen(external_address: str) -> tuple[str, int]:
 
     The host is every interface, unless the address is this machine's own loopback.
     """
-    host, _, port = external_address.replace("localhost:", "127.0.0.1:").rpartition(":")
-    return (host if _is_loopback(host) else EVERY_INTERFACE), int(port)
+    host, port = addresses.split(external_address)
+    if host == "localhost":
+        return addresses.loopback(), port
+    if _is_loopback(host):
+        return host, port
+    return EVERY_INTERFACE, port
 
 
 def _is_loopback(host: str) -> bool:

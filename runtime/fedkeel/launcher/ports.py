@@ -4,6 +4,8 @@ import socket
 import sys
 from contextlib import ExitStack
 
+from fedkeel.transport.addresses import bindable
+
 
 def reserve_port(host: str, port: int, stack: ExitStack) -> int:
     """Reserve a port until `stack` closes, and return it. Raise OSError if it is taken.
@@ -12,9 +14,12 @@ def reserve_port(host: str, port: int, stack: ExitStack) -> int:
     a port to nobody who asks for a free one, yet lets a server bind it by number. On other systems the port
     is only checked.
     """
-    holder = stack.enter_context(socket.socket())
+    choices = socket.getaddrinfo(bindable(host), port, type=socket.SOCK_STREAM)
+    # A name may have addresses of both families. IPv4 has the lower number, and is preferred.
+    family, *_, address = min(choices, key=lambda choice: choice[0])
+    holder = stack.enter_context(socket.socket(family))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind((host, port))
+    holder.bind(address)
     found = int(holder.getsockname()[1])
     if sys.platform != "linux":
         holder.close()

@@ -8,6 +8,8 @@ import urllib.request
 from dataclasses import dataclass, field
 from typing import Self
 
+from fedkeel.transport import addresses
+
 
 @dataclass(frozen=True)
 class Proxy:
@@ -41,18 +43,16 @@ class Proxy:
             raise ValueError(
                 "write the proxy as http://[USER:PASSWORD@]HOST:PORT, with %-escapes in the password"
             )
-        if ":" in host:
-            host = f"[{host}]"
         user = urllib.parse.unquote(parts.username or "")
         password = urllib.parse.unquote(parts.password or "")
         secret = base64.b64encode(f"{user}:{password}".encode()).decode()
         authorization = f"Basic {secret}" if user else ""
-        return cls(f"{host}:{port}", authorization)
+        return cls(addresses.join(host, port), authorization)
 
 
 def _is_in_a_bypassed_range(address: str) -> bool:
     """Return whether NO_PROXY has a range, such as 10.0.0.0/8, with this address. urllib knows only names."""
-    host = address.rpartition(":")[0].strip("[]")
+    host, _ = addresses.split(address)
     for entry in urllib.request.getproxies().get("no", "").split(","):
         with contextlib.suppress(ValueError):
             if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
