@@ -132,7 +132,8 @@ async def test_what_is_kept_only_to_save_time_gives_way_on_a_full_disk(stage, mo
         scratch = [
             link for link in Path("/proc/self/fd").iterdir() if f"{stage.folder}/#" in str(link.resolve())
         ]
-        if scratch or len(list(stage.folder.glob("store/models/*"))) > 2:
+        # The newest model lies in a scratch file, and so may the one before it.
+        if len(scratch) > 2 or len(list(stage.folder.glob("store/models/*"))) > 2:
             raise OSError(errno.ENOSPC, "No space left on device")
         update(results, record)
 

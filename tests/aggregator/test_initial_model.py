@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import save
 
 from fedkeel.protocol.tasks import Kind
-from fedkeel.storage.sources import read_model
+from fedkeel.storage.sources import open_model
+from fedkeel.tensors.trees import in_memory
 from tests.builders import assert_identical
 
 OWN = {"w": np.zeros(2, np.float32), "n": np.array(0)}
@@ -124,7 +125,8 @@ def test_a_download_goes_through_the_environments_proxy(web, tmp_path, monkeypat
     (tmp_path / "start").write_bytes(save(START))
     monkeypatch.setenv("http_proxy", f"http://me:a%40b@{web}")
     monkeypatch.setenv("no_proxy", "")
-    assert_identical(read_model(f"{UNREACHABLE}/start?cut", tmp_path, tmp_path, threading.Event()), START)
+    model = open_model(f"{UNREACHABLE}/start?cut", tmp_path, tmp_path, threading.Event())
+    assert_identical(in_memory(model), START)
 
 
 async def test_a_token_in_the_url_is_not_stored_and_may_be_renewed(stage, web):

@@ -20,6 +20,7 @@ from fedkeel.storage.folder import Folder
 from fedkeel.storage.history import record_name
 from fedkeel.storage.records import StorageError, read_setup, seal
 from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.trees import in_memory
 from fedkeel.workflows.train.state import RESULT_FILES
 from tests.builders import assert_identical, awkward_model, federation
 
@@ -54,8 +55,8 @@ def rounds_in(path):
 def test_a_commit_reads_back_whole_and_in_order(tmp_path):
     commit(CommitLog(Folder(tmp_path)), 0, awkward_model())
     run = reopen(tmp_path)
-    assert_identical(run.contents["model"], awkward_model())
-    assert list(run.contents["model"]) == list(awkward_model())
+    assert_identical(in_memory(run.contents["model"]), awkward_model())
+    assert list(in_memory(run.contents["model"])) == list(awkward_model())
     assert run.spec == SPEC
 
 
@@ -100,7 +101,7 @@ def test_a_damaged_newest_commit_falls_back_and_says_so(tmp_path, kind, damage):
     newest.write_bytes(damage(newest.read_bytes()))
     log = CommitLog(Folder(tmp_path))
     run = log.open()
-    assert run.contents["model"]["w"][0] == 1
+    assert in_memory(run.contents["model"])["w"][0] == 1
     assert "fell back to round 1" in run.warnings[0]
     commit(log, 2)
     assert rounds_in(tmp_path) == [0, 1]
@@ -110,12 +111,12 @@ def test_server_state_is_committed_pruned_and_checked_with_its_model(tmp_path):
     log = CommitLog(Folder(tmp_path))
     for round in range(4):
         record = commit(log, round, state={"m": np.full(9, round)})
-    assert reopen(tmp_path).contents["server state"]["m"][0] == 3
+    assert in_memory(reopen(tmp_path).contents["server state"])["m"][0] == 3
     assert len(list((tmp_path / "models").iterdir())) == 4
     file = tmp_path / record.artefacts["server state"].file
     file.write_bytes(file.read_bytes()[:-1] + b"1")
     assert reopen(tmp_path).record.progress.round == 2
-    assert reopen(tmp_path).contents["server state"]["m"][0] == 2
+    assert in_memory(reopen(tmp_path).contents["server state"])["m"][0] == 2
 
 
 def test_no_altered_byte_of_the_newest_commit_goes_unnoticed(tmp_path):
@@ -131,9 +132,9 @@ def test_no_altered_byte_of_the_newest_commit_goes_unnoticed(tmp_path):
             run = reopen(tmp_path)
             # Some bytes, such as those of a label, carry nothing that is read.
             assert run.record == record or "fell back to round 0" in run.warnings[0]
-            assert_identical(run.contents["model"], model)
+            assert_identical(in_memory(run.contents["model"]), model)
             expected = {"m": np.full((1, 2), run.record.progress.round, np.float32)}
-            assert_identical(run.contents["server state"], expected)
+            assert_identical(in_memory(run.contents["server state"]), expected)
         path.write_bytes(whole)
 
 

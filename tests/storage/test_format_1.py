@@ -9,6 +9,7 @@ import pytest
 
 from fedkeel.storage.format_1 import json_crc32
 from fedkeel.storage.records import read_commit
+from fedkeel.tensors.trees import in_memory
 from fedkeel.workflows.train.state import Position
 from tests.builders import assert_identical
 from tests.storage.test_commits import reopen
@@ -29,7 +30,7 @@ def sealed(body):
 
 def test_a_store_opens_whole(store):
     run = reopen(store)
-    assert_identical(run.contents["model"], {"w": np.full(3, 2, np.float32), "steps": np.array(2)})
+    assert_identical(in_memory(run.contents["model"]), {"w": np.full(3, 2, np.float32), "steps": np.array(2)})
     assert [line.evaluate for line in run.history.lines()] == [{"loss": 1}, {"loss": 0}, {"loss": 1}]
     assert run.record.source_of("best.safetensors").round == 1
     assert Position.of(run.record.progress).training.ranking.best.round == 1

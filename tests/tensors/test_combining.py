@@ -1,16 +1,12 @@
-import weakref
-from pathlib import Path
-
 import numpy as np
 
 from fedkeel.aggregation.reducer import Contribution
 from fedkeel.aggregation.weighted_mean import mean_of
 from fedkeel.tensors.db import TensorDB
-from fedkeel.tensors.dtypes import as_bytes, dtype_named
+from fedkeel.tensors.dtypes import dtype_named
 from fedkeel.tensors.key import model_key, trained_key
 from fedkeel.tensors.layout import Layout, Section
-from fedkeel.tensors.staging import Staging
-from fedkeel.tensors.stored import FileRegion, MemoryRegion, StoredTensor
+from fedkeel.tensors.stored import StoredTensor
 from tests.builders import assert_identical, awkward_model
 
 
@@ -57,61 +53,3 @@ def test_the_db_drops_earlier_rounds():
     db.cache({key: stored(np.zeros(1)) for key in keys})
     db.drop_before(2)
     assert [db.get(key) is not None for key in keys] == [False, True]
-
-
-def test_staging_spills_to_a_file_past_its_budget_and_reuses_memory(tmp_path):
-    array = np.arange(200_000, dtype=np.float32)
-    staging = Staging(array.nbytes, tmp_path)
-    first, second = staging.allocate(array.nbytes), staging.allocate(array.nbytes)
-    assert (type(first), type(second)) == (MemoryRegion, FileRegion)
-    second.write(0, as_bytes(array))
-    assert np.array_equal(StoredTensor(stored(array).info, second).array(), array)
-    del first
-    assert isinstance(staging.allocate(array.nbytes), MemoryRegion)
-
-
-def test_a_buffer_is_not_lent_again_while_a_view_of_it_lives(tmp_path):
-    staging = Staging(0, tmp_path)
-    view = Layout.of({"t": np.zeros(2)}).views(staging.memory(16))["t"][1:]
-    address = view.ctypes.data - 8
-    other = staging.memory(16)
-    assert other.ctypes.data != address
-    del view
-    assert staging.memory(16).ctypes.data == address
-
-
-def test_memory_does_not_grow_over_rounds_in_which_every_update_waits(tmp_path):
-    staging, seen = Staging(16, tmp_path), {}
-    model = staging.memory(64)
-    for _ in range(9):
-        updates = [staging.allocate(64) for _ in range(5)]
-        model = staging.memory(64)
-        loans = [model, *(update.read(0, 1).base for update in updates if isinstance(update, MemoryRegion))]
-        seen |= {loan.ctypes.data: loan.base for loan in loans}
-        del updates, loans
-    assert len(seen) == 3
-
-
-def test_scratch_files_are_reused_and_closed_once_nobody_needs_them(tmp_path):
-    def open_files():
-        return sum(str(tmp_path) in str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
-
-    staging = Staging(0, tmp_path)
-    regions = [staging.allocate(8) for _ in range(3)]
-    regions.clear()
-    staging.sweep()
-    staging.allocate(8)
-    assert open_files() == 3
-    staging.sweep()
-    assert open_files() == 1
-    staging.sweep()
-    assert open_files() == 0
-
-
-def test_buffers_of_sizes_that_do_not_come_again_are_freed(tmp_path):
-    staging = Staging(0, tmp_path)
-    buffers = []
-    for size in (8, 16, 24):
-        buffers.append(weakref.ref(staging.memory(size).base.obj))
-        staging.free_unused_sizes()
-    assert [buffer() is not None for buffer in buffers] == [False, False, True]

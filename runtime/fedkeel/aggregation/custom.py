@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedkeel.aggregation.reducer import Context, Contribution, Reduced
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced, Sink
 from fedkeel.api import Update
-from fedkeel.tensors.dtypes import Array, TensorError
+from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.flat_names import flat_name
 from fedkeel.tensors.layout import Layout, TensorInfo
 from fedkeel.tensors.returned import require_fit, to_model
-from fedkeel.tensors.stored import OnDemand
+from fedkeel.tensors.stored import OnDemand, places
 from fedkeel.tensors.trees import UnsavableState, as_restored
 from fedkeel.usercode import UserCodeFailed, blamed_on, resolve
 
@@ -48,7 +48,7 @@ class CustomRule:
         context = self._context
         entrypoint = context.spec.aggregation.entrypoint or ""
         rule = import_rule(entrypoint, context.code)
-        model = {flat_name(info): tensor.copy() for info, tensor in context.model.items()}
+        model = {flat_name(info): tensor.array().copy() for info, tensor in context.model.items()}
         layout = Layout(replace(info, name=flat_name(info)) for info in context.model)
         state = as_restored(context.state)
         with blamed_on(entrypoint, RuleFailed, self_explaining=(TensorError, UnsavableState)):
@@ -57,7 +57,9 @@ class CustomRule:
             # Put the state in its stored form, so that the next round sees the same after a restart.
             state = as_restored(state)
 
-        def write(info: TensorInfo, into: Array) -> None:
-            into[...] = combined[flat_name(info)].reshape(-1)
+        def write(info: TensorInfo, into: Sink) -> None:
+            flat = combined[flat_name(info)].reshape(-1)
+            for place in places(info.size):
+                into[place] = flat[place]
 
         return Reduced(context.combined, write, state)

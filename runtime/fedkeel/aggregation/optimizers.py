@@ -16,10 +16,10 @@ import numpy as np
 
 from fedkeel.aggregation.schedules import scheduled_rate
 from fedkeel.spec.aggregation import Optimizer
-from fedkeel.tensors.dtypes import Array
-from fedkeel.tensors.stored import BLOCK_ELEMENTS
+from fedkeel.tensors.dtypes import Array, Model
+from fedkeel.tensors.stored import StoredTensor
 
-Slots = dict[str, Array]
+Slots = dict[str, StoredTensor]
 """One tensor's optimizer state, flat. It is float32 unless the tensor is float64."""
 
 
@@ -30,34 +30,28 @@ def is_plain(spec: Optimizer) -> bool:
 
 def optimize(
     spec: Optimizer, step: int, x: Array, target: Array, slots: Mapping[str, Array]
-) -> tuple[Array, Slots]:
-    """Return the tensor's next value and next slots. The arguments are left as they are."""
+) -> tuple[Array, Model]:
+    """Return one block's next values and next slots, in float64. The arguments are left as they are.
+
+    `slots` is empty before the first step.
+    """
     default_rate = 1 if spec.name == "SGD" else 0.01
     rate = scheduled_rate(_or(spec.learning_rate, default_rate), spec.schedule, step)
-    first_values = _first_values(spec)
-    if not first_values and rate == 1:
+    starts = first_values(spec)
+    if not starts and rate == 1:
         # Return the target itself, because x + (target - x) may differ from it by rounding.
-        return target.astype(x.dtype), {}
+        return target, {}
     change = _sgd if spec.name == "SGD" else _adaptive
-    slot_dtype = np.float64 if x.dtype == np.float64 else np.float32
-    next_slots = {name: np.empty(x.size, slot_dtype) for name in first_values}
-    next_x = np.empty(x.size, x.dtype)
-    flat_x = x.reshape(-1)
-    flat_target = target.reshape(-1)
-    for start in range(0, x.size, BLOCK_ELEMENTS):
-        place = slice(start, start + BLOCK_ELEMENTS)
-        here = flat_x[place].astype(np.float64)
-        if slots:
-            state = {name: slots[name][place].astype(np.float64) for name in first_values}
-        else:
-            state = {name: np.full_like(here, value) for name, value in first_values.items()}
-        next_x[place] = here + change(spec, rate, step + 1, flat_target[place] - here, state)
-        for name, values in state.items():
-            next_slots[name][place] = values
-    return next_x.reshape(x.shape), next_slots
+    here = x.astype(np.float64)
+    if slots:
+        state = {name: slots[name].astype(np.float64) for name in starts}
+    else:
+        state = {name: np.full_like(here, value) for name, value in starts.items()}
+    here += change(spec, rate, step + 1, target - here, state)
+    return here, state
 
 
-def _first_values(spec: Optimizer) -> dict[str, float]:
+def first_values(spec: Optimizer) -> dict[str, float]:
     """The slots that this optimizer has, each with the value that it starts from."""
     if spec.name != "SGD":
         return {"m": 0.0, "v": spec.initial_accumulator or 0.0}
@@ -66,14 +60,14 @@ def _first_values(spec: Optimizer) -> dict[str, float]:
     return {}
 
 
-def _sgd(spec: Optimizer, rate: float, _: int, delta: Array, state: Slots) -> Array:
+def _sgd(spec: Optimizer, rate: float, _: int, delta: Array, state: Model) -> Array:
     if not spec.momentum:
         return rate * delta
     state["m"] = spec.momentum * state["m"] + rate * delta
     return state["m"]
 
 
-def _adaptive(spec: Optimizer, rate: float, t: int, delta: Array, state: Slots) -> Array:
+def _adaptive(spec: Optimizer, rate: float, t: int, delta: Array, state: Model) -> Array:
     beta1 = _or(spec.beta1, 0 if spec.name == "Adagrad" else 0.9)
     beta2 = _or(spec.beta2, 0.99)
     squared = delta * delta

@@ -7,10 +7,10 @@ Weights are ignored, because a site's own weight could make it count for more th
 
 import numpy as np
 
-from fedkeel.aggregation.reducer import Context, Contribution, Reduced
-from fedkeel.privacy.clipping import add_change, clipping_factor
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced, Sink
+from fedkeel.aggregation.running_sums import RunningSums
+from fedkeel.privacy.clipping import change_at, clipping_factor
 from fedkeel.privacy.entropy import add_noise
-from fedkeel.tensors.dtypes import Array
 from fedkeel.tensors.layout import TensorInfo
 
 
@@ -23,20 +23,24 @@ class PrivateMean:
         self._privacy = context.spec.privacy
         self._expected_count = context.reduction.expected_count
         self._model = {info: context.model[info] for info in context.combined}
-        self._sums = {info: np.zeros(info.size) for info in context.combined}
+        self._sums = RunningSums(context.combined, context.allocate)
 
     def add(self, contribution: Contribution) -> None:
-        pairs = {info: (contribution.tensors[info], before) for info, before in self._model.items()}
-        factor = clipping_factor(pairs.values(), self._privacy.clip_norm)
-        for info, (trained, before) in pairs.items():
-            add_change(self._sums[info], trained, before, factor)
+        trained = contribution.tensors
+        pairs = [(trained[info], before) for info, before in self._model.items()]
+        factor = clipping_factor(pairs, self._privacy.clip_norm)
+        # A factor of 0 marks a change that may be infinite, and their product would be NaN.
+        if factor:
+            self._sums.add(lambda info, place: factor * change_at(place, trained[info], self._model[info]))
 
     def finish(self) -> Reduced:
         return Reduced(list(self._model), self._write)
 
-    def _write(self, info: TensorInfo, into: Array) -> None:
-        total = self._sums.pop(info)
-        add_noise(total, self._privacy.deviation)
-        total /= self._expected_count
-        total += self._model[info].reshape(-1).astype(np.float64)
-        into[...] = total
+    def _write(self, info: TensorInfo, into: Sink) -> None:
+        # A second call draws new noise. That costs no privacy, because the first result was never stored.
+        for place, before in self._model[info].blocks():
+            total = self._sums.block(info, place).copy()
+            add_noise(total, self._privacy.deviation)
+            total /= self._expected_count
+            total += before.astype(np.float64)
+            into[place] = total

@@ -1,12 +1,13 @@
 """The totals of the sites' sums. Weights are ignored.
 
 Integers and booleans are added exactly, and give int64. Floats are added in float64. If one site sends an
-integer where another sends a float, as `sum([])` does, the total is a float.
+integer where another sends a float, as `sum([])` does, the total is a float. The totals are held in memory,
+because the workflow gets them as arrays.
 """
 
 import numpy as np
 
-from fedkeel.aggregation.reducer import Context, Contribution, Reduced
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced, Sink
 from fedkeel.tensors.dtypes import Array, is_finite, is_float
 from fedkeel.tensors.layout import Section, TensorInfo
 from fedkeel.tensors.stored import StoredTensor
@@ -35,8 +36,8 @@ class Sum:
             self._totals[info.name].add(tensor)
 
     def finish(self) -> Reduced:
-        def write(info: TensorInfo, into: Array) -> None:
-            self._totals.pop(info.name).write(into)
+        def write(info: TensorInfo, into: Sink) -> None:
+            into[0 : info.size] = self._totals[info.name].values()
 
         return Reduced([total.info() for total in self._totals.values()], write)
 
@@ -75,12 +76,13 @@ class _Total:
         dtype_name = "int64" if self._floats is None else "float64"
         return TensorInfo(self._name, dtype_name, self.shape, section=Section.SUMS)
 
-    def write(self, into: Array) -> None:
-        into[...] = 0 if self._floats is None else self._floats
+    def values(self) -> Array:
+        total = np.zeros((), np.int64) if self._floats is None else self._floats
         if self._halves is not None:
-            into += self._joined(*self._halves)
-        if not is_finite(into):
+            total = total + self._joined(*self._halves)
+        if not is_finite(total):
             raise CannotAdd(f"the total of {self._name!r:.80} is too large for float64; scale it down")
+        return total
 
     def _add_floats(self, tensor: StoredTensor) -> None:
         if self._floats is None:

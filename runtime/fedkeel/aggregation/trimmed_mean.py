@@ -8,10 +8,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from fedkeel.aggregation.reducer import Context, Contribution, Reduced
+from fedkeel.aggregation.reducer import Context, Contribution, Reduced, Sink
 from fedkeel.aggregation.stacks import stacks
 from fedkeel.aggregation.weighted_mean import round_within
-from fedkeel.tensors.dtypes import Array, is_float
+from fedkeel.tensors.dtypes import is_float
 from fedkeel.tensors.layout import TensorInfo
 
 
@@ -30,7 +30,7 @@ class TrimmedMean:
     def finish(self) -> Reduced:
         return Reduced(self._infos, self._write)
 
-    def _write(self, info: TensorInfo, into: Array) -> None:
+    def _write(self, info: TensorInfo, into: Sink) -> None:
         count = len(self._updates)
         dropped = min(math.floor(self._fraction * count), (count - 1) // 2)
         for place, stack in stacks(info, self._updates):

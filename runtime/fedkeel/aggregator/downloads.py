@@ -9,7 +9,6 @@ from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded, TensorCodec
 from fedkeel.protocol.references import Reference
 from fedkeel.spec.compression import Compression
-from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Section, TensorInfo
@@ -109,7 +108,7 @@ class Downloads:
 
 
 def encode_changes(
-    compression: Compression, round: int, new: Bundle, old: Bundle, owed: Mapping[str, Array]
+    compression: Compression, round: int, new: StoredBundle, old: StoredBundle, owed: Mapping[str, Array]
 ) -> tuple[Deltas, Model]:
     """Encode the model's change with the download's lossy codec. Return the deltas and the new residuals.
 
@@ -117,16 +116,16 @@ def encode_changes(
     aggregator and the sites hold the same values.
     """
     codec = TensorCodec(compression.download)
-    model = new[Section.MODEL]
-    base = old[Section.MODEL]
+    bases = old.section(Section.MODEL)
     deltas = {}
     residuals = {}
-    for info in new.layout.sections[Section.MODEL]:
-        name = info.name
-        sent = send_delta(codec, model_key(name, round), info, model[name], base[name], owed.get(name))
+    for name, tensor in new.section(Section.MODEL).items():
+        info = tensor.info
+        key = model_key(name, round)
+        sent = send_delta(codec, key, info, tensor.array(), bases[name].array(), owed.get(name))
         if sent is None:
             continue
-        model[name][...] = sent.received
+        tensor[0 : info.size] = sent.received
         deltas[info] = sent.encoded
         if compression.feeds_back(compression.download):
             residuals[name] = sent.residual

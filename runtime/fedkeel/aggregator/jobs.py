@@ -1,7 +1,6 @@
 """Carries out the jobs of `workflows/jobs.py`. The methods block, and the worker calls them one at a time."""
 
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel.aggregation.reducer import Unusable
+from fedkeel.aggregator.disk_space import DiskSpace
 from fedkeel.aggregator.downloads import Download, Downloads
 from fedkeel.aggregator.models import Models
 from fedkeel.aggregator.reducing import HeldUploads, RoundReducer
@@ -18,11 +18,10 @@ from fedkeel.rounds.workflow import Job
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.storage.records import model_crc32
-from fedkeel.storage.sources import fitted, read_model
-from fedkeel.tensors.bundle import Bundle, BundleLayout
-from fedkeel.tensors.dtypes import Array, Model
-from fedkeel.tensors.layout import Section, TensorInfo
-from fedkeel.tensors.stored import MemoryRegion, OnDemand, StoredBundle, StoredTensor
+from fedkeel.storage.sources import fit, open_model
+from fedkeel.tensors.layout import Section
+from fedkeel.tensors.staging import Staging
+from fedkeel.tensors.stored import StoredBundle, StoredTensor
 from fedkeel.workflows.jobs import AdoptModel, Compute, Inputs, OfferModel, ServeModel, UpdateModel
 
 
@@ -31,6 +30,7 @@ class Jobs:
     """Runs a workflow's jobs.
 
     A job makes model 0, makes the next model, publishes a model for download, or calls a custom function.
+    One that meets a full disk has changed nothing, and can be run again.
     """
 
     spec: FederationSpec
@@ -39,11 +39,14 @@ class Jobs:
     reducer: RoundReducer
     downloads: Downloads
     saver: Saver
+    staging: Staging
+    disk_space: DiskSpace
     code: Path | None
-    scratch: Path
     stopping: threading.Event = field(default_factory=threading.Event)
     """An event that, once set, breaks off the download of `initialModel`."""
-    _initial_values: Model | None = None
+    _initial_file: dict[str, StoredTensor] | None = None
+    """The tensors of `initialModel` until they are copied, so that a full disk costs no second download."""
+    _initial_values: dict[str, StoredTensor] | None = None
     """The values of `initialModel`, until a site has said how its learner lays them out."""
 
     def run(self, job: Job) -> Any:
@@ -61,24 +64,27 @@ class Jobs:
         raise RuntimeError(f"the aggregator cannot run a {type(job).__name__}")
 
     def _offer(self, job: OfferModel) -> Reference:
-        model = read_model(job.url, self.code or Path(), self.scratch, self.stopping)
+        if self._initial_file is None:
+            self._initial_file = open_model(job.url, self.code or Path(), self.staging.scratch, self.stopping)
+        bundle = self._copy_of(self._initial_file)
+        self._initial_file = None
         settings = SiteSettings.of(self.spec)
+        model = bundle.section(Section.MODEL)
         self._initial_values = {name: tensor for name, tensor in model.items() if not settings.is_local(name)}
-        # Allocate this bundle outside the Staging pool. The pool would keep the memory for reuse, but later
-        # models may have another size.
-        return self._publish(OFFERED, 0, Bundle.of(Section.MODEL, model))
+        return self._publish(OFFERED, 0, bundle)
 
     def _adopt(self, job: AdoptModel) -> None:
-        upload = self.uploads.take(job.site, job.order)
-        layout = BundleLayout.of(upload)
-        sections = {section: _section_of(upload, section) for section in layout.sections}
+        """Make the upload itself model 0, with the values of `initialModel` written over it."""
+        upload = self.uploads.peek(job.site, job.order)
+        self.disk_space.require_room_for(upload.layout)
         if self._initial_values is not None:
             shared = {
                 name: tensor for name, tensor in self._initial_values.items() if name not in job.local_tensors
             }
-            sections[Section.MODEL] = fitted(shared, layout.sections[Section.MODEL])
+            fit(shared, into=upload.section(Section.MODEL))
             self._initial_values = None
-        self.models.install(0, self.models.gather(layout, sections))
+        self.uploads.take(job.site, job.order)
+        self.models.install(0, upload)
 
     def _update(self, job: UpdateModel) -> str | None:
         """Make the next model. If the updates are unusable, keep the last model and return the reason."""
@@ -92,6 +98,7 @@ class Jobs:
             self.reducer.discard()
             self.models.install(round, self.models.newest)
             return str(reason)
+        self.reducer.discard()
         return None
 
     def _require_enough_updates(self) -> None:
@@ -108,15 +115,12 @@ class Jobs:
 
     def _serve(self, job: ServeModel) -> Reference:
         self.downloads.withdraw()
-        newest = self.models.newest
-        model: Mapping[str, Array]
         if job.upload:
-            model = _section_of(self.uploads.take(job.owner, job.upload), Section.MODEL)
+            bundle = StoredBundle.joining(self.uploads.take(job.owner, job.upload).values())
         elif job.round == self.models.round:
-            model = newest[Section.MODEL]
+            bundle = StoredBundle.joining(self.models.newest.section(Section.MODEL).values())
         else:
-            model = self.saver.read_model(job.round)
-        bundle = self.models.gather(newest.layout.only(Section.MODEL), {Section.MODEL: model})
+            bundle = self._copy_of(self.saver.open_model(job.round))
         return self._publish(job.owner, job.round, bundle)
 
     def _compute(self, job: Compute) -> Any:
@@ -126,16 +130,13 @@ class Jobs:
             for info in reduced.infos:
                 totals[info.name] = np.empty(info.shape, info.dtype)
                 reduced.write(info, totals[info.name].reshape(-1))
+            self.reducer.discard()
         return job.function(Inputs(totals, self.saver.trees, self.code))
 
-    def _publish(self, owner: str, round: int, bundle: Bundle) -> Reference:
-        crc32 = model_crc32(bundle.layout.sections[Section.MODEL], bundle[Section.MODEL])
-        return self.downloads.offer(
-            Download.of(
-                Reference(round, crc32, owner), StoredBundle(bundle.layout, MemoryRegion(bundle.buffer))
-            )
-        )
+    def _copy_of(self, model: dict[str, StoredTensor]) -> StoredBundle:
+        """Copy a model out of its file, which a user could overwrite while the sites download it."""
+        return StoredBundle.joining(model.values()).copy(self.staging.allocate_own)
 
-
-def _section_of(upload: Mapping[TensorInfo, StoredTensor], section: Section) -> Mapping[str, Array]:
-    return OnDemand({info.name: tensor for info, tensor in upload.items() if info.section is section})
+    def _publish(self, owner: str, round: int, bundle: StoredBundle) -> Reference:
+        crc32 = model_crc32(bundle.layout.sections[Section.MODEL], bundle.section(Section.MODEL))
+        return self.downloads.offer(Download.of(Reference(round, crc32, owner), bundle))

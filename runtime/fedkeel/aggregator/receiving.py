@@ -4,13 +4,14 @@ import asyncio
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+from fedkeel.aggregator.disk_space import capacity_bytes
 from fedkeel.aggregator.models import Models
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.protocol.tasks import Kind, Order
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.db import TensorDB
-from fedkeel.tensors.dtypes import TensorError, is_finite
+from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.flat_names import flat_name
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Section
@@ -23,10 +24,6 @@ from fedkeel.transport.unpacker import Unpacker
 _CONCURRENT_DECODINGS = 2
 """How many lossy chunks are decoded at once. Few are, because one small chunk may expand to a whole model."""
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-"""The limit for an upload whose layout is not known beforehand.
-
-A larger one could only fill the scratch folder.
-"""
 _FREE_LAYOUTS = {
     Kind.INITIALIZE: ({Section.MODEL}, {Section.MODEL, Section.OPTIMIZER}),
     Kind.ANSWER: ({Section.SUMS},),
@@ -57,7 +54,7 @@ class Receiver:
             self.expected_layout(order),
             self._staging.allocate,
             bases=self._db.get,
-            max_bytes=_MEMORY_BYTES,
+            max_bytes=self._max_bytes(order),
             watch_values=True,
         )
 
@@ -80,10 +77,19 @@ class Receiver:
                     self._require_sound(tensor, order)
         return upload
 
+    def _max_bytes(self, order: Order) -> int | None:
+        """The limit for an upload whose layout is not known beforehand. A larger one could never be used."""
+        if order.kind is Kind.ANSWER:
+            # The workflow gets the totals as arrays.
+            return _MEMORY_BYTES
+        if order.kind is Kind.INITIALIZE:
+            return capacity_bytes(self._staging)
+        return None
+
     def _require_sound(self, tensor: StoredTensor, order: Order) -> None:
         name = flat_name(tensor.info)
         if tensor.info.section is Section.SUMS:
-            if not is_finite(tensor.array()):
+            if not tensor.is_sound(None):
                 raise TensorError(
                     f"the sum {name!r} holds NaN or infinity; leave out the values that cause it"
                 )

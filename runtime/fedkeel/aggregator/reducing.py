@@ -9,7 +9,7 @@ from fedkeel.aggregation.rules import RULES
 from fedkeel.aggregator.models import Models
 from fedkeel.protocol.tasks import Kind, Order, Report
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.tensors.bundle import Bundle, BundleLayout
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.db import TensorDB
 from fedkeel.tensors.key import TensorKey, trained_key
 from fedkeel.tensors.layout import TensorInfo
@@ -20,7 +20,7 @@ from fedkeel.tensors.stored import StoredBundle, StoredTensor
 class HeldUploads:
     """Keeps each counted upload in the TensorDB until it is wanted.
 
-    The event loop calls `put`, and the worker calls `take`.
+    The event loop calls `put`. The worker calls `peek` and `take`.
     """
 
     def __init__(self, spec: FederationSpec, db: TensorDB) -> None:
@@ -37,6 +37,14 @@ class HeldUploads:
         self._layouts[site, order.kind] = upload.layout
         self._db.cache({_key(site, order, tensor.info): tensor for tensor in upload.tensors()})
 
+    def peek(self, site: str, order: Order) -> StoredBundle:
+        """Return an upload and keep it, for a job that may have to be run again."""
+        layout = self._layouts[site, order.kind]
+        first = self._db.get(_key(site, order, next(iter(layout))))
+        if first is None:
+            raise RuntimeError(f"the upload of {site} for {order} is no longer held")
+        return StoredBundle(layout, first.region)
+
     def take(self, site: str, order: Order) -> dict[TensorInfo, StoredTensor]:
         layout = self._layouts.pop((site, order.kind))
         tensors = self._db.take(_key(site, order, info) for info in layout)
@@ -44,7 +52,10 @@ class HeldUploads:
 
 
 class RoundReducer:
-    """Makes the reducer of each round from the table of rules, and feeds it. Only the worker calls it."""
+    """Makes the reducer of each round from the table of rules, and feeds it. Only the worker calls it.
+
+    After an OSError, a call may be repeated. The round's uploads are kept until `discard`.
+    """
 
     def __init__(self, spec: FederationSpec, models: Models, staging: Staging, code: Path | None) -> None:
         self._spec = spec
@@ -52,6 +63,7 @@ class RoundReducer:
         self._staging = staging
         self._code = code
         self._reducer: Reducer | None = None
+        self._reduced: Reduced | None = None
         self.count = 0
         """How many contributions the round has had so far."""
 
@@ -61,25 +73,27 @@ class RoundReducer:
         self.count += 1
 
     def finish(self, reduction: Reduction) -> Reduced:
-        reducer = self._reducer or self._new_reducer(reduction)
-        self.discard()
-        return reducer.finish()
+        self._reducer = self._reducer or self._new_reducer(reduction)
+        self._reduced = self._reduced or self._reducer.finish()
+        return self._reduced
 
     def discard(self) -> None:
         self._reducer = None
+        self._reduced = None
         self.count = 0
 
     def _new_reducer(self, reduction: Reduction) -> Reducer:
         model = {}
         if layout := self._models.layout:
-            model = Bundle(units(self._spec, layout), self._models.newest.buffer).arrays()
+            in_units = StoredBundle(units(self._spec, layout), self._models.newest.region)
+            model = {tensor.info: tensor for tensor in in_units.tensors()}
         context = Context(
             spec=self._spec,
             reduction=reduction,
             model=model,
             combined=[info for info in model if not is_frozen(self._spec, info)],
             state=self._models.state.rule,
-            memory=self._staging.memory,
+            allocate=self._staging.allocate_own,
             code=self._code,
         )
         return RULES[reduction.rule](context)

@@ -7,6 +7,7 @@ import logging
 import time
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,12 @@ from fedkeel.storage.history import DAMAGE
 from fedkeel.storage.records import CommitRecord, StorageError
 from fedkeel.storage.restoring import StoredRun
 from fedkeel.storage.results import ResultFolder
+from fedkeel.storage.state_files import reopen_state
 from fedkeel.storage.store import Store
-from fedkeel.tensors.dtypes import Model
 from fedkeel.tensors.layout import Layout, Section
 from fedkeel.tensors.questions import pack_question
-from fedkeel.tensors.stored import MemoryRegion, StoredBundle
+from fedkeel.tensors.stored import StoredBundle, StoredTensor
+from fedkeel.tensors.trees import in_memory
 from fedkeel.workflows.jobs import MODEL
 
 log = logging.getLogger(__name__)
@@ -52,14 +54,15 @@ class Saver:
         """The workflow's Tree artefacts in the last commit."""
 
     def load(self) -> StoredRun | None:
-        """Bring the newest whole commit back into memory."""
+        """Go on from the newest whole commit."""
         run = self._log.open()
         if run:
             artefacts = run.record.artefacts
-            self.trees = {name: run.contents[name] for name in run.contents if artefacts[name].kind == "tree"}
-            server_state = self.trees.pop(SERVER_STATE, {})
+            trees = {name: run.contents[name] for name in run.contents if artefacts[name].kind == "tree"}
+            server_state = trees.pop(SERVER_STATE, {})
+            self.trees = {name: in_memory(tree) for name, tree in trees.items()}
             if run.layout:
-                self._models.restore(artefacts[MODEL].round, run.layout, run.contents[MODEL], server_state)
+                self._models.restore(artefacts[MODEL].round, run.contents[MODEL], server_state)
         if self._export and isinstance(self._log.store, Folder):
             self._results = ResultFolder(self._log.store, self._export, run.history if run else None)
         return run
@@ -73,6 +76,7 @@ class Saver:
             )
             self._stored_commit = commit
             self.trees = {name: new.value for name, new in commit.artefacts.items() if isinstance(new, Tree)}
+            self._read_slots_from_store(record)
         self.export()
         return record
 
@@ -85,10 +89,8 @@ class Saver:
         if artefact.kind == "model":
             return self._models.publish(Reference(artefact.round, artefact.crc32))
         question = pack_question(self.trees[record.download])
-        return Download.of(
-            Reference(artefact.round, zlib.crc32(question.buffer.data), QUESTION),
-            StoredBundle(question.layout, MemoryRegion(question.buffer)),
-        )
+        reference = Reference(artefact.round, zlib.crc32(question.buffer.data), QUESTION)
+        return Download.of(reference, StoredBundle.wrap(question))
 
     def export(self) -> None:
         """Bring the result files up to the newest commit."""
@@ -96,12 +98,12 @@ class Saver:
         if self._results and not self._log.is_superseded():
             self._results.update(self._log.head)
 
-    def read_model(self, round: int) -> Model:
-        """Read an earlier model that the last commit holds."""
+    def open_model(self, round: int) -> dict[str, StoredTensor]:
+        """Open an earlier model that the last commit holds."""
         if self._log.head is None:
             raise RuntimeError("nothing has been committed")
         try:
-            model: Model = read_artefact(
+            model: dict[str, StoredTensor] = read_artefact(
                 self._log.store, self._log.head.models()[round], self._model_layout()
             )
         except DAMAGE as error:
@@ -117,6 +119,19 @@ class Saver:
                 self._results.detach()
         except OSError as error:
             log.warning("The result files are still links into the store, so copy before editing: %s", error)
+
+    def _read_slots_from_store(self, record: CommitRecord) -> None:
+        """Read the optimizer's slots from their committed file from now on, which frees their scratch file.
+
+        They are often several times as large as the model, and the next round writes as many again.
+        """
+        state = self._models.state
+        store = self._log.store
+        if state.has_slots_in_files and isinstance(store, Folder):
+            # If another aggregator has deleted the file already, the slots can stay where they are.
+            with suppress(FileNotFoundError):
+                tree = reopen_state(store.path(record.artefacts[SERVER_STATE].file))
+                self._models.state = state.with_slots_of(tree)
 
     def _contents(self, commit: Commit) -> dict[str, Storable]:
         """Work out what has to be written. A model, and the server's state with it, is written only once."""
@@ -139,9 +154,9 @@ class Saver:
             raise RuntimeError(f"the {name} is that of round {round}, which the last commit does not hold")
         bundle = self._models.newest
         contents: dict[str, Storable] = {
-            name: NewModel(bundle.layout.sections[Section.MODEL], bundle[Section.MODEL])
+            name: NewModel(bundle.layout.sections[Section.MODEL], bundle.section(Section.MODEL))
         }
-        if state := self._models.state.as_tree(bundle[Section.OPTIMIZER]):
+        if state := self._models.state.as_tree(bundle.section(Section.OPTIMIZER)):
             contents[SERVER_STATE] = Tree(state)
         return contents
 

@@ -63,7 +63,8 @@ class Settings:
     entries_without_storage: frozenset[str] = frozenset()
     """The entries of `collaborators` whose sites keep their state only as long as their pods last."""
     linger_seconds: float = 0
-    staging_bytes: int = 128 * 2**20
+    staging_bytes: int = 320 * 2**20
+    """The most memory for models, sums and updates. Whatever does not fit lies in scratch files."""
 
 
 @dataclass(frozen=True)
@@ -91,15 +92,7 @@ async def serve(
         changes = Changes()
         storage_wait = StorageWait(changes.announce)
         store = open_store(settings.store, settings.scratch)
-        worker = Worker(
-            spec,
-            store,
-            staging,
-            storage_wait,
-            scratch=settings.scratch,
-            export=settings.export,
-            code=settings.code,
-        )
+        worker = Worker(spec, store, staging, storage_wait, export=settings.export, code=settings.code)
         stack.push_async_callback(worker.close)
         start = await worker.call(lambda: open_run(spec, store, worker))
 

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from fedkeel.aggregator.disk_space import TooLittleSpace
 from fedkeel.storage.bucket import Unreachable
 from fedkeel.storage.folder import is_disk_full
 
@@ -33,7 +34,7 @@ class StorageWait:
         return self._reasons[min(self._reasons)] if self._reasons else None
 
     async def retry(self, write: Callable[[], Awaitable[T]]) -> T:
-        """Repeat a use of the store until it succeeds."""
+        """Repeat a use of the store or of the scratch folder until it succeeds."""
         try:
             while True:
                 try:
@@ -43,6 +44,8 @@ class StorageWait:
                     # change each time.
                     if _STORE not in self._reasons:
                         self._begin(_STORE, f"the object store ({error})")
+                except TooLittleSpace as error:
+                    self._begin(_STORE, str(error.strerror))
                 except OSError as error:
                     if not is_disk_full(error):
                         raise

@@ -1,6 +1,7 @@
 """Carries out the round machine's slow effects in one thread, so that the event loop goes on receiving."""
 
 import asyncio
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 from fedkeel.aggregation.custom import import_rule
 from fedkeel.aggregation.reducer import Contribution
+from fedkeel.aggregator.disk_space import DiskSpace
 from fedkeel.aggregator.downloads import Downloads
 from fedkeel.aggregator.jobs import Jobs
 from fedkeel.aggregator.models import Models
@@ -37,7 +39,6 @@ class Worker:
         staging: Staging,
         storage_wait: StorageWait,
         *,
-        scratch: Path,
         export: Path | None,
         code: Path | None,
     ) -> None:
@@ -54,31 +55,30 @@ class Worker:
             reducer=self._reducer,
             downloads=self.downloads,
             saver=self.saver,
+            staging=staging,
+            disk_space=DiskSpace(spec, store, staging),
             code=code,
-            scratch=scratch,
         )
         self._staging = staging
         self._storage_wait = storage_wait
         self._thread = ThreadPoolExecutor(1, "worker")
 
     async def prepare(self) -> None:
-        """Write the result files, waiting for disk space if need be, and import a custom rule.
+        """Write the result files, take up a stored model, and import a custom rule.
 
         The rule is imported this early so that a mistake in it shows before any site has worked.
         """
         await self._call_waiting_for_storage(self.saver.export)
+        if self.models.layout:
+            await self._call_waiting_for_storage(self._take_up_stored_model)
         if entrypoint := self._jobs.spec.custom_rule:
             await self.call(lambda: import_rule(entrypoint, self._jobs.code))
 
     async def reduce(self, effect: Reduce) -> None:
-        def add() -> None:
-            report = effect.report
-            tensors = self.uploads.take(effect.site, report.order)
-            self._reducer.add(
-                effect.reduction, Contribution(effect.site, report.weight, report.metrics, tensors)
-            )
-
-        await self.call(add)
+        report = effect.report
+        tensors = self.uploads.take(effect.site, report.order)
+        contribution = Contribution(effect.site, report.weight, report.metrics, tensors)
+        await self._call_waiting_for_storage(lambda: self._reducer.add(effect.reduction, contribution))
 
     async def run(self, job: Job) -> Any:
         return await self._call_waiting_for_storage(lambda: self._jobs.run(job))
@@ -112,16 +112,36 @@ class Worker:
         await self.call(self.saver.close)
         self._thread.shutdown()
 
+    def _take_up_stored_model(self) -> None:
+        if self.models.round < (self._jobs.spec.planned_rounds or 0):
+            self._jobs.disk_space.require_room_for(self.models.newest.layout)
+        self.models.move_to_staging()
+        self.offer_last_commit()
+
     async def _call_waiting_for_storage(self, function: Callable[[], T]) -> T:
         return await self._storage_wait.retry(lambda: self.call(lambda: self._free_space_if_needed(function)))
 
     def _free_space_if_needed(self, write: Callable[[], T]) -> T:
         """Call `write`. If the disk is full, delete the files that only save time, and try once more."""
         try:
-            return write()
+            return _releasing_regions(write)
         except OSError as error:
             if not is_disk_full(error):
                 raise
         self._staging.sweep(everything=True)
         self.saver.prune()
+        try:
+            return _releasing_regions(write)
+        except OSError:
+            # Uploads and sites may need the space that this attempt took.
+            self._staging.sweep(everything=True)
+            raise
+
+
+def _releasing_regions(write: Callable[[], T]) -> T:
+    """Call `write`. If it fails, let go of the regions that it had, which its traceback would keep."""
+    try:
         return write()
+    except OSError as error:
+        traceback.clear_frames(error.__traceback__)
+        raise

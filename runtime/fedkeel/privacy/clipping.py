@@ -7,14 +7,14 @@ import numpy as np
 
 from fedkeel.tensors.dtypes import Array, is_float
 from fedkeel.tensors.layout import TensorInfo
-from fedkeel.tensors.stored import StoredTensor
+from fedkeel.tensors.stored import StoredTensor, Tensor, places
 
 
 def is_trained(info: TensorInfo) -> bool:
     return is_float(info.dtype) and not info.buffer
 
 
-def clipping_factor(pairs: Iterable[tuple[StoredTensor, Array]], clip_norm: float) -> float:
+def clipping_factor(pairs: Iterable[tuple[StoredTensor, Tensor]], clip_norm: float) -> float:
     """Return the factor, at most 1, that brings the norm of an update's change within `clip_norm`.
 
     Each of `pairs` is a trained tensor and the tensor that the site received. If the norm is too large to
@@ -36,15 +36,21 @@ def add_change(total: Array, trained: StoredTensor, received: Array, factor: flo
         total[place] += factor * change
 
 
-def _squared_norms(pairs: Iterable[tuple[StoredTensor, Array]]) -> Iterator[float]:
+def change_at(place: slice, trained: StoredTensor, received: Tensor) -> Array:
+    """Return one block of trained - received, in float64. `received` is flat."""
+    change: Array = trained[place].astype(np.float64) - received[place].astype(np.float64)
+    return change
+
+
+def _squared_norms(pairs: Iterable[tuple[StoredTensor, Tensor]]) -> Iterator[float]:
     for trained, received in pairs:
         for _, change in _changes(trained, received):
             # einsum adds on one thread. A dot product's rounding would depend on the number of threads.
             yield float(np.einsum("i,i", change, change))
 
 
-def _changes(trained: StoredTensor, received: Array) -> Iterator[tuple[slice, Array]]:
+def _changes(trained: StoredTensor, received: Tensor) -> Iterator[tuple[slice, Array]]:
     """Yield trained - received in float64, a block at a time, each with its place in the flat tensor."""
-    flat = received.reshape(-1)
-    for place, block in trained.blocks():
-        yield place, block.astype(np.float64) - flat[place].astype(np.float64)
+    flat = received if isinstance(received, StoredTensor) else received.reshape(-1)
+    for place in places(trained.info.size):
+        yield place, change_at(place, trained, flat)

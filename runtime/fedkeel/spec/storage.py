@@ -9,6 +9,11 @@ from fedkeel.spec.fields import BUCKET_PATTERN, IS_NEW_RUN, Frozen, ObjectName, 
 
 DEFAULT_STORAGE_SIZE = "10Gi"
 BUCKET_SCHEMES = ("s3://", "gs://", "az://")
+SCRATCH_LIMIT_VARIABLE = "FEDKEEL_SCRATCH_LIMIT_BYTES"
+"""Tells the aggregator how much its scratch files may hold before the kubelet evicts its pod.
+
+It is a variable because an older image would refuse an unknown flag.
+"""
 
 _SCHEMES = ("file://", "http://", "https://", *BUCKET_SCHEMES)
 _BAD_SCHEME = f"use a path, or a URL that starts with one of {', '.join(_SCHEMES)}"

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedkeel.rounds.artefacts import Tensors, Text, Tree
 from fedkeel.storage.records import Artefact, model_crc32
-from fedkeel.storage.state_files import read_state, write_state
+from fedkeel.storage.state_files import open_state, write_state
 from fedkeel.storage.store import Store
-from fedkeel.storage.tensor_files import read_tensors, write_tensors
-from fedkeel.tensors.dtypes import Array, Model
+from fedkeel.storage.tensor_files import open_tensors, write_tensors
+from fedkeel.tensors.dtypes import Array
 from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.stored import Tensor
 
 _WORTH_A_THREAD_BYTES = 2**22
 
@@ -21,7 +22,7 @@ class NewModel:
     """A model that no commit holds yet."""
 
     layout: Layout
-    tensors: Mapping[str, Array]
+    tensors: Mapping[str, Tensor]
 
 
 Storable = NewModel | Tree | Text | Tensors | Artefact
@@ -49,24 +50,26 @@ def write_artefact(store: Store, stem: str, name: str, round: int, content: Stor
 
 
 def read_artefact(store: Store, artefact: Artefact, model_layout: Layout | None) -> Any:
-    """Return an artefact's content. Raise ValueError or FileNotFoundError if it is damaged."""
+    """Check an artefact, and return its content. Raise ValueError or FileNotFoundError if it is damaged.
+
+    Its tensors stay in their file, as StoredTensors.
+    """
     if artefact.kind == "text":
         return artefact.text
     with store.local(artefact.file) as path:
         if artefact.kind == "tree":
-            return read_state(path)
-        tensors, _ = read_tensors(path)
-    layout = _in_name_order(tensors)
+            return open_state(path)
+        tensors, _ = open_tensors(path)
+    layout = Layout(tensor.info for tensor in tensors.values())
     if artefact.kind == "model" and model_layout:
         model_layout.require_same(layout)
         layout = model_layout
     if model_crc32(layout, tensors) != artefact.crc32:
         raise ValueError(f"the checksum of {artefact.file} does not match")
-    in_order: Model = {info.name: tensors[info.name] for info in layout}
-    return in_order
+    return {info.name: replace(tensors[info.name], info=info) for info in layout}
 
 
-def _write_tensors(store: Store, file: str, round: int, layout: Layout, tensors: Mapping[str, Array]) -> int:
+def _write_tensors(store: Store, file: str, round: int, layout: Layout, tensors: Mapping[str, Tensor]) -> int:
     """Write the tensors, and return their checksum. For a large model, a thread computes it meanwhile."""
 
     def write() -> None:

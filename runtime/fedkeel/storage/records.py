@@ -13,8 +13,8 @@ from typing import Any, Literal
 from fedkeel.rounds.progress import Progress
 from fedkeel.status.history import Record
 from fedkeel.storage import format_1
-from fedkeel.tensors.dtypes import Array, as_bytes
 from fedkeel.tensors.layout import Layout, Rows
+from fedkeel.tensors.stored import Tensor, pieces
 
 FORMAT = 2
 _SEALED = re.compile(rb'\{"format": (\d+), "crc32": (\d+), "body": (.*)\}\n', re.DOTALL)
@@ -96,14 +96,15 @@ def read_commit(content: bytes) -> tuple[int, CommitRecord]:
     return version, CommitRecord.model_validate_json(body)
 
 
-def model_crc32(layout: Layout, model: Mapping[str, Array]) -> int:
+def model_crc32(layout: Layout, model: Mapping[str, Tensor]) -> int:
     """A model's checksum.
 
     It is part of the protocol too: a site checks a model that it rebuilt from a delta.
     """
     crc32 = 0
     for info in layout:
-        crc32 = zlib.crc32(as_bytes(model[info.name]).data, crc32)
+        for piece in pieces(model[info.name]):
+            crc32 = zlib.crc32(piece.data, crc32)
     return crc32
 
 

@@ -1,4 +1,4 @@
-"""Finds the newest whole commit of a store, and loads it. Nothing is written."""
+"""Finds the newest whole commit of a store, and checks it. Nothing is written."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class StoredRun:
     spec: FederationSpec
     layout: Layout | None
     contents: Mapping[str, Any]
-    """The content of each artefact that is not optional."""
+    """The content of each artefact that is not optional. Its tensors are StoredTensors in the files."""
     history: History
     damage: Damage
     warnings: list[str]

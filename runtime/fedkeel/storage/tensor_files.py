@@ -2,19 +2,23 @@
 
 The writer is our own, and gives the same bytes as the library's. Every round waits for a file to be written,
 and the library is slower: it builds the header anew each time, and leaves the disk idle until the whole file
-is synced.
+is synced. The library reads only whole tensors into memory, so `open_tensors` just has it check the header.
 """
 
 import json
 import math
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from fedkeel.tensors.dtypes import BFLOAT16, Array, DType, Model, as_bytes, dtype_named
+from fedkeel.tensors.dtypes import BFLOAT16, DType, Model, TensorError, dtype_named, is_float
+from fedkeel.tensors.layout import TensorInfo
+from fedkeel.tensors.stored import FileRegion, StoredTensor, Tensor, pieces
 
 _CODES = {
     "uint64": "U64",
@@ -32,26 +36,28 @@ _CODES = {
     "bool": "BOOL",
 }
 """The format's code for each type. Tensors are stored in this order, widest first, to keep them aligned."""
+_DTYPE_NAMES = {code: name for name, code in _CODES.items()}
+_LENGTH_BYTES = 8
+"""A file starts with the length of its header, in this many bytes."""
 _BUFFER_BYTES = 2**18
 _FLUSH_BYTES = 2**23
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Array], label: tuple[str, str]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], label: tuple[str, str]) -> None:
     """Write the tensors as a safetensors file. `label` is the key and value of its one metadata entry."""
     layout = tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     names, entries = _entries(layout)
     header = f'{{"__metadata__":{_compact(dict([label]))}{entries}}}'.encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb", buffering=_BUFFER_BYTES) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
         flushed = written = 0
         for name in names:
             tensor = tensors[name]
-            if tensor.dtype.byteorder == ">":
+            if not isinstance(tensor, StoredTensor) and tensor.dtype.byteorder == ">":
                 tensor = tensor.byteswap()
-            content = as_bytes(tensor).data
-            for start in range(0, len(content), _FLUSH_BYTES):
-                written += file.write(content[start : start + _FLUSH_BYTES])
+            for piece in pieces(tensor):
+                written += file.write(piece.data)
                 if written - flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
                     # On Linux this starts the disk's work without waiting for it, and frees the pages that
                     # are written already, which are then quicker to fill again than fresh ones.
@@ -79,12 +85,41 @@ def _compact(content: object) -> str:
 
 def read_tensors(path: Path) -> tuple[Model, dict[str, str]]:
     """Return the tensors and the metadata. Raise ValueError if the file is damaged."""
+    with _reporting_damage(path), safe_open(path, framework="np") as file:
+        names = file.keys()
+        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            # The library asks numpy for the type by name, and numpy knows it only after this.
+            dtype_named(BFLOAT16)
+        return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+
+
+def open_tensors(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """Return the tensors in the order of their names, unread, and the metadata.
+
+    The file stays open while any of the tensors is kept, so it may be deleted meanwhile. Raise ValueError if
+    the file is damaged.
+    """
+    file = path.open("rb", buffering=0)
+    region = FileRegion(file)
+    weakref.finalize(region, file.close)
+    with _reporting_damage(path), safe_open(path, framework="np"):
+        header_bytes = int.from_bytes(region.read(0, _LENGTH_BYTES).data, "little")
+        header = json.loads(region.read(_LENGTH_BYTES, header_bytes).tobytes())
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = {}
+    for name, entry in sorted(header.items()):
+        code = entry["dtype"]
+        if code not in _DTYPE_NAMES:
+            raise TensorError(f"tensor {name!r:.80} has a type that numpy lacks ({code}); convert it")
+        dtype_name = _DTYPE_NAMES[code]
+        info = TensorInfo(name, dtype_name, tuple(entry["shape"]), not is_float(dtype_named(dtype_name)))
+        tensors[name] = StoredTensor(info, region, _LENGTH_BYTES + header_bytes + entry["data_offsets"][0])
+    return tensors, metadata
+
+
+@contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
-        with safe_open(path, framework="np") as file:
-            names = file.keys()
-            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-                # The library asks numpy for the type by name, and numpy knows it only after this.
-                dtype_named(BFLOAT16)
-            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
+        yield
     except SafetensorError as error:
         raise ValueError(f"{path.name} is not a whole safetensors file: {error}") from None

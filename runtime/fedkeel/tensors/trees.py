@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fedkeel.tensors.dtypes import DTYPE_NAMES, Model
+from fedkeel.tensors.dtypes import DTYPE_NAMES, Array, Model
+from fedkeel.tensors.stored import StoredTensor, Tensor
 
 
 class UnsavableState(ValueError):
@@ -20,11 +21,24 @@ def as_restored(state: Mapping[str, Any]) -> dict[str, Any]:
     return restored
 
 
-def flatten(value: Any, arrays: Model, path: str) -> Any:
+def in_memory(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a state that was opened from a file, with each of its StoredTensors read into an array."""
+    tensors: dict[str, Any] = {}
+    tree = flatten(state, tensors, "state")
+    loaded: dict[str, Any] = rebuild(tree, {name: _as_array(tensor) for name, tensor in tensors.items()})
+    return loaded
+
+
+def flatten(value: Any, arrays: dict[str, Any], path: str) -> Any:
     """Return `value` as a JSON tree, and put its arrays in `arrays`. `path` names the value in errors.
 
     A container becomes a one-entry mapping that names its type, so that tuples and integer keys survive.
+    A StoredTensor counts as an array, and is not read.
     """
+    if isinstance(value, StoredTensor):
+        name = str(len(arrays))
+        arrays[name] = value
+        return {"array": name}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.name in DTYPE_NAMES:
         name = str(len(arrays))
         arrays[name] = np.asarray(value, value.dtype.newbyteorder("="))
@@ -45,13 +59,13 @@ def flatten(value: Any, arrays: Model, path: str) -> Any:
     )
 
 
-def rebuild(node: Any, arrays: Model) -> Any:
+def rebuild(node: Any, arrays: Mapping[str, Tensor]) -> Any:
     """Return the value that `flatten` turned into this tree and these arrays."""
     match node:
         case {"array": name}:
             return arrays[name]
         case {"scalar": name}:
-            return arrays[name][()]
+            return _as_array(arrays[name])[()]
         case {"dict": pairs}:
             return {rebuild(key, arrays): rebuild(value, arrays) for key, value in pairs}
         case {"list": items}:
@@ -59,3 +73,7 @@ def rebuild(node: Any, arrays: Model) -> Any:
         case {"tuple": items}:
             return tuple(rebuild(item, arrays) for item in items)
     return node
+
+
+def _as_array(tensor: Tensor) -> Array:
+    return tensor.array() if isinstance(tensor, StoredTensor) else tensor
