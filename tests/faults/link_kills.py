@@ -24,7 +24,7 @@ async def trial(folder, kills, seed):
         config = {"size": _TRAINED, "frozen": _FROZEN, "holdAt": rounds - 2}
         rig.write(config, learner={"maxAttempts": 100}, compression={}, rounds=rounds)
         cuts = [(chance.choice(["up", "down"]), chance.uniform(0.5e6, 1.5e6)) for _ in range(999)]
-        proxy = await rig.proxy(bytes_per_second=1.5e6, cuts=[("up", 1e6), ("down", 1e6), *cuts])
+        proxy = await rig.proxy(bytes_per_second=1e6, cuts=[("up", 1e6), ("down", 1e6), *cuts])
         starts = {"aggregator": rig.aggregator}
         starts |= {site: lambda site=site: rig.site(site, proxy.port) for site in "ab"}
         processes = {name: start() for name, start in starts.items()}

@@ -137,7 +137,7 @@ async def test_a_base_that_has_changed_at_the_site_is_found_by_the_digest(stage,
 
 async def test_a_real_slow_link_is_recognised_and_gives_the_same_tensors(rig):
     rig.write({"size": 100_000, "frozen": 400_000}, compression={}, sites="a").aggregator()
-    proxy = await rig.proxy(bytes_per_second=2e6)
+    proxy = await rig.proxy(bytes_per_second=1e6)
     rig.site("a", proxy.port)
     await rig.assert_ends_as_if_undisturbed()
     last = rig.history()[-1]

@@ -78,24 +78,31 @@ def test_greedy_transfers_stay_within_the_budget_and_end_up_with_equal_parts():
 
 
 @pytest.mark.parametrize(
-    ("rates", "cpu_share", "is_slow"),
+    ("rates", "cpu_share", "others_rate", "is_slow"),
     [
-        ([12e6], 0.1, True),
-        ([300e6], 0.1, False),
-        ([12e6], 0.9, False),
-        ([12e6, 300e6], 0.1, False),
+        ([12e6], 0.1, 0, True),
+        ([150e6], 0.1, 0, False),
+        ([12e6], 0.9, 0, False),
+        ([12e6], 0.1, 300e6, False),
+        ([12e6, 150e6], 0.1, 0, False),
     ],
-    ids=["slow", "fast", "only the aggregator is slow", "no longer slow"],
+    ids=["slow", "fast", "busy aggregator", "busy with others", "no longer slow"],
 )
-def test_a_link_counts_as_slow_only_while_transfers_wait_for_it(monkeypatch, rates, cpu_share, is_slow):
+def test_a_link_counts_as_slow_only_while_transfers_wait_for_it(
+    monkeypatch, rates, cpu_share, others_rate, is_slow
+):
     monkeypatch.setattr(links, "process_time", lambda: cpu_share * asyncio.get_running_loop().time())
 
     async def verdicts():
         known = Links(lambda: None, lambda: None)
         for rate in rates:
-            with known.transfer("a", Direction.DOWN, 0) as meter:
+            with (
+                known.transfer("a", Direction.DOWN, 0) as meter,
+                known.transfer("b", Direction.UP, 0) as other,
+            ):
                 for tenth in range(1, 20):
                     await asyncio.sleep(0.1)
+                    other.moved(0, others_rate * tenth / 10)
                     meter.moved(0, rate * tenth / 10)
         return [known.is_slow("a", direction) for direction in Direction]
 

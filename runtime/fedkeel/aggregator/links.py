@@ -1,9 +1,14 @@
-"""What the aggregator knows of each site's link: whether it is slow, and how far its transfer is."""
+"""What the aggregator knows of each site's link: whether it is slow, and how far its transfer is.
+
+Packing differences trades processor time for bytes. So a link counts as slow only if a transfer waits for the
+link itself. A transfer that is slow because the aggregator serves many sites would only get slower.
+"""
 
 import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import StrEnum
 from time import process_time
 
@@ -11,9 +16,10 @@ from fedkeel.transport.progress import PROGRESS_SECONDS, how_far
 
 _FAST_BYTES_PER_SECOND = 100e6
 """Packing a difference runs at a few times this rate, so it cannot speed up a link that is faster."""
+_BUSY_BYTES_PER_SECOND = 200e6
 _BUSY_SHARE = 0.5
-"""If the aggregator uses this share of a core, transfers may be waiting for it, not for their links."""
-_SAMPLE_SECONDS = 0.25
+"""The aggregator is busy if all transfers together have that rate, or if it uses this share of a core."""
+_SAMPLE_SECONDS = 0.5
 _SLOW_SHARE = 0.25
 """A link counts as slow if a transfer has waited for it for this share of its time."""
 
@@ -25,19 +31,37 @@ class Direction(StrEnum):
     UP = "uploading"
 
 
+@dataclass(frozen=True)
+class _Sample:
+    """The counters at one moment."""
+
+    seconds: float
+    cpu_seconds: float
+    own_bytes: int
+    all_bytes: int
+
+    def has_waited_for_link(self, before: "_Sample") -> bool:
+        seconds = self.seconds - before.seconds
+        return (
+            self.own_bytes - before.own_bytes < _FAST_BYTES_PER_SECOND * seconds
+            and self.all_bytes - before.all_bytes < _BUSY_BYTES_PER_SECOND * seconds
+            and self.cpu_seconds - before.cpu_seconds < _BUSY_SHARE * seconds
+        )
+
+
 class Meter:
     """Follows one call's transfer, and finds out whether the link is what holds it up."""
 
-    def __init__(self, direction: Direction, total_bytes: int, on_move: Callable[["Meter"], None]) -> None:
+    def __init__(self, links: "Links", site: str, direction: Direction, total_bytes: int) -> None:
+        self.site = site
         self.direction = direction
         self.total_bytes = total_bytes
         self.done_bytes = 0
-        self._on_move = on_move
+        self._links = links
         self._clock = asyncio.get_running_loop().time
-        self._began_at = self._clock()
-        self._sampled_at = self._began_at
-        self._sampled_bytes = 0
-        self._sampled_cpu_seconds = process_time()
+        self._received_bytes = 0
+        self._sample = self._take_sample()
+        self._began_at = self._sample.seconds
         self._slow_seconds = 0.0
 
     @property
@@ -47,7 +71,7 @@ class Meter:
     @property
     def is_slow(self) -> bool | None:
         """Whether the link has been slow so far, or None if the transfer has been too short to tell."""
-        sampled_seconds = self._sampled_at - self._began_at
+        sampled_seconds = self._sample.seconds - self._began_at
         if not sampled_seconds:
             return None
         return self._slow_seconds >= _SLOW_SHARE * sampled_seconds
@@ -55,16 +79,17 @@ class Meter:
     def moved(self, done_bytes: int, received_bytes: int) -> None:
         """Note how much of the data has arrived, and how many bytes that has taken in this call."""
         self.done_bytes = done_bytes
-        seconds = self._clock() - self._sampled_at
-        if seconds >= _SAMPLE_SECONDS:
-            cpu_seconds = process_time() - self._sampled_cpu_seconds
-            is_idle = cpu_seconds < _BUSY_SHARE * seconds
-            if is_idle and received_bytes - self._sampled_bytes < _FAST_BYTES_PER_SECOND * seconds:
-                self._slow_seconds += seconds
-            self._sampled_at += seconds
-            self._sampled_bytes = received_bytes
-            self._sampled_cpu_seconds += cpu_seconds
-        self._on_move(self)
+        self._links.received_bytes += received_bytes - self._received_bytes
+        self._received_bytes = received_bytes
+        before = self._sample
+        if self._clock() - before.seconds >= _SAMPLE_SECONDS:
+            self._sample = self._take_sample()
+            if self._sample.has_waited_for_link(before):
+                self._slow_seconds += self._sample.seconds - before.seconds
+        self._links.review(self)
+
+    def _take_sample(self) -> _Sample:
+        return _Sample(self._clock(), process_time(), self._received_bytes, self._links.received_bytes)
 
 
 class Links:
@@ -76,6 +101,8 @@ class Links:
     def __init__(self, on_progress: Callable[[], None], on_slow: Callable[[], None]) -> None:
         self._on_progress = on_progress
         self._on_slow = on_slow
+        self.received_bytes = 0
+        """How many bytes have arrived so far, over all links and in both directions."""
         self._announced_at = 0.0
         self._meters: dict[str, Meter] = {}
         self._verdicts: defaultdict[str, dict[Direction, bool]] = defaultdict(dict)
@@ -95,7 +122,7 @@ class Links:
 
     @contextlib.contextmanager
     def transfer(self, site: str, direction: Direction, total_bytes: int) -> Iterator[Meter]:
-        meter = Meter(direction, total_bytes, lambda moved: self._note(site, moved))
+        meter = Meter(self, site, direction, total_bytes)
         self._meters[site] = meter
         try:
             yield meter
@@ -109,9 +136,10 @@ class Links:
             if meter.is_long:
                 self._on_progress()
 
-    def _note(self, site: str, meter: Meter) -> None:
+    def review(self, meter: Meter) -> None:
+        """Act on what a running transfer has shown so far."""
         if meter.is_slow:
-            self._verdicts[site][meter.direction] = True
+            self._verdicts[meter.site][meter.direction] = True
             self._on_slow()
         now = asyncio.get_running_loop().time()
         if meter.is_long and now - self._announced_at >= PROGRESS_SECONDS:

@@ -44,6 +44,10 @@ class Sender:
     def has_credit(self) -> bool:
         return self._sent_bytes - self.credit.received_bytes < self.credit.window_bytes
 
+    def confirmed(self) -> tuple[int, int]:
+        """Return the latest credit's offset and received bytes. Neither exceeds what has been sent."""
+        return min(self.credit.offset, self.offset), min(self.credit.received_bytes, self._sent_bytes)
+
     def counted(self, message: bytes) -> bytes:
         """Count a message against the window, and return it."""
         self._sent_bytes += len(message)

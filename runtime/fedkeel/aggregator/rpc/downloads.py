@@ -70,7 +70,7 @@ class DownloadCalls:
     async def _send(self, site: str, transfer: Transfer, sender: Sender, meter: Meter) -> None:
         """Send the data. The site ends the call when it has all of it, and until then shows its progress."""
         while True:
-            meter.moved(sender.credit.offset, sender.credit.received_bytes)
+            meter.moved(*sender.confirmed())
             sender.credit.is_link_slow = self._links.is_slow(site, Direction.DOWN)
             while sender.has_credit and not sender.is_done:
                 offset = sender.offset
