@@ -79,8 +79,9 @@ def slow_links(monkeypatch):
     monkeypatch.setattr(links.Meter, "is_slow", True)
 
 
-@pytest.mark.parametrize(("cut_bytes", "max_overhead"), [(4e6, 1.35), (4e5, 2)])
+@pytest.mark.parametrize(("cut_bytes", "max_overhead"), [(4e6, 1.6), (4e5, 2)])
 async def test_a_model_that_outlasts_every_connection_arrives(stage, caplog, cut_bytes, max_overhead):
+    """The first break may lose all that its connection carried, and the later ones lose little."""
     caplog.set_level(logging.INFO)
     await stage.start(TUNED, sites="a")
     await stage.a.evaluate(0)

@@ -16,7 +16,7 @@ from fedkeel.collaborator.site import Signals
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.members import members
 from fedkeel.status.live import FINAL_PHASES
-from fedkeel.transport import chunks, observer, site_client, windows
+from fedkeel.transport import budget, chunks, observer, site_client, windows
 from fedkeel.transport.channels import CallFailed
 from tests.simulation.clock import Life, VirtualLoop
 from tests.simulation.disk import Disk
@@ -83,7 +83,7 @@ class World:
                 patch.object(session.Renewer, "wait_while_expired", AsyncMock()),
                 patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
                 patch.object(windows, "_FIRST_WINDOW_BYTES", self._chunk_bytes),
-                patch.object(windows, "_MIN_SHARE_BYTES", self._chunk_bytes),
+                patch.object(budget, "_MIN_SHARE_BYTES", self._chunk_bytes),
                 # An idle aggregator takes the delays of calls for slow links, and a busy one does not.
                 patch.object(links, "process_time", self._process_time),
                 patch.object(uuid, "uuid4", lambda: uuid.UUID(int=random.getrandbits(128))),

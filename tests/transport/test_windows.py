@@ -7,8 +7,9 @@ import pytest
 
 from fedkeel.aggregator import links
 from fedkeel.aggregator.links import Direction, Links
+from fedkeel.transport.budget import Budget
 from fedkeel.transport.chunks import CHUNK_BYTES
-from fedkeel.transport.windows import Budget, Window
+from fedkeel.transport.windows import Window
 from tests.simulation.clock import VirtualLoop
 
 MIB = 2**20
@@ -35,7 +36,7 @@ async def share_of_link(budget, bytes_per_second, round_trip_seconds, seconds=20
             loop.call_at(free_at + round_trip_seconds / 2, arrived.put_nowait, nbytes)
 
     counted_bytes = 0
-    with Window().call(budget) as credits:
+    with Window("a").call(budget) as credits:
         while loop.time() < seconds:
             if credits.is_due:
                 loop.call_later(round_trip_seconds / 2, send, credits.give(0))
@@ -52,6 +53,12 @@ async def share_of_link(budget, bytes_per_second, round_trip_seconds, seconds=20
 def test_the_window_grows_until_the_link_is_full(bytes_per_second, round_trip_seconds):
     used = on_virtual_clock(share_of_link(Budget.for_receiving(), bytes_per_second, round_trip_seconds))
     assert used > 0.95
+
+
+@pytest.mark.parametrize(("bytes_per_second", "is_told"), [(23e6, True), (12e6, False), (125e6, False)])
+def test_a_transfer_at_the_limit_of_linuxs_default_buffers_says_so(caplog, bytes_per_second, is_told):
+    on_virtual_clock(share_of_link(Budget.for_receiving(), bytes_per_second, 0.15))
+    assert ("net.ipv4.tcp_wmem" in caplog.text) == is_told
 
 
 def test_many_slow_links_leave_a_fast_one_its_window():

@@ -8,10 +8,10 @@ from fedkeel.codec import differences
 from fedkeel.tensors.layout import ALIGNMENT
 from fedkeel.transport import chunks
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.budget import Share
 from fedkeel.transport.content import Content, joined
 from fedkeel.transport.framing import frame
 from fedkeel.transport.messages import ProtocolError
-from fedkeel.transport.windows import Share
 
 _CHUNKS_PER_WINDOW = 2
 _GLANCE_BYTES = 256

@@ -14,13 +14,14 @@ import grpc
 from fedkeel.protocol.tasks import Report
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.budget import Budget
 from fedkeel.transport.channels import CallFailed
 from fedkeel.transport.content import Content
 from fedkeel.transport.incoming import Incoming
 from fedkeel.transport.progress import PROGRESS_SECONDS, how_far
 from fedkeel.transport.sending import Sender
 from fedkeel.transport.unpacker import Unpacker
-from fedkeel.transport.windows import Budget, Credits, Window
+from fedkeel.transport.windows import Credits, Window
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class SiteTransfers:
     def __init__(self, site: str, on_heard: Callable[[], None]) -> None:
         self._site = site
         self._on_heard = on_heard
-        self._window = Window()
+        self._window = Window(site)
         self.has_slow_link = False
         """Whether the aggregator has ever found this site's link slow, in either direction."""
 

@@ -1,7 +1,6 @@
 """Receives the tensors that come with a report, and keeps a broken upload until its site goes on with it."""
 
 import asyncio
-from collections import defaultdict
 
 from fedkeel.aggregator.downloads import Downloads
 from fedkeel.aggregator.driver import Driver
@@ -14,9 +13,10 @@ from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.stored import StoredBundle
 from fedkeel.transport import chunks
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.budget import Budget
 from fedkeel.transport.incoming import Garbled, Incoming
 from fedkeel.transport.messages import ProtocolError
-from fedkeel.transport.windows import Budget, Window
+from fedkeel.transport.windows import Window
 
 _UNPACED_LARGE_UPLOADS = 4
 _UNPACED_SMALL_UPLOADS = 32
@@ -35,7 +35,7 @@ class Arrivals:
         self._downloads = downloads
         self._links = links
         self._budget = Budget.for_receiving()
-        self._windows: defaultdict[str, Window] = defaultdict(Window)
+        self._windows: dict[str, Window] = {}
         self._unpaced_large = asyncio.Semaphore(_UNPACED_LARGE_UPLOADS)
         self._unpaced_small = asyncio.Semaphore(_UNPACED_SMALL_UPLOADS)
         self._unfinished: dict[str, tuple[Report, Incoming]] = {}
@@ -101,8 +101,9 @@ class Arrivals:
         return incoming
 
     async def _receive_paced(self, site: str, report: Report, incoming: Incoming, transfer: Transfer) -> None:
+        window = self._windows.setdefault(site, Window(site))
         with (
-            self._windows[site].call(self._budget) as credits,
+            window.call(self._budget) as credits,
             self._links.transfer(site, Direction.UP, incoming.total_bytes) as meter,
         ):
             while not incoming.unpacker.complete:

@@ -9,10 +9,10 @@ from fedkeel.aggregator.rpc.calls import Code, Context, Gate, Transfer
 from fedkeel.aggregator.rpc.transfer_limits import OnePerSite
 from fedkeel.tensors.layout import aligned
 from fedkeel.transport import federation_pb2 as pb
+from fedkeel.transport.budget import Budget
 from fedkeel.transport.chunks import CHUNK_BYTES
 from fedkeel.transport.framing import frame
 from fedkeel.transport.sending import Sender
-from fedkeel.transport.windows import Budget
 
 
 class DownloadCalls:
