@@ -136,6 +136,18 @@ async def test_a_base_that_has_changed_at_the_site_is_found_by_the_digest(stage,
     assert "fetched again, whole, because the digest" in caplog.text
 
 
+async def test_on_any_link_a_site_is_not_sent_the_last_model_twice(stage):
+    await stage.start(TUNED, sites="a", rounds=1, evaluation={"crossSite": True})
+    await stage.a.evaluate(0)
+    await stage.a.train(1, stepped(TUNED))
+    site = await Site.behind_proxy(stage, "a")
+    await site.fetch(await site.order(Kind.EVALUATE, 1))
+    await site.evaluate(1, loss=1)
+    site.proxy.passed_bytes.clear()
+    assert_identical(await site.fetch(await site.order(Kind.CROSS, 1)), stepped(TUNED))
+    assert site.proxy.passed_bytes["down"] < 10_000
+
+
 async def test_a_real_slow_link_is_recognised_and_gives_the_same_tensors(rig):
     rig.write({"size": 100_000, "frozen": 400_000}, compression={}, sites="a").aggregator()
     proxy = await rig.proxy(bytes_per_second=1e6)

@@ -77,19 +77,22 @@ class Downloads:
         self._keeps_before = False
 
     def keep_bases(self) -> None:
-        """From now on keep the download before the current one, as the base of differences."""
+        """From now on keep the last round's model too, as the base of differences."""
         self._keeps_before = True
 
     def offer(self, download: Download) -> Reference:
         if self.current and self.current.reference != download.reference:
-            self._keep_as_base(self.current)
+            self.withdraw()
+        # What is handed out at a run's end often repeats the download before, so it always gets a base.
+        if not self._keeps_before and not download.reference.owner:
+            self._before = None
         self.current = download
         return download.reference
 
     def withdraw(self) -> None:
         """Stop offering the current download, and free the space of the one before it for the next."""
         if self.current:
-            self._keep_as_base(self.current)
+            self._before = Download(self.current.reference, self.current.whole)
         self.current = None
 
     def content_of(self, reference: Reference | None) -> Content | None:
@@ -101,10 +104,6 @@ class Downloads:
         """The data of the download before the current one, if a site holds that."""
         before = self._before
         return before.whole.content if before and before.reference.id == held_model_id else None
-
-    def _keep_as_base(self, download: Download) -> None:
-        if self._keeps_before:
-            self._before = Download(download.reference, download.whole)
 
 
 def encode_changes(
