@@ -22,7 +22,7 @@ import numpy as np
 UP, DOWN, CUTS = range(3)
 _PIECE_BYTES = 2**16
 _BUFFER_BYTES = 2**18
-"""The proxy's receive buffers are small. The kernel's own would take in most of a model at once."""
+"""The proxy's socket buffers are small. The kernel's own would hold megabytes, which a cut would lose."""
 _BURST_SECONDS = 0.03
 """How much unused time a link may make up for. Without it, every late wake-up would lower the rate."""
 
@@ -128,6 +128,7 @@ class _Link:
         with suppress(OSError), site, socket.create_connection(self._target) as server:
             for end in (site, server):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             _answer_connect(site)
             carried = {UP: 0, DOWN: 0}
