@@ -256,7 +256,13 @@ class TorchLearner(Learner):
             proximal_mu=self.__proximal_mu,
             scaler=self.__scaler,
             own_scalers=scalers_near(self, (self.training_step, self.__loss)),
+            may_train_by_itself=not self.__has_standard_step(),
         )
+
+    def __has_standard_step(self) -> bool:
+        """Whether a training step only runs the module, and then one of torch's own losses."""
+        is_overridden = getattr(self.training_step, "__func__", None) is not TorchLearner.training_step
+        return not is_overridden and getattr(self.__loss, "__module__", "").startswith("torch.nn.")
 
     def __state(self, task: Task) -> dict[str, Any] | None:
         """Return the site's state after training, or None if TorchLearner has nothing to keep in it."""

@@ -55,12 +55,24 @@ def loss_and_accuracy(loss: Loss, outputs: Any, targets: Any) -> dict[str, Any]:
     are_tensors = isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)
     if not are_tensors or targets.is_floating_point() or outputs.ndim < 2:
         return {"loss": loss(outputs, targets)}
+    ignore_index = _ignore_index_of_cross_entropy(loss)
+    if ignore_index is not None and have_class_shapes(outputs, targets):
+        return {"loss": loss(outputs, targets), "accuracy": accuracy(outputs, targets, ignore_index)}
     with _LossTracer(outputs) as tracer:
         scores: dict[str, Any] = {"loss": loss(outputs, targets)}
     ratio = _traced_accuracy(tracer, outputs, targets)
     if ratio is not None:
         scores["accuracy"] = ratio
     return scores
+
+
+def _ignore_index_of_cross_entropy(loss: Loss) -> int | None:
+    """Return None unless the loss is torch's own cross-entropy, which is known without being traced."""
+    if loss is torch.nn.functional.cross_entropy:
+        return _DEFAULT_IGNORE_INDEX
+    if type(loss) is torch.nn.CrossEntropyLoss and not loss._forward_pre_hooks:
+        return loss.ignore_index
+    return None
 
 
 def _traced_accuracy(tracer: "_LossTracer", outputs: torch.Tensor, targets: torch.Tensor) -> Ratio | None:
@@ -100,9 +112,14 @@ def accuracy(scores: torch.Tensor, targets: torch.Tensor, ignore_index: int = _D
 
     A target is unlabelled if it is `ignore_index`, or is no class at all, such as 255 among 21 classes.
     """
-    targets = targets.long()
-    is_labelled = (targets != ignore_index) & (targets >= 0) & (targets < scores.shape[1])
-    is_right = (scores.argmax(1) == targets) & is_labelled
+    predicted: Any = scores.argmax(1)
+    labels: Any = targets.long()
+    # numpy does the rest several times faster than torch, for a batch of the usual size.
+    if type(predicted) is type(labels) is torch.Tensor and predicted.is_cpu and labels.is_cpu:
+        predicted = predicted.numpy()
+        labels = labels.numpy()
+    is_labelled = (labels != ignore_index) & (labels >= 0) & (labels < scores.shape[1])
+    is_right = (predicted == labels) & is_labelled
     return Ratio(int(is_right.sum()), int(is_labelled.sum()))
 
 

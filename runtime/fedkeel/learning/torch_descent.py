@@ -1,5 +1,6 @@
 """Takes one step of a TorchLearner's training, in the way that each kind of optimizer needs."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -20,6 +21,7 @@ class Descent:
     """Runs backward on a batch's loss and steps the optimizers, unless `training_step` does so itself.
 
     `scaler` is the GradScaler to use. `own_scalers` are those with which `training_step` may scale its loss.
+    Unless `may_train_by_itself`, the step is not watched for doing so.
     """
 
     def __init__(
@@ -30,10 +32,11 @@ class Descent:
         proximal_mu: float,
         scaler: Any,
         own_scalers: Sequence[Any],
+        may_train_by_itself: bool,
     ) -> None:
         self.optimizers = optimizers
         self.scaler = scaler
-        self.is_left_to_the_user: bool | None = None
+        self.is_left_to_the_user: bool | None = None if may_train_by_itself else False
         """Whether `training_step` runs backward and steps by itself. None until the first batch has run."""
         # An optimizer that the user wrote may call a scaler itself, and that scaler is left to it.
         taken = [found for optimizer in optimizers for found in scalers_near(optimizer, [optimizer.step])]
@@ -187,11 +190,12 @@ def scalers_near(holder: object, functions: Iterable[Any]) -> list[Any]:
             # The cell of a variable that has not been assigned is empty, and raises this.
             with suppress(ValueError):
                 found.append(cell.cell_contents)
-    return list(filter(_is_scaler, found))
+    return [value for value in found if _is_scaler_class(type(value))]
 
 
-def _is_scaler(value: object) -> bool:
-    return any(kind.__name__ == "GradScaler" for kind in type(value).__mro__)
+@functools.lru_cache
+def _is_scaler_class(kind: type) -> bool:
+    return any(base.__name__ == "GradScaler" for base in kind.__mro__)
 
 
 def _loss_in(scores: Mapping[str, Any]) -> torch.Tensor:

@@ -43,6 +43,8 @@ class Entries:
         self.module = module
         self._trainable = trainable
         state = module.state_dict()
+        self._versions = getattr(state, "_metadata", None)
+        """The layers' versions. Without them, a layer takes values for ones that an older torch saved."""
         parameters = {name for name, _ in module.named_parameters(remove_duplicate=False)}
         self._unloadable = _extra_state_without_setter(module) & state.keys()
         """The entries that come from `get_extra_state` of a layer that has no `set_extra_state`."""
@@ -120,6 +122,8 @@ class Entries:
 
     def site_state(self, before: Mapping[str, Any]) -> dict[str, Any]:
         """Return the parts of the site's state that training has changed, in this round or an earlier one."""
+        if not (self._initial_buffers or self._extras or before):
+            return {}
         state = self.module.state_dict()
         found = {}
         buffers = {entry: to_numpy(state[entry]) for entry in self._initial_buffers}
@@ -157,12 +161,12 @@ class Entries:
             self._load(_from_saved(snapshot), strict=False)
 
     def _load(self, values: Mapping[str, Any], *, strict: bool) -> None:
-        # The values go into a dict that the module has made, because that carries the versions of its layers.
-        # Without those, a layer takes the values for ones that an older torch saved.
-        state = self.module.state_dict()
-        loadable_extras = set(self._extras) - self._unloadable
-        for entry in state.keys() - loadable_extras:
-            del state[entry]
+        state: Any = OrderedDict()
+        state._metadata = self._versions
+        # An extra that is given no value keeps the one that it has.
+        if loadable_extras := set(self._extras) - self._unloadable:
+            present = self.module.state_dict()
+            state.update({entry: value for entry, value in present.items() if entry in loadable_extras})
         state.update(values)
         self.module.load_state_dict(state, strict=strict)
 

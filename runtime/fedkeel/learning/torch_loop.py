@@ -133,6 +133,11 @@ class Loop(Trainer):
         for scaler, saved in zip(self._descent.scalers, state.get("scalers", ()), strict=False):
             scaler.load_state_dict(saved)
 
+    def _may_stop_at_next_batch(self) -> bool:
+        # Recording the generators takes a tenth of a small batch's time, and only an abort stops this loop.
+        # An abort that comes while a batch is being fetched takes effect after that batch.
+        return self._task.aborted
+
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._descent.optimizers for group in optimizer.param_groups]
 

@@ -19,6 +19,7 @@ from fedkeel import notices
 
 _INNER_ATTRIBUTES = ("sampler", "batch_sampler", "loader", "dataloader", "data_loader")
 """The attributes under which a loader or a sampler holds another."""
+_GENERATORS = (torch.Generator, np.random.Generator)
 _TWISTER_WORDS = 624
 _TWISTER_OFFSET = 24
 """In a CPU generator's state, the seed and three counters come before the words, which take 8 bytes each."""
@@ -36,7 +37,7 @@ def follow_seed(seed: int, data: Iterable[Any]) -> None:
     The loader gets new generators instead of having its own seeded again, because the user may also draw
     secret noise from those.
     """
-    torch.manual_seed(seed)
+    _seed_every_device(seed)
     for place, (part, name) in enumerate(_generator_places(data)):
         old = getattr(part, name)
         if _is_from_entropy(old):
@@ -53,6 +54,18 @@ def follow_seed(seed: int, data: Iterable[Any]) -> None:
         # the draw that it makes for new ones.
         if isinstance(part, torch.utils.data.DataLoader) and part.persistent_workers:
             part._iterator = None
+
+
+def _seed_every_device(seed: int) -> None:
+    """Do what `torch.manual_seed` does.
+
+    That function formats a stack trace for each kind of absent device, which takes as long as a small batch.
+    """
+    accelerators = getattr(torch, "accelerator", None)
+    if accelerators and not accelerators.is_available():
+        torch.default_generator.manual_seed(seed)
+    else:
+        torch.manual_seed(seed)
 
 
 def keep_dp_sgd_secret(module: torch.nn.Module, data: Iterable[Any]) -> None:
@@ -118,8 +131,7 @@ def _generator_places(data: Iterable[Any]) -> list[tuple[Any, str]]:
     places = {}
     for part in _loaders_and_samplers(data):
         for name, value in getattr(part, "__dict__", {}).items():
-            is_generator = isinstance(value, torch.Generator | np.random.Generator)
-            if is_generator and (part is not data or name == "generator"):
+            if (part is not data or name == "generator") and issubclass(type(value), _GENERATORS):
                 places[id(part), name] = (part, name)
     return list(places.values())
 

@@ -5,10 +5,11 @@ the name of that parameter.
 """
 
 import copy
+import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,8 @@ def to_numpy(tensor: torch.Tensor) -> Array:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    if array.dtype.name == BFLOAT16:
+    # numpy works out a type's name anew each time, which takes longer than the conversion.
+    if array.dtype.type.__name__ == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -76,7 +78,20 @@ def inner_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Return whether the optimizer computes the loss several times in a step, as LBFGS does."""
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    step = optimizer.step
+    if inspect.ismethod(step) and "step" not in vars(optimizer):
+        return _class_step_needs_closure(step.__func__)
+    return _step_needs_closure(step)
+
+
+@functools.lru_cache
+def _class_step_needs_closure(step: Callable[..., Any]) -> bool:
+    """Remember the answer for a class's method, because every round makes a new optimizer."""
+    return _step_needs_closure(step)
+
+
+def _step_needs_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
 

@@ -217,8 +217,9 @@ class Trainer:
             for batch in self._batches():
                 self._check_replay(batch)
                 self._emit("batchStart")
-                # An abort takes effect only here, where there is a batch to check the replay against.
-                if self._stop_wanted or self._task.aborted:
+                # An abort takes effect only here, where there is a batch to check the replay against, and
+                # only if the generators' state from before that batch is known.
+                if "batch" in self._random and (self._stop_wanted or self._task.aborted):
                     self._random["next"] = fingerprint(batch)
                     return self._halt()
                 self._take_step(batch)
@@ -261,11 +262,18 @@ class Trainer:
             if "batch" in self._random:
                 randomness.restore(self._random["batch"], self._generators)
         while self._step != self._steps:
-            self._random["batch"] = randomness.capture(self._generators)
+            if self._may_stop_at_next_batch():
+                self._random["batch"] = randomness.capture(self._generators)
+            else:
+                self._random.pop("batch", None)
             batch = next(batches, None)
             if batch is None:
                 return
             yield batch
+
+    def _may_stop_at_next_batch(self) -> bool:
+        """Whether to record what a stop would need. A handler may call `stop` once the batch is fetched."""
+        return True
 
     def _read_data(self) -> Iterator[_Batch]:
         """Return one pass over the data: a loader's batches, or the arrays cut into whole batches."""

@@ -5,6 +5,7 @@ Each site has its own copy of the user's modules, and its own state of the globa
 
 import sys
 import sysconfig
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,7 @@ from fedkeel import randomness
 from fedkeel.collaborator.process.ipc import LearnerSource
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_Mark = tuple[int, str]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class SiteIsolation:
         self._saved: dict[str, _SavedSite] = {}
         self._shared = set(sys.modules)
         """The names of the modules of which all sites use one copy, such as libraries."""
+        self._restored: tuple[_Mark, Collection[str]] | None = None
+        """How `sys.modules` stood when the current site's modules were put back, and their names."""
 
     def switch_to(self, source: LearnerSource) -> None:
         """Put this site's global state in place. Call it before running any of the site's code."""
@@ -42,19 +46,32 @@ class SiteIsolation:
         self._restore(source)
 
     def _save(self, source: LearnerSource) -> None:
+        modules = {name: sys.modules.pop(name) for name in self._own_modules(source)}
+        self._saved[source.site] = _SavedSite(modules, randomness.capture())
+
+    def _own_modules(self, source: LearnerSource) -> Collection[str]:
+        # Most tasks import nothing, and torch alone has over a thousand modules to look through.
+        if self._restored and self._restored[0] == _mark():
+            return self._restored[1]
         imported = sys.modules.keys() - self._shared
         own = {name for name in imported if _is_user_module(name, source)}
         self._shared |= imported - own
-        modules = {name: sys.modules.pop(name) for name in own}
-        self._saved[source.site] = _SavedSite(modules, randomness.capture())
+        return own
 
     def _restore(self, source: LearnerSource) -> None:
         saved = self._saved.pop(source.site, None)
         if saved:
             sys.modules.update(saved.modules)
+            self._restored = _mark(), saved.modules.keys()
             randomness.restore(saved.random_state)
         else:
+            self._restored = None
             randomness.start_afresh()
+
+
+def _mark() -> _Mark:
+    """Return the number of modules and the newest one's name. Importing or removing a module changes that."""
+    return len(sys.modules), next(reversed(sys.modules))
 
 
 def _is_user_module(name: str, source: LearnerSource) -> bool:
