@@ -1,5 +1,6 @@
 """`fedkeel collaborator`: the process that hosts one site, or several."""
 
+import json
 from pathlib import Path
 
 import click
@@ -8,19 +9,23 @@ from fedkeel.cli.inputs import ABSOLUTE_PATH
 
 
 @click.command(hidden=True)
-@click.option("--site", required=True, multiple=True, help="The name in the manifest and in the certificate.")
+@click.option("--site", multiple=True, help="The name in the manifest and in the certificate.")
 @click.option("--aggregator", required=True, metavar="HOST:PORT")
 @click.option(
     "--credentials",
     type=ABSOLUTE_PATH,
-    required=True,
     multiple=True,
     help="A folder with ca.crt, tls.crt and tls.key.",
 )
 @click.option("--entrypoint", required=True, metavar="MODULE:CALLABLE")
 @click.option("--code", type=ABSOLUTE_PATH, help="A folder to import from and to work in.")
-@click.option("--state-dir", type=ABSOLUTE_PATH, required=True, multiple=True)
-@click.option("--cache-dir", type=ABSOLUTE_PATH, required=True, multiple=True)
+@click.option("--state-dir", type=ABSOLUTE_PATH, multiple=True)
+@click.option("--cache-dir", type=ABSOLUTE_PATH, multiple=True)
+@click.option(
+    "--sites-file",
+    type=ABSOLUTE_PATH,
+    help="More sites, as a JSON list of [site, credentials, state-dir, cache-dir].",
+)
 @click.option(
     "--build-seconds", type=float, help="How long the other sites wait for one's learner to be built."
 )
@@ -33,17 +38,24 @@ def collaborator(
     code: Path | None,
     state_dir: tuple[Path, ...],
     cache_dir: tuple[Path, ...],
+    sites_file: Path | None,
     build_seconds: float | None,
     exit_with_stdin: bool,
 ) -> None:
     """Work as one site, or as several. The operator and `fedkeel run` start this."""
     if not len(site) == len(credentials) == len(state_dir) == len(cache_dir):
         raise click.UsageError("give --credentials, --state-dir and --cache-dir once for each --site")
+    hosted = list(zip(site, credentials, state_dir, cache_dir, strict=True))
+    if sites_file:
+        hosted += _sites_in(sites_file)
+    if not hosted:
+        raise click.UsageError("give --site or --sites-file")
 
     from fedkeel.process import exit_when_terminated, importing_for_good
 
     exit_when_terminated()
     with importing_for_good():
+        from fedkeel import open_files
         from fedkeel.cli.serving import serve_and_exit
         from fedkeel.collaborator.process.host import LearnerHost
         from fedkeel.collaborator.process.ipc import LearnerSource
@@ -51,11 +63,20 @@ def collaborator(
 
     sources = [
         LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)
-        for name, state, cache in zip(site, state_dir, cache_dir, strict=True)
+        for name, _, state, cache in hosted
     ]
-    host = LearnerHost(site, build_seconds=build_seconds, ends_orphans=True)
+    open_files.allow_many()
+    host = LearnerHost([source.site for source in sources], build_seconds=build_seconds, ends_orphans=True)
     serve_and_exit(
         lambda keys: run_sites(aggregator, list(zip(keys, sources, strict=True)), host),
-        credentials,
+        [folder for _, folder, _, _ in hosted],
         exit_with_stdin,
     )
+
+
+def _sites_in(file: Path) -> list[tuple[str, Path, Path, Path]]:
+    try:
+        rows = json.loads(file.read_bytes())
+        return [(name, Path(keys), Path(state), Path(cache)) for name, keys, state, cache in rows]
+    except (OSError, ValueError, TypeError) as error:
+        raise click.BadParameter(f"{file} cannot be used: {error}", param_hint="--sites-file") from None

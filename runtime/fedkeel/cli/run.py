@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
     if text is None:
         return None
-    found = re.fullmatch(r"([-\w.]+):([0-9]{1,5})", text, re.ASCII)
-    if not found or int(found[2]) > 65535:
-        raise click.BadParameter("write a name or an IPv4 address, and a port, such as 0.0.0.0:7443")
-    return found[1], int(found[2])
+    found = re.fullmatch(r"(?:([-\w.]+)|\[([0-9a-fA-F.]*:[0-9a-fA-F:.]+)\]):([0-9]{1,5})", text, re.ASCII)
+    if not found or int(found[3]) > 65535:
+        raise click.BadParameter(
+            "write a name or an IP address, and a port, such as 0.0.0.0:7443 or [::]:7443"
+        )
+    return found[1] or found[2], int(found[3])
 
 
 @click.command()
@@ -47,7 +49,8 @@ def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> t
     "--workers",
     type=click.IntRange(1),
     metavar="N",
-    help="Host the sites' learners in N processes, where they take turns.  [default: one per site]",
+    help="Host the sites' learners in N processes, where they take turns.  "
+    "[default: one per site; with more than 16 sites, one per core]",
 )
 @click.option(
     "--listen",

@@ -1,10 +1,8 @@
 """What the aggregator, collaborator and join commands share: logs, credentials, memory and signals."""
 
 import asyncio
-import contextlib
 import logging
 import os
-import resource
 import signal
 import sys
 import threading
@@ -12,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from fedkeel import allocator, logs
+from fedkeel import allocator, logs, open_files
 from fedkeel.pki.credentials import CredentialsFolder
 from fedkeel.process import Exit, first_finished
 
@@ -33,7 +31,8 @@ def serve_and_exit(
     logs.configure()
     allocator.share_one_arena()
     allocator.keep_freed(_CHUNK_POOL_BYTES)
-    _allow_many_files()
+    # An aggregator holds a socket per site, and under some rules a scratch file too.
+    open_files.allow_many()
     try:
         credentials = [CredentialsFolder(folder) for folder in credentials_dirs]
     except OSError as error:
@@ -46,16 +45,6 @@ def serve_and_exit(
     except OSError as error:
         log.error("Stopping: %s", error)
         sys.exit(Exit.RETRY)
-
-
-def _allow_many_files() -> None:
-    """Raise the limit on open files as far as is allowed.
-
-    An aggregator holds a socket per site, and under some rules a scratch file too.
-    """
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 async def _until_terminated() -> int:

@@ -1,5 +1,6 @@
 """The command lines of a local run's processes."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedkeel.launcher.certificates import Certificates
+from fedkeel.launcher.workers import Machine
 from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.spec.schema import Federation
 from fedkeel.storage.results import STORE
@@ -53,7 +55,7 @@ class Commands:
         self._lock = lock
         # Sites that each took every core would slow one another down many times over. The cores are divided
         # by sites and not by workers, because floating-point results depend on the number of threads.
-        threads = max(1, _cores() // max(1, len(sites)))
+        threads = max(1, Machine.this().cores // max(1, len(sites)))
         self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
         self._environment[FEDERATION_VARIABLE] = plan.federation.metadata.name
 
@@ -69,13 +71,39 @@ class Commands:
             arguments += ["--metrics-listen", LOOPBACK, plan.metrics_port]
         return self._command("the aggregator", "aggregator.log", arguments)
 
-    def workers(self, address: str) -> list[Command]:
-        """Spread the sites evenly over the workers. Without --workers, each site gets one of its own."""
+    def workers(self, address: str, count: int, folder: Path) -> list[Command]:
+        """Spread the sites evenly over `count` workers.
+
+        A worker that may have several sites reads them from a file in `folder`, because thousands of sites do
+        not fit on a command line.
+        """
         sites = self._sites
-        count = min(self._plan.workers or len(sites), len(sites))
+        commands = []
         if count == len(sites):
-            return [self._worker(f"site {site}", [site], address) for site in sites]
-        return [self._worker(f"worker {n}", sites[n::count], address) for n in range(count)]
+            for site in sites:
+                _, credentials, state, cache = self._places_of(site)
+                hosted = [
+                    "--site",
+                    site,
+                    "--credentials",
+                    credentials,
+                    "--state-dir",
+                    state,
+                    "--cache-dir",
+                    cache,
+                ]
+                commands.append(self._worker(f"site {site}", hosted, address))
+            return commands
+        for number in range(count):
+            file = folder / f"worker-{number}.json"
+            file.write_text(json.dumps([self._places_of(site) for site in sites[number::count]]), "utf-8")
+            commands.append(self._worker(f"worker {number}", ["--sites-file", str(file)], address))
+        return commands
+
+    def _places_of(self, site: str) -> tuple[str, str, str, str]:
+        """Return the site's name, and the folders of its credentials, its state and its cache."""
+        folder = self._output / "sites" / site
+        return site, str(self._certificates.site_folder(site)), str(folder / "state"), str(folder / "cache")
 
     def _worker(self, name: str, hosted: Sequence[str], address: str) -> Command:
         arguments: list[object] = ["collaborator", "--aggregator", address, "--code", self._plan.code]
@@ -83,18 +111,9 @@ class Commands:
         participation = self._plan.federation.spec.participation
         if participation.may_close_early:
             arguments += ["--build-seconds", participation.deadline_seconds or _BUILD_SECONDS]
-        for site in hosted:
-            folder = self._output / "sites" / site
-            arguments += ["--site", site, "--credentials", self._certificates.site_folder(site)]
-            arguments += ["--state-dir", folder / "state", "--cache-dir", folder / "cache"]
+        arguments += hosted
         return self._command(name, f"{name.replace(' ', '-')}.log", arguments)
 
     def _command(self, name: str, log: str, arguments: list[object]) -> Command:
         words = [sys.executable, "-P", "-m", "fedkeel", *map(str, arguments), "--exit-with-stdin"]
         return Command(name, words, self._environment, self._output / "logs" / log, self._lock)
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

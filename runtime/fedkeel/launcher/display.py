@@ -64,7 +64,7 @@ class Display:
 
     def __enter__(self) -> Self:
         spec = self._federation.spec
-        self._say(f"Federation {self._federation.metadata.name} ({spec.describe_size()})")
+        self.say(f"Federation {self._federation.metadata.name} ({spec.describe_size()})")
         if not self._live.disable:
             self._live.start()
         return self
@@ -80,7 +80,7 @@ class Display:
             self._had_ended_before = status.had_ended
             self._next_round = status.resumed_round
             what = "model" if self._trains else "round"
-            self._say(
+            self.say(
                 f"Resuming from {what} {status.resumed_round} in {self._output}. "
                 "To start again, add --fresh or choose another --output."
             )
@@ -108,7 +108,7 @@ class Display:
         """Print what the run waits for, if there is no live line and the output has long been quiet."""
         quiet_seconds = time.monotonic() - self._printed_at
         if self._live.disable and self.status and quiet_seconds >= _QUIET_SECONDS:
-            self._say(self.status.message)
+            self.say(self.status.message)
 
     def warn(self, text: str) -> None:
         # While the live line is up, only its own console can print without tearing it.
@@ -124,7 +124,7 @@ class Display:
             self._show_absences(status)
             return
         if self._had_ended_before:
-            self._say(
+            self.say(
                 f"{status.message} before. Nothing was {'trained' if self._trains else 'done'} this time."
             )
         else:
@@ -150,7 +150,7 @@ class Display:
         width = max(map(len, rows))
         for name, description in rows.items():
             padding = " " * (width - len(name))
-            self._say(f"  {self._output / name}{padding}  {description}")
+            self.say(f"  {self._output / name}{padding}  {description}")
 
     def _show_absences(self, status: RunStatus) -> None:
         for absence in status.absences:
@@ -166,7 +166,7 @@ class Display:
         parts.append(f"{line.seconds:.2f} s" if line.round else "initial model")
         # Round 0 of a workflow without a model asks the sites nothing.
         if line.round or line.sites or self._trains:
-            self._say("  ".join(parts))
+            self.say("  ".join(parts))
         for site, reason in (line.state_reset or {}).items():
             self.warn(f"The state of {site} was reset: {reason}")
         if line.note:
@@ -196,7 +196,7 @@ class Display:
             self._seen.add(text)
             self.warn(text)
 
-    def _say(self, text: str) -> None:
+    def say(self, text: str) -> None:
         self._printed_at = time.monotonic()
         self._out.print(_encodable(text))
 

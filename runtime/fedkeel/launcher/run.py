@@ -10,9 +10,11 @@ from fedkeel.launcher.commands import Plan
 from fedkeel.launcher.display import Display
 from fedkeel.launcher.fresh import FAILED_LOGS, CannotReplace, OldRun
 from fedkeel.launcher.supervisor import KeepsDying, supervise
+from fedkeel.launcher.workers import TooFewFiles
 from fedkeel.launcher.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
 from fedkeel.reports.tensorboard import Events, NoPlace
+from fedkeel.rounds.endings import counted
 from fedkeel.status.live import FINAL_PHASES, FROZEN_FIELD_CHANGED
 from fedkeel.storage.results import note_failure
 from fedkeel.transport.channels import CallFailed
@@ -21,7 +23,6 @@ from fedkeel.transport.observer import Observer
 _RETRY_SECONDS = 0.2
 _HOUSEKEEPING_SECONDS = 5
 _CLOSE_GRACE_SECONDS = 5
-_MANY_PROCESSES = 16
 
 
 def launch(plan: Plan) -> int:
@@ -35,7 +36,7 @@ def launch(plan: Plan) -> int:
                 _put_back(workspace.old_run, display, plan.output)
                 raise
             return _conclude(signal_number, workspace.old_run, display, plan.output)
-    except (LaunchError, CannotReplace, NoPlace) as error:
+    except (LaunchError, CannotReplace, NoPlace, TooFewFiles) as error:
         display.fail(f"Error: {error}")
         return 1
     except OSError as error:
@@ -48,8 +49,9 @@ def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int
     with display, contextlib.ExitStack() as stack:
         if plan.tensorboard:
             display.on_history = stack.enter_context(Events(plan.output)).add
-        if plan.workers is None and len(workspace.sites) > _MANY_PROCESSES:
-            display.warn("Each site gets two processes. To use less memory, add --workers N.")
+        if plan.workers is None and workspace.sites_per_process > 1:
+            workers = counted(len(workspace.sites), "worker")
+            display.say(f"The sites take turns in {workers}. To choose another number, add --workers N.")
         if workspace.sites_per_process > 1 and plan.federation.spec.participation.may_close_early:
             display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
         return asyncio.run(first_finished(_until_signalled(), _run(workspace, display, plan.output)))

@@ -17,6 +17,7 @@ from fedkeel.launcher.certificates import Certificates
 from fedkeel.launcher.commands import LOOPBACK, Command, Commands, Plan
 from fedkeel.launcher.fresh import OldRun
 from fedkeel.launcher.ports import reserve_port
+from fedkeel.launcher.workers import Machine, worker_count
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.invites import DEFAULT_LIFETIME
 from fedkeel.spec.members import members
@@ -28,6 +29,8 @@ from fedkeel.workflows.table import workflow_of
 _ORPHAN_SECONDS = 30
 """How long to wait for the processes of a killed launcher to end."""
 _PROCESSES_LOCK = ".processes.lock"
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
+"""Where the run's own processes reach an aggregator that listens on every interface."""
 
 
 class LaunchError(Exception):
@@ -57,8 +60,9 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
     external_address = spec.aggregator.external_address if has_external_sites else None
     if has_external_sites and not external_address:
         raise LaunchError("external sites need spec.aggregator.externalAddress, the HOST:PORT that they dial")
+    count = worker_count(len(sites), plan.workers, Machine.this())
     host, port = _where_to_listen(plan, external_address)
-    local_host = LOOPBACK if host == invites.EVERY_INTERFACE else host
+    local_host = _LOOPBACK_OF_WILDCARD.get(host, host)
     with ExitStack() as stack:
         _refuse_foreign_results(plan.output, plan.federation.spec)
         lock = _lock(plan.output, stack, warn)
@@ -83,9 +87,9 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
                     f"It works once, for {DEFAULT_LIFETIME.days} days."
                 )
         commands = Commands(plan, certificates, sites, lock)
-        address = f"{local_host}:{port}"
-        workers = commands.workers(address)
-        aggregator = commands.aggregator(manifest, f"{host}:{port}", authority_dir)
+        address = _address(local_host, port)
+        workers = commands.workers(address, count, private)
+        aggregator = commands.aggregator(manifest, _address(host, port), authority_dir)
         sites_per_process = math.ceil(len(sites) / max(1, len(workers)))
         yield Workspace(address, certificates, aggregator, workers, sites_per_process, old_run)
 
@@ -103,6 +107,11 @@ def _where_to_listen(plan: Plan, external_address: str | None) -> tuple[str, int
     if external_address:
         return invites.usual_listen(external_address)
     return LOOPBACK, 0
+
+
+def _address(host: str, port: int) -> str:
+    is_ipv6 = ":" in host
+    return f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
 
 
 def _refuse_foreign_results(output: Path, spec: FederationSpec) -> None:
@@ -159,5 +168,5 @@ def _claim_port(host: str, port: int, stack: ExitStack) -> int:
     try:
         return reserve_port(host, port, stack)
     except OSError as error:
-        where = f"port {port}" if host == LOOPBACK else f"{host}:{port}"
+        where = f"port {port}" if host == LOOPBACK else _address(host, port)
         raise LaunchError(f"cannot listen on {where} ({error.strerror}); choose another") from None

@@ -4,7 +4,6 @@ Messages are lines on a socket pair. Tensors lie in a site's shared buffers: an 
 used only if the received model is still needed after training.
 """
 
-import mmap
 import os
 import tempfile
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from fedkeel.codec.tensor_codec import Envelope
+from fedkeel.collaborator.process.mapping import map_shared
 from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.dtypes import Bytes
@@ -128,7 +128,7 @@ class SharedBuffer:
         if len(self._mapped) < nbytes:
             if os.fstat(self.descriptor).st_size < nbytes:
                 os.ftruncate(self.descriptor, nbytes)
-            self._mapped = np.frombuffer(mmap.mmap(self.descriptor, nbytes), np.uint8)
+            self._mapped = map_shared(self.descriptor, nbytes)
         return self._mapped[:nbytes]
 
     def close(self) -> None:
