@@ -1,6 +1,7 @@
 """Who is connected. Of two copies of a site, the one that joined later wins."""
 
 import asyncio
+import weakref
 from collections import deque
 from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
@@ -10,25 +11,32 @@ _REMEMBERED_INSTANCES = 16
 
 
 @dataclass(eq=False)
+class Process:
+    """A process that hosts sites. A call from any of its sites shows that all of them are alive."""
+
+    heard_at: float = 0
+
+
+@dataclass(eq=False)
 class Session:
     """One open Join call."""
 
+    process: Process
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     replaced: bool = False
     is_new_process: bool = False
-    heard_at: float = field(default_factory=lambda: asyncio.get_running_loop().time())
 
     async def until(self, event: asyncio.Event, silence_seconds: float | None) -> bool:
         """Wait for the event. Return False if the site is silent for `silence_seconds` first."""
         while not event.is_set():
-            heard_at = self.heard_at
+            heard_at = self.process.heard_at
             silent_at = heard_at + silence_seconds if silence_seconds else None
             if silent_at is not None and asyncio.get_running_loop().time() > silent_at:
                 return False
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(silent_at):
                     return await event.wait()
-            if self.heard_at == heard_at:
+            if self.process.heard_at == heard_at:
                 return False
         return True
 
@@ -39,6 +47,8 @@ class Roster:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._instances: dict[str, deque[str]] = {}
+        self._processes: weakref.WeakValueDictionary[str, Process] = weakref.WeakValueDictionary()
+        """By instance, the processes that have a session."""
 
     def is_connected(self, site: str) -> bool:
         return site in self._sessions
@@ -49,8 +59,8 @@ class Roster:
 
     def is_outdated(self, site: str, instance: str) -> bool:
         """Whether a newer process of this site has joined since this one did."""
-        seen = self._instances.get(site, deque())
-        return instance in seen and instance != seen[-1]
+        seen = self._instances.get(site)
+        return seen is not None and instance != seen[-1] and instance in seen
 
     @contextmanager
     def session(self, site: str, instance: str) -> Iterator[Session]:
@@ -61,7 +71,9 @@ class Roster:
         if earlier := self._sessions.get(site):
             earlier.replaced = True
             earlier.wake.set()
-        session = self._sessions[site] = Session(is_new_process=is_new_process)
+        process = self._processes.setdefault(instance, Process())
+        session = self._sessions[site] = Session(process, is_new_process=is_new_process)
+        self.heard_from(site)
         try:
             yield session
         finally:
@@ -70,7 +82,7 @@ class Roster:
 
     def heard_from(self, site: str) -> None:
         if session := self._sessions.get(site):
-            session.heard_at = asyncio.get_running_loop().time()
+            session.process.heard_at = asyncio.get_running_loop().time()
 
     def wake(self, site: str) -> None:
         if session := self._sessions.get(site):

@@ -10,7 +10,7 @@ from fedkeel.collaborator.handlers.closing import save_model, submit_model
 from fedkeel.collaborator.handlers.evaluate import evaluate
 from fedkeel.collaborator.handlers.initialize import configure, initialize
 from fedkeel.collaborator.handlers.train import train
-from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer
+from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer, layout_from
 from fedkeel.collaborator.site import Attempt, HostedSite, Signals
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind
@@ -35,7 +35,7 @@ class Executor:
     def __init__(self, build: Build, inbox: SharedBuffer, outbox: SharedBuffer) -> None:
         self._inbox = inbox
         self._outbox = outbox
-        self._layout = BundleLayout({})
+        self._input_bytes = 0
         self._site = HostedSite(build, inbox)
         self._notices: list[str] = []
         # The learner is built before the first task starts, so that no abort can interrupt a slow build.
@@ -43,13 +43,12 @@ class Executor:
             self._site.build_ahead()
 
     def run(self, request: Run, signals: Signals) -> Done:
-        # Most tasks have the layout of the task before, which is reused because it is slow to build.
-        if request.layout and request.layout != self._layout.text:
-            self._layout = BundleLayout.from_text(request.layout)
+        layout = layout_from(request.layout) if request.layout else BundleLayout({})
+        if layout.nbytes and layout.nbytes != self._input_bytes:
+            self._input_bytes = layout.nbytes
             # Have the allocator keep two models' worth of freed memory. Every task frees the model that it
             # was given and the one that it made, and the next task needs both again.
-            allocator.keep_freed(2 * self._layout.nbytes)
-        layout = self._layout if request.layout else BundleLayout({})
+            allocator.keep_freed(2 * layout.nbytes)
         self._site.outbox = self._outbox if self._site.build.uses_outbox(request) else self._inbox
         attempt = Attempt(request.order, Bundle(layout, self._inbox.view(layout.nbytes)), signals)
         with notices.collected_in(self._notices):

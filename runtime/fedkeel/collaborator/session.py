@@ -17,7 +17,7 @@ from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.policy import SitePolicy
 from fedkeel.collaborator.process.host import LearnerHost
-from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run, SharedBuffer
+from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run, SharedBuffer, layout_from
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Software, Verdict
@@ -28,6 +28,7 @@ from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.chunks import Parcel
+from fedkeel.transport.heartbeat import Heartbeat
 from fedkeel.transport.messages import Assignment, Receipt, Stop, Welcome
 from fedkeel.transport.renewal import Renewer
 from fedkeel.transport.site_client import SiteClient
@@ -49,8 +50,10 @@ async def run_sites(
 ) -> Exit:
     """Run these sites in one process until all finish or one fails. Then close the host of their learners."""
     host = host or LearnerHost(source.site for _, source in sites)
+    heartbeat = Heartbeat()
     tasks = [
-        asyncio.create_task(_run_site(address, credentials, host, source)) for credentials, source in sites
+        asyncio.create_task(_run_site(address, credentials, host, source, heartbeat))
+        for credentials, source in sites
     ]
     try:
         for finished in asyncio.as_completed(tasks):
@@ -64,7 +67,13 @@ async def run_sites(
         await host.close()
 
 
-async def run_session(renewer: Renewer, host: LearnerHost, source: LearnerSource, policy: SitePolicy) -> Stop:
+async def run_session(
+    renewer: Renewer,
+    host: LearnerHost,
+    source: LearnerSource,
+    policy: SitePolicy,
+    heartbeat: Heartbeat | None = None,
+) -> Stop:
     """Run one site's session until the run ends. Raises Rejected, Incompatible or GaveUp."""
     client = SiteClient(
         renewer.address,
@@ -72,6 +81,7 @@ async def run_session(renewer: Renewer, host: LearnerHost, source: LearnerSource
         source.site,
         renewer.proxy,
         lambda: host.is_building(source.site),
+        heartbeat,
     )
     session = _Session(client, host, source, policy, renewer)
     try:
@@ -84,13 +94,16 @@ async def run_session(renewer: Renewer, host: LearnerHost, source: LearnerSource
 
 
 async def _run_site(
-    address: str, credentials: CredentialsSource, host: LearnerHost, source: LearnerSource
+    address: str,
+    credentials: CredentialsSource,
+    host: LearnerHost,
+    source: LearnerSource,
+    heartbeat: Heartbeat,
 ) -> Exit:
     log = _SiteLog(logging.getLogger(__name__), {"site": source.site})
     try:
-        await run_session(
-            Renewer(address, source.site, credentials(), reread=credentials), host, source, SitePolicy()
-        )
+        renewer = Renewer(address, source.site, credentials(), reread=credentials)
+        await run_session(renewer, host, source, SitePolicy(), heartbeat)
     except Rejected as error:
         log.error("The aggregator at %s turned this site away: %s", address, error)
         return Exit.RETRY
@@ -302,10 +315,7 @@ class _Session:
     def _parcel_of(self, done: Done, buffer: SharedBuffer, received: BundleLayout) -> Parcel:
         site = self._source.site
         round = done.report.order.round
-        # If the upload has the download's layout, reuse the layout object, which caches its headers.
-        layout = received
-        if done.layout and done.layout != received.text:
-            layout = BundleLayout.from_text(done.layout)
+        layout = layout_from(done.layout) if done.layout else received
         if done.deltas:
             return Parcel.of(Outbox(buffer, layout, site, round).upload(done.deltas))
         bundle = StoredBundle(layout, MemoryRegion(buffer.view(layout.nbytes)))

@@ -54,16 +54,29 @@ class CredentialsFolder:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._certificate_file = folder / "tls.crt"
+        self._version = self._file_version()
+        """Identifies the certificate file from which `_current` was read."""
         self._current = Credentials.read(folder)
 
     def __call__(self) -> Credentials:
         # Files that are caught in the middle of a change do not fit together, and are read again next time.
         with contextlib.suppress(OSError, ValueError):
+            # Look before reading, because a process may ask this of thousands of folders every few seconds.
+            version = self._file_version()
+            if version == self._version:
+                return self._current
             found = Credentials.read(self._folder)
             is_renewal = found != self._current and found.authority == self._current.authority
             if is_renewal and _key_matches_certificate(found):
                 self._current = found
+            if found == self._current:
+                self._version = version
         return self._current
+
+    def _file_version(self) -> tuple[int, int]:
+        status = self._certificate_file.stat()
+        return status.st_ino, status.st_ctime_ns
 
 
 def _key_matches_certificate(credentials: Credentials) -> bool:

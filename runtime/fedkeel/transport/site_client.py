@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import math
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
@@ -15,12 +13,12 @@ from fedkeel.protocol.tasks import Report
 from fedkeel.transport import chunks, messages
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import CallFailed, Incompatible, Uncertified, open_channel, translated_errors
+from fedkeel.transport.heartbeat import Heartbeat
 from fedkeel.transport.proxies import Proxy
 from fedkeel.transport.site_transfers import Offered, SiteTransfers, Wanted
 from fedkeel.transport.unpacker import Unpacker
 
 SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
-_OVERSLEPT_SECONDS = 2
 
 
 class _Connection:
@@ -45,7 +43,10 @@ class _Connection:
 
 
 class SiteClient:
-    """Makes one site's calls, always over its newest connection."""
+    """Makes one site's calls, always over its newest connection.
+
+    The sites of one process share a `heartbeat`.
+    """
 
     def __init__(
         self,
@@ -54,20 +55,21 @@ class SiteClient:
         site: str,
         proxy: Proxy | None = None,
         is_building: Callable[[], bool] = lambda: False,
+        heartbeat: Heartbeat | None = None,
     ) -> None:
         self._is_building = is_building
+        self._has_said_building = False
+        self._heartbeat = heartbeat or Heartbeat()
+        self.is_welcomed = False
         self._open: Callable[[Credentials], _Connection] = lambda keys: _Connection(
             open_channel(address, keys, proxy)
         )
         self._credentials = credentials
         self._connections = [self._open(credentials)]
-        self._metadata = ((messages.SITE_HEADER, site), (messages.INSTANCE_HEADER, uuid.uuid4().hex))
+        self._metadata = ((messages.SITE_HEADER, site), (messages.INSTANCE_HEADER, self._heartbeat.instance))
         self._max_unasked_bytes: int | None = None
-        self._is_paced = True
-        """False while the aggregator is of the first release."""
         self._takes_pushes = True
-        self._heard_at = 0.0
-        self._transfers = SiteTransfers(site, self._note_heard)
+        self._transfers = SiteTransfers(site, self._heartbeat.note_heard)
         self.is_uncertified = asyncio.Event()
         """Set when the aggregator asks for a work certificate."""
 
@@ -104,21 +106,21 @@ class SiteClient:
     async def join(self) -> AsyncIterator[messages.Directive]:
         """Yield the aggregator's directives. Raise CallFailed if the connection breaks or falls silent."""
         request = messages.join_request(takes_pushes=self._takes_pushes)
-        beating = asyncio.create_task(self._keep_beating())
         try:
-            with self._connection() as connection:
+            with self._heartbeat.including(self), self._connection() as connection:
                 async for content in connection.join(request, metadata=self._metadata):
-                    self._note_heard()
+                    self._heartbeat.note_heard()
                     directive = messages.read_directive(content)
                     # If a Join breaks before its first assignment, a pushed model may be more than the link
                     # can carry in one piece. The next Join then asks for none, because a download can resume.
                     self._takes_pushes = not isinstance(directive, messages.Welcome)
                     if isinstance(directive, messages.Welcome):
                         self._max_unasked_bytes = directive.max_unasked_bytes
-                        self._is_paced = directive.paces_transfers
+                        self._heartbeat.is_first_release = not directive.paces_transfers
+                        self.is_welcomed = True
                     yield directive
         finally:
-            beating.cancel()
+            self.is_welcomed = False
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[_Connection]:
@@ -140,62 +142,26 @@ class SiteClient:
         finally:
             connection.calls -= 1
 
-    def _note_heard(self) -> None:
-        self._heard_at = asyncio.get_running_loop().time()
+    def has_news(self) -> bool:
+        return self._has_said_building or self._is_building()
 
-    async def _keep_beating(self) -> None:
-        """Show that the site is alive, and give up the connections if the aggregator falls silent."""
-        self._note_heard()
-        with contextlib.suppress(grpc.aio.UsageError):
-            if await self._hears_during(messages.BEAT_SECONDS):
-                while await self._beat():
-                    pass
-            await self._abandon_connections()
+    def beat(self) -> Any:
+        self._has_said_building = self._is_building()
+        request = pb.BeatRequest(is_building=self._has_said_building)
+        return self._connections[-1].beat(request, metadata=self._metadata)
 
-    async def _beat(self) -> bool:
-        """Make one beat, and return False if the aggregator falls silent before the next is due."""
-        request = pb.BeatRequest(is_building=self._is_building())
-        call = self._connections[-1].beat(request, metadata=self._metadata)
-        call.add_done_callback(self._note_answer)
-        try:
-            return await self._hears_during(messages.BEAT_SECONDS)
-        finally:
-            call.cancel()
-
-    def _note_answer(self, call: Any) -> None:
-        if not call.cancelled():
-            self._note_heard()
-
-    async def _hears_during(self, seconds: float) -> bool:
-        """Wait for this long. Return False as soon as the aggregator has been silent for too long."""
-        clock = asyncio.get_running_loop().time
-        end = clock() + seconds
-        while True:
-            # The first release's answers may queue for minutes behind a transfer, so it has no limit.
-            silent_at = self._heard_at + messages.SILENCE_SECONDS if self._is_paced else math.inf
-            wake_at = min(silent_at, end)
-            await asyncio.sleep(wake_at - clock())
-            if clock() - wake_at > _OVERSLEPT_SECONDS:
-                # This process has been frozen or starved, so the silence may be its own.
-                self._note_heard()
-            if wake_at == end:
-                return True
-            if self._heard_at + messages.SILENCE_SECONDS == silent_at:
-                return False
-
-    async def _abandon_connections(self) -> None:
+    def abandon_connections(self) -> asyncio.Future[Any]:
         """Fail all calls, and have the next ones connect anew. The aggregator may be at another address."""
         silent = self._connections
         self._connections = [self._open(self._credentials)]
         for connection in silent:
             connection.has_fallen_silent = True
             connection.is_replaced.set()
-        # The failing Join cancels this task, which must not leave some of the channels open.
-        await asyncio.shield(asyncio.gather(*(connection.channel.close(None) for connection in silent)))
+        return asyncio.gather(*(connection.channel.close(None) for connection in silent))
 
     async def download(self, wanted: Wanted) -> Unpacker:
         """Return the unpacker that has the whole download."""
-        if self._is_paced:
+        if not self._heartbeat.is_first_release:
             with contextlib.suppress(Incompatible), self._connection() as connection:
                 call = connection.fetch(metadata=self._metadata)
                 try:

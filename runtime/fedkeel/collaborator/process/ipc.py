@@ -4,6 +4,7 @@ Messages are lines on a socket pair. Tensors lie in a site's shared buffers: an 
 used only if the received model is still needed after training.
 """
 
+import functools
 import os
 import tempfile
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.collaborator.process.mapping import map_shared
 from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_settings import SiteSettings
+from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import Bytes
 
 ABORT_GRACE_SECONDS = 3
@@ -108,6 +110,15 @@ class Done:
 Request = Start | Run | Abort
 REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
 DONE = TypeAdapter(Done)
+
+
+@functools.lru_cache(2)
+def layout_from(text: str) -> BundleLayout:
+    """Return the layout that a message names.
+
+    A layout is slow to build, and keeps what it has worked out. So a process's tasks and sites share one.
+    """
+    return BundleLayout.from_text(text)
 
 
 class SharedBuffer:
