@@ -106,7 +106,7 @@ def keeper(folder, attempt=1, is_interrupted=True):
     return Checkpoints(folder, Order(Kind.TRAIN, 1, attempt), lambda: is_interrupted, lambda: None)
 
 
-def attempt(checkpoints, options=dict, stop_after=None):
+def attempt(checkpoints, options=dict, stop_after=None, is_aborted=None):
     """Return the result, and how many batches it took."""
     ran = []
     defaults = {
@@ -117,7 +117,8 @@ def attempt(checkpoints, options=dict, stop_after=None):
     ours = learner(
         weight=lambda batch: ran.append(batch) or 3, epochs=2, proximal_mu=1, **defaults | options()
     )
-    return train(ours, _is_aborted=lambda: len(ran) == stop_after, _checkpoints=checkpoints), len(ran)
+    is_aborted = is_aborted or (lambda: len(ran) == stop_after)
+    return train(ours, _is_aborted=is_aborted, _checkpoints=checkpoints), len(ran)
 
 
 @pytest.mark.parametrize(
@@ -160,3 +161,22 @@ def test_of_a_tasks_two_loops_only_the_one_that_was_running_goes_on(tmp_path, st
 
     both(stop_after)
     assert both() == (110, expected)
+
+
+def test_an_abort_while_a_batch_is_fetched_resumes_exactly(tmp_path):
+    fetched = []
+
+    class Watched(Augmented):
+        def __getitem__(self, index):
+            fetched.append(index)
+            return super().__getitem__(index)
+
+    def options():
+        return {"train_data": DataLoader(Watched(), batch_size=3, shuffle=True)}
+
+    calm, _ = attempt(None, options)
+    fetched.clear()
+    attempt(keeper(tmp_path), options, is_aborted=lambda: len(fetched) > 3)
+    resumed, ran = attempt(keeper(tmp_path), options)
+    assert ran == 4
+    assert_identical(resumed.model, calm.model)

@@ -3,9 +3,11 @@ import pty
 import urllib.request
 from contextlib import suppress
 
+import pytest
 from click.testing import CliRunner
 
 from fedkeel.cli import main
+from fedkeel.transport.addresses import _is_own
 from tests.builders import ROOT
 from tests.faults.rig import free_port
 
@@ -124,3 +126,14 @@ def test_validate_exits_0_or_2(tmp_path):
     bad = CliRunner().invoke(main, ["validate", str(tmp_path / "absent.yaml")])
     assert (good.exit_code, bad.exit_code) == (0, 2)
     assert "absent.yaml: cannot be read" in bad.output
+
+
+@pytest.mark.skipif(not _is_own("::1"), reason="needs IPv6 on loopback")
+def test_a_run_listens_on_an_ipv6_address(project):
+    project.write(rounds=1).run(0, "--listen", "[::1]:0")
+    assert project.model()["steps"] == 1
+
+
+@pytest.mark.parametrize("address", ["::1:7443", "[localhost]:7443", "[::1]"])
+def test_a_bad_address_to_listen_on_is_refused(project, address):
+    assert "such as 0.0.0.0:7443 or [::]:7443" in project.write().run(2, "--listen", address)

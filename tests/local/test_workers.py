@@ -58,3 +58,25 @@ def test_a_killed_worker_is_restarted(project):
 def test_every_learner_in_a_worker_is_closed(project):
     project.write(sites=FOUR, rounds=1).run(0, "--workers=1")
     assert (project.output / "logs/worker-0.log").read_text().count("the learner was closed") == 4
+
+
+LATE_IMPORT = """
+from fedkeel import Result
+from learners import Counter
+
+class Late(Counter):
+    def train(self, model, task):
+        if task.round == 1:
+            return Result(model=model)
+        import tally
+        tally.CALLS += 1
+        return Result(model=model, metrics={"calls": tally.CALLS})
+"""
+
+
+def test_a_module_that_a_later_task_imports_is_each_sites_own(project):
+    project.write("mine:Late", sites=FOUR, rounds=3)
+    (project.folder / "mine.py").write_text(LATE_IMPORT)
+    (project.folder / "tally.py").write_text("CALLS = 0")
+    project.run(0, "--workers=1")
+    assert [line["train"] for line in project.history()[2:]] == [{"calls": 1}, {"calls": 2}]

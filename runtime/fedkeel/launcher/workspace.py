@@ -24,13 +24,12 @@ from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.result_files import HISTORY
 from fedkeel.storage.results import STORE
+from fedkeel.transport import addresses
 from fedkeel.workflows.table import workflow_of
 
 _ORPHAN_SECONDS = 30
 """How long to wait for the processes of a killed launcher to end."""
 _PROCESSES_LOCK = ".processes.lock"
-_LOOPBACK_OF_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
-"""Where the run's own processes reach an aggregator that listens on every interface."""
 
 
 class LaunchError(Exception):
@@ -62,7 +61,7 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         raise LaunchError("external sites need spec.aggregator.externalAddress, the HOST:PORT that they dial")
     count = worker_count(len(sites), plan.workers, Machine.this())
     host, port = _where_to_listen(plan, external_address)
-    local_host = _LOOPBACK_OF_WILDCARD.get(host, host)
+    local_host = addresses.loopback() if host in addresses.EVERY_INTERFACE else host
     with ExitStack() as stack:
         _refuse_foreign_results(plan.output, plan.federation.spec)
         lock = _lock(plan.output, stack, warn)
@@ -87,9 +86,9 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
                     f"It works once, for {DEFAULT_LIFETIME.days} days."
                 )
         commands = Commands(plan, certificates, sites, lock)
-        address = _address(local_host, port)
+        address = addresses.join(local_host, port)
         workers = commands.workers(address, count, private)
-        aggregator = commands.aggregator(manifest, _address(host, port), authority_dir)
+        aggregator = commands.aggregator(manifest, addresses.join(host, port), authority_dir)
         sites_per_process = math.ceil(len(sites) / max(1, len(workers)))
         yield Workspace(address, certificates, aggregator, workers, sites_per_process, old_run)
 
@@ -106,12 +105,7 @@ def _where_to_listen(plan: Plan, external_address: str | None) -> tuple[str, int
         return plan.listen
     if external_address:
         return invites.usual_listen(external_address)
-    return LOOPBACK, 0
-
-
-def _address(host: str, port: int) -> str:
-    is_ipv6 = ":" in host
-    return f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}"
+    return addresses.loopback(), 0
 
 
 def _refuse_foreign_results(output: Path, spec: FederationSpec) -> None:
@@ -168,5 +162,5 @@ def _claim_port(host: str, port: int, stack: ExitStack) -> int:
     try:
         return reserve_port(host, port, stack)
     except OSError as error:
-        where = f"port {port}" if host == LOOPBACK else _address(host, port)
+        where = f"port {port}" if host == LOOPBACK else addresses.join(host, port)
         raise LaunchError(f"cannot listen on {where} ({error.strerror}); choose another") from None

@@ -2,9 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -190,11 +190,11 @@ def scalers_near(holder: object, functions: Iterable[Any]) -> list[Any]:
             # The cell of a variable that has not been assigned is empty, and raises this.
             with suppress(ValueError):
                 found.append(cell.cell_contents)
-    return [value for value in found if _is_scaler_class(type(value))]
+    return [value for value in found if _is_scaler_class(cast(Hashable, type(value)))]
 
 
 @functools.lru_cache
-def _is_scaler_class(kind: type) -> bool:
+def _is_scaler_class(kind: Any) -> bool:
     return any(base.__name__ == "GradScaler" for base in kind.__mro__)
 
 

@@ -31,4 +31,4 @@ def map_shared(descriptor: int, nbytes: int) -> Bytes:
     unmap = weakref.finalize(memory, _libc.munmap, address, nbytes)
     # Other exit handlers and threads may still use the memory while the interpreter ends.
     unmap.atexit = False
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memoryview(memory), np.uint8)
