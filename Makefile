@@ -9,7 +9,7 @@ PIP_INSTALL = $(BIN)/pip install --quiet --constraint images.lock
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint local-test cluster-test cluster-demo cluster-tools generate bench
-.PHONY: quick slow-test lock bench-more simulate kills fuzz
+.PHONY: quick slow-test lock bench-more bench-simulation simulate kills fuzz
 .NOTPARALLEL:
 
 demo: .venv/.demo
@@ -63,6 +63,9 @@ bench: .venv/.dev build/flower/.done
 bench-more: .venv/.dev
 	for name in breakdown growth long_link start_up resume_memory against_release; do $(BIN)/python benchmarks/$$name.py || exit; done
 
+bench-simulation: .venv/.dev build/simulators/.done
+	$(BIN)/python benchmarks/simulation.py --peers-python build/simulators/bin/python
+
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --schedules 10000
 
@@ -92,4 +95,9 @@ build/protoc/.done:
 build/flower/.done:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet flwr==1.42.0
+	touch $@
+
+build/simulators/.done:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 'flwr[simulation]==1.42.0' pfl==0.6.0
 	touch $@

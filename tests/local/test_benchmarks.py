@@ -22,6 +22,17 @@ def test_a_small_workload_runs_to_its_end(side, monkeypatch, tmp_path):
     assert measure.round_seconds > 0
 
 
+def test_a_small_simulation_ends_in_the_plain_loops_model_and_no_other(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.chdir(tmp_path)
+    simulation = importlib.import_module("simulation")
+    size = simulation.Size(sites=8, drawn=2, rounds=3)
+    outcome = simulation.fedkeel(size)
+    simulation.task.check(size, outcome.draws, outcome.model)
+    with pytest.raises(AssertionError, match="the model is off"):
+        simulation.task.check(size, [[8, 9], *outcome.draws[1:]], outcome.model)
+
+
 def test_an_external_sites_link_counts_one_model_each_way_in_a_round(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.chdir(tmp_path)
