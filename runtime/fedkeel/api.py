@@ -180,3 +180,6 @@ class Learner(ABC):  # noqa: B024
     def _never_evaluates(self) -> bool:
         """Whether `evaluate` is sure to have no score for any model, so that the site need not be asked."""
         return getattr(self.evaluate, "__func__", None) is Learner.evaluate
+
+    def _tidy_up(self) -> None:  # noqa: B027
+        """Free the memory that only the training task which has just ended needed."""

@@ -52,7 +52,7 @@ async def test_after_a_late_receipt_a_site_does_what_it_is_asked_next(moment, wa
 
     source = LearnerSource(site="a", entrypoint="", code=None, state_dir=None, cache_dir=None)
     site = _Session(
-        SimpleNamespace(join=join, submit=submit),
+        SimpleNamespace(join=join, submit=submit, has_slow_link=False),
         SimpleNamespace(run=run, inboxes={"a": None}),
         source,
         SitePolicy(),

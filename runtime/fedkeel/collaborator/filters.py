@@ -37,7 +37,9 @@ class Upload:
         return self.report.order.kind
 
     def done(self) -> Done:
-        return Done(self.report, self.layout.text if self.layout else None, self.deltas)
+        if self.layout is None or self.layout is self.received.layout:
+            return Done(self.report, None, self.deltas)
+        return Done(self.report, self.layout.text, self.deltas)
 
 
 def pass_filters(site: HostedSite, upload: Upload) -> Upload:

@@ -144,6 +144,8 @@ class _Session:
         self._software = Software()
         self._assignment = Assignment()
         self._changed = asyncio.Event()
+        self._running: tuple[Order, asyncio.Timeout] | None = None
+        """The order that is being done, and the timeout that aborts it if the aggregator withdraws it."""
         self._answered: set[tuple[str, Order]] = set()
         """The finished orders, each with the id of the aggregator process that accepted its report.
 
@@ -187,6 +189,10 @@ class _Session:
         self._answered = {
             (aggregator_id, order) for aggregator_id, order in self._answered if order in orders
         }
+        if self._running:
+            order, withdrawal = self._running
+            if not withdrawal.expired():
+                withdrawal.reschedule(None if order in orders else asyncio.get_running_loop().time())
         self._changed.set()
 
     def _on_welcome(self, received: Welcome) -> None:
@@ -219,8 +225,7 @@ class _Session:
     async def _serve(self, build: Build, order: Order) -> None:
         self.log.extra = {"site": self._source.site, "round": order.round}
         started = asyncio.Event()
-        withdrawal = self._wait_while(lambda: order in self._assignment.orders)
-        outcome = await first_finished(self._perform(build, order, started), withdrawal)
+        outcome = await self._perform_unless_withdrawn(build, order, started)
         if outcome is None:
             self.log.info("Aborted %s: the aggregator no longer wants it", order)
             if started.is_set():
@@ -283,14 +288,25 @@ class _Session:
             self._changed.clear()
             await self._changed.wait()
 
-    async def _perform(
+    async def _perform_unless_withdrawn(
         self, build: Build, order: Order, started: asyncio.Event
     ) -> tuple[Report, Parcel | None] | None:
-        """Do the order, and return its report and its upload, if any.
+        withdrawal = asyncio.timeout(None)
+        try:
+            async with withdrawal:
+                self._running = order, withdrawal
+                return await self._perform(build, order, started)
+        except TimeoutError:
+            if withdrawal.expired():
+                return None
+            raise
+        finally:
+            self._running = None
 
-        This never returns None. The type allows None because `_serve` passes this to `first_finished`,
-        together with a wait that returns None if the aggregator withdraws the order.
-        """
+    async def _perform(
+        self, build: Build, order: Order, started: asyncio.Event
+    ) -> tuple[Report, Parcel | None]:
+        """Do the order, and return its report and its upload, if any."""
         if self._refusal_reason:
             return refusal(order, self._refusal_reason), None
         if not order.kind.is_known:

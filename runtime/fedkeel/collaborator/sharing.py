@@ -56,6 +56,8 @@ class Sharing:
 
     def whole_model(self, received: Model, saved_local: Model) -> Model:
         """Return the learner's whole model as a copy, because the learner may change what it is given."""
+        if not (self._first_local or saved_local):
+            return {name: tensor.copy() for name, tensor in received.items()}
         found = received | self._first_local | saved_local
         # Fill each alias from the tensor that it is tied to. A run that the first release began has saved its
         # local tensors only under the names that match a pattern.
@@ -75,7 +77,7 @@ class Sharing:
 
     def split(self, trained: Sections, received: Bundle) -> tuple[Sections, dict[str, Model]]:
         """Return the sections that travel, and the parts of the site's state that the rest becomes."""
-        shared_model, local = self._split_model(trained[Section.MODEL], received[Section.MODEL])
+        shared_model, local = self._split_model(trained[Section.MODEL], received)
         shared = {Section.MODEL: shared_model}
         staying = {"local": local} if local else {}
         slots = trained[Section.OPTIMIZER]
@@ -108,9 +110,10 @@ class Sharing:
                 "which leaves nothing to share"
             )
 
-    def _split_model(self, trained: Model, received: Model) -> tuple[Model, Model]:
+    def _split_model(self, trained: Model, bundle: Bundle) -> tuple[Model, Model]:
         if not self._first_local:
             return trained, {}
+        received = bundle[Section.MODEL]
         shared = {name: tensor for name, tensor in trained.items() if name not in self._first_local}
         local = self._checked_local(trained)
         # The next two checks guess at ties. They are skipped for a TorchLearner, whose module shows all ties.

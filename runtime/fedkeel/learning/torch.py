@@ -199,6 +199,12 @@ class TorchLearner(Learner):
         is_overridden = getattr(self.evaluate, "__func__", None) is not TorchLearner.evaluate
         return not is_overridden and self.__evaluate_data is None
 
+    def _tidy_up(self) -> None:
+        # Gradients take as much memory as the weights, and a process may host thousands of modules.
+        if self.__has_standard_step() and self.__known_entries:
+            for parameter in self.module.parameters():
+                parameter.grad = None
+
     def __entries(self) -> Entries:
         """Return the module's entries, which are sorted out on first use.
 

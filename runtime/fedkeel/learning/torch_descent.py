@@ -150,7 +150,7 @@ class Descent:
 
     def _backward(self, loss: torch.Tensor) -> None:
         for optimizer in self.optimizers:
-            optimizer.zero_grad()
+            _clear_gradients(optimizer)
         loss.backward()
 
     def _step_each(self, step: Callable[[torch.optim.Optimizer], object]) -> None:
@@ -176,6 +176,15 @@ class Descent:
             if has_sparse_gradient or isinstance(optimizer, torch.optim.SparseAdam):
                 gradient = gradient.to_sparse(1)
             parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+
+
+def _clear_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """Call `zero_grad`, or do its work if it is torch's own, whose wrappers take far longer than the work."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not torch.optim.Optimizer.zero_grad:
+        optimizer.zero_grad()
+        return
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None
 
 
 def scalers_near(holder: object, functions: Iterable[Any]) -> list[Any]:

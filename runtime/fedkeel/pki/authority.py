@@ -8,11 +8,13 @@ import ipaddress
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedkeel.pki.credentials import Credentials, write_private
@@ -88,6 +90,11 @@ class Authority:
         certificate = self._sign(_subject(name), public_part(key), now, now + lifetime, extensions)
         return Credentials(self.certificate, certificate, key)
 
+    @cached_property
+    def _signer(self) -> tuple[ec.EllipticCurvePrivateKey, x509.Name]:
+        """The CA's key and name. They are parsed once, because a local run may issue 10,000 certificates."""
+        return load_private(self.key), x509.load_pem_x509_certificate(self.certificate).subject
+
     def _sign(
         self,
         subject: x509.Name,
@@ -96,8 +103,7 @@ class Authority:
         until: datetime,
         extensions: list[x509.ExtensionType],
     ) -> bytes:
-        signer = load_private(self.key)
-        issuer = x509.load_pem_x509_certificate(self.certificate).subject
+        signer, issuer = self._signer
         builder = _certificate_builder(subject, key, now, until, is_authority=False).issuer_name(issuer)
         signer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
         for extension in (*extensions, signer_id):

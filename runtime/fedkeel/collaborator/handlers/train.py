@@ -48,6 +48,7 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
         report = replace(report, tuned=_score(site, report, replace(attempt, received=trained)))
     if site.settings.cross_site:
         _keep_if_best(site, report, trained[Section.MODEL])
+    site.learner._tidy_up()
     return replace(upload, report=report).done()
 
 

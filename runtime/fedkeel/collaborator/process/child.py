@@ -94,7 +94,7 @@ class Child:
         self.building = Building(site, started_at, asyncio.create_task(wait_until_built()))
 
     async def reply(self) -> Done | None:
-        self.is_resumable = False
+        """Read how the running task ends. If this is cancelled, the next call goes on where it stopped."""
         while (line := await self._line()) == RESUMABLE:
             self.is_resumable = True
         return DONE.validate_json(line) if line else None

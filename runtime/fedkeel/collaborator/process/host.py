@@ -133,8 +133,7 @@ class LearnerHost:
         if not (slot.child and slot.child.building):
             return
         building = slot.child.building
-        is_shared = list(self._slots.values()).count(slot) > 1
-        if not (is_shared and self._build_seconds):
+        if not (self._build_seconds and list(self._slots.values()).count(slot) > 1):
             await asyncio.wait([building.task])
             return
         deadline = building.started_at + self._build_seconds
@@ -154,12 +153,12 @@ class LearnerHost:
     ) -> Done:
         key = (request.site, request.order.kind)
         started_at = time.monotonic()
-        reply = asyncio.create_task(child.reply())
+        child.is_resumable = False
         try:
-            done = await asyncio.shield(reply)
+            done = await child.reply()
         except asyncio.CancelledError:
             seconds_left = self._task_seconds.get(key, 0) - (time.monotonic() - started_at)
-            await self._abort(slot, child, reply, Abort(is_wanted()), seconds_left)
+            await self._abort(slot, child, Abort(is_wanted()), seconds_left)
             raise
         if done:
             self._task_seconds[key] = time.monotonic() - started_at
@@ -170,16 +169,10 @@ class LearnerHost:
         message = f"the learner's process {describe_exit(await child.process.wait())}; see its log"
         return Done(Report(request.order, Outcome.EXCEPTION, message=message))
 
-    async def _abort(
-        self,
-        slot: _ProcessSlot,
-        child: Child,
-        reply: asyncio.Task[Done | None],
-        abort: Abort,
-        seconds_left: float,
-    ) -> None:
+    async def _abort(self, slot: _ProcessSlot, child: Child, abort: Abort, seconds_left: float) -> None:
         """Tell the task to stop, and kill its process if it does not stop in time."""
         child.send(abort)
+        reply = asyncio.create_task(child.reply())
         if abort.is_still_wanted:
             grace: float = ABORT_GRACE_SECONDS
         else:

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import quote, unquote_to_bytes
 
 import numpy as np
-from pydantic import PlainSerializer, PlainValidator, TypeAdapter
+from pydantic import Discriminator, PlainSerializer, PlainValidator, TypeAdapter
 
 from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.collaborator.process.mapping import map_shared
@@ -103,12 +103,12 @@ class Done:
 
     report: Report
     layout: str | None = None
-    """The text of the layout of the bundle in the outbox, if the task has an upload."""
+    """The text of the layout of the bundle in the outbox, if there is one and it is not that of the input."""
     deltas: tuple[Envelope, ...] = ()
 
 
 Request = Start | Run | Abort
-REQUEST: TypeAdapter[Request] = TypeAdapter(Request)
+REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Discriminator("type")])
 DONE = TypeAdapter(Done)
 
 
