@@ -20,7 +20,7 @@ from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Assignment
 from fedkeel.transport.observer import Observer
 from fedkeel.transport.site_client import SiteClient
-from fedkeel.transport.site_transfers import Offered
+from fedkeel.transport.site_transfers import Outgoing
 from tests.builders import federation
 
 NOW = datetime.now(UTC)
@@ -46,7 +46,7 @@ class PlayedSite:
         ]
 
     async def send(self, order, model=None, weight=1, **metrics):
-        tensors = Offered(Parcel.of(self.encode(order, model))) if model else None
+        tensors = Outgoing(Parcel.of(self.encode(order, model))) if model else None
         return await self.client.submit(Report(order, Outcome.OK, weight, metrics), tensors)
 
     async def evaluate(self, round, **metrics):

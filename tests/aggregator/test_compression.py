@@ -17,7 +17,7 @@ from fedkeel.tensors.layout import Section
 from fedkeel.transport import messages
 from fedkeel.transport.channels import Incompatible
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel
-from fedkeel.transport.site_transfers import Offered
+from fedkeel.transport.site_transfers import Outgoing
 from tests.aggregation.playing import Rounds
 from tests.builders import assert_identical, awkward_model
 from tests.codec.samples import KEY, LOSSY, codec, gaussian, info, settings
@@ -96,7 +96,7 @@ async def test_a_truncated_upload_is_refused_with_the_reason_and_the_next_attemp
     refusals = []
     for attempt, encoded in enumerate((cut, sent.encoded), 1):
         report = Report(await stage.a.order(Kind.TRAIN, 1, attempt), Outcome.OK, 1)
-        refusals.append((await stage.a.client.submit(report, Offered(Parcel.of([encoded])))).refusal)
+        refusals.append((await stage.a.client.submit(report, Outgoing(Parcel.of([encoded])))).refusal)
     assert refusals == ["tensor 'w' is not valid KC: it is truncated", ""]
     assert_identical(await stage.model_after(1), {"w": sent.received})
 

@@ -6,7 +6,7 @@ import pytest
 from fedkeel.protocol.tasks import Kind, Outcome, Report, Software
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 from fedkeel.transport.chunks import Parcel
-from fedkeel.transport.site_transfers import Offered
+from fedkeel.transport.site_transfers import Outgoing
 
 MODEL = {"w": np.zeros(2, np.float32)}
 FILES = {
@@ -70,7 +70,7 @@ async def warnings_after_a_round(stage, **code):
         await site.evaluate(0)
         order = await site.order(Kind.TRAIN, 1)
         report = Report(order, Outcome.OK, 1, software=Software(code[site.name], device="cuda:0"))
-        await site.client.submit(report, Offered(Parcel.of(site.encode(order, MODEL))))
+        await site.client.submit(report, Outgoing(Parcel.of(site.encode(order, MODEL))))
     status = await stage.status_when(lambda status: status.round == 1)
     assert {site.device for site in status.collaborators.sites} == {"cuda:0"}
     return status.warnings

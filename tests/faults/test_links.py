@@ -3,6 +3,9 @@
 import asyncio
 import logging
 import re
+import tracemalloc
+import weakref
+from unittest.mock import Mock
 
 import grpc
 import numpy as np
@@ -10,20 +13,25 @@ import pytest
 import zstandard
 
 from fedkeel.aggregator import links
+from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.limits import MAX_CONNECTIONS_PER_SITE
 from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.tensors.bundle import Bundle
-from fedkeel.tensors.layout import Section
+from fedkeel.tensors.key import trained_key
+from fedkeel.tensors.layout import Layout, Section
+from fedkeel.tensors.staging import Staging
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages, site_transfers
 from fedkeel.transport.channels import CallFailed, open_channel
-from fedkeel.transport.chunks import CHUNK_BYTES, Parcel
+from fedkeel.transport.chunks import CHUNK_BYTES, Parcel, parse
+from fedkeel.transport.incoming import Garbled, Incoming
 from fedkeel.transport.site_client import SiteClient
-from fedkeel.transport.site_transfers import Offered
+from fedkeel.transport.site_transfers import Outgoing
 from tests.builders import assert_identical
+from tests.codec.samples import codec
 from tests.faults.proxy import Proxy
 from tests.faults.rig import until
 from tests.faults.test_bad_sites import MODEL, assert_round_is_bs_alone, chunk, header, round_one, submit
@@ -51,6 +59,7 @@ class Site(PlayedSite):
         proxy = await stage.stack.enter_async_context(Proxy(stage.server.port, **options))
         site = cls(name, SiteClient(f"127.0.0.1:{proxy.port}", stage.keys(name), name))
         site.proxy = proxy
+        site.failures = []
         site.buffer = SharedBuffer.create()
         site.inbox = Inbox(site.client, site.buffer)
         stage.stack.callback(site.buffer.close)
@@ -62,14 +71,15 @@ class Site(PlayedSite):
         return Bundle(layout, self.buffer.view(layout.nbytes))[Section.MODEL]
 
     async def upload(self, order, model):
-        offered = Offered(Parcel.of(self.encode(order, model)), self.inbox.content_of(order.input))
-        return await self._retry(lambda: self.client.submit(Report(order, Outcome.OK, 1), offered))
+        outgoing = Outgoing(Parcel.of(self.encode(order, model)), self.inbox.content_of(order.input))
+        return await self._retry(lambda: self.client.submit(Report(order, Outcome.OK, 1), outgoing))
 
     async def _retry(self, call):
         while True:
             try:
                 return await call()
-            except CallFailed:
+            except CallFailed as error:
+                self.failures.append(str(error))
                 await self.client.wait_until_connected(1)
 
 
@@ -95,6 +105,70 @@ async def test_a_model_that_outlasts_every_connection_arrives(stage, caplog, cut
     assert max(site.proxy.passed_bytes.values()) < max_overhead * TUNED_BYTES
     assert "a: Resuming the download at" in caplog.text
     assert "a: Resuming the upload at" in caplog.text
+
+
+async def test_a_transfer_gets_through_connections_that_are_shorter_than_its_first_chunk(stage):
+    model = {"w": TUNED["w"]}
+    await stage.start(model, sites="a")
+    await stage.a.evaluate(0)
+    order = await stage.a.order(Kind.TRAIN, 1)
+    site = await Site.behind_proxy(stage, "a", cuts=[("down", 1.5e6), *[("down", 1.2e5)] * 99])
+    assert_identical(await site.fetch(order), model)
+    assert site.proxy.cuts
+    site.inbox.forget()
+    site.proxy.cuts = [("up", 1.2e5)] * 99
+    assert (await site.upload(order, model)).verdict is Verdict.COUNTED
+    assert site.proxy.cuts
+
+
+async def test_a_broken_upload_is_let_go_of_when_its_phase_closes(stage, monkeypatch):
+    regions = weakref.WeakSet()
+    allocate = Staging.allocate
+
+    def watched(staging, nbytes):
+        regions.add(region := allocate(staging, nbytes))
+        return region
+
+    await stage.start(TUNED, participation={"closeAtFraction": 0.5}, rounds=5)
+    await stage.a.evaluate(0)
+    order = await stage.a.order(Kind.TRAIN, 1)
+    site = await Site.behind_proxy(stage, "a", cuts=[("up", 9e6)])
+    with monkeypatch.context() as patched, pytest.raises(CallFailed):
+        patched.setattr(Staging, "allocate", watched)
+        await site.send(order, TUNED)
+    assert regions
+    await stage.site("b").train(1, TUNED)
+    await until(lambda: not regions)
+
+
+async def test_unfinished_lossy_uploads_wait_in_staging(stage):
+    model = {"w": np.zeros(4 * CHUNK_BYTES, np.float32)}
+    compression = {"upload": {"codec": "Float16"}}
+    await stage.start(model, staging_bytes=0, sites="a", compression=compression)
+    await stage.a.evaluate(0)
+    order = await stage.a.order(Kind.TRAIN, 1)
+    (info,) = Layout.of(model)
+    sent = send_delta(codec("Float16"), trained_key("w", 1, "a"), info, model["w"] + 1, model["w"], None)
+    outgoing = Outgoing(Parcel.of([sent.encoded]))
+    site = await Site.behind_proxy(stage, "a", cuts=[("up", 8e6)])
+    tracemalloc.start()
+    try:
+        with pytest.raises(CallFailed):
+            await site.client.submit(Report(order, Outcome.OK, 1), outgoing)
+        gathering = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/tensor_codec.py")])
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in gathering.traces) < CHUNK_BYTES // 4
+    await stage.a.client.submit(Report(order, Outcome.OK, 1), outgoing)
+    assert_identical(await stage.model_after(1), {"w": model["w"] + 1})
+
+
+def test_a_failure_that_a_broken_call_never_heard_of_is_raised_again():
+    incoming = Incoming(Mock(complete=True), pb.Start(transfer_id="id"))
+    last = parse(chunk(data=bytes(8), digest=b"wrong"))
+    for step in (lambda: incoming.feed(last), lambda: incoming.feed(last), incoming.checked):
+        with pytest.raises(Garbled, match="digest"):
+            step()
 
 
 async def test_another_result_for_the_same_task_does_not_go_on_from_the_first(stage):
@@ -131,6 +205,7 @@ async def test_a_base_that_has_changed_at_the_site_is_found_by_the_digest(stage,
     await site.evaluate(0)
     receipt = await site.upload(order, stepped(TUNED))
     assert (receipt.verdict, receipt.refusal) == (Verdict.COUNTED, "")
+    assert len(site.failures) == 1
     assert_identical(await stage.model_after(1), stepped(TUNED))
     assert_identical(await site.fetch(await site.order(Kind.TRAIN, 2)), stepped(TUNED))
     assert "fetched again, whole, because the digest" in caplog.text
@@ -226,7 +301,7 @@ async def test_status_and_the_sites_log_show_how_far_a_long_transfer_is(stage, m
     progress = status.collaborators.sites[0].transfer
     assert progress.endswith(" of 10.5 MB")
     assert status.message.endswith(f"waiting for results from a ({progress})")
-    assert "a: The download is at 0." in caplog.text
+    await until(lambda: "a: The download is at 0." in caplog.text)
 
 
 async def test_a_site_gives_up_a_silent_connection_and_its_transfers(stage, monkeypatch):

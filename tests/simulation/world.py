@@ -83,6 +83,7 @@ class World:
                 patch.object(session.Renewer, "wait_while_expired", AsyncMock()),
                 patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
                 patch.object(windows, "_FIRST_WINDOW_BYTES", self._chunk_bytes),
+                patch.object(windows, "_MIN_WINDOW_BYTES", 128),
                 patch.object(budget, "_MIN_SHARE_BYTES", self._chunk_bytes),
                 # An idle aggregator takes the delays of calls for slow links, and a busy one does not.
                 patch.object(links, "process_time", self._process_time),

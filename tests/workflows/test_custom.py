@@ -16,7 +16,7 @@ from fedkeel.tensors.layout import Layout, Section
 from fedkeel.transport import messages
 from fedkeel.transport.channels import Incompatible
 from fedkeel.transport.chunks import Parcel
-from fedkeel.transport.site_transfers import Offered
+from fedkeel.transport.site_transfers import Outgoing
 from tests.builders import QUESTIONS
 from tests.outside.test_joining import host
 
@@ -204,7 +204,7 @@ async def test_an_answer_in_another_section_is_refused_and_metrics_count_answers
     site, refusals = stage.site("a"), []
     for attempt, section in enumerate((Section.MODEL, Section.SUMS), 1):
         (info,) = Layout.of({"x": np.ones(1)}, section=section)
-        parcel = Offered(Parcel.of([TensorCodec().compress(trained_key("x", 1), info, np.ones(1))]))
+        parcel = Outgoing(Parcel.of([TensorCodec().compress(trained_key("x", 1), info, np.ones(1))]))
         report = Report(await site.order(Kind.ANSWER, 1, attempt), Outcome.OK, 1)
         refusals.append((await site.client.submit(report, parcel)).refusal)
     assert refusals == ["answering question 1 cannot give the sections model", ""]

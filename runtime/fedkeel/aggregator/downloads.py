@@ -90,7 +90,7 @@ class Downloads:
         return download.reference
 
     def withdraw(self) -> None:
-        """Stop offering the current download, and free the space of the one before it for the next."""
+        """Stop offering the current download. It becomes the base, and the base before it is let go of."""
         if self.current:
             self._before = Download(self.current.reference, self.current.whole)
         self.current = None

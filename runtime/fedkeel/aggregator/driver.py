@@ -7,6 +7,7 @@ worker carries them out one at a time.
 import asyncio
 import time
 import uuid
+from collections.abc import Callable
 
 from fedkeel.aggregator.failures import FATAL_ERRORS, ending_for
 from fedkeel.aggregator.monitor import Monitor
@@ -67,6 +68,7 @@ class Driver:
         self._deadline: asyncio.TimerHandle | None = None
         self._cut_off: set[str] = set()
         """The sites whose tasks a phase has closed on, and which have yet to be told."""
+        self._phase_listeners: list[Callable[[], None]] = []
         self._slow_effects: asyncio.Queue[SlowEffect] = asyncio.Queue()
         self._machine_error: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -127,6 +129,9 @@ class Driver:
         self.send(Transferred(bytes_up, bytes_down))
         self._monitor.metrics.count_transfer(bytes_up, bytes_down)
 
+    def on_phase_closed(self, listener: Callable[[], None]) -> None:
+        self._phase_listeners.append(listener)
+
     def stop_deadline(self) -> None:
         if self._deadline:
             self._deadline.cancel()
@@ -148,6 +153,8 @@ class Driver:
             case PhaseClosed(cut_off):
                 self._cut_off |= cut_off
                 self.stop_deadline()
+                for listener in self._phase_listeners:
+                    listener()
             case Ended(ending):
                 self.stop_deadline()
                 self._monitor.ended(ending)

@@ -22,6 +22,8 @@ _BUSY_SHARE = 0.5
 _SAMPLE_SECONDS = 0.5
 _SLOW_SHARE = 0.25
 """A link counts as slow if a transfer has waited for it for this share of its time."""
+_UNMEASURED_TRANSFERS = 4
+"""A slow link counts as fast again after this many transfers that were too short to measure."""
 
 
 class Direction(StrEnum):
@@ -105,12 +107,13 @@ class Links:
         """How many bytes have arrived so far, over all links and in both directions."""
         self._announced_at = 0.0
         self._meters: dict[str, Meter] = {}
-        self._verdicts: defaultdict[str, dict[Direction, bool]] = defaultdict(dict)
+        self._verdicts: defaultdict[str, dict[Direction, int]] = defaultdict(dict)
+        """By site and direction, for how many more transfers the link counts as slow."""
 
     def is_slow(self, site: str, direction: Direction) -> bool:
         """Whether a transfer gains by packing. Until a direction is measured, the other one decides."""
         verdicts = self._verdicts[site]
-        return verdicts.get(direction, any(verdicts.values()))
+        return bool(verdicts.get(direction, any(verdicts.values())))
 
     def progress(self) -> dict[str, str]:
         """By site, how far its transfer is, if that has been running for long."""
@@ -130,7 +133,10 @@ class Links:
             # A link stays slow until a whole transfer says otherwise. Parts of a model that pack very well
             # keep the aggregator busy for a moment, and sending the next part whole would cost far more.
             if meter.is_slow is False:
-                self._verdicts[site][direction] = False
+                self._verdicts[site][direction] = 0
+            elif meter.is_slow is None and self.is_slow(site, direction):
+                left = self._verdicts[site].get(direction, _UNMEASURED_TRANSFERS)
+                self._verdicts[site][direction] = left - 1
             if self._meters.get(site) is meter:
                 del self._meters[site]
             if meter.is_long:
@@ -139,7 +145,7 @@ class Links:
     def review(self, meter: Meter) -> None:
         """Act on what a running transfer has shown so far."""
         if meter.is_slow:
-            self._verdicts[meter.site][meter.direction] = True
+            self._verdicts[meter.site][meter.direction] = _UNMEASURED_TRANSFERS
             self._on_slow()
         now = asyncio.get_running_loop().time()
         if meter.is_long and now - self._announced_at >= PROGRESS_SECONDS:

@@ -55,6 +55,7 @@ class Receiver:
             self._staging.allocate,
             bases=self._db.get,
             max_bytes=self._max_bytes(order),
+            spool=self._staging.allocate,
             watch_values=True,
         )
 

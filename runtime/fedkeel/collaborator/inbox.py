@@ -63,7 +63,6 @@ class Inbox:
         try:
             layout = await self._receive(reference, codec)
         except Garbled as error:
-            self.forget()
             log.warning("Model %s is fetched again, whole, because %s", reference.id, error)
             layout = await self._receive(reference, codec)
         self._unfinished = None
@@ -81,10 +80,14 @@ class Inbox:
             self._unfinished = self._wanted(reference, codec)
         # The download changes the held model in place.
         self._held = None
-        unpacker = await self._client.download(self._unfinished)
-        layout = unpacker.result().layout
-        if unpacker.has_deltas and self._crc32(layout) != reference.crc32:
-            raise Garbled("the model rebuilt from a delta is not the aggregator's")
+        try:
+            unpacker = await self._client.download(self._unfinished)
+            layout = unpacker.result().layout
+            if unpacker.has_deltas and self._crc32(layout) != reference.crc32:
+                raise Garbled("the model rebuilt from a delta is not the aggregator's")
+        except Garbled:
+            self.forget()
+            raise
         return layout
 
     def _wanted(self, reference: Reference, codec: TensorCodec) -> Wanted:

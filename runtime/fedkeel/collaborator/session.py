@@ -29,10 +29,11 @@ from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.heartbeat import Heartbeat
+from fedkeel.transport.incoming import Garbled
 from fedkeel.transport.messages import Assignment, Receipt, Stop, Welcome
 from fedkeel.transport.renewal import Renewer
 from fedkeel.transport.site_client import SiteClient
-from fedkeel.transport.site_transfers import Offered
+from fedkeel.transport.site_transfers import Outgoing
 
 T = TypeVar("T")
 
@@ -238,8 +239,8 @@ class _Session:
         assignment = self._assignment
         self._log_software(report.software)
         outgoing = await self._policy.prepare_to_send(report, tensors)
-        offered = self._offered(build, order, tensors)
-        receipt = await self._retry(lambda: self._client.submit(outgoing, offered))
+        upload = self._with_base(build, order, tensors)
+        receipt = await self._retry(lambda: self._client.submit(outgoing, upload))
         if report.is_disk_full:
             self.log.warning("Waiting to repeat %s: %s", order, report.message)
             await asyncio.sleep(_DISK_FULL_RETRY_SECONDS)
@@ -252,11 +253,11 @@ class _Session:
         else:
             self._answered.add((receipt.aggregator_id, order))
 
-    def _offered(self, build: Build, order: Order, tensors: Parcel | None) -> Offered | None:
+    def _with_base(self, build: Build, order: Order, tensors: Parcel | None) -> Outgoing | None:
         if tensors is None:
             return None
         has_base = order.kind is Kind.TRAIN and not build.settings.compression.upload.is_lossy
-        return Offered(tensors, self._inbox.content_of(order.input) if has_base else None)
+        return Outgoing(tensors, self._inbox.content_of(order.input) if has_base else None)
 
     def _log_outcome(self, report: Report, receipt: Receipt) -> None:
         order = report.order
@@ -315,7 +316,11 @@ class _Session:
         received = BundleLayout({})
         if reference := order.input:
             codec = TensorCodec(build.settings.compression.download)
-            received = await self._retry(lambda: self._inbox.fetch(reference, codec))
+            try:
+                received = await self._retry(lambda: self._inbox.fetch(reference, codec))
+            except Garbled as error:
+                message = f"the download was garbled twice: {error}; check the memory of both machines"
+                return Report(order, Outcome.EXCEPTION, message=message), None
         # Keeping the input takes memory for a second model, which pays only on a slow link.
         keeps_input = self._client.has_slow_link
         request = Run(self._source.site, order, received.text if order.input else None, keeps_input)

@@ -1,31 +1,40 @@
 """Bounds the bytes that a process's transfers buffer together, without making any of them wait."""
 
+import asyncio
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 _MIN_SHARE_BYTES = 2**16
 _RECEIVING_BYTES = 64 * 2**20
 _SENDING_BYTES = 8 * 2**20
+_STALLED_SECONDS = 2
 
 
 class Budget:
     """The bytes that a process's transfers in one direction may buffer together.
 
-    Each transfer gets a small minimum even if nothing is left, and those minimums are on top of the budget.
+    Each transfer gets a small minimum even if nothing is left, and those minimums are on top of the budget. A
+    share that has not been resized for `stalled_seconds` no longer counts.
     """
 
-    def __init__(self, nbytes: int) -> None:
+    def __init__(self, nbytes: int, stalled_seconds: float = math.inf) -> None:
         self._nbytes = nbytes
-        self._held: dict[Share, int] = {}
+        self._stalled_seconds = stalled_seconds
+        self._held: dict[Share, tuple[int, float]] = {}
+        """Each share's bytes and when it got them, oldest first."""
         self._short: set[Share] = set()
         """The transfers that want an equal part of the budget, and have less."""
         self.held_bytes = 0
 
     @classmethod
     def for_receiving(cls) -> "Budget":
-        """A budget for windows, which gRPC buffers if the process reads more slowly than its peers send."""
-        return cls(_RECEIVING_BYTES)
+        """A budget for windows, which gRPC buffers if the process reads more slowly than its peers send.
+
+        A stalled transfer's window is empty, so the others may have it.
+        """
+        return cls(_RECEIVING_BYTES, _STALLED_SECONDS)
 
     @classmethod
     def for_sending(cls) -> "Budget":
@@ -35,26 +44,37 @@ class Budget:
     @contextlib.contextmanager
     def share(self) -> Iterator["Share"]:
         share = Share(self)
-        self._held[share] = 0
         try:
             yield share
         finally:
-            self.held_bytes -= self._held.pop(share)
-            self._short.discard(share)
+            self.release(share)
 
     def resize(self, share: "Share", wanted_bytes: int) -> int:
-        self._short.discard(share)
-        others = self.held_bytes - self._held[share]
-        equal_part = self._nbytes // len(self._held)
-        nbytes = min(wanted_bytes, self._nbytes - others)
+        now = asyncio.get_running_loop().time()
+        self.release(share)
+        self._release_stalled(now)
+        equal_part = self._nbytes // (len(self._held) + 1)
+        available = self._nbytes - self.held_bytes
         if self._short:
-            nbytes = min(nbytes, equal_part)
-        nbytes = max(nbytes, _MIN_SHARE_BYTES)
+            available = min(available, equal_part)
+        nbytes = min(wanted_bytes, max(available, _MIN_SHARE_BYTES))
         if nbytes < min(wanted_bytes, equal_part):
             self._short.add(share)
-        self._held[share] = nbytes
-        self.held_bytes = others + nbytes
+        self._held[share] = (nbytes, now)
+        self.held_bytes += nbytes
         return nbytes
+
+    def release(self, share: "Share") -> None:
+        nbytes, _ = self._held.pop(share, (0, 0))
+        self.held_bytes -= nbytes
+        self._short.discard(share)
+
+    def _release_stalled(self, now: float) -> None:
+        while self._held:
+            oldest, (_, resized_at) = next(iter(self._held.items()))
+            if now - resized_at < self._stalled_seconds:
+                return
+            self.release(oldest)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,3 +86,6 @@ class Share:
     def resize(self, wanted_bytes: int) -> int:
         """Give back what this share holds, and return how many bytes it holds instead."""
         return self.budget.resize(self, wanted_bytes)
+
+    def release(self) -> None:
+        self.budget.release(self)

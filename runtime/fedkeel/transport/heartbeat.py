@@ -72,19 +72,15 @@ class Heartbeat:
             await asyncio.shield(asyncio.gather(*(member.abandon_connections() for member in self._members)))
 
     async def _beat(self) -> bool:
-        """Make one beat, and return False if the aggregator falls silent before the next is due."""
-        calls = []
+        """Make a beat, and return False if the aggregator falls silent before the next is due."""
         for member in self._senders():
             # The error means that the site's channel has been closed.
             with contextlib.suppress(grpc.aio.UsageError):
-                calls.append(member.beat())
-        for call in calls:
-            call.add_done_callback(self._note_answer)
-        try:
-            return await self._hears_during(messages.BEAT_SECONDS)
-        finally:
-            for call in calls:
-                call.cancel()
+                call = member.beat()
+                call.add_done_callback(self._note_answer)
+                # An answer counts even if it comes after the next beat.
+                asyncio.get_running_loop().call_later(messages.SILENCE_SECONDS, call.cancel)
+        return await self._hears_during(messages.BEAT_SECONDS)
 
     def _senders(self) -> list[Member]:
         if self.is_first_release:

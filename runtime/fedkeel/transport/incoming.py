@@ -1,6 +1,7 @@
 """The receiver's half of a transfer. It outlasts a call, so that the next can go on where one broke off."""
 
 import asyncio
+import copy
 import threading
 
 from fedkeel.codec import differences
@@ -33,12 +34,13 @@ class Incoming:
         self.offset = 0
         """How many bytes of the data have arrived."""
         self._hasher = Hasher()
-        self._is_garbled = False
+        self._failure: Exception | None = None
+        """Why a chunk could not be taken. Its call may have broken before it heard of that."""
         # A thread may still be decoding the last chunk of a broken call when the next call begins.
         self._lock = threading.Lock()
 
     def can_resume(self, transfer_id: str) -> bool:
-        return bool(self.offset and transfer_id) and transfer_id == self.transfer_id and not self._is_garbled
+        return bool(self.offset and transfer_id) and transfer_id == self.transfer_id and not self._failure
 
     async def unfolded(self, chunk: Chunk) -> Chunk:
         """Return the chunk with its data as it was before packing. It unfolds to at most one chunk's size."""
@@ -67,10 +69,24 @@ class Incoming:
     def feed(self, chunk: Chunk) -> None:
         """Take a chunk that has been unfolded. Bytes that have arrived before are passed over."""
         with self._lock:
-            if self.transfer_id and len(chunk.data):
-                self._feed_paced(chunk)
-            else:
-                self.unpacker.feed(chunk)
+            if self._failure:
+                raise self._failure
+            try:
+                if self.transfer_id and len(chunk.data):
+                    self._feed_paced(chunk)
+                else:
+                    self.unpacker.feed(chunk)
+            except Exception as error:
+                # A copy has no traceback, which would keep the upload's region from being freed.
+                self._failure = copy.copy(error)
+                raise
+
+    def checked(self) -> Unpacker:
+        """Return the unpacker once it is complete, or raise what any `feed` has raised."""
+        with self._lock:
+            if self._failure:
+                raise self._failure
+            return self.unpacker
 
     def _feed_paced(self, chunk: Chunk) -> None:
         known_bytes = self.offset - chunk.fields.offset
@@ -85,5 +101,4 @@ class Incoming:
         self.unpacker.feed(Chunk(chunk.fields, data))
         self.offset += len(data)
         if self.unpacker.complete and chunk.fields.digest != self._hasher.digest():
-            self._is_garbled = True
             raise Garbled("the digest of what has arrived is not the sender's")

@@ -1,6 +1,7 @@
 """The sender's half of a paced transfer. It is the same for downloads and for uploads."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from fedkeel.transport.framing import frame
 from fedkeel.transport.messages import ProtocolError
 
 _CHUNKS_PER_WINDOW = 2
+_MIN_CHUNK_BYTES = 2**11
 _GLANCE_BYTES = 256
 
 
@@ -29,20 +31,12 @@ class Sender:
                 f"a transfer of {content.nbytes} bytes cannot go on from byte {credit.offset}"
             )
         self.credit = credit
-        """The receiver's latest credit. The caller replaces it whenever `has_credit` is false."""
+        """The receiver's latest credit. The caller replaces it before each call of `send`."""
         self.offset = credit.offset
         self._content = content
         self._base = base or Content()
         self._share = share
         self._sent_bytes = 0
-
-    @property
-    def is_done(self) -> bool:
-        return self.offset == self._content.nbytes
-
-    @property
-    def has_credit(self) -> bool:
-        return self._sent_bytes - self.credit.received_bytes < self.credit.window_bytes
 
     def confirmed(self) -> tuple[int, int]:
         """Return the latest credit's offset and received bytes. Neither exceeds what has been sent."""
@@ -53,14 +47,29 @@ class Sender:
         self._sent_bytes += len(message)
         return message
 
-    async def next_chunk(self) -> bytes:
+    async def send(self, write: Callable[[bytes], Awaitable[bool]]) -> bool:
+        """Write chunks until the credit is used up or all are sent. Stop if `write` returns False."""
+        is_open = True
+        while is_open and self._has_credit() and not self._is_done():
+            is_open = await write(await self._next_chunk())
+        # gRPC holds no chunk now, and the next credit may be long in coming.
+        self._share.release()
+        return is_open
+
+    def _is_done(self) -> bool:
+        return self.offset == self._content.nbytes
+
+    def _has_credit(self) -> bool:
+        return self._sent_bytes - self.credit.received_bytes < self.credit.window_bytes
+
+    async def _next_chunk(self) -> bytes:
         """Return the next chunk: as a note that nothing has changed, as a packed difference, or as it is."""
         fields = pb.Chunk(offset=self.offset, is_link_slow=self.credit.is_link_slow)
         if nbytes := self._unchanged_bytes():
             fields.difference.data_bytes = nbytes
             return await self._finish(fields, nbytes, [])
         wanted_bytes = min(self.credit.window_bytes // _CHUNKS_PER_WINDOW, chunks.CHUNK_BYTES)
-        nbytes = self._cut(self._share.resize(wanted_bytes))
+        nbytes = self._cut(self._share.resize(max(wanted_bytes, _MIN_CHUNK_BYTES)))
         pieces = self._content.pieces(self.offset, nbytes)
         self._content.note_read(self.offset, pieces)
         if self.credit.is_link_slow and self.offset + nbytes <= self._base.nbytes:
@@ -92,7 +101,7 @@ class Sender:
 
     async def _finish(self, fields: pb.Chunk, nbytes: int, pieces: list[memoryview]) -> bytes:
         self.offset += nbytes
-        if self.is_done:
+        if self._is_done():
             # Only a restarted aggregator has not read the whole content by now, and it may have much to read.
             if not self._content.is_hashed:
                 await asyncio.to_thread(self._content.digest)

@@ -15,7 +15,7 @@ from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import CallFailed, Incompatible, Uncertified, open_channel, translated_errors
 from fedkeel.transport.heartbeat import Heartbeat
 from fedkeel.transport.proxies import Proxy
-from fedkeel.transport.site_transfers import Offered, SiteTransfers, Wanted
+from fedkeel.transport.site_transfers import Outgoing, SiteTransfers, Wanted
 from fedkeel.transport.unpacker import Unpacker
 
 SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
@@ -176,15 +176,15 @@ class SiteClient:
             finally:
                 call.cancel()
 
-    async def submit(self, report: Report, tensors: Offered | None = None) -> messages.Receipt:
-        offered = tensors or Offered(chunks.Parcel())
+    async def submit(self, report: Report, tensors: Outgoing | None = None) -> messages.Receipt:
+        outgoing = tensors or Outgoing(chunks.Parcel())
         with self._connection() as connection:
             call = connection.open_submit
             connection.open_submit = None
             if call is None or call.done():
                 call = connection.submit(metadata=self._metadata)
             try:
-                receipt = await self._transfers.submit(call, report, offered, self._max_unasked_bytes)
+                receipt = await self._transfers.submit(call, report, outgoing, self._max_unasked_bytes)
                 if receipt.stays_open and connection.open_submit is None:
                     connection.open_submit = call
                 return receipt

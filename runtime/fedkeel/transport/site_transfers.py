@@ -25,6 +25,9 @@ from fedkeel.transport.windows import Credits, Window
 
 log = logging.getLogger(__name__)
 
+_SLOW_UNASKED_BYTES = 2**16
+"""On a slow link, a larger upload gains more from differences than it loses by waiting for credit."""
+
 # The sites of one process share its memory, and so its budgets.
 _RECEIVING = Budget.for_receiving()
 _SENDING = Budget.for_sending()
@@ -47,7 +50,7 @@ class Wanted:
 
 
 @dataclass
-class Offered:
+class Outgoing:
     """An upload. Submitting it again after a failed call goes on from the last chunk that arrived."""
 
     parcel: chunks.Parcel
@@ -102,33 +105,35 @@ class SiteTransfers:
         return incoming.unpacker
 
     async def submit(
-        self, call: Any, report: Report, offered: Offered, max_unasked_bytes: int | None
+        self, call: Any, report: Report, outgoing: Outgoing, max_unasked_bytes: int | None
     ) -> messages.Receipt:
         """Send a report's first chunk, and the rest only if the aggregator answers PROCEED."""
-        parcel = offered.parcel
-        offered.calls += 1
+        parcel = outgoing.parcel
+        outgoing.calls += 1
         # After a failed call even a small upload is paced, because it may not fit into one connection's life.
-        if offered.calls > 1:
+        if outgoing.calls > 1:
             max_unasked_bytes = 0
+        elif self.has_slow_link:
+            max_unasked_bytes = min(max_unasked_bytes or _SLOW_UNASKED_BYTES, _SLOW_UNASKED_BYTES)
         start = None
         if not parcel.fits_one_chunk(max_unasked_bytes):
-            start = pb.Start(transfer_id=offered.transfer_id, data_bytes=parcel.content.nbytes)
+            start = pb.Start(transfer_id=outgoing.transfer_id, data_bytes=parcel.content.nbytes)
         contents = parcel.chunks(report, keep_open=True, max_first_bytes=max_unasked_bytes, start=start)
         await _write(call, itertools.islice(contents, 1))
         receipt = await self._read_receipt(call)
         if receipt.HasField("credit"):
-            receipt = await self._send_paced(call, offered, receipt)
+            receipt = await self._send_paced(call, outgoing, receipt)
         elif receipt.verdict == pb.Receipt.PROCEED:
             await _write(call, contents)
             receipt = await self._read_receipt(call)
         return messages.read_receipt(receipt)
 
-    async def _send_paced(self, call: Any, offered: Offered, receipt: pb.Receipt) -> pb.Receipt:
+    async def _send_paced(self, call: Any, outgoing: Outgoing, receipt: pb.Receipt) -> pb.Receipt:
         """Send the data as the aggregator's credits allow. Return the first receipt that is not a credit."""
-        parcel = offered.parcel
+        parcel = outgoing.parcel
         total_bytes = parcel.content.nbytes
         progress = _ProgressLog(self._site, "upload")
-        base = offered.base if receipt.credit.holds_base else None
+        base = outgoing.base if receipt.credit.holds_base else None
         with _SENDING.share() as share:
             sender = Sender(parcel.content, base, receipt.credit, share)
             is_open = True
@@ -140,8 +145,7 @@ class SiteTransfers:
                 sender.credit = receipt.credit
                 self.has_slow_link |= receipt.credit.is_link_slow
                 progress.moved(receipt.credit.offset, total_bytes)
-                while is_open and sender.has_credit and not sender.is_done:
-                    is_open = await _write(call, [await sender.next_chunk()])
+                is_open = is_open and await sender.send(lambda chunk: _write(call, [chunk]))
                 receipt = await self._read_receipt(call)
         return receipt
 

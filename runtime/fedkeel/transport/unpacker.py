@@ -8,7 +8,7 @@ from fedkeel.codec.deltas import Bases, implied_envelope, receiver, whole_envelo
 from fedkeel.codec.pipeline import Decoder
 from fedkeel.codec.tensor_codec import Envelope, TensorCodec
 from fedkeel.tensors.bundle import BundleLayout
-from fedkeel.tensors.dtypes import Bytes, TensorError, as_bytes, is_finite
+from fedkeel.tensors.dtypes import Array, Bytes, TensorError, as_bytes, is_finite
 from fedkeel.tensors.key import DELTA, TensorKey
 from fedkeel.tensors.layout import ALIGNMENT, Section, TensorInfo, aligned
 from fedkeel.tensors.stored import Region, StoredBundle
@@ -17,6 +17,7 @@ from fedkeel.transport.chunks import Chunk, read_header, usual_headers
 from fedkeel.transport.messages import ProtocolError
 
 _MAX_LABEL_CHARS = 256
+_MAX_GATHERED_BYTES = 2**18
 
 
 class Unpacker:
@@ -25,6 +26,7 @@ class Unpacker:
     - `expected_key` gives the key that a tensor must have once it is decoded.
     - With `expected_layout`, names, types and shapes must match it. Without, `max_bytes` bounds the size.
     - A delta is added to the tensor that `bases` finds. Only the model's tensors can be deltas.
+    - A lossy payload is decoded whole. With `spool`, a long one waits there until it has all arrived.
     - With `watch_values`, `non_finite` has the tensors that may hold NaN or infinity.
     - If the headers are exactly those of the expected layout, or else of `likely_layout`, they are not parsed
       again, and the tensors are decoded fused.
@@ -43,12 +45,14 @@ class Unpacker:
         bases: Bases | None = None,
         max_bytes: int | None = None,
         likely_layout: BundleLayout | None = None,
+        spool: Callable[[int], Region] | None = None,
         watch_values: bool,
     ) -> None:
         self._codec = codec
         self._expected_key = expected_key
         self._expected_layout = expected_layout
         self._allocate = allocate
+        self._spool = spool
         self._bases = bases
         self._max_bytes = max_bytes
         self._watch_values = watch_values
@@ -57,7 +61,7 @@ class Unpacker:
         self._suspects: set[TensorInfo] = set()
         self._count = 0
         self._envelopes: list[Envelope] = []
-        self._incoming: list[_Incoming] = []
+        self._pending: list[_Pending] = []
         self._damage: str | None = None
         self._position = 0
         self._layout: BundleLayout | None = None
@@ -65,7 +69,7 @@ class Unpacker:
 
     @property
     def complete(self) -> bool:
-        return self._layout is not None and self._position == len(self._incoming)
+        return self._layout is not None and self._position == len(self._pending)
 
     @property
     def non_finite(self) -> set[TensorInfo]:
@@ -158,7 +162,9 @@ class Unpacker:
             info = envelope.info
             bases = self._bases if info.section is Section.MODEL else None
             decoder = receiver(self._codec, envelope, self._expected_key(info.name), bases)
-            self._incoming.append(_Incoming(info, decoder, envelope.payload_bytes, layout.offset_of(info)))
+            if self._spool and DELTA in envelope.key.tags and envelope.payload_bytes > _MAX_GATHERED_BYTES:
+                decoder = _Spooled(decoder, envelope, self._spool)
+            self._pending.append(_Pending(info, decoder, envelope.payload_bytes, layout.offset_of(info)))
         self._layout = layout
         self._skip_finished()
 
@@ -168,7 +174,7 @@ class Unpacker:
         while len(data):
             if self.complete:
                 raise ProtocolError("there is data after the last tensor")
-            tensor = self._incoming[self._position]
+            tensor = self._pending[self._position]
             piece = data[: tensor.payload_bytes_left]
             if not self._damage:
                 self._decode(tensor, piece, self._layout)
@@ -176,7 +182,7 @@ class Unpacker:
             data = data[aligned(len(piece)) :]
             self._skip_finished()
 
-    def _decode(self, tensor: "_Incoming", piece: Bytes, layout: BundleLayout) -> None:
+    def _decode(self, tensor: "_Pending", piece: Bytes, layout: BundleLayout) -> None:
         try:
             values = tensor.decoder(piece)
         except TensorError as error:
@@ -191,12 +197,35 @@ class Unpacker:
         tensor.offset += values.nbytes
 
     def _skip_finished(self) -> None:
-        while not self.complete and not self._incoming[self._position].payload_bytes_left:
+        while not self.complete and not self._pending[self._position].payload_bytes_left:
             self._position += 1
 
 
+class _Spooled:
+    """A decoder that collects its payload in a region, so that many slow uploads do not fill the memory."""
+
+    def __init__(self, decode: Decoder, envelope: Envelope, allocate: Callable[[int], Region]) -> None:
+        self._decode = decode
+        self._nbytes = envelope.payload_bytes
+        self._allocate = allocate
+        self._region: Region | None = None
+        self._offset = 0
+
+    def __call__(self, piece: Bytes) -> Array:
+        if len(piece) == self._nbytes:
+            return self._decode(piece)
+        region = self._region or self._allocate(self._nbytes)
+        region.write(self._offset, piece)
+        self._offset += len(piece)
+        if self._offset < self._nbytes:
+            self._region = region
+            return piece[:0]
+        self._region = None
+        return self._decode(region.read(0, self._nbytes))
+
+
 @dataclass(slots=True)
-class _Incoming:
+class _Pending:
     """A tensor whose payload has yet to arrive in full."""
 
     info: TensorInfo

@@ -19,12 +19,15 @@ log = logging.getLogger(__name__)
 MAX_WINDOW_BYTES = 32 * 2**20
 """This fills 1 Gbit/s at a round-trip time of 200 ms."""
 _FIRST_WINDOW_BYTES = 2**18
+_MIN_WINDOW_BYTES = 2**12
 _ROUND_TRIPS = 4
 """A window is what the link has delivered in this many round trips, so one that is too small grows."""
 _MIN_HORIZON_SECONDS = 0.02
 _MAX_HORIZON_SECONDS = 2
 _WINDOWS_PER_BREAK = 10
 """A break loses up to a window. So on a link that keeps breaking, this many windows fit between breaks."""
+_BREAKS_TO_FORGET = 4
+"""A link counts as mended once it has carried this many times as much as before its last break."""
 _CREDITS_PER_WINDOW = 4
 _CREDIT_SECONDS = 1
 """A receiver gives credit at least this often, which also shows the sender how far the transfer is."""
@@ -39,8 +42,10 @@ class Window:
         self._site = site
         self._recent_bytes: float = _FIRST_WINDOW_BYTES
         self._round_trip_seconds = math.inf
-        self._bytes_between_breaks = 0
-        """The most that a call has carried before it broke, or 0 if one has since carried far more."""
+        self._bytes_before_break = 0
+        """How much arrived between the last two breaks."""
+        self._bytes_since_break = 0
+        self._has_broken = False
         self._has_warned = False
 
     @contextlib.contextmanager
@@ -51,19 +56,16 @@ class Window:
             try:
                 yield credits
             except BaseException:
-                self._recent_bytes = min(self._recent_bytes, _FIRST_WINDOW_BYTES)
-                self._bytes_between_breaks = max(self._bytes_between_breaks, credits.received_bytes)
+                self._note_break()
                 raise
         self._warn_if_tcp_is_the_limit(credits.received_bytes, credits.seconds)
 
-    def size(self, received_bytes: int) -> int:
-        """Return the window for a call that has carried this much."""
+    @property
+    def nbytes(self) -> int:
         nbytes = min(int(self._recent_bytes), MAX_WINDOW_BYTES)
-        if received_bytes > 2 * self._bytes_between_breaks:
-            self._bytes_between_breaks = 0
-        if self._bytes_between_breaks:
-            return min(nbytes, self._bytes_between_breaks // _WINDOWS_PER_BREAK)
-        return nbytes
+        if self._has_broken and self._bytes_since_break <= _BREAKS_TO_FORGET * self._bytes_before_break:
+            nbytes = min(nbytes, max(self._bytes_before_break, self._bytes_since_break) // _WINDOWS_PER_BREAK)
+        return max(nbytes, _MIN_WINDOW_BYTES)
 
     def note_round_trip(self, seconds: float) -> None:
         """Keep the shortest round trip, because any longer one has waited in a queue."""
@@ -77,6 +79,13 @@ class Window:
         age = seconds / horizon
         mean_remaining = -math.expm1(-age) / age if age else 1
         self._recent_bytes = self._recent_bytes * math.exp(-age) + nbytes * mean_remaining
+        self._bytes_since_break += nbytes
+
+    def _note_break(self) -> None:
+        self._has_broken = True
+        self._bytes_before_break = self._bytes_since_break
+        self._bytes_since_break = 0
+        self._recent_bytes = min(self.nbytes, _FIRST_WINDOW_BYTES)
 
     def _warn_if_tcp_is_the_limit(self, nbytes: int, seconds: float) -> None:
         if self._has_warned or seconds < PROGRESS_SECONDS or not nbytes:
@@ -128,7 +137,7 @@ class Credits:
         self.received_bytes += nbytes
 
     def give(self, offset: int) -> pb.Credit:
-        window_bytes = self._share.resize(self._window.size(self.received_bytes))
+        window_bytes = self._share.resize(self._window.nbytes)
         self._last = pb.Credit(offset=offset, received_bytes=self.received_bytes, window_bytes=window_bytes)
         self._last_at = self._clock()
         return self._last

@@ -42,6 +42,7 @@ class Arrivals:
         """By site, the upload that is not whole yet. It stays here if its call breaks."""
         self._garbled: dict[str, str] = {}
         """By site, the id of the last upload that was garbled. It gets one more try, without differences."""
+        driver.on_phase_closed(self.drop_unfinished)
 
     def is_wanted(self, site: str, report: Report) -> bool:
         return self._driver.machine.verdict(site, report) is Verdict.COUNTED
@@ -60,9 +61,9 @@ class Arrivals:
         try:
             incoming = self._resumed(site, report, start) or await self._begin(site, report, first)
             if not incoming.unpacker.complete:
-                self._unfinished[site] = (report, incoming)
                 receive_rest = self._receive_paced if start.transfer_id else self._receive_unpaced
                 await receive_rest(site, report, incoming, transfer)
+            unpacker = incoming.checked()
         except Garbled as error:
             self._unfinished.pop(site, None)
             if self._garbled.get(site) == start.transfer_id:
@@ -70,7 +71,7 @@ class Arrivals:
             self._garbled[site] = start.transfer_id
             await transfer.context.abort(Code.DATA_LOSS, f"the upload has to start again, because {error}")
         self._unfinished.pop(site, None)
-        return self._receiver.checked_result(incoming.unpacker, report.order)
+        return self._receiver.checked_result(unpacker, report.order)
 
     async def read(self, site: str, transfer: Transfer) -> bytes:
         async with transfer.pace.waiting():
@@ -101,6 +102,7 @@ class Arrivals:
         return incoming
 
     async def _receive_paced(self, site: str, report: Report, incoming: Incoming, transfer: Transfer) -> None:
+        self._unfinished[site] = (report, incoming)
         window = self._windows.setdefault(site, Window(site))
         with (
             window.call(self._budget) as credits,
@@ -130,7 +132,7 @@ class Arrivals:
         if not self.is_wanted(site, report):
             raise ProtocolError("the upload is no longer wanted")
         content = await self.read(site, transfer)
-        chunk = await incoming.unfolded(chunks.parse(content))
-        await self._receiver.feed(incoming, chunk)
-        transfer.pace.moved(max(len(content), len(chunk.data)))
+        offset = incoming.offset
+        await self._receiver.feed(incoming, await incoming.unfolded(chunks.parse(content)))
+        transfer.pace.moved(max(len(content), incoming.offset - offset))
         return len(content)

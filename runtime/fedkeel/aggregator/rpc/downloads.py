@@ -69,13 +69,19 @@ class DownloadCalls:
 
     async def _send(self, site: str, transfer: Transfer, sender: Sender, meter: Meter) -> None:
         """Send the data. The site ends the call when it has all of it, and until then shows its progress."""
+        written_offset = sender.offset
+
+        async def write(chunk: bytes) -> bool:
+            nonlocal written_offset
+            await self._write(transfer, chunk)
+            transfer.pace.moved(sender.offset - written_offset)
+            written_offset = sender.offset
+            return True
+
         while True:
             meter.moved(*sender.confirmed())
             sender.credit.is_link_slow = self._links.is_slow(site, Direction.DOWN)
-            while sender.has_credit and not sender.is_done:
-                offset = sender.offset
-                await self._write(transfer, await sender.next_chunk())
-                transfer.pace.moved(sender.offset - offset)
+            await sender.send(write)
             sender.credit = (await self._read(transfer)).credit
             self._gate.roster.heard_from(site)
 

@@ -75,7 +75,6 @@ class Uploads:
         # The staging buffer should come free when the upload has been reduced, and not only when this call
         # ends.
         del upload
-        self._arrivals.drop_unfinished()
         refusal = report.message if report.outcome is not sent.outcome else ""
         await context.write(
             messages.write_receipt(messages.Receipt(verdict, self._driver.id, refusal, stays_open))
