@@ -124,6 +124,14 @@ def test_a_node_port_is_the_one_that_external_sites_dial(world):
     assert world.get("services/test-external")["spec"]["ports"][0]["nodePort"] == 30043
 
 
+def test_an_ipv6_address_asks_for_a_service_of_both_families(world):
+    world.federate(aggregator={"service": {"type": "NodePort"}, "externalAddress": "[2001:db8::1]:30044"})
+    world.step()
+    spec = world.get("services/test-external")["spec"]
+    assert spec["ipFamilyPolicy"] == "PreferDualStack"
+    assert spec["ports"][0]["nodePort"] == 30044
+
+
 def test_the_network_policies_follow_the_chart(world):
     def sites_policy():
         return world.get("networkpolicies/test-sites")["spec"]

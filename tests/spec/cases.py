@@ -66,6 +66,8 @@ EDGE_MANIFESTS = {
         sites=[{"name": "far", "external": True, "credentialGeneration": 2}],
         aggregator={"externalAddress": "10.0.0.1:65535", "service": {}},
     ),
+    "an IPv6 address": manifest(aggregator={"externalAddress": "[2001:db8::1]:7443"}),
+    "an IPv6 address in full": manifest(aggregator={"externalAddress": "[2001:0db8:0:0:0:0:0:0001]:1"}),
     "0.29 of 100 is 29": manifest(
         sites=[{"name": "s", "replicas": 100}], participation={"sampleFraction": 0.29, "minResults": 29}
     ),
@@ -119,6 +121,15 @@ BAD_MANIFESTS = {
     "a URL as address": (
         manifest(aggregator={"externalAddress": "https://fl:443"}),
         "such as fl.example.org:443",
+    ),
+    "IPv6 without brackets": (
+        manifest(aggregator={"externalAddress": "2001:db8::1:443"}),
+        "[2001:db8::1]:443",
+    ),
+    "IPv6 with two gaps": (manifest(aggregator={"externalAddress": "[2001::8::1]:443"}), "no IPv6 address"),
+    "IPv4 dressed as IPv6": (
+        manifest(aggregator={"externalAddress": "[::ffff:a00:1]:443"}),
+        "no IPv6 address",
     ),
     "zero rounds": (manifest(rounds=0), "spec.rounds: expected greater than or equal to 1; got 0"),
     "rounds as text": (manifest(rounds="3"), 'spec.rounds: expected a valid integer; got "3"'),

@@ -96,6 +96,9 @@ def _is_free(offer, released, current):
 
 def _is_looser(demand, released):
     start, _, value = demand.rpartition(" ")
+    if start.endswith(f"{DEMAND}pattern"):
+        # A pattern that has only gained an alternative matches all that it did.
+        return any(demand.startswith(f"{line}|") for line in released)
     if (bound := start.partition(DEMAND)[2]) not in (*_FLOORS, *_CEILINGS):
         return False
     sign = 1 if bound in _CEILINGS else -1

@@ -51,6 +51,7 @@ def test_a_changed_schema_is_judged(later, is_break):
         ({"maximum": 10}, {"maximum": 9}),
         ({"minimum": 0}, {"minimum": 0.5}),
         ({}, {"minItems": 1}),
+        ({"pattern": "^a$|^b$"}, {"pattern": "^a$"}),
         ({"x-kubernetes-preserve-unknown-fields": True}, {}),
         ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, {"anyOf": [{"type": "integer"}]}),
     ],

@@ -858,7 +858,7 @@ spec:
                         default: {}
                   externalAddress:
                     maxLength: 259
-                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$|^\[[0-9a-f:]+\]:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$
                     type: string
                     description: The HOST:PORT that external sites dial.
                   certificateSeconds:
@@ -866,6 +866,10 @@ spec:
                     minimum: 4
                     type: integer
                     description: 'Has the aggregator issue certificates of this life. With external sites: a day.'
+                x-kubernetes-validations:
+                - message: externalAddress has no IPv6 address in its brackets; write one such as [2001:db8::1]:7443
+                  rule: '!has(self.externalAddress) || !self.externalAddress.startsWith(''['') || isIP(self.externalAddress.substring(1,
+                    self.externalAddress.indexOf('']'')))'
                 default:
                   podTemplate: {}
               suspend:

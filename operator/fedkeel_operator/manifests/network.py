@@ -59,16 +59,15 @@ def external_service(federation: Federation) -> Object | None:
     # Add a digest of the annotations' keys, so that removing one from the spec updates the Service.
     # The controller would not notice otherwise, because it ignores a Service's extra annotations.
     meta["annotations"] = wanted.annotations | {_KEYS_ANNOTATION: names.digest(sorted(wanted.annotations))}
-    return {
-        "apiVersion": "v1",
-        "kind": "Service",
-        "metadata": meta,
-        "spec": {
-            "type": wanted.type,
-            "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
-            "ports": [port],
-        },
+    spec: Object = {
+        "type": wanted.type,
+        "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
+        "ports": [port],
     }
+    if aggregator.external_ipv6:
+        # A Service gets only the cluster's first family unless it asks for both, and that is usually IPv4.
+        spec["ipFamilyPolicy"] = "PreferDualStack"
+    return {"apiVersion": "v1", "kind": "Service", "metadata": meta, "spec": spec}
 
 
 def network_policies(federation: Federation, isolation: Isolation) -> list[Object]:

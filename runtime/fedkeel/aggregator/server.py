@@ -38,6 +38,7 @@ from fedkeel.storage.commits import Superseded
 from fedkeel.storage.enrolments import Enrolments
 from fedkeel.storage.store import open_store
 from fedkeel.tensors.staging import Staging
+from fedkeel.transport import addresses
 from fedkeel.transport.channels import bind_server
 from fedkeel.workflows.table import workflow_of
 
@@ -163,7 +164,8 @@ def _issuer(spec: FederationSpec, credentials: Credentials, settings: Settings) 
         raise OSError("this spec has the aggregator issue certificates, so it needs --authority")
     hosts = hosts_in(credentials.certificate)
     if address := spec.aggregator.external_address:
-        hosts.append(address.rpartition(":")[0])
+        host, _ = addresses.split(address)
+        hosts.append(host)
     enrolments = Enrolments(open_store(settings.store, settings.scratch), settings.authority.fingerprint)
     return Issuer(settings.authority, spec.certificate_seconds, hosts, enrolments)
 

@@ -96,14 +96,16 @@ SUBDOMAIN_PATTERN = rf"^{LABEL}(\.{LABEL})*$"
 ENTRYPOINT_PATTERN = r"^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$"
 SIZE_PATTERN = r"^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$"
 _PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
-ADDRESS_PATTERN = rf"^{LABEL}(\.{LABEL})*:{_PORT}$"
+ADDRESS_PATTERN = rf"^{LABEL}(\.{LABEL})*:{_PORT}$|^\[[0-9a-f:]+\]:{_PORT}$"
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 RUN_ID_PATTERN = r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
 IMAGE_PATTERN = r"^[^\s]*$"
 BUCKET_PATTERN = r"^(s3|gs|az)://[a-z0-9][-a-z0-9._]*(/[A-Za-z0-9_=][-A-Za-z0-9_.=]*)*/?$"
 
 PATTERN_HINTS = {
-    ADDRESS_PATTERN: "a lower-case host name or an IPv4 address, and a port, such as fl.example.org:443",
+    ADDRESS_PATTERN: (
+        "a lower-case host name or IP address, and a port, such as fl.example.org:443 or [2001:db8::1]:443"
+    ),
     DIGEST_PATTERN: "sha256: and 64 hexadecimal digits, as `fedkeel join --check` prints them",
     BUCKET_PATTERN: "s3://, gs:// or az://, a bucket, and a prefix of letters, digits and -_.=/",
     LABEL_PATTERN: "lower-case letters, digits and '-', starting and ending with a letter or digit",

@@ -1,5 +1,6 @@
 """The part of the schema that describes the sites, the aggregator, and how external sites reach it."""
 
+import ipaddress
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -21,6 +22,7 @@ from fedkeel.spec.participation import Tasks
 _MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
 _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
 _ONLY_EXTERNAL = "credentialGeneration is only for a site with external: true; remove it"
+_NOT_IPV6 = "externalAddress has no IPv6 address in its brackets; write one such as [2001:db8::1]:7443"
 
 
 class Collaborator(Section):
@@ -99,6 +101,16 @@ class Service(Section):
 class AggregatorSpec(Section):
     """`spec.aggregator` describes the aggregator's pod, its address and the certificates that it issues."""
 
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (
+                "!has(self.externalAddress) || !self.externalAddress.startsWith('[')"
+                " || isIP(self.externalAddress.substring(1, self.externalAddress.indexOf(']')))",
+                _NOT_IPV6,
+            )
+        )
+    )
+
     image: Image = Field(
         "",
         description="The aggregator's image. Default: the operator's own; "
@@ -120,3 +132,25 @@ class AggregatorSpec(Section):
         le=7 * 86_400,
         description="Has the aggregator issue certificates of this life. With external sites: a day.",
     )
+
+    @property
+    def external_ipv6(self) -> str | None:
+        """The host of `externalAddress` without its brackets, if that is an IPv6 address."""
+        address = self.external_address or ""
+        if not address.startswith("["):
+            return None
+        return address[1 : address.index("]")]
+
+    @model_validator(mode="after")
+    def _check_ipv6_address(self) -> Self:
+        if self.external_ipv6 and not _is_ipv6(self.external_ipv6):
+            raise ValueError(_NOT_IPV6)
+        return self
+
+
+def _is_ipv6(host: str) -> bool:
+    """Return whether this is an IPv6 address. As for the API server, an IPv4-mapped one does not count."""
+    try:
+        return ipaddress.IPv6Address(host).ipv4_mapped is None
+    except ValueError:
+        return False
