@@ -12,8 +12,8 @@ from fedkeel.launcher.workers import Machine
 from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.spec.schema import Federation
 from fedkeel.storage.results import STORE
+from fedkeel.transport import addresses
 
-LOOPBACK = "127.0.0.1"
 _BUILD_SECONDS = 60
 """How long a worker's sites wait for one learner to be built, if rounds close early with no deadline."""
 
@@ -68,7 +68,7 @@ class Commands:
         if authority_dir:
             arguments += ["--authority", authority_dir]
         if plan.metrics_port:
-            arguments += ["--metrics-listen", LOOPBACK, plan.metrics_port]
+            arguments += ["--metrics-listen", addresses.loopback(), plan.metrics_port]
         return self._command("the aggregator", "aggregator.log", arguments)
 
     def workers(self, address: str, count: int, folder: Path) -> list[Command]:

@@ -15,8 +15,6 @@ from fedkeel.storage.folder import Folder
 from fedkeel.storage.results import STORE
 from fedkeel.transport import addresses
 
-EVERY_INTERFACE = "0.0.0.0"
-
 
 def lasting_authority(folder: Path, now: datetime) -> Authority:
     """Read the CA in `folder`, which is created the first time. External sites pin it, so it has to last."""
@@ -28,14 +26,14 @@ def lasting_authority(folder: Path, now: datetime) -> Authority:
 def usual_listen(external_address: str) -> tuple[str, int]:
     """Return the host and port to listen on, when external sites dial this address.
 
-    The host is every interface, unless the address is this machine's own loopback.
+    The host is every interface of both families, unless the address is this machine's own loopback.
     """
     host, port = addresses.split(external_address)
     if host == "localhost":
         return addresses.loopback(), port
     if _is_loopback(host):
         return host, port
-    return EVERY_INTERFACE, port
+    return "::", port
 
 
 def _is_loopback(host: str) -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fedkeel.launcher import invites
 from fedkeel.launcher.certificates import Certificates
-from fedkeel.launcher.commands import LOOPBACK, Command, Commands, Plan
+from fedkeel.launcher.commands import Command, Commands, Plan
 from fedkeel.launcher.fresh import OldRun
 from fedkeel.launcher.ports import reserve_port
 from fedkeel.launcher.workers import Machine, worker_count
@@ -67,7 +67,7 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         lock = _lock(plan.output, stack, warn)
         port = _claim_port(host, port, stack)
         if plan.metrics_port:
-            _claim_port(LOOPBACK, plan.metrics_port, stack)
+            _claim_port(addresses.loopback(), plan.metrics_port, stack)
         old_run = OldRun(plan.output, spec)
         old_run.tidy_up()
         if plan.fresh:
@@ -162,5 +162,5 @@ def _claim_port(host: str, port: int, stack: ExitStack) -> int:
     try:
         return reserve_port(host, port, stack)
     except OSError as error:
-        where = f"port {port}" if host == LOOPBACK else addresses.join(host, port)
+        where = f"port {port}" if host == addresses.loopback() else addresses.join(host, port)
         raise LaunchError(f"cannot listen on {where} ({error.strerror}); choose another") from None
