@@ -14,7 +14,7 @@ from fedkeel.privacy.clipping import is_trained
 from fedkeel.spec.aggregation import Optimizer
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.tensors.bundle import BundleLayout
-from fedkeel.tensors.dtypes import Array, is_finite, is_sound
+from fedkeel.tensors.dtypes import Array, as_type, is_finite, is_sound
 from fedkeel.tensors.layout import Section, TensorInfo
 from fedkeel.tensors.stored import Allocate, StoredBundle, StoredTensor, allocate_tensors
 
@@ -88,7 +88,7 @@ class _Copied:
         self.is_usable = True
 
     def __setitem__(self, place: slice, values: Array) -> None:
-        block = np.asarray(values, self._after.dtype)
+        block = as_type(values, self._after.dtype)
         if not is_sound(block, self._before[place] if self._before.info.buffer else None):
             self.is_usable = False
         self._after[place] = block

@@ -15,6 +15,9 @@ BFLOAT16 = "bfloat16"
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPE_NAMES = ("float64", "float32", "float16", BFLOAT16, *_INTEGERS, "bool")
 _CHECKED_AT_ONCE = 2**19
+_ALL_BUT_THE_SIGN = 0x7FFF
+_HALFWAY = 0x8000
+"""The low 16 bits of a float32 that lies exactly between two bfloat16 values."""
 
 
 class TensorError(ValueError):
@@ -34,7 +37,7 @@ def dtype_named(name: str) -> DType:
 
 def is_float(dtype: DType) -> bool:
     # numpy does not count bfloat16 among the floats.
-    return dtype.kind == "f" or dtype.name == BFLOAT16
+    return dtype.kind == "f" or _is_bfloat16(dtype)
 
 
 def can_stand_for(given: DType, wanted: DType) -> bool:
@@ -50,10 +53,10 @@ def is_finite(values: Array) -> bool:
         return True
     with np.errstate(invalid="ignore"):
         if values.size <= _CHECKED_AT_ONCE or not values.flags.c_contiguous:
-            return bool(np.isfinite(values).all())
+            return _all_finite(values)
         flat = values.reshape(-1)
         starts = range(0, values.size, _CHECKED_AT_ONCE)
-        return all(np.isfinite(flat[start : start + _CHECKED_AT_ONCE]).all() for start in starts)
+        return all(_all_finite(flat[start : start + _CHECKED_AT_ONCE]) for start in starts)
 
 
 def is_sound(values: Array, buffer_before: Array | None) -> bool:
@@ -69,6 +72,33 @@ def is_sound(values: Array, buffer_before: Array | None) -> bool:
         return bool((np.isfinite(values) | (values == buffer_before)).all())
 
 
+def as_type(values: Array, dtype: DType) -> Array:
+    """Return a flat array in this type, with the same bits as `astype` gives. It is copied only if need be."""
+    if values.dtype != np.float64 or not _is_bfloat16(dtype):
+        return np.asarray(values, dtype)
+    # Going through float32 is several times quicker. It can differ only where float32 rounds to a tie.
+    narrow = values.astype(np.float32)
+    result = narrow.astype(dtype)
+    is_halfway = narrow.view(np.uint32).astype(np.uint16) == _HALFWAY
+    doubtful = np.flatnonzero(is_halfway & (narrow != values))
+    result[doubtful] = values[doubtful]
+    return result
+
+
 def as_bytes(tensor: Array) -> Bytes:
     """Return the tensor's bytes in C order. They are not copied if they already lie that way."""
     return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+
+
+def _is_bfloat16(dtype: DType) -> bool:
+    # Avoid dtype.name, which takes microseconds to work out.
+    return dtype.type.__name__ == BFLOAT16
+
+
+def _all_finite(floats: Array) -> bool:
+    if floats.itemsize != 2 or not floats.size:
+        return bool(np.isfinite(floats).all())
+    # numpy tests 16-bit floats one by one. As integers, infinity and NaN are simply the largest magnitudes.
+    infinity = np.array(np.inf, floats.dtype)
+    bits = np.dtype(np.uint16).newbyteorder(floats.dtype.byteorder)
+    return bool((floats.view(bits) & _ALL_BUT_THE_SIGN).max() < infinity.view(bits))
