@@ -780,8 +780,14 @@ spec:
                     maxLength: 32
                     pattern: ^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$
                     type: string
-                    description: 'Allow for five copies of the model. It can grow, if the class allows that. Default:
-                      10Gi.'
+                    description: 'Allow for five copies of the model, and three of the server optimizer''s state.
+                      It can grow, if the class allows that. Default: 10Gi.'
+                  scratchSize:
+                    maxLength: 32
+                    pattern: ^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$
+                    type: string
+                    description: 'The size of a claim for the aggregator''s scratch files, which lasts as long as
+                      its pod. Default: they lie on the node''s disk.'
                   reclaimPolicy:
                     description: Whether the results claim and the sites' claims go with the Federation.
                     enum:

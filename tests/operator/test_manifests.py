@@ -5,6 +5,7 @@ import pytest
 
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.loader import parse_federation
+from fedkeel.spec.storage import SCRATCH_LIMIT_VARIABLE
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.jobs import INPUTS_ANNOTATION, workloads
 from fedkeel_operator.manifests.reader import reader_pod
@@ -175,3 +176,48 @@ def test_a_jobs_labels_are_the_sites_over_the_learners_and_never_replace_ours():
     expected = {"queue": "own", "team": "x", "fedkeel.io/site": "a"}
     assert found["a"].job["metadata"]["labels"].items() >= expected.items()
     assert "team" not in found[None].job["metadata"]["labels"]
+
+
+def aggregator_pod(**options):
+    pod = build(**options)[None].job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    return pod, container
+
+
+def scratch_of(**options):
+    """The volume at the aggregator's /tmp, and the source of the limit that it is told, if any."""
+    pod, container = aggregator_pod(**options)
+    (name,) = [mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == "/tmp"]
+    (volume,) = [volume for volume in pod["volumes"] if volume["name"] == name]
+    sources = {variable["name"]: variable.get("valueFrom") for variable in container["env"]}
+    return volume, sources.get(SCRATCH_LIMIT_VARIABLE)
+
+
+def test_an_aggregator_with_scratch_files_on_its_node_is_told_when_it_would_be_evicted():
+    volume, limit = scratch_of()
+    assert "emptyDir" in volume
+    assert limit == {"resourceFieldRef": {"resource": "limits.ephemeral-storage"}}
+
+
+def test_scratch_size_gives_the_aggregator_a_claim_of_the_runs_class():
+    volume, limit = scratch_of(storage={"scratchSize": "200Gi", "storageClassName": "fast"})
+    claim = volume["ephemeral"]["volumeClaimTemplate"]["spec"]
+    assert claim["resources"] == {"requests": {"storage": "200Gi"}}
+    assert claim["storageClassName"] == "fast"
+    assert "emptyDir" not in volume
+    assert limit is None
+
+
+@pytest.mark.parametrize("name", ["fedkeel-tmp", "own"])
+def test_the_nodes_limit_does_not_apply_to_a_users_scratch_volume(name):
+    own = {"name": name, "persistentVolumeClaim": {"claimName": "large"}}
+    mounts = [{"name": name, "mountPath": "/tmp"}] if name == "own" else []
+    template = {"spec": {"volumes": [own], "containers": [{"name": "aggregator", "volumeMounts": mounts}]}}
+    assert scratch_of(aggregator={"podTemplate": template}) == (own, None)
+
+
+def test_the_aggregator_listens_on_both_ip_families():
+    _, container = aggregator_pod()
+    arguments = container["args"]
+    assert arguments[arguments.index("--listen") + 1].startswith("[::]:")
+    assert arguments[arguments.index("--metrics-listen") + 1] == "::"

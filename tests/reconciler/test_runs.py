@@ -151,3 +151,16 @@ def test_the_results_claim_grows_with_no_restart_or_the_status_says_why_not(worl
     assert claim["spec"]["resources"]["requests"]["storage"] == ("2G" if can_expand else "1536Mi")
     assert ("needs allowVolumeExpansion" in world.degradation()) != can_expand
     assert (world.uids("jobs"), world.status()["message"]) == (jobs, "Training")
+
+
+def test_a_new_scratch_size_replaces_only_the_aggregator(world):
+    world.start()
+    aggregator_uid = world.job_uid(None)
+    site_uid = world.job_uid("a")
+    world.edit(storage={"scratchSize": "200Gi"})
+    world.wait_for_a_new_job(None, aggregator_uid)
+    assert world.job_uid("a") == site_uid
+    volumes = {volume["name"]: volume for volume in world.job(None)["spec"]["template"]["spec"]["volumes"]}
+    claim = volumes["fedkeel-tmp"]["ephemeral"]["volumeClaimTemplate"]
+    assert claim["spec"]["resources"]["requests"] == {"storage": "200Gi"}
+    assert volumes["fedkeel-manifest"]["configMap"]["name"] in world.uids("configmaps")

@@ -116,8 +116,13 @@ def _metadata(federation: Federation, name: str, site: str | None, origin: str) 
     return meta | {"annotations": {ORIGIN_ANNOTATION: origin}}
 
 
-def _claim(meta: Object, storage_class_name: str | None, size: str) -> Object:
+def claim_spec(storage_class_name: str | None, size: str) -> Object:
     spec: Object = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": size}}}
     if storage_class_name:
         spec["storageClassName"] = storage_class_name
+    return spec
+
+
+def _claim(meta: Object, storage_class_name: str | None, size: str) -> Object:
+    spec = claim_spec(storage_class_name, size)
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": meta, "spec": spec}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fedkeel.spec.pods import FIXED_IDS
-from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.names import AGGREGATOR, Object
 from fedkeel_operator.manifests.pods import DELETE
 from fedkeel_operator.manifests.status import Images
 
@@ -29,7 +29,9 @@ class Defaults:
     isolation: Isolation = "ingress"
 
     def resources_of(self, container: str) -> Object:
-        return self.resources.get(container, {"requests": {"cpu": "100m", "memory": "256Mi"}})
+        # The aggregator needs about this much at most, whatever the size of the model.
+        memory = "512Mi" if container == AGGREGATOR else "256Mi"
+        return self.resources.get(container, {"requests": {"cpu": "100m", "memory": memory}})
 
     def pull_policy_of(self, image: str) -> Object:
         """Return the fields to add to a container that runs this image."""

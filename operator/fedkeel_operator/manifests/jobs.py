@@ -16,6 +16,7 @@ from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
 from fedkeel_operator.manifests.pods import container_named, default_resources, pod_template
 from fedkeel_operator.manifests.reader import reader_annotations
+from fedkeel_operator.manifests.scratch import scratch_overlay
 from fedkeel_operator.manifests.secrets import authority_secret_name, credentials_secret_name
 
 INPUTS_ANNOTATION = f"{GROUP}/inputs"
@@ -106,7 +107,7 @@ def _aggregator(
     arguments += ["--credentials", _CREDENTIALS_PATH]
     arguments += ["--listen", f"[::]:{network.GRPC_PORT}"]
     arguments += ["--linger-seconds", str(defaults.linger_seconds)]
-    arguments += ["--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)]
+    arguments += ["--metrics-listen", "::", str(network.METRICS_PORT)]
     mounts = {"fedkeel-tls": _credentials_mount(federation, authority, None)}
     if spec.runs_code_in_aggregator or (spec.initial_model and spec.initial_model.may_lie_with_the_code):
         code_arguments, code_mount = _code(spec.learner)
@@ -138,13 +139,17 @@ def _aggregator(
         "metadata": {"annotations": scrape},
         "spec": {"containers": [{"name": AGGREGATOR, "env": [variable]}]},
     }
-    template = _template(federation, defaults, None, container, mounts, [own, spec.aggregator.pod_template])
+    overlays = [own, scratch_overlay(spec), spec.aggregator.pod_template]
+    template = _template(federation, defaults, None, container, mounts, overlays)
     ours = container_named(AGGREGATOR, template)
     sources = ours.get("envFrom", [])
     if spec.storage.secret_name and isinstance(sources, list):
         ours["envFrom"] = [*sources, {"secretRef": {"name": spec.storage.secret_name}}]
 
     inputs = [authority.fingerprint, federation.metadata.generation]
+    # An edit of `storage` does not count as a new generation, but a pod's volumes cannot change.
+    if spec.storage.scratch_size:
+        inputs.append(spec.storage.scratch_size)
     labels = spec.aggregator.job_labels or {}
     job = _job(federation, names.aggregator_name(federation), None, template, inputs, labels)
     job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name

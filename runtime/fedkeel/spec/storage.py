@@ -60,8 +60,13 @@ class Storage(Section):
     # The API server fills in no default, or its rules could never tell whether the user asked for a size.
     size: Size | None = Field(
         None,
-        description="Allow for five copies of the model. It can grow, if the class allows that. "
-        f"Default: {DEFAULT_STORAGE_SIZE}.",
+        description="Allow for five copies of the model, and three of the server optimizer's state. "
+        f"It can grow, if the class allows that. Default: {DEFAULT_STORAGE_SIZE}.",
+    )
+    scratch_size: Size | None = Field(
+        None,
+        description="The size of a claim for the aggregator's scratch files, which lasts as long as its pod. "
+        "Default: they lie on the node's disk.",
     )
     reclaim_policy: Literal["Retain", "Delete"] = Field(
         "Retain", description="Whether the results claim and the sites' claims go with the Federation."
