@@ -14,6 +14,8 @@ from unittest.mock import patch
 from tests.simulation.clock import Died, Life
 
 _CALLS = ("mkdir", "link", "replace", "unlink", "rmdir", "fsync", "open", "pwrite")
+_SCRATCH_WRITES_AT_RISK = 0.2
+"""There are so many writes to scratch files that they would otherwise use up a schedule's crashes."""
 
 
 class Disk:
@@ -63,9 +65,7 @@ class Disk:
             if life is None or self._cutting:
                 return real(*arguments, **options)
             if name == "pwrite":
-                if life.machine in self.full:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                return real(*arguments)
+                return self._write_scratch(life, *arguments)
             if name == "open":
                 descriptor = real(*arguments, **options)
                 self._opened[descriptor] = str(arguments[0])
@@ -98,6 +98,15 @@ class Disk:
             return None
 
         return call
+
+    def _write_scratch(self, life, descriptor, data, offset):
+        """A full disk may destroy a part of what the write was to replace."""
+        if not life.dead and self._random.random() < _SCRATCH_WRITES_AT_RISK:
+            self._before_call(life, "pwrite", f"{self._root}/scratch")
+        if life.machine in self.full:
+            self._real["pwrite"](descriptor, b"\xff" * (len(data) // 2), offset)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return self._real["pwrite"](descriptor, data, offset)
 
     def _sync(self, machine, target):
         self._synced.add(target)

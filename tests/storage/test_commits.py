@@ -19,6 +19,7 @@ from fedkeel.storage.commits import CommitLog, Superseded
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.history import record_name
 from fedkeel.storage.records import StorageError, read_setup, seal
+from fedkeel.storage.results import write_archive
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.trees import in_memory
 from fedkeel.workflows.train.state import RESULT_FILES
@@ -174,6 +175,18 @@ def test_opening_a_long_run_and_streaming_its_history_takes_no_more_memory_than_
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+def test_opening_and_exporting_a_commit_reads_no_tensor_whole(tmp_path):
+    large = np.zeros(2**24, np.uint8)
+    commit(CommitLog(Folder(tmp_path)), 0, {"w": large}, state={"m": large})
+    tracemalloc.start()
+    run = reopen(tmp_path)
+    with (tmp_path / "results.tar").open("wb") as archive:
+        write_archive(Folder(tmp_path), run, archive, print)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < large.nbytes / 4
 
 
 def test_a_newer_format_is_refused_rather_than_taken_for_damage(tmp_path):

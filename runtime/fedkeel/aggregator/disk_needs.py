@@ -26,6 +26,8 @@ class DiskNeeds:
 
     store: int
     scratch: int
+    commit: int
+    """The size of one model with the server's state."""
 
 
 def disk_needs(spec: FederationSpec, layout: BundleLayout, *, is_in_bucket: bool) -> DiskNeeds:
@@ -40,9 +42,9 @@ def disk_needs(spec: FederationSpec, layout: BundleLayout, *, is_in_bucket: bool
         scratch += _updates_in_a_round(spec) * layout.nbytes + _sum_bytes(spec, layout) + slots
     if is_in_bucket:
         # The last slots cannot be read from the store, and each file passes through the scratch folder.
-        return DiskNeeds(store=0, scratch=scratch + slots + max(model, state))
+        return DiskNeeds(store=0, scratch=scratch + slots + max(model, state), commit=model + state)
     store = min(_STORED_MODELS, rounds + 1) * model + min(_STORED_STATES, max(rounds, 1)) * state
-    return DiskNeeds(store, scratch)
+    return DiskNeeds(store, scratch, commit=model + state)
 
 
 def _updates_in_a_round(spec: FederationSpec) -> int:

@@ -43,9 +43,12 @@ class DiskSpace:
         self._store = store
         self._staging = staging
 
-    def require_room_for(self, layout: BundleLayout) -> None:
+    def require_room_for(self, layout: BundleLayout, *, is_resuming: bool = False) -> None:
         """Raise TooLittleSpace unless a run with this model fits."""
-        needs = disk_needs(self._spec, layout, is_in_bucket=not isinstance(self._store, Folder))
+        is_in_bucket = not isinstance(self._store, Folder)
+        needs = disk_needs(self._spec, layout, is_in_bucket=is_in_bucket)
+        # Resuming from a bucket has brought the last commit's files into the scratch folder.
+        downloaded = needs.commit if is_in_bucket and is_resuming else 0
         budget_bytes = self._staging.budget_bytes
         in_memory = min(needs.scratch, budget_bytes) if layout.nbytes <= budget_bytes else 0
         scratch = _Use(
@@ -53,7 +56,7 @@ class DiskSpace:
             purpose="scratch files",
             field="scratchSize",
             needed_bytes=needs.scratch - in_memory,
-            held_bytes=self._staging.disk_bytes(),
+            held_bytes=self._staging.disk_bytes() + downloaded,
         )
         disks = {_disk_of(scratch.folder): [scratch]}
         if isinstance(self._store, Folder):

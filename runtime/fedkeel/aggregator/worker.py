@@ -114,7 +114,7 @@ class Worker:
 
     def _take_up_stored_model(self) -> None:
         if self.models.round < (self._jobs.spec.planned_rounds or 0):
-            self._jobs.disk_space.require_room_for(self.models.newest.layout)
+            self._jobs.disk_space.require_room_for(self.models.newest.layout, is_resuming=True)
         self.models.move_to_staging()
         self.offer_last_commit()
 

@@ -73,7 +73,7 @@ def is_sound(values: Array, buffer_before: Array | None) -> bool:
 
 
 def as_type(values: Array, dtype: DType) -> Array:
-    """Return a flat array in this type, with the same bits as `astype` gives. It is copied only if need be."""
+    """Return a flat array in this type, with the bits that `astype` gives. It is copied only if need be."""
     if values.dtype != np.float64 or not _is_bfloat16(dtype):
         return np.asarray(values, dtype)
     # Going through float32 is several times quicker. It can differ only where float32 rounds to a tie.
