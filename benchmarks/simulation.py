@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -23,9 +24,19 @@ import simulation_task as task
 import systems
 from simulation_task import Size
 
-X = Size(sites=1000, drawn=50, rounds=20)
+X = Size(sites=1000, drawn=50, rounds=15)
 _WARM_UP_ROUNDS = 3
 """The first rounds are not timed, because they wait for sites or actors that are still starting."""
+_LABELS = {
+    "fedkeel": "fedkeel, 2 workers",
+    "large": "fedkeel, 2 workers, 10,000 sites",
+    "flower": "Flower's engine, 2 actors, tuned",
+    "tutorial": "Flower's engine, 2 actors, as in its tutorial",
+    "pfl": "pfl, 1 process",
+    "plain": "A plain loop, 1 process",
+}
+_TURNS = ("fedkeel", "flower", "tutorial", "fedkeel", "large", "flower", "fedkeel", "pfl")
+"""The two that matter most take several turns, so that a machine whose speed drifts favours neither."""
 _PEER_ENVIRONMENT = {
     **systems.FLOWER_ENVIRONMENT,
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -67,11 +78,11 @@ def _trainers_in(line: dict) -> list[int]:
     return [int(site.removeprefix("site-")) for site in trained]
 
 
-def peer(name: str, python: Path, size: Size) -> Outcome:
+def peer(name: str, python: Path, size: Size, **environment: str) -> Outcome:
     with systems.new_folder() as folder:
         result = folder / "result.json"
         command = [python, systems.HERE / f"simulation_{name}.py", json.dumps(asdict(size)), result]
-        _run(command, {**_PEER_ENVIRONMENT, "FLWR_HOME": str(folder)}, folder)
+        _run(command, {**_PEER_ENVIRONMENT, **environment, "FLWR_HOME": str(folder)}, folder)
         return Outcome(*json.loads(result.read_text()))
 
 
@@ -81,42 +92,56 @@ def _run(command: list, environment: Mapping[str, str], folder: Path) -> None:
         systems.require_success(systems.start(stack, command, environment, log), log)
 
 
-def _print_row(label: str, round_seconds: Sequence[float], total: str, reference: float) -> None:
-    timed = round_seconds[_WARM_UP_ROUNDS - 1 :]
-    ratio = statistics.median(timed) / reference
-    print(
-        f"| {label} | {systems.spread(timed)} | {statistics.mean(timed):#.3g} | {ratio:.2f} | {total} |",
-        flush=True,
-    )
-
-
-def compare(python: Path, names: Sequence[str]) -> None:
+def compare(python: Path, turns: Sequence[str]) -> None:
     torch.set_num_threads(1)
-    large = replace(X, sites=10_000)
     runs = {
-        "fedkeel": ("fedkeel, 2 workers", X, fedkeel),
-        "flower": ("Flower's engine, 2 actors", X, lambda size: peer("flower", python, size)),
-        "pfl": ("pfl, 1 process", X, lambda size: peer("pfl", python, size)),
-        "large": ("fedkeel, 2 workers, 10,000 sites", large, fedkeel),
+        "fedkeel": (X, fedkeel),
+        "large": (replace(X, sites=10_000, rounds=30), fedkeel),
+        "flower": (X, lambda size: peer("flower", python, size, TUNED="1")),
+        "tutorial": (X, lambda size: peer("flower", python, size)),
+        "pfl": (X, lambda size: peer("pfl", python, size)),
     }
-    print("| | Median round, s | Mean round, s | Times the first row | Whole run, s |\n|---|---|---|---|---|")
-    reference = 0.0
-    for name in names:
-        label, size, run = runs[name]
+    round_seconds = defaultdict(list)
+    other_seconds = defaultdict(list)
+    for name in turns:
+        size, run = runs[name]
         started_at = time.monotonic()
         outcome = run(size)
-        total = time.monotonic() - started_at
-        reference = reference or statistics.median(outcome.round_seconds[_WARM_UP_ROUNDS - 1 :])
-        _print_row(label, outcome.round_seconds, f"{total:.0f}", reference)
-        plain_seconds = task.check(size, outcome.draws, outcome.model)
-    _print_row("A plain loop, 1 process", plain_seconds, "", reference)
+        timed = outcome.round_seconds[_WARM_UP_ROUNDS - 1 :]
+        round_seconds[name] += timed
+        other_seconds[name].append(time.monotonic() - started_at - size.rounds * statistics.mean(timed))
+        plain = task.check(size, outcome.draws, outcome.model)
+        round_seconds["plain"] += plain
+        medians = (
+            f"{statistics.median(timed):.3f} s, and then the plain loop {statistics.median(plain):.3f} s"
+        )
+        print(f"{_LABELS[name]}: {medians}", file=sys.stderr, flush=True)
+    _print_table(round_seconds, other_seconds, reference=statistics.median(round_seconds[turns[0]]))
+
+
+def _print_table(
+    round_seconds: Mapping[str, list[float]], other_seconds: Mapping[str, list[float]], reference: float
+) -> None:
+    print("| | Median round, s | Mean round, s | Ratio of the medians | Starting and ending, s |")
+    print("|---|---|---|---|---|")
+    for name, label in _LABELS.items():
+        if seconds := round_seconds.get(name):
+            ratio = statistics.median(seconds) / reference
+            others = f"{statistics.median(other_seconds[name]):.0f}" if name in other_seconds else ""
+            cells = [
+                label,
+                systems.spread(seconds),
+                f"{statistics.mean(seconds):#.3g}",
+                f"{ratio:.2f}",
+                others,
+            ]
+            print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:
-    names = ["fedkeel", "flower", "pfl", "large"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers-python", type=Path, default=Path("build/simulators/bin/python"))
-    parser.add_argument("--runs", nargs="+", choices=names, default=names)
+    parser.add_argument("--turns", nargs="+", choices=sorted(set(_TURNS)), default=_TURNS)
     parser.add_argument("--is-isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.is_isolated:
@@ -124,7 +149,7 @@ def main() -> None:
             "unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv, "--is-isolated"]
         )
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    compare(options.peers_python.absolute(), options.runs)
+    compare(options.peers_python.absolute(), options.turns)
 
 
 if __name__ == "__main__":

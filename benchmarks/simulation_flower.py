@@ -1,10 +1,11 @@
 """Workload X on Flower's simulation engine, with two Ray actors. It runs in the peers' own venv.
 
-Flower gets what its user could give it: each actor keeps its module and the loaders that it has made, the
-server looks for replies every 10 ms instead of every 100, and nothing is evaluated.
+With TUNED=1, each actor keeps its module and the loaders that it has made, and the server looks for replies
+every 10 ms. Otherwise they are made for each message, as in Flower's tutorial, and it looks every 100 ms.
 """
 
 import functools
+import os
 import time
 from collections.abc import Iterable
 
@@ -19,8 +20,9 @@ import simulation_task as task
 
 client = ClientApp()
 server = ServerApp()
-_module = functools.cache(task.network)
-_loader_of = functools.cache(task.loader_of)
+_IS_TUNED = os.environ.get("TUNED") == "1"
+_module = functools.cache(task.network) if _IS_TUNED else task.network
+_loader_of = functools.cache(task.loader_of) if _IS_TUNED else task.loader_of
 
 
 @client.train()
@@ -59,7 +61,8 @@ class TimedFedAvg(FedAvg):
 @server.main()
 def serve(grid: Grid, context: Context) -> None:
     size = task.size_in_arguments()
-    grid.pull_interval = 0.01
+    if _IS_TUNED:
+        grid.pull_interval = 0.01
     strategy = TimedFedAvg(size)
     result = strategy.start(grid, ArrayRecord(task.first_network().state_dict()), num_rounds=size.rounds)
     task.write_result(strategy.draws, strategy.ends, result.arrays.to_torch_state_dict())
