@@ -1,5 +1,6 @@
 """The round metrics. Their names are public: docs/monitoring.md lists them."""
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Literal, get_args
@@ -45,12 +46,13 @@ class RunMetrics(Collector):
             ["federation", "direction"],
             registry=registry,
         )
-        self._tasks = Counter(
+        tasks = Counter(
             "fedkeel_tasks",
             "Attempts at tasks, by outcome.",
             ["federation", "task", "outcome"],
             registry=registry,
         )
+        self._tasks = functools.cache(lambda kind, outcome: tasks.labels(name, kind, outcome))
         self._updates = {str(outcome): updates.labels(name, outcome) for outcome in _OUTCOMES}
         self._up = transfer.labels(name, "up")
         self._down = transfer.labels(name, "down")
@@ -91,11 +93,13 @@ class RunMetrics(Collector):
         self._updates[outcome].inc()
 
     def count_task(self, report: Report) -> None:
-        self._tasks.labels(self._name, report.order.kind, report.outcome).inc()
+        self._tasks(report.order.kind, report.outcome).inc()
 
     def count_transfer(self, bytes_up: int, bytes_down: int) -> None:
-        self._up.inc(bytes_up)
-        self._down.inc(bytes_down)
+        if bytes_up:
+            self._up.inc(bytes_up)
+        if bytes_down:
+            self._down.inc(bytes_down)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         record = self._record

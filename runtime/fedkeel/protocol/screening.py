@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from fedkeel import limits
 from fedkeel.protocol.tasks import Outcome, Report, Software
@@ -14,8 +15,18 @@ _MAX_SOFTWARE_CHARS = 135
 def screen(report: Report) -> Report:
     """Refuse a bad weight or bad metric names, leave out non-finite metrics, and bound the text."""
     notices = tuple(map(_one_line, report.notices[: limits.MAX_NOTICES]))
-    parts = [_one_line(text[:_MAX_SOFTWARE_CHARS]) for text in vars(report.software).values()]
-    return replace(_screen_result(report), notices=notices, software=Software(*parts))
+    return _with(_screen_result(report), notices=notices, software=_screen_software(report.software))
+
+
+def _with(report: Report, **changes: Any) -> Report:
+    """Return the report with these fields. Most reports have them already, and copying one is slow."""
+    if changes.items() <= vars(report).items():
+        return report
+    return replace(report, **changes)
+
+
+def _screen_software(software: Software) -> Software:
+    return Software(*(_one_line(text[:_MAX_SOFTWARE_CHARS]) for text in vars(software).values()))
 
 
 def _screen_result(report: Report) -> Report:
@@ -40,9 +51,11 @@ def _screen_result(report: Report) -> Report:
     tuned = None
     if report.tuned and report.order.score_tuned:
         tuned = screen(report.tuned)
-    return replace(
+    # Compare the names as lists, because dicts are equal in any order.
+    if list(finite) != list(report.metrics):
+        report = replace(report, metrics=finite)
+    return _with(
         report,
-        metrics=finite,
         not_finite=tuple(not_finite),
         reason=None,
         message=_one_line(report.message),

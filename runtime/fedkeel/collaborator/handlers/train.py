@@ -40,7 +40,9 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
         Section.MODEL: to_model(result.model, "Result.model"),
     }
     upload = pass_filters(site, Upload(report, sections, attempt.received))
-    report = replace(upload.report, saved_state=_save_state(site, upload, result))
+    report = upload.report
+    if _save_state(site, upload, result):
+        report = replace(report, saved_state=True)
 
     layout = attempt.received.layout
     trained = Bundle(layout, site.outbox.view(layout.nbytes))
