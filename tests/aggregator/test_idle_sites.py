@@ -13,6 +13,7 @@ from fedkeel.aggregator.site_health import SiteHealth
 from fedkeel.aggregator.status import describe_sites
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.transport import messages
+from fedkeel.transport.channels import Rejected
 from fedkeel.transport.heartbeat import Heartbeat
 from fedkeel.transport.site_client import SiteClient
 from tests.stage import PlayedSite
@@ -76,6 +77,22 @@ async def test_one_site_beats_for_its_process_unless_another_has_news(stage, mon
     await stage.status_when(lambda status: "still being built" not in status.message)
     for site in sites:
         await site.directives.aclose()
+
+
+async def test_a_site_makes_way_for_the_next_once_its_join_is_answered_or_has_failed(stage):
+    await stage.start(sites="ab")
+    heartbeat = Heartbeat()
+    heartbeat.join_slots = asyncio.Semaphore(1)
+    clients = [SiteClient(stage.address, stage.keys(name), name, heartbeat=heartbeat) for name in "xab"]
+    stranger, *joins = [client.join() for client in clients]
+    for client in clients:
+        stage.stack.push_async_callback(client.close)
+    with pytest.raises(Rejected):
+        await anext(stranger)
+    for join in joins:
+        assert isinstance(await anext(join), messages.Welcome)
+    for join in joins:
+        await join.aclose()
 
 
 async def test_a_call_from_one_site_keeps_only_the_sites_of_its_process_connected():

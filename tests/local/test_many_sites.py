@@ -8,6 +8,20 @@ import pytest
 from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.launcher.workers import Machine, TooFewFiles, worker_count
 
+LARGE = """
+import numpy as np
+from fedkeel import Learner, Result
+
+class Large(Learner):
+    def __init__(self, site):
+        pass
+
+    def initial_model(self):
+        return {"w": np.random.default_rng(0).random(2**18)}
+
+    def train(self, model, task):
+        return Result(model={"w": np.random.default_rng(task.seed).random(2**18)})
+"""
 ROOMY = Machine(cores=4, max_open_files=2**19)
 CRAMPED = Machine(cores=2, max_open_files=4096)
 
@@ -44,6 +58,16 @@ def test_many_sites_share_a_worker_for_each_core_and_the_run_says_so(project):
     assert f"The sites take turns in {cores} worker" in said
     assert len(list(project.output.glob("logs/worker-*"))) == cores
     assert len(project.history()[1]["sites"]) == sites
+
+
+def test_a_site_that_does_not_evaluate_fetches_a_model_only_to_train_it(project):
+    sampled = {"sampleFraction": 0.25}
+    project.write("mine:Large", sites=[{"name": "s", "replicas": 4}], rounds=2, participation=sampled)
+    (project.folder / "mine.py").write_text(LARGE)
+    project.play()
+    first, second, last = project.history()
+    assert [tasks["evaluate"]["outcome"] for tasks in first["sites"].values()] == ["unsupported"] * 4
+    assert [round(line["bytesDown"] / 2**21) for line in (first, second, last)] == [1, 1, 0]
 
 
 def test_a_mapped_buffer_holds_one_descriptor_and_keeps_its_content_as_it_grows():

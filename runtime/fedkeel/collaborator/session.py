@@ -141,6 +141,7 @@ class _Session:
         self._refusal_reason: str | None = None
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
+        self._never_evaluates = False
         self._has_waited = False
         self._software = Software()
         self._assignment = Assignment()
@@ -314,7 +315,8 @@ class _Session:
             message = "this site's fedkeel is too old for it; upgrade it"
             return Report(order, Outcome.UNKNOWN, message=message), None
         received = BundleLayout({})
-        if reference := order.input:
+        reference = None if order.kind.scores and self._never_evaluates else order.input
+        if reference:
             codec = TensorCodec(build.settings.compression.download)
             try:
                 received = await self._retry(lambda: self._inbox.fetch(reference, codec))
@@ -323,11 +325,13 @@ class _Session:
                 return Report(order, Outcome.EXCEPTION, message=message), None
         # Keeping the input takes memory for a second model, which pays only on a slow link.
         keeps_input = self._client.has_slow_link
-        request = Run(self._source.site, order, received.text if order.input else None, keeps_input)
+        request = Run(self._source.site, order, received.text if reference else None, keeps_input)
         uses_outbox = build.uses_outbox(request)
         if order.kind.uploads and not uses_outbox:
             self._inbox.forget()
         done = await self._host.run(build, request, lambda: order in self._assignment.orders, started.set)
+        if order.kind is Kind.CONFIGURE:
+            self._never_evaluates = done.never_evaluates
         if not done.report.has_tensors:
             return done.report, None
         buffers = self._host.outboxes if uses_outbox else self._host.inboxes

@@ -16,6 +16,8 @@ import grpc
 from fedkeel.transport import messages
 
 _OVERSLEPT_SECONDS = 2
+_JOINS_AT_ONCE = 64
+"""gRPC cancels calls once about a thousand wait for the aggregator to take them."""
 
 
 class Member(Protocol):
@@ -42,6 +44,8 @@ class Heartbeat:
         """The id by which the aggregator knows this process."""
         self.is_first_release = False
         """Whether the aggregator is. It needs a beat from each site, and may be slow to answer."""
+        self.join_slots = asyncio.Semaphore(_JOINS_AT_ONCE)
+        """A site holds a slot until the aggregator has answered its Join."""
         self._members: dict[Member, None] = {}
         self._task: asyncio.Task[None] | None = None
         self._heard_at = 0.0

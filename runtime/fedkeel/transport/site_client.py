@@ -106,9 +106,12 @@ class SiteClient:
     async def join(self) -> AsyncIterator[messages.Directive]:
         """Yield the aggregator's directives. Raise CallFailed if the connection breaks or falls silent."""
         request = messages.join_request(takes_pushes=self._takes_pushes)
+        unanswered = contextlib.AsyncExitStack()
+        await unanswered.enter_async_context(self._heartbeat.join_slots)
         try:
             with self._heartbeat.including(self), self._connection() as connection:
                 async for content in connection.join(request, metadata=self._metadata):
+                    await unanswered.aclose()
                     self._heartbeat.note_heard()
                     directive = messages.read_directive(content)
                     # If a Join breaks before its first assignment, a pushed model may be more than the link
@@ -121,6 +124,7 @@ class SiteClient:
                     yield directive
         finally:
             self.is_welcomed = False
+            await unanswered.aclose()
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[_Connection]:

@@ -12,6 +12,9 @@ from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 
 _STATUS_INTERVAL_SECONDS = 0.1
+_MAX_STATUS_INTERVAL_SECONDS = 2
+_STATUS_SHARE_OF_TIME = 0.05
+"""A status takes long to make while thousands of sites have a task, so it is then made less often."""
 
 
 class ControlService:
@@ -37,11 +40,15 @@ class ControlService:
 
     async def _watch(self, _: pb.WatchRequest, context: Context) -> None:
         await require_name(context, OBSERVER_NAME)
+        clock = asyncio.get_running_loop().time
         while True:
             changed = self._monitor.changes.next
-            await context.write(pb.Status(json=self._monitor.status().to_json()))
+            started_at = clock()
+            status = pb.Status(json=self._monitor.status().to_json())
+            interval = min((clock() - started_at) / _STATUS_SHARE_OF_TIME, _MAX_STATUS_INTERVAL_SECONDS)
+            await context.write(status)
             # Changes that come faster than this are sent as one.
-            await asyncio.sleep(_STATUS_INTERVAL_SECONDS)
+            await asyncio.sleep(max(interval, _STATUS_INTERVAL_SECONDS))
             await changed.wait()
 
     async def _release(self, _: pb.ReleaseRequest, context: Context) -> pb.ReleaseReply:

@@ -8,7 +8,9 @@ from fedkeel.protocol.tasks import Outcome, Report
 
 def evaluate(site: HostedSite, attempt: Attempt) -> Done:
     learner = site.learner
-    if learner._never_evaluates():
+    # A site fetches no model if its learner did not evaluate when it was first built.
+    was_not_fetched = attempt.order.input and not attempt.received.layout.sections
+    if learner._never_evaluates() or was_not_fetched:
         return Done(Report(attempt.order, Outcome.UNSUPPORTED, lacks_method=True))
     result = learner.evaluate(site.whole_model(attempt), site.task_for(attempt))
     return Done(to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted()))

@@ -12,8 +12,7 @@ from fedkeel.usercode import describe_exception
 
 
 def configure(site: HostedSite, attempt: Attempt) -> Done:
-    site.build_learner()
-    return Done(Report(attempt.order, Outcome.OK))
+    return Done(Report(attempt.order, Outcome.OK), never_evaluates=site.learner._never_evaluates())
 
 
 def initialize(site: HostedSite, attempt: Attempt) -> Done:

@@ -82,7 +82,7 @@ class Run:
     site: str
     order: Order
     layout: str | None
-    """The text of the layout of the bundle in the inbox, if the order has an input."""
+    """The text of the layout of the bundle in the inbox, if the task has been given one."""
     keeps_input: bool = False
     """Whether the upload may go as a difference from the input, which therefore has to stay in the inbox."""
     type: Literal["run"] = "run"
@@ -105,6 +105,8 @@ class Done:
     layout: str | None = None
     """The text of the layout of the bundle in the outbox, if there is one and it is not that of the input."""
     deltas: tuple[Envelope, ...] = ()
+    never_evaluates: bool = False
+    """After CONFIGURE: whether the learner does not evaluate, and so needs no model for such a task."""
 
 
 Request = Start | Run | Abort
