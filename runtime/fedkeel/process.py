@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import gc
 import os
+import resource
 import signal
+import sys
 from collections.abc import Awaitable, Iterator
 from enum import IntEnum
 from typing import TypeVar
@@ -43,6 +45,19 @@ def importing_for_good() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def allow_many_files() -> None:
+    """Raise the limit on open files as far as is allowed. Each site takes a few, wherever it is served."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def max_open_files() -> int:
+    """Return the limit that `allow_many_files` can raise a process to."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if hard == resource.RLIM_INFINITY else hard
 
 
 def describe_exit(returncode: int) -> str:

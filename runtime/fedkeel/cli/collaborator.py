@@ -51,11 +51,10 @@ def collaborator(
     if not hosted:
         raise click.UsageError("give --site or --sites-file")
 
-    from fedkeel.process import exit_when_terminated, importing_for_good
+    from fedkeel.process import allow_many_files, exit_when_terminated, importing_for_good
 
     exit_when_terminated()
     with importing_for_good():
-        from fedkeel import open_files
         from fedkeel.cli.serving import serve_and_exit
         from fedkeel.collaborator.process.host import LearnerHost
         from fedkeel.collaborator.process.ipc import LearnerSource
@@ -65,7 +64,7 @@ def collaborator(
         LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)
         for name, _, state, cache in hosted
     ]
-    open_files.allow_many()
+    allow_many_files()
     host = LearnerHost([source.site for source in sources], build_seconds=build_seconds, ends_orphans=True)
     serve_and_exit(
         lambda keys: run_sites(aggregator, list(zip(keys, sources, strict=True)), host),

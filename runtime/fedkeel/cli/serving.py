@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from fedkeel import allocator, logs, open_files
+from fedkeel import allocator, logs
 from fedkeel.pki.credentials import CredentialsFolder
-from fedkeel.process import Exit, first_finished
+from fedkeel.process import Exit, allow_many_files, first_finished
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,7 @@ def serve_and_exit(
     logs.configure()
     allocator.share_one_arena()
     allocator.keep_freed(_CHUNK_POOL_BYTES)
-    # An aggregator holds a socket per site, and under some rules a scratch file too.
-    open_files.allow_many()
+    allow_many_files()
     try:
         credentials = [CredentialsFolder(folder) for folder in credentials_dirs]
     except OSError as error:

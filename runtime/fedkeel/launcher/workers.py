@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
-from fedkeel import open_files
+from fedkeel.process import max_open_files
 
 _MANY_SITES = 16
 """Up to this many sites get a worker each, unless the user says otherwise."""
@@ -28,8 +28,8 @@ class Machine:
     @classmethod
     def this(cls) -> Self:
         if hasattr(os, "sched_getaffinity"):
-            return cls(len(os.sched_getaffinity(0)), open_files.most_allowed())
-        return cls(os.cpu_count() or 1, open_files.most_allowed())
+            return cls(len(os.sched_getaffinity(0)), max_open_files())
+        return cls(os.cpu_count() or 1, max_open_files())
 
 
 def worker_count(sites: int, wanted: int | None, machine: Machine) -> int:
