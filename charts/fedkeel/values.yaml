@@ -25,7 +25,7 @@ watchNamespaces: []
 # A Federation's podTemplate overrides these, and a request of its own lifts the default limit.
 defaultResources:
   aggregator:
-    requests: {cpu: 100m, memory: 256Mi}
+    requests: {cpu: 100m, memory: 512Mi}
   collaborator:
     requests: {cpu: 100m, memory: 256Mi}
 

@@ -225,5 +225,5 @@ async def test_a_model_that_is_larger_than_the_whole_scratch_disk_is_refused(sta
     await stage.start(staging_bytes=0)
     site = stage.site("a")
     receipt = await site.send(await site.order(Kind.INITIALIZE, 0), MEGABYTE)
-    assert "takes 1,000,000 bytes" in receipt.refusal
+    assert "take 1,000,000 bytes" in receipt.refusal
     assert "900,000" in receipt.refusal

@@ -176,7 +176,7 @@ async def test_a_first_model_that_could_never_fit_is_refused_by_its_header(stage
     await stage.start()
     order = await stage.site("a").order(Kind.INITIALIZE, 0)
     async with open_channel(stage.address, stage.keys("a")) as channel:
-        assert "use a larger machine" in await submit(channel, [opening(order, shape=(2**45,))])
+        assert "more scratch space" in await submit(channel, [opening(order, shape=(2**45,))])
 
 
 async def test_a_flood_leaves_the_aggregators_memory_bounded(rig):

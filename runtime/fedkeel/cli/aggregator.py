@@ -61,12 +61,14 @@ def aggregator(
         from fedkeel.pki.credentials import CredentialsFolder
         from fedkeel.spec.pods import WITHOUT_STORAGE_VARIABLE
         from fedkeel.transport.addresses import bindable
+        from fedkeel.transport.chores import expect_connections
 
     federation = load_or_exit(file, exit_code=Exit.FATAL)
     logs.context["federation"] = federation.metadata.name
     if metrics_listen:
         host, port = metrics_listen
         metrics_listen = bindable(host), port
+    expect_connections(federation.spec.site_count)
     settings = Settings(
         store=location,
         scratch=scratch,

@@ -59,12 +59,14 @@ def collaborator(
         from fedkeel.collaborator.process.host import LearnerHost
         from fedkeel.collaborator.process.ipc import LearnerSource
         from fedkeel.collaborator.session import run_sites
+        from fedkeel.transport.chores import expect_connections
 
     sources = [
         LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)
         for name, _, state, cache in hosted
     ]
     allow_many_files()
+    expect_connections(len(sources))
     host = LearnerHost([source.site for source in sources], build_seconds=build_seconds, ends_orphans=True)
     serve_and_exit(
         lambda keys: run_sites(aggregator, list(zip(keys, sources, strict=True)), host),

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from fedkeel.codec.tensor_codec import TensorCodec
-from fedkeel.collaborator.process.ipc import SharedBuffer
+from fedkeel.collaborator.process.ipc import SharedBuffer, layout_from
 from fedkeel.protocol.references import Reference
 from fedkeel.storage.records import model_crc32
 from fedkeel.tensors.bundle import Bundle, BundleLayout
@@ -67,7 +67,7 @@ class Inbox:
             layout = await self._receive(reference, codec)
         self._unfinished = None
         self._held = _Held(reference, layout)
-        self._last_layout = layout
+        self._last_layout = layout_from(layout.text)
         return layout
 
     async def _receive(self, reference: Reference, codec: TensorCodec) -> BundleLayout:

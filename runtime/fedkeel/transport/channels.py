@@ -8,12 +8,11 @@ import grpc
 
 from fedkeel.limits import MAX_CONNECT_SECONDS
 from fedkeel.pki.credentials import Credentials, CredentialsSource
+from fedkeel.transport.chores import spaced
 from fedkeel.transport.proxies import Proxy
 from fedkeel.transport.windows import MAX_WINDOW_BYTES
 
 _COMMON_OPTIONS = [
-    # Pings keep a proxy from dropping a connection during a long task, and find a dead peer.
-    ("grpc.keepalive_time_ms", 20_000),
     # This is also how long the kernel lets data go unacknowledged, which finds a machine that has gone.
     ("grpc.keepalive_timeout_ms", 30_000),
     # This timeout is long, because on a slow link a ping queues behind megabytes of a transfer. The
@@ -89,12 +88,18 @@ def translated_errors() -> Iterator[None]:
         raise error_class(error.details() or error.code().name) from None
 
 
+def _keepalive() -> tuple[str, int]:
+    """Pings keep a proxy from dropping a connection during a long task, and find a dead peer."""
+    return "grpc.keepalive_time_ms", 1000 * spaced(20)
+
+
 def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = None) -> grpc.aio.Channel:
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
     host = address.rpartition(":")[0]
     seconds = _CONNECT_TO_SERVICE_SECONDS if host.endswith(".svc") else MAX_CONNECT_SECONDS
     options: list[tuple[str, int | str]] = [
         *_CLIENT_OPTIONS,
+        _keepalive(),
         # Despite its name, this bounds a connection attempt.
         ("grpc.min_reconnect_backoff_ms", 1000 * seconds),
     ]
@@ -117,7 +122,7 @@ def bind_server(address: str, credentials: CredentialsSource) -> tuple[grpc.aio.
 
     `credentials` is called at every handshake, so a new certificate needs no restart.
     """
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    server = grpc.aio.server(options=[*_SERVER_OPTIONS, _keepalive()])
     served = credentials()
 
     def configuration() -> grpc.ServerCertificateConfiguration:

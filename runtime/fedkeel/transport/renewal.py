@@ -20,6 +20,7 @@ from fedkeel.pki.keys import new_key, public_part
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages
 from fedkeel.transport.channels import CallFailed, Incompatible, open_channel, translated_errors
+from fedkeel.transport.chores import spaced
 from fedkeel.transport.proxies import Proxy
 from fedkeel.transport.site_client import SERVICE, SiteClient
 
@@ -85,7 +86,7 @@ class Renewer:
             seconds = due_at - time.time()
             if seconds > 0 and not client.is_uncertified.is_set():
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(seconds, _POLL_SECONDS)):
+                    async with asyncio.timeout(min(seconds, spaced(_POLL_SECONDS))):
                         await client.is_uncertified.wait()
                 continue
             try:

@@ -152,8 +152,8 @@ class Unpacker:
             self._expected_layout.require_same(layout)
         elif self._max_bytes is not None and layout.nbytes > self._max_bytes:
             raise TensorError(
-                f"the model takes {layout.nbytes:,} bytes, and the aggregator's machine has "
-                f"{self._max_bytes:,} of memory; share fewer tensors, or use a larger machine"
+                f"the tensors take {layout.nbytes:,} bytes, and the aggregator has room for "
+                f"{self._max_bytes:,}; share fewer tensors, or give it more scratch space (for sums, memory)"
             )
         self._start_decoding(self._expected_layout or layout)
 

@@ -4,6 +4,7 @@ Messages are lines on a socket pair. Tensors lie in a site's shared buffers: an 
 used only if the received model is still needed after training.
 """
 
+import ctypes
 import functools
 import os
 import tempfile
@@ -21,6 +22,9 @@ from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import Bytes
+
+_LIBC = ctypes.CDLL(None)
+_MFD_CLOEXEC = 1
 
 ABORT_GRACE_SECONDS = 3
 """How long a learner has to return from an aborted task, or to close."""
@@ -132,8 +136,10 @@ class SharedBuffer:
 
     @classmethod
     def create(cls) -> Self:
-        if hasattr(os, "memfd_create"):
-            return cls(os.memfd_create("fedkeel"))
+        # Ask the C library, because some builds of Python, such as conda-forge's, lack os.memfd_create.
+        create = getattr(_LIBC, "memfd_create", None)
+        if create and (descriptor := create(b"fedkeel", _MFD_CLOEXEC)) >= 0:
+            return cls(descriptor)
         with tempfile.TemporaryFile() as file:
             return cls(os.dup(file.fileno()))
 
