@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 _MIN_SHARE_BYTES = 2**16
 _RECEIVING_BYTES = 64 * 2**20
-_SENDING_BYTES = 8 * 2**20
+_SENDING_BYTES = 16 * 2**20
 _STALLED_SECONDS = 2
 
 

@@ -23,6 +23,8 @@ _COMMON_OPTIONS = [
     # Its adaptive window would take many round trips to open, and could grow to hundreds of megabytes.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", MAX_WINDOW_BYTES + 8 * 2**20),
+    # A chunk then goes as one frame, and not as a hundred.
+    ("grpc.http2.max_frame_size", 4 * 2**20),
     # Each connection keeps its read buffer, which would otherwise grow to 4 MiB.
     ("grpc.experimental.tcp_max_read_buffer_size", 2**17),
 ]

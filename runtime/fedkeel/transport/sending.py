@@ -68,8 +68,10 @@ class Sender:
         if nbytes := self._unchanged_bytes():
             fields.difference.data_bytes = nbytes
             return await self._finish(fields, nbytes, [])
-        wanted_bytes = min(self.credit.window_bytes // _CHUNKS_PER_WINDOW, chunks.CHUNK_BYTES)
-        nbytes = self._cut(self._share.resize(max(wanted_bytes, _MIN_CHUNK_BYTES)))
+        # On a fast link nothing is packed, and longer chunks save time.
+        max_bytes = chunks.CHUNK_BYTES if self.credit.is_link_slow else 2 * chunks.CHUNK_BYTES
+        wanted_bytes = max(self.credit.window_bytes // _CHUNKS_PER_WINDOW, _MIN_CHUNK_BYTES)
+        nbytes = self._cut(self._share.resize(min(wanted_bytes, max_bytes)))
         pieces = self._content.pieces(self.offset, nbytes)
         self._content.note_read(self.offset, pieces)
         if self.credit.is_link_slow and self.offset + nbytes <= self._base.nbytes:
@@ -84,7 +86,7 @@ class Sender:
 
     def _cut(self, nbytes: int) -> int:
         """Return the length of a chunk that starts here and has at most this many bytes."""
-        return min(nbytes - nbytes % ALIGNMENT, chunks.CHUNK_BYTES, self._content.nbytes - self.offset)
+        return min(nbytes - nbytes % ALIGNMENT, self._content.nbytes - self.offset)
 
     def _unchanged_bytes(self) -> int:
         """Return the length of a whole chunk if the receiver holds all of it already, and otherwise 0."""

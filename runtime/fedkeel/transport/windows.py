@@ -22,7 +22,8 @@ _FIRST_WINDOW_BYTES = 2**18
 _MIN_WINDOW_BYTES = 2**12
 _ROUND_TRIPS = 4
 """A window is what the link has delivered in this many round trips, so one that is too small grows."""
-_MIN_HORIZON_SECONDS = 0.02
+_MIN_HORIZON_SECONDS = 0.2
+"""On a short link, a smaller window would only cost more credits and smaller chunks."""
 _MAX_HORIZON_SECONDS = 2
 _WINDOWS_PER_BREAK = 10
 """A break loses up to a window. So on a link that keeps breaking, this many windows fit between breaks."""
