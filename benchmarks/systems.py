@@ -88,6 +88,9 @@ def write_spec(folder: Path, spec: Mapping[str, object]) -> Path:
 def fedkeel(workload: Workload, *flags: str, source: Path | None = None, **spec: object) -> Measure:
     """`source` is the runtime folder of another version of fedkeel to run."""
     path = python_path(source) if source else LEARNER_PATH
+    # Give each site processes of its own, as the systems that fedkeel is compared with do.
+    if not any(flag.startswith("--workers") for flag in flags):
+        flags = (*flags, f"--workers={workload.sites}")
     with new_folder() as folder, ExitStack() as stack:
         command = [sys.executable, "-m", "fedkeel", "run", write_manifest(folder, workload, **spec)]
         launcher = start(stack, [*command, "--output", folder, *flags], path, folder / "launcher.log")

@@ -28,6 +28,14 @@ SETTINGS = (
     # Plain FedAvg has its own ways: fused tensors, pushed models, and one buffer for each site.
     _BASE | {"aggregation": {}, "compression": {}, "learner": _UNSCORED | {"config": {"frozen": 96}}},
     _BASE | {"aggregation": {}, "compression": {}, "participation": {"deadlineSeconds": 4}},
+    _BASE
+    | {
+        "aggregation": {},
+        "compression": {},
+        "learner": _UNSCORED,
+        "participation": {"sampleFraction": 0.4},
+        "rounds": 4,
+    },
     _EVALUATE | {"learner": {"entrypoint": "learners:Stateful"}},
     CUSTOM,
     CUSTOM | {"participation": {"deadlineSeconds": 4}},
