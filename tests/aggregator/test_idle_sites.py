@@ -117,3 +117,9 @@ def test_status_lists_the_failing_the_absent_and_the_busy_among_thousands():
     health.record("s4000", Report(order, Outcome.EXCEPTION))
     collaborators, _ = describe_sites(sites, {"s2000": order}, set(sites) - {"s3000"}, health, {})
     assert [site.name for site in collaborators.sites] == [*sites[:17], "s2000", "s3000", "s4000"]
+
+
+async def test_a_site_that_is_alone_is_not_kept_alive_by_another_of_its_instance():
+    roster = Roster()
+    with roster.session("a", "one") as caller, roster.session("outside", "one", is_alone=True) as outsider:
+        assert outsider.process is not caller.process

@@ -186,38 +186,49 @@ async def storage_message(stage):
     return (await stage.status_when(lambda status: status.reason == WAITING_FOR_STORAGE)).message
 
 
+async def warning(stage):
+    (text,) = (await stage.status_when(lambda status: status.warnings)).warnings
+    return text
+
+
 async def test_a_run_does_not_start_until_its_disk_is_large_enough(stage, disk):
     disk.free = 10**6
     await stage.start(MEGABYTE, staging_bytes=0, rounds=10, aggregation=YOGI)
     message = await storage_message(stage)
     folder = stage.folder
-    assert f"needs 11 MB in {folder}/store for its store and 7 MB in {folder} for scratch files" in message
+    assert f"at least 9 MB in {folder}/store for its store and 6 MB in {folder} for scratch" in message
     assert "has room for 2 MB" in message
     assert "raise spec.storage.size or spec.storage.scratchSize" in message
     assert not (folder / "store/commits").exists()
-    disk.free = 17 * 10**6
+    disk.free = 14 * 10**6
     await stage.a.order(Kind.TRAIN, 1)
+    assert "may need up to 11 MB" in await warning(stage)
     assert_identical(stage.last_model(), MEGABYTE)
 
 
-async def test_a_resumed_run_counts_what_it_has_stored_as_its_own(stage, disk):
+async def test_a_resumed_run_counts_what_it_has_stored_as_its_own_and_is_only_warned(stage, disk):
     await stage.start(MEGABYTE, staging_bytes=0, rounds=10)
     await stage.a.order(Kind.TRAIN, 1)
     await stage.stack.aclose()
     disk.free = 8 * 10**6
     await stage.start(staging_bytes=0, rounds=10)
-    assert "has room for 9 MB" in await storage_message(stage)
-    disk.free = 9 * 10**6
+    assert "has room for 9 MB" in await warning(stage)
     await play_round([stage.site("a"), stage.site("b")], 1, lambda _: MEGABYTE)
     await stage.model_after(1)
 
 
-async def test_a_run_does_not_start_if_its_scratch_files_would_get_its_pod_evicted(stage, disk, monkeypatch):
+async def test_a_run_is_warned_if_its_scratch_files_could_get_its_pod_evicted(stage, disk, monkeypatch):
     monkeypatch.setenv(SCRATCH_LIMIT_VARIABLE, str(4 * 10**6))
     await stage.start(MEGABYTE, staging_bytes=0, rounds=10)
-    assert f"needs 5 MB in {stage.folder} for scratch files, and has room for 4 MB" in await storage_message(
-        stage
-    )
+    await stage.a.order(Kind.TRAIN, 1)
+    assert f"up to 5 MB in {stage.folder} for scratch files, and has room for 4 MB" in await warning(stage)
+
+
+async def test_a_run_starts_without_room_for_all_updates_at_once(stage, disk):
+    disk.free = 10 * 10**6
+    await stage.start(MEGABYTE, staging_bytes=0, rounds=10, sites=["a", {"name": "b", "replicas": 99}])
+    await stage.a.order(Kind.TRAIN, 1)
+    assert "105 MB" in await warning(stage)
 
 
 async def test_a_model_that_is_larger_than_the_whole_scratch_disk_is_refused(stage, disk):

@@ -43,6 +43,10 @@ def test_the_number_of_workers(sites, wanted, machine, expected):
     assert worker_count(sites, wanted, machine) == expected
 
 
+def test_more_sites_get_a_worker_each_if_waiting_could_make_them_late():
+    assert [worker_count(sites, None, ROOMY, may_close_early=True) for sites in (64, 65)] == [64, 4]
+
+
 @pytest.mark.parametrize(
     ("sites", "advice"), [(4000, "need --workers 3 or more"), (5000, "raise the hard limit")]
 )

@@ -220,4 +220,4 @@ def test_the_aggregator_listens_on_both_ip_families():
     _, container = aggregator_pod()
     arguments = container["args"]
     assert arguments[arguments.index("--listen") + 1].startswith("[::]:")
-    assert arguments[arguments.index("--metrics-listen") + 1] == "::"
+    assert arguments[arguments.index("--metrics-listen") + 1] == "0.0.0.0"

@@ -65,7 +65,7 @@ def test_the_aggregator_serves_sites_and_metrics_at_every_address(kind, stack, t
     now = datetime.now(UTC)
     Authority.create(now).issue_server(network.hosts, now).write(tmp_path)
     (tmp_path / "f.json").write_text(json.dumps(manifest()))
-    arguments = "aggregator f.json --store store --credentials . --listen [::]:7443 --metrics-listen :: 9090"
+    arguments = "aggregator f.json --store s --credentials . --listen [::]:7443 --metrics-listen 0.0.0.0 9090"
     start_listening(stack, network, tmp_path, "-m", "fedkeel", *arguments.split())
     for host in network.hosts:
         assert "TLSv1.3" in network.python(HANDSHAKE, host, tmp_path / "ca.crt")

@@ -107,7 +107,8 @@ def _aggregator(
     arguments += ["--credentials", _CREDENTIALS_PATH]
     arguments += ["--listen", f"[::]:{network.GRPC_PORT}"]
     arguments += ["--linger-seconds", str(defaults.linger_seconds)]
-    arguments += ["--metrics-listen", "::", str(network.METRICS_PORT)]
+    # This host means both IP families. With "::", an aggregator of the first release would need IPv6.
+    arguments += ["--metrics-listen", "0.0.0.0", str(network.METRICS_PORT)]
     mounts = {"fedkeel-tls": _credentials_mount(federation, authority, None)}
     if spec.runs_code_in_aggregator or (spec.initial_model and spec.initial_model.may_lie_with_the_code):
         code_arguments, code_mount = _code(spec.learner)

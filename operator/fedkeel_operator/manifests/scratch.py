@@ -1,7 +1,7 @@
 """Chooses the volume for the aggregator's scratch files, which lie in its pod's /tmp.
 
-By default that is an emptyDir on the node's disk. The kubelet does not let an emptyDir fill up: it evicts the
-pod instead. So the aggregator is told the pod's limit, and refuses to start a run that would exceed it.
+By default that is an emptyDir on the node's disk. The kubelet does not let an emptyDir fill up: it may evict
+the pod instead. So the aggregator is told the pod's limit, and warns of a run that could exceed it.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Works out the most disk space that a run with a model can take. docs/operations.md gives the formula."""
+"""Works out the disk space that a run with a model takes. docs/operations.md gives the formula."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ _MODELS_IN_USE = 3
 
 @dataclass(frozen=True)
 class DiskNeeds:
-    """The most bytes that a run's tensors take in each of its two places."""
+    """The bytes that a run's tensors take in each of its two places."""
 
     store: int
     scratch: int
@@ -30,20 +30,32 @@ class DiskNeeds:
     """The size of one model with the server's state."""
 
 
-def disk_needs(spec: FederationSpec, layout: BundleLayout, *, is_in_bucket: bool) -> DiskNeeds:
+def disk_needs(
+    spec: FederationSpec, layout: BundleLayout, *, is_in_bucket: bool, at_least: bool = False
+) -> DiskNeeds:
+    """Return the most that the run can take, or with `at_least` what it cannot finish without.
+
+    At the least, the last model is the best, no link is slow, and the updates arrive one after another.
+    """
     model = layout.sections[Section.MODEL].nbytes
     rounds = spec.planned_rounds or 0
     slots = 0
     state = layout.nbytes - model
-    scratch = min(_MODELS_IN_USE, rounds + 1) * layout.nbytes
+    models_in_use = _MODELS_IN_USE - 1 if at_least else _MODELS_IN_USE
+    stored_models = _STORED_MODELS - 2 if at_least else _STORED_MODELS
+    scratch = min(models_in_use, rounds + 1) * layout.nbytes
     if rounds:
         slots = sum(info.nbytes for _, info in slot_infos(spec, layout))
         state += slots + _residual_bytes(spec, layout)
-        scratch += _updates_in_a_round(spec) * layout.nbytes + _sum_bytes(spec, layout) + slots
+        sum_bytes = _sum_bytes(spec, layout)
+        updates = _updates_in_a_round(spec)
+        if at_least and (sum_bytes or spec.participation.may_close_early):
+            updates = 1
+        scratch += updates * layout.nbytes + sum_bytes + slots
     if is_in_bucket:
         # The last slots cannot be read from the store, and each file passes through the scratch folder.
         return DiskNeeds(store=0, scratch=scratch + slots + max(model, state), commit=model + state)
-    store = min(_STORED_MODELS, rounds + 1) * model + min(_STORED_STATES, max(rounds, 1)) * state
+    store = min(stored_models, rounds + 1) * model + min(_STORED_STATES, max(rounds, 1)) * state
     return DiskNeeds(store, scratch, commit=model + state)
 
 

@@ -63,7 +63,8 @@ class Roster:
         return seen is not None and instance != seen[-1] and instance in seen
 
     @contextmanager
-    def session(self, site: str, instance: str) -> Iterator[Session]:
+    def session(self, site: str, instance: str, *, is_alone: bool = False) -> Iterator[Session]:
+        """A site that `is_alone` has to show signs of life itself, whatever instance it names."""
         seen = self._instances.setdefault(site, deque(maxlen=_REMEMBERED_INSTANCES))
         is_new_process = instance not in seen
         if is_new_process:
@@ -71,7 +72,7 @@ class Roster:
         if earlier := self._sessions.get(site):
             earlier.replaced = True
             earlier.wake.set()
-        process = self._processes.setdefault(instance, Process())
+        process = Process() if is_alone else self._processes.setdefault(instance, Process())
         session = self._sessions[site] = Session(process, is_new_process=is_new_process)
         self.heard_from(site)
         try:

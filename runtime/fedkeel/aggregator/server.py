@@ -112,6 +112,7 @@ async def serve(
             if unused_settings:
                 yield unused_settings
             yield from access.warnings()
+            yield from worker.disk_space.warnings
             yield from warnings.about_frozen_buffers(spec, worker.models.layout)
             if progress := machine.progress:
                 yield from warnings.about_mixed_code(progress)

@@ -48,6 +48,7 @@ class Worker:
         self.downloads = Downloads()
         self.saver = Saver(spec, store, export, self.models)
         self._reducer = RoundReducer(spec, self.models, staging, code)
+        self.disk_space = DiskSpace(spec, store, staging)
         self._jobs = Jobs(
             spec=spec,
             models=self.models,
@@ -56,7 +57,7 @@ class Worker:
             downloads=self.downloads,
             saver=self.saver,
             staging=staging,
-            disk_space=DiskSpace(spec, store, staging),
+            disk_space=self.disk_space,
             code=code,
         )
         self._staging = staging
@@ -114,7 +115,7 @@ class Worker:
 
     def _take_up_stored_model(self) -> None:
         if self.models.round < (self._jobs.spec.planned_rounds or 0):
-            self._jobs.disk_space.require_room_for(self.models.newest.layout, is_resuming=True)
+            self.disk_space.warn_if_tight(self.models.newest.layout, is_resuming=True)
         self.models.move_to_staging()
         self.offer_last_commit()
 

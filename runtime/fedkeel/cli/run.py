@@ -50,7 +50,7 @@ def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> t
     type=click.IntRange(1),
     metavar="N",
     help="Host the sites' learners in N processes, where they take turns.  "
-    "[default: one per site; with more than 16 sites, one per core]",
+    "[default: one per site; with many sites, one per core]",
 )
 @click.option(
     "--listen",

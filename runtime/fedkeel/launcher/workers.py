@@ -9,6 +9,8 @@ from fedkeel.process import max_open_files
 
 _MANY_SITES = 16
 """Up to this many sites get a worker each, unless the user says otherwise."""
+_MANY_TIMED_SITES = 64
+"""The same if rounds may close early. A site that waits for its turn in a worker could then be late."""
 _FILES_PER_SITE = 3
 """A worker holds a connection and two shared buffers for each of its sites."""
 _SPARE_FILES = 64
@@ -32,7 +34,7 @@ class Machine:
         return cls(os.cpu_count() or 1, max_open_files())
 
 
-def worker_count(sites: int, wanted: int | None, machine: Machine) -> int:
+def worker_count(sites: int, wanted: int | None, machine: Machine, *, may_close_early: bool = False) -> int:
     """Return the number of workers. `wanted` is the value of `--workers`, if that was given."""
     usable_files = machine.max_open_files - _SPARE_FILES
     limit = f"a process may open only {machine.max_open_files:,} files"
@@ -44,6 +46,6 @@ def worker_count(sites: int, wanted: int | None, machine: Machine) -> int:
         raise TooFewFiles(f"{limit}, so {sites:,} sites need --workers {fewest} or more")
     if wanted:
         return min(wanted, sites)
-    if sites <= _MANY_SITES:
+    if sites <= (_MANY_TIMED_SITES if may_close_early else _MANY_SITES):
         return sites
     return min(max(machine.cores, fewest), sites)

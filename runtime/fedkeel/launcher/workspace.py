@@ -59,7 +59,9 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
     external_address = spec.aggregator.external_address if has_external_sites else None
     if has_external_sites and not external_address:
         raise LaunchError("external sites need spec.aggregator.externalAddress, the HOST:PORT that they dial")
-    count = worker_count(len(sites), plan.workers, Machine.this())
+    count = worker_count(
+        len(sites), plan.workers, Machine.this(), may_close_early=spec.participation.may_close_early
+    )
     host, port = _where_to_listen(plan, external_address)
     local_host = addresses.loopback() if host in addresses.EVERY_INTERFACE else host
     with ExitStack() as stack:

@@ -54,6 +54,8 @@ def _screen_result(report: Report) -> Report:
     # Compare the names as lists, because dicts are equal in any order.
     if list(finite) != list(report.metrics):
         report = replace(report, metrics=finite)
+    if tuned is not report.tuned:
+        report = replace(report, tuned=tuned)
     return _with(
         report,
         not_finite=tuple(not_finite),
@@ -61,7 +63,6 @@ def _screen_result(report: Report) -> Report:
         message=_one_line(report.message),
         traceback="",
         lacks_method=False,
-        tuned=tuned,
     )
 
 

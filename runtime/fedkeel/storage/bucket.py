@@ -192,7 +192,8 @@ class Bucket:
 
     @contextmanager
     def _scratch_file(self, name: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+        # A reader may keep the file open, and NFS cannot remove its folder until it is closed.
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
             yield Path(folder, name.rpartition("/")[2])
 
     @cached_property

@@ -32,7 +32,8 @@ def open_model(url: str, folder: Path, scratch: Path, stopping: threading.Event)
         return _open_object(url, scratch)
     if path := local_path(url, folder):
         return _open(path)
-    with tempfile.TemporaryDirectory(dir=scratch) as private:
+    # The file stays open after its folder has gone. NFS cannot remove such a folder yet, which does no harm.
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as private:
         return _open_download(url, Path(private, "the download"), stopping)
 
 

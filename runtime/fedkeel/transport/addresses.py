@@ -32,14 +32,14 @@ def loopback() -> str:
 
 
 def bindable(host: str) -> str:
-    """Return the host for a plain socket to bind. A kernel without IPv6 gets 0.0.0.0 in place of ::."""
-    if host != "::":
+    """Return the host for a plain socket to bind. Every interface means both families, as for gRPC."""
+    if host not in EVERY_INTERFACE:
         return host
     try:
         socket.socket(socket.AF_INET6).close()
     except OSError:
         return "0.0.0.0"
-    return host
+    return "::"
 
 
 def _is_own(host: str) -> bool:
