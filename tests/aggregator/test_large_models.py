@@ -212,9 +212,9 @@ async def test_a_resumed_run_counts_what_it_has_stored_as_its_own_and_is_only_wa
     await stage.stack.aclose()
     disk.free = 8 * 10**6
     await stage.start(staging_bytes=0, rounds=10)
-    assert "has room for 9 MB" in await warning(stage)
     await play_round([stage.site("a"), stage.site("b")], 1, lambda _: MEGABYTE)
     await stage.model_after(1)
+    assert "has room for 9 MB" in await warning(stage)
 
 
 async def test_a_run_is_warned_if_its_scratch_files_could_get_its_pod_evicted(stage, disk, monkeypatch):
