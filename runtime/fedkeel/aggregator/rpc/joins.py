@@ -66,7 +66,7 @@ class Joins:
         try:
             try:
                 # An external site may be revoked, so no other site's beats may keep its call open.
-                is_external = gate.access.sites[site].entry.external
+                is_external = bool(gate.access.sites[site].entry.external)
                 with gate.roster.session(site, instance, is_alone=is_external) as session:
                     self._note_arrival(site, request, session)
                     if await stream.serve(session, welcome):
