@@ -3,6 +3,7 @@
 import asyncio
 import errno
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from fedkeel.storage.results import ResultFolder
 from fedkeel.transport import chunks, messages
 from fedkeel.transport.channels import CallFailed, Rejected
 from fedkeel.transport.chunks import CHUNK_BYTES
+from fedkeel.transport.heartbeat import Heartbeat
 from fedkeel.transport.messages import Assignment
 from tests.builders import federation
 
@@ -56,6 +58,7 @@ async def test_a_site_that_takes_pushed_models_has_to_beat(stage, monkeypatch):
     await stage.start()
     monkeypatch.setattr(messages, "FEATURES", [messages.PUSH])
     monkeypatch.setattr(messages, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(Heartbeat, "_keep_beating", AsyncMock())
     with pytest.raises(CallFailed, match="nothing was heard from a"):
         async for _ in stage.site("a").directives:
             pass

@@ -28,10 +28,10 @@ CALLS = {
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
-def writing_too_late(site):
+def writing_too_late(site, method="submit"):
     """Each write finds its call ended, as if the news had not yet reached the event loop."""
     line = site.client._connections[0]
-    start = line.submit
+    start = getattr(line, method)
 
     def submit(**options):
         call = start(**options)
@@ -45,7 +45,7 @@ def writing_too_late(site):
         call.write = write_late
         return call
 
-    line.submit = submit
+    setattr(line, method, submit)
     return site
 
 
@@ -152,6 +152,8 @@ async def test_a_refusal_that_arrives_during_a_write_keeps_its_reason(stage):
     await stage.start()
     with pytest.raises(Rejected, match=r"'c' is not in spec\.collaborators"):
         await writing_too_late(stage.site("c")).send(FIRST_ORDER, MODEL)
+    with pytest.raises(Rejected, match=r"'c' is not in spec\.collaborators"):
+        await CALLS["Download"](writing_too_late(stage.site("c"), "fetch"))
 
 
 async def test_another_protocol_version_is_refused_with_the_fix(stage, monkeypatch):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -19,6 +19,7 @@ from fedkeel.transport.site_transfers import Outgoing, SiteTransfers, Wanted
 from fedkeel.transport.unpacker import Unpacker
 
 SERVICE = f"/{messages.AGGREGATOR_SERVICE}"
+T = TypeVar("T")
 
 
 class _Connection:
@@ -169,7 +170,7 @@ class SiteClient:
             with contextlib.suppress(Incompatible), self._connection() as connection:
                 call = connection.fetch(metadata=self._metadata)
                 try:
-                    return await self._transfers.fetch(call, wanted)
+                    return await self._keeping_reason(connection, self._transfers.fetch(call, wanted))
                 finally:
                     call.cancel()
         request = pb.DownloadRequest(model_id=wanted.model_id, held_model_id=wanted.held_model_id)
@@ -188,25 +189,27 @@ class SiteClient:
             if call is None or call.done():
                 call = connection.submit(metadata=self._metadata)
             try:
-                receipt = await self._transfers.submit(call, report, outgoing, self._max_unasked_bytes)
+                upload = self._transfers.submit(call, report, outgoing, self._max_unasked_bytes)
+                receipt = await self._keeping_reason(connection, upload)
                 if receipt.stays_open and connection.open_submit is None:
                     connection.open_submit = call
                 return receipt
-            except grpc.aio.AioRpcError as error:
-                if error.code() is not grpc.StatusCode.INTERNAL:
-                    raise
-                await self._raise_if_refused(connection)
-                raise CallFailed(f"an upload was cut short ({error.details()})") from None
             finally:
                 if call is not connection.open_submit:
                     call.cancel()
 
-    async def _raise_if_refused(self, connection: _Connection) -> None:
-        """Find out whether an upload was cut short because the aggregator refuses this site.
+    async def _keeping_reason(self, connection: _Connection, transfer: Awaitable[T]) -> T:
+        """Await a transfer. If its call ends during a write, grpc.aio reports INTERNAL, not the reason."""
+        try:
+            return await transfer
+        except grpc.aio.AioRpcError as error:
+            if error.code() is not grpc.StatusCode.INTERNAL:
+                raise
+            await self._raise_if_refused(connection)
+            raise CallFailed(f"a transfer was cut short ({error.details()})") from None
 
-        If a call ends during a write, grpc.aio reports INTERNAL instead of the aggregator's reason. A beat is
-        checked in the same way as an upload, so it fails with that reason.
-        """
+    async def _raise_if_refused(self, connection: _Connection) -> None:
+        """Find out whether the aggregator refuses this site. A beat is checked just as a transfer is."""
         try:
             await connection.beat(pb.BeatRequest(), metadata=self._metadata, timeout=messages.BEAT_SECONDS)
         except grpc.aio.AioRpcError as error:
