@@ -56,6 +56,8 @@ class Task:
     """The `Result.state` of this site's last committed round; empty at first."""
     optimizer_state: dict[str, NDArray[Any]] | None = None
     """What the local optimizer goes on from; empty at first. None if `optimizerState` is Reset."""
+    statistics: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By column, the figures over all sites, such as `mean` and `std`. Empty without `spec.statistics`."""
     _is_aborted: Callable[[], bool] = field(default=lambda: False, repr=False, compare=False)
     _checkpoints: _Checkpoints | None = field(default=None, repr=False, compare=False)
 
@@ -165,6 +167,17 @@ class Learner(ABC):  # noqa: B024
     def evaluate(self, model: dict[str, NDArray[Any]], task: Task) -> Result:
         """Score `model`. A training run can do without this."""
         raise _NoEvaluation
+
+    def table(self) -> Any:
+        """Return the site's rows for statistics and trees: a data frame, or a dict of name -> values.
+
+        It is called once. None and NaN are missing values.
+        """
+        raise _MissingMethod(self, "table()")
+
+    def test_table(self) -> Any:
+        """Return the rows that trees are scored on, in the form of `table`. None means that there are none."""
+        return None
 
     def buffers(self) -> Collection[str]:
         """Name the tensors that are statistics rather than weights. Integer and bool tensors always are."""

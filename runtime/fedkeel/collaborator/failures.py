@@ -9,6 +9,7 @@ from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.state import DiskFull, StateLost
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Order, Outcome, Reason, Report
+from fedkeel.tables.names import BadTable
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.trees import UnsavableState
 from fedkeel.usercode import BadEntrypoint, describe_exception, users_traceback
@@ -31,7 +32,7 @@ def _report_of(order: Order, error: BaseException) -> Report:
     match error:
         case _NoEvaluation():
             return Report(order, Outcome.UNSUPPORTED)
-        case BadResult() | TensorError() | UnsavableState() | _MissingMethod():
+        case BadResult() | BadTable() | TensorError() | UnsavableState() | _MissingMethod():
             return Report(order, Outcome.REFUSED, message=message)
         case PolicyRefusal():
             return refusal(order, message)

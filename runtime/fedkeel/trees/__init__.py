@@ -1,0 +1,1 @@
+"""The arithmetic of boosted trees. `workflows/trees` puts it in order."""
