@@ -176,7 +176,7 @@ class Learner(ABC):  # noqa: B024
         raise _MissingMethod(self, "table()")
 
     def test_table(self) -> Any:
-        """Return the rows that trees are scored on, in the form of `table`. None means that there are none."""
+        """Return the rows that trees are scored on, in the form of `table`, or None if there are none."""
         return None
 
     def buffers(self) -> Collection[str]:
