@@ -54,6 +54,18 @@ class SiteResult(Record):
         return data | {"notFinite": message.removeprefix(NOT_FINITE).split(", ")}
 
 
+class Pooled(Record):
+    """A metric that was worked out from all sites' rows together, and so is not a mean of sites."""
+
+    kind: Literal["total", "maximum", "minimum", "auroc", "confusion"]
+    names: list[str]
+    """The keys of `HistoryLine.means` that it supplies."""
+    roc: list[tuple[float, float]] | None = None
+    """For auroc: at most 101 points of the curve, each a false and a true positive rate."""
+    matrix: list[list[int]] | None = None
+    """For confusion: the counts, with a row for each true class and a column for each predicted one."""
+
+
 class SoftwareUse(Record):
     """What some sites ran in a round."""
 
@@ -75,6 +87,8 @@ class HistoryLine(Record):
     locally_tuned: dict[str, float] | None = None
     answer: dict[str, float] | None = None
     """The means of the metrics that came with the answers to a workflow's question."""
+    pooled: dict[ScoredTask, dict[str, Pooled]] | None = None
+    """By task and by the name that the learner gave, the metrics that are not weighted means of sites."""
     sites: dict[str, dict[RecordedTask, SiteResult]] = {}
     share_config: dict[str, SiteResult] | None = None
     state_reset: dict[str, str] | None = None
@@ -87,6 +101,7 @@ class HistoryLine(Record):
     note: str | None = None
 
     def means(self, task: ScoredTask) -> dict[str, float]:
+        """Return a task's metrics over all sites. Those that `pooled` does not name are weighted means."""
         by_task = {
             "train": self.train,
             "evaluate": self.evaluate,
@@ -94,6 +109,9 @@ class HistoryLine(Record):
             "answer": self.answer,
         }
         return by_task[task] or {}
+
+    def pooled_in(self, task: ScoredTask) -> dict[str, Pooled]:
+        return (self.pooled or {}).get(task, {})
 
     def with_results(self, task: RecordedTask, results: Mapping[str, SiteResult]) -> Self:
         sites = dict(self.sites)
