@@ -1200,18 +1200,18 @@ spec:
                   train:
                     additionalProperties:
                       type: number
-                    description: Weighted means from the last completed round.
+                    description: Metrics of the last completed round.
                     type: object
                   evaluate:
                     additionalProperties:
                       type: number
-                    description: Weighted means for the last model that was scored.
+                    description: Metrics of the last model that was scored.
                     type: object
                   answer:
                     additionalProperties:
                       type: number
                     type: object
-                    description: Weighted means from a Custom workflow's last round.
+                    description: Metrics of a Custom workflow's last round.
               best:
                 description: The best model so far.
                 type: object

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from fedkeel.pooling.parts import Part
+
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
@@ -75,8 +77,11 @@ class Result:
     """The trained model, with the names and shapes that were received. Required from `train`."""
     weight: float = 1.0
     """This site's share in the means, usually its number of examples."""
-    metrics: Mapping[str, SupportsFloat] = field(default_factory=dict)
-    """Name -> number. Anything else is left out, with a note in the history."""
+    metrics: Mapping[str, SupportsFloat | Part] = field(default_factory=dict)
+    """Name -> number, which is averaged over the sites, or a pooled metric from `fedkeel.metrics`.
+
+    Anything else is left out, with a note in the history.
+    """
     state: Mapping[str, Any] | None = None
     """Arrays and JSON values that `train` or `answer` keeps on the site. None keeps the earlier state."""
     optimizer_state: Mapping[str, NDArray[Any]] | None = None

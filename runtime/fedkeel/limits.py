@@ -22,6 +22,11 @@ MAX_JSON_BYTES = 2**24
 MAX_METRICS = 256
 MAX_METRIC_NAME_CHARS = 128
 MAX_WEIGHT = 1e18
+MAX_POOLED_BYTES = 2**20
+"""For the counts of all pooled metrics in one result."""
+MAX_CLASSES = 128
+MAX_NAMED_CLASSES = 32
+"""A confusion matrix with more classes gives no metrics by class."""
 
 MAX_MESSAGE_CHARS = 1000
 MAX_NOTICES = 10

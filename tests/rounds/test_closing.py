@@ -69,7 +69,7 @@ def test_a_further_round_drops_the_matrix():
     ],
 )
 def test_a_sites_best_model_follows_the_federations_rule(scores, best, rule, expected):
-    assert beats(scores, best, rule) is expected
+    assert beats(scores, best, rule, pooled={}) is expected
 
 
 def saving(**participation):

@@ -40,7 +40,13 @@ from tests.operator.test_manifests import build
 
 PINNED = Path(__file__).with_name("released.txt")
 DEMAND = " ! "
-MODULES = ("fedkeel", "fedkeel.learning.torch", "fedkeel.learning.trainer", "fedkeel.learning.partition")
+MODULES = (
+    "fedkeel",
+    "fedkeel.metrics",
+    "fedkeel.learning.torch",
+    "fedkeel.learning.trainer",
+    "fedkeel.learning.partition",
+)
 LISTED = "be one of those listed"
 _FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
 _CEILINGS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")

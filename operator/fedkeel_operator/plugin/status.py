@@ -111,4 +111,6 @@ def _site_row(site: Object, is_live: bool) -> tuple[str, ...]:
 
 
 def _numbers(means: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in list(means.items())[:8])
+    # The many values that a confusion matrix gives have slashes in their names, and come last.
+    first = sorted(means, key=lambda name: name.count("/"))[:8]
+    return ", ".join(f"{name} {means[name]:.4g}" for name in first)

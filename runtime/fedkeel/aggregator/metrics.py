@@ -116,9 +116,7 @@ class RunMetrics(Collector):
             for site, results in line.sites.items():
                 if task in results:
                     by_site += [([site, task, name], value) for name, value in results[task].metrics.items()]
-        yield self._gauge(
-            "model_metric", "The weighted mean of a learner's metric.", ["task", "metric"], means
-        )
+        yield self._gauge("model_metric", "A learner's metric over all sites.", ["task", "metric"], means)
         yield self._gauge(
             "site_metric", "A learner's metric at one site.", ["site", "task", "metric"], by_site
         )

@@ -116,6 +116,7 @@ async def serve(
             yield from warnings.about_frozen_buffers(spec, worker.models.layout)
             if progress := machine.progress:
                 yield from warnings.about_mixed_code(progress)
+                yield from warnings.about_pooled_metrics(spec, progress)
                 yield from warnings.about_state_generations(access.sites, progress)
                 yield from warnings.about_state_in_pods(
                     {*health.with_state, *progress.state_rounds}, state_in_pods

@@ -39,6 +39,18 @@ def about_mixed_code(progress: Progress) -> Iterator[str]:
     )
 
 
+def about_pooled_metrics(spec: FederationSpec, progress: Progress) -> Iterator[str]:
+    lines = filter(None, (progress.line, progress.newest_scores))
+    by_task = [metrics for line in lines for metrics in (line.pooled or {}).values()]
+    if spec.privacy and any(pooled.kind == "auroc" for metrics in by_task for pooled in metrics.values()):
+        yield (
+            "spec.privacy does not cover metrics, and the counts of metrics.auroc can show the score and the "
+            "class of single rows. Use it only on rows that need no such protection"
+        )
+    for warning, round in (progress.first_warnings or {}).items():
+        yield f"{warning} (first in round {round})"
+
+
 def about_state_generations(sites: Mapping[str, Member], progress: Progress) -> Iterator[str]:
     used = progress.state_generations
     lowered = []

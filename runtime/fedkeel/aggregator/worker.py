@@ -78,7 +78,7 @@ class Worker:
     async def reduce(self, effect: Reduce) -> None:
         report = effect.report
         tensors = self.uploads.take(effect.site, report.order)
-        contribution = Contribution(effect.site, report.weight, report.metrics, tensors)
+        contribution = Contribution(effect.site, report.weight, report.own_values, tensors)
         await self._call_waiting_for_storage(lambda: self._reducer.add(effect.reduction, contribution))
 
     async def run(self, job: Job) -> Any:

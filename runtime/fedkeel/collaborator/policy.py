@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.collaborator.state import STATE_LOST_ADVICE
+from fedkeel.pooling.parts import Part
 from fedkeel.protocol.tasks import Kind, Outcome, Reason, Report, Software
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.transport.chunks import Parcel
@@ -90,6 +91,7 @@ class ExternalSitePolicy(SitePolicy):
         return replace(
             report,
             metrics={name: value for name, value in report.metrics.items() if self._may_leave(name)},
+            pooled={name: part for name, part in report.pooled.items() if self._may_leave(name)},
             not_finite=tuple(filter(self._may_leave, report.not_finite)),
             message=_without_details(report),
             traceback="",
@@ -160,9 +162,20 @@ def _without_details(report: Report) -> str:
     return f"{report.exception_type or 'an error'} (the details stay on the site)"
 
 
+def _describe(name: str, part: Part) -> dict[str, Any]:
+    """Describe a pooled metric for the log. Its counts are listed by size and digest, as tensors are."""
+    return {
+        "kind": part.kind,
+        "values": part.values_named(name),
+        "bytes": len(part.data),
+        "sha256": hashlib.sha256(part.data).hexdigest(),
+    }
+
+
 def _content(report: Report) -> dict[str, Any]:
     found = {"outcome": report.outcome, "weight": report.weight, "metrics": dict(report.metrics)}
     extras = {
+        "pooled": {name: _describe(name, part) for name, part in report.pooled.items()},
         "message": report.message,
         "notFinite": report.not_finite,
         "localTensors": report.local_tensors,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel.api import Result
+from fedkeel.pooling.parts import Part
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.scalars import as_number
@@ -37,13 +38,16 @@ def to_report(order: Order, result: object, *, is_aborted: bool) -> Report:
     weight = as_number(result.weight)
     if weight is None:
         raise BadResult(f"the weight is {result.weight!r:.60}; return a single number")
-    numbers = {str(name): as_number(value) for name, value in result.metrics.items()}
+    given = {str(name): value for name, value in result.metrics.items()}
+    pooled = {name: value.for_sending() for name, value in given.items() if isinstance(value, Part)}
+    numbers = {name: as_number(value) for name, value in given.items() if name not in pooled}
     left_out = sorted(name for name, number in numbers.items() if number is None)
     report = Report(
         order,
         Outcome.OK,
         weight=weight,
         metrics={name: number for name, number in numbers.items() if number is not None},
+        pooled=pooled,
         saved_state=result.state is not None,
         message=f"metrics left out for not being single numbers: {', '.join(left_out)}" if left_out else "",
     )

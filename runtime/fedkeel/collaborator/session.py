@@ -28,6 +28,7 @@ from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.chunks import Parcel
+from fedkeel.transport.first_release import without_pooled_metrics
 from fedkeel.transport.heartbeat import Heartbeat
 from fedkeel.transport.incoming import Garbled
 from fedkeel.transport.messages import Assignment, Receipt, Stop, Welcome
@@ -144,6 +145,7 @@ class _Session:
         self._never_evaluates = False
         self._has_waited = False
         self._software = Software()
+        self._has_first_release_aggregator = False
         self._assignment = Assignment()
         self._changed = asyncio.Event()
         self._running: tuple[Order, asyncio.Timeout] | None = None
@@ -198,6 +200,7 @@ class _Session:
         self._changed.set()
 
     def _on_welcome(self, received: Welcome) -> None:
+        self._has_first_release_aggregator = not received.paces_transfers
         self.log.info("Joined the federation")
         self._refusal_reason = self._policy.refusal_reason(received)
         welcome = self._policy.adapt(received)
@@ -237,6 +240,8 @@ class _Session:
                     await self._client.submit(aborted)
             return
         report, tensors = outcome
+        if self._has_first_release_aggregator:
+            report = without_pooled_metrics(report)
         assignment = self._assignment
         self._log_software(report.software)
         outgoing = await self._policy.prepare_to_send(report, tensors)
@@ -265,7 +270,7 @@ class _Session:
         if report.outcome.failed or receipt.refusal:
             self.log.error("Failed at %s: %s\n%s", order, receipt.refusal or report.message, report.traceback)
         elif report.outcome is Outcome.OK:
-            metrics = f": {dict(report.metrics)}" if report.metrics else ""
+            metrics = f": {report.own_values}" if report.own_values else ""
             self.log.info("Finished %s (%s)%s", order, receipt.verdict, metrics)
             if remarks := remarks_on(report):
                 self.log.warning("After %s: %s", order, remarks)

@@ -133,7 +133,10 @@ class TorchLearner(Learner):
         return torch_batches.score(self.module, self.__loss, batch)
 
     def evaluation_step(self, batch: Any) -> _Scores:
-        """Score a batch for evaluation, as `training_step` does for training. It runs without gradients."""
+        """Score a batch for evaluation, as `training_step` does for training. It runs without gradients.
+
+        The dict may hold pooled metrics from `fedkeel.metrics`, which are merged over the batches.
+        """
         return self.training_step(batch)
 
     def initial_model(self) -> Mapping[str, Array]:
@@ -177,7 +180,7 @@ class TorchLearner(Learner):
         return Result(
             model=trained,
             weight=weight,
-            metrics=loop.tally.means(),
+            metrics=loop.tally.metrics(),
             state=self.__state(task),
             optimizer_state=slots,
         )
@@ -193,7 +196,7 @@ class TorchLearner(Learner):
                 if task.aborted:
                     break
                 tally.add(*step(batch))
-        return Result(weight=tally.weight, metrics=tally.means())
+        return Result(weight=tally.weight, metrics=tally.metrics())
 
     def _never_evaluates(self) -> bool:
         is_overridden = getattr(self.evaluate, "__func__", None) is not TorchLearner.evaluate

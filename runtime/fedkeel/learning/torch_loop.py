@@ -3,10 +3,12 @@
 The weights and the optimizers' state stay in torch's objects, and are copied out only for a checkpoint.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import torch
 
 from fedkeel.learning.torch_accuracy import Ratio
@@ -15,10 +17,14 @@ from fedkeel.learning.torch_entries import Entries
 from fedkeel.learning.torch_seeds import generators_of
 from fedkeel.learning.torch_state import live_tensors, load_slots, read_slots, to_numpy, to_torch
 from fedkeel.learning.trainer import Event, Input, Output, Trainer
+from fedkeel.pooling.parts import Part
 from fedkeel.scalars import as_number
 from fedkeel.tensors.dtypes import Model
 
 Step = Callable[[Any], Scored]
+
+_PARTS_PER_MERGE = 32
+"""A pooled metric's batches are merged in groups, because each merge sorts all of the counts so far."""
 
 
 @dataclass
@@ -30,12 +36,34 @@ class Tally:
     """For each metric, its weighted sum and its total weight."""
     odd: list[str] = field(default_factory=list)
     """The metrics that have been something other than a number. Checkpoints store this field by its name."""
+    parts: dict[str, list[Part]] = field(default_factory=dict)
+    """For each pooled metric, the parts of the batches."""
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        parts = {
+            name: [Part(kind, data.tobytes()) for kind, data in saved]
+            for name, saved in state.get("parts", {}).items()
+        }
+        return cls(**{**state, "parts": parts})
+
+    def to_state(self) -> dict[str, Any]:
+        """Return the tally as arrays and JSON values, for a checkpoint."""
+        parts = {
+            name: [(part.kind, np.frombuffer(part.data, np.uint8)) for part in kept]
+            for name, kept in self.parts.items()
+        }
+        return vars(self) | {"parts": parts}
 
     def add(self, scores: Mapping[str, Any], weight: float) -> None:
         self.weight += weight
-        if not weight or _is_unlabelled(scores):
-            return
+        has_means = weight and not _is_unlabelled(scores)
         for name, value in scores.items():
+            if isinstance(value, Part):
+                self._add_part(name, value)
+                continue
+            if not has_means:
+                continue
             if isinstance(value, Ratio):
                 self._add(name, *value)
                 continue
@@ -47,13 +75,29 @@ class Tally:
             elif name not in self.odd:
                 self.odd.append(name)
 
-    def means(self) -> dict[str, Any]:
-        """Return each metric's mean.
+    def metrics(self) -> dict[str, Any]:
+        """Return each plain metric's mean, and each pooled metric of all batches.
 
         A metric that has never been a number is None, and the site leaves it out with a notice.
         """
         means = {name: hits / total for name, (hits, total) in self.sums.items() if total}
-        return dict.fromkeys(self.odd) | means
+        pooled = {name: Part.merged(parts) for name, parts in self.parts.items()}
+        for name in pooled.keys() & means.keys():
+            # NaN is no mistake. A pooled metric is NaN for a batch with such a score, and then for the site.
+            if math.isfinite(means[name]):
+                raise ValueError(f"the metric {name!r} is pooled for some batches only; pool it for all")
+        return dict.fromkeys(self.odd) | pooled | means
+
+    def _add_part(self, name: str, part: Part) -> None:
+        parts = self.parts.setdefault(name, [])
+        if parts and parts[0].form != part.form:
+            raise ValueError(
+                f"the metric {name!r} is {parts[0].form} for one batch and {part.form} for another; "
+                "make the batches agree"
+            )
+        parts.append(part.for_keeping())
+        if len(parts) >= _PARTS_PER_MERGE:
+            self.parts[name] = [Part.merged(parts).for_keeping()]
 
     def _add(self, name: str, hits: float, total: float) -> None:
         before = self.sums.get(name, [0, 0])
@@ -114,7 +158,7 @@ class Loop(Trainer):
         return model, {
             "slots": read_slots(descent.optimizers, self._entries.module),
             "groups": settings,
-            "tally": vars(self.tally),
+            "tally": self.tally.to_state(),
             "extras": self._entries.snapshot(),
             "scalers": [scaler.state_dict() for scaler in descent.scalers],
         }
@@ -128,7 +172,7 @@ class Loop(Trainer):
             for stale in group.keys() - saved.keys() - {"params"}:
                 del group[stale]
             group.update(saved)
-        self.tally = Tally(**state["tally"])
+        self.tally = Tally.from_state(state["tally"])
         self._entries.restore(state.get("extras", {}))
         for scaler, saved in zip(self._descent.scalers, state.get("scalers", ()), strict=False):
             scaler.load_state_dict(saved)

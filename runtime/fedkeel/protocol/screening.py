@@ -1,6 +1,8 @@
 """Makes a report safe to count, store and show. The site and the aggregator both apply it."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -54,6 +56,8 @@ def _screen_result(report: Report) -> Report:
     # Compare the names as lists, because dicts are equal in any order.
     if list(finite) != list(report.metrics):
         report = replace(report, metrics=finite)
+    if list(report.pooled) != sorted(report.pooled):
+        report = replace(report, pooled=dict(sorted(report.pooled.items())))
     if tuned is not report.tuned:
         report = replace(report, tuned=tuned)
     return _with(
@@ -73,9 +77,34 @@ def _one_line(text: str) -> str:
 def _find_problem(report: Report) -> str | None:
     if not 0 <= report.weight <= limits.MAX_WEIGHT:
         return f"the weight is {report.weight}; return a number from 0 to {limits.MAX_WEIGHT:g}"
-    if len(report.metrics) > limits.MAX_METRICS:
-        return f"there are {len(report.metrics)} metrics; return at most {limits.MAX_METRICS}"
-    for name in report.metrics:
+    return _problem_with_names([*report.metrics, *report.pooled]) or _problem_with_pooled(report)
+
+
+def _problem_with_pooled(report: Report) -> str | None:
+    if not report.pooled:
+        return None
+    nbytes = sum(len(part.data) for part in report.pooled.values())
+    if nbytes > limits.MAX_POOLED_BYTES:
+        return (
+            f"the pooled metrics take {nbytes:,} bytes, of at most {limits.MAX_POOLED_BYTES:,}; return fewer"
+        )
+    names = list(report.metrics)
+    for name, part in report.pooled.items():
+        if problem := part.problem():
+            return f"the metric {name!r} {problem}"
+        names += part.values_named(name)
+    for name, uses in Counter(names).items():
+        if uses > 1:
+            return f"the name {name!r} is also that of a pooled metric's value; rename one of them"
+    if problem := _problem_with_names(names):
+        return f"with the values that the pooled metrics give, {problem}"
+    return None
+
+
+def _problem_with_names(names: Collection[str]) -> str | None:
+    if len(names) > limits.MAX_METRICS:
+        return f"there are {len(names)} metrics; return at most {limits.MAX_METRICS}"
+    for name in names:
         if not (0 < len(name) <= limits.MAX_METRIC_NAME_CHARS and name.isprintable()):
             return f"rename metric {name!r:.60}: use 1 to {limits.MAX_METRIC_NAME_CHARS} printable characters"
     return None

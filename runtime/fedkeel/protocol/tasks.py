@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from fedkeel.pooling.parts import Part
 from fedkeel.protocol.references import Reference
 
 
@@ -176,6 +177,16 @@ class Report:
     local_tensors: tuple[str, ...] = ()
     """With the initial model: the tensors of `initialModel` that stay on the site."""
     software: Software = Software()
+    pooled: Mapping[str, Part] = field(default_factory=dict)
+    """The site's parts of the pooled metrics. `metrics` has only the plain ones."""
+
+    @property
+    def own_values(self) -> dict[str, float]:
+        """The plain metrics, and the values that the pooled ones have on this site's rows alone."""
+        values = dict(self.metrics)
+        for name, part in self.pooled.items():
+            values |= part.values_named(name)
+        return values
 
     @property
     def has_tensors(self) -> bool:

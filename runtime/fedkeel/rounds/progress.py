@@ -47,6 +47,8 @@ class Progress:
     """The sites whose state has no storage but their pod."""
     mixed_code: MixedCode | None = None
     """The first round in which the sites ran different code."""
+    first_warnings: dict[str, int] | None = None
+    """The first few different warnings of the history's lines, each with the round that first had it."""
 
     @property
     def round(self) -> int:

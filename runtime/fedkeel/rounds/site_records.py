@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
+from fedkeel.limits import MAX_NOTICES
 from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.rounds.progress import MixedCode, Progress
 from fedkeel.rounds.resets import after_resets, due_resets
@@ -52,6 +53,7 @@ class SiteRecords:
             proposed,
             state_rounds=proposed.state_rounds | saved,
             mixed_code=proposed.mixed_code or MixedCode.found_in(proposed.line),
+            first_warnings=_first_warnings(proposed),
         )
 
     def _with_notes(self, progress: Progress) -> Progress:
@@ -73,6 +75,15 @@ class SiteRecords:
         configured = dict(sorted(self._configured.items()))
         self._configured.clear()
         return line.model_copy(update={"sites": sites, "share_config": configured or None})
+
+
+def _first_warnings(progress: Progress) -> dict[str, int] | None:
+    found = dict(progress.first_warnings or {})
+    for line in filter(None, (progress.previous, progress.line)):
+        for warning in line.warnings or ():
+            if len(found) < MAX_NOTICES:
+                found.setdefault(warning, line.round)
+    return found or None
 
 
 def _finished_round(progress: Progress) -> int:

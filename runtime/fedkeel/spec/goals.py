@@ -13,6 +13,8 @@ from fedkeel.spec.evaluation import BestRule, Goal
 _WORD = re.compile(r"neg(?!at)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _PREFIX = re.compile("^(validation|valid|val|test|train|eval|mean|avg)")
 """These prefixes are removed from a name that is written as one word, such as `valmae`."""
+_POOLED_ENDING = re.compile("/(average_precision|(precision|recall|f1|dice)/(macro|[0-9]+))$")
+"""The endings that fedkeel.metrics adds to a name. They decide, whatever the name is."""
 _LONGEST_PHRASE = 4
 
 
@@ -64,10 +66,12 @@ class _Term:
     is_lower_better: bool
 
 
-def goal_of(metric: str, rule: BestRule | None) -> Goal:
-    """Return the goal that the manifest gives, or else the one that the metric's name implies."""
+def goal_of(metric: str, rule: BestRule | None, pooled_kind: str | None = None) -> Goal:
+    """Return the goal that the manifest gives, or else the one that the metric's kind or name implies."""
     if rule and rule.goal:
         return rule.goal
+    if pooled_kind in ("auroc", "confusion"):
+        return "Maximize"
     return "Minimize" if _read_name(metric).is_lower_better else "Maximize"
 
 
@@ -84,6 +88,8 @@ def assumed_goal(rule: BestRule | None) -> str | None:
 
 
 def _read_name(metric: str) -> _Reading:
+    if _POOLED_ENDING.search(metric):
+        return _Reading(is_lower_better=False, is_sure=True)
     words = [word.lower() for word in _WORD.findall(metric)]
     # scikit-learn's D2 scores are named after the loss that they explain.
     if "d2" in map("".join, pairwise(words)) and "score" in words:

@@ -28,6 +28,9 @@ GLOBAL_BEST = "global:best"
 GLOBAL_LAST = "global:last"
 """The owners of the run's own models, as in the cross-site scores. No site can have these names."""
 
+ALL_SITES = "all:pooled"
+"""The row of the cross-site scores that has each model's pooled metrics. No site can have this name."""
+
 NOT_FINITE = "metrics left out as NaN or infinite: "
 
 
@@ -41,6 +44,8 @@ class SiteResult(Record):
     message: str | None = None
     not_finite: list[str] | None = None
     """The metrics that were NaN or infinite."""
+    pooled: list[str] | None = None
+    """The pooled metrics that the site's rows count in, even if they have no value at this site alone."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,7 +62,8 @@ class SiteResult(Record):
 class Pooled(Record):
     """A metric that was worked out from all sites' rows together, and so is not a mean of sites."""
 
-    kind: Literal["total", "maximum", "minimum", "auroc", "confusion"]
+    kind: str
+    """total, maximum, minimum, auroc or confusion."""
     names: list[str]
     """The keys of `HistoryLine.means` that it supplies."""
     roc: list[tuple[float, float]] | None = None
@@ -73,6 +79,15 @@ class SoftwareUse(Record):
     image: str | None = None
     device: str | None = None
     sites: list[str]
+
+
+class Best(Record):
+    """The best model of a run."""
+
+    round: int = Field(description="The round that made the best model.")
+    metric: str = Field(description="The metric by which models are compared.")
+    goal: Goal = Field(description="Whether higher or lower is better.")
+    value: float = Field(description="The best model's score.")
 
 
 class HistoryLine(Record):
@@ -99,6 +114,10 @@ class HistoryLine(Record):
     seconds: float = 0
     epsilon: float | None = None
     note: str | None = None
+    warnings: list[str] | None = None
+    """Where a pooled metric is not what it would be on all sites' rows together."""
+    best: Best | None = None
+    """The best model so far, if a pooled metric picks it. That choice rests on counts that no line has."""
 
     def means(self, task: ScoredTask) -> dict[str, float]:
         """Return a task's metrics over all sites. Those that `pooled` does not name are weighted means."""
@@ -118,12 +137,3 @@ class HistoryLine(Record):
         for site, result in results.items():
             sites[site] = {**sites.get(site, {}), task: result}
         return self.model_copy(update={"sites": sites})
-
-
-class Best(Record):
-    """The best model of a run."""
-
-    round: int = Field(description="The round that made the best model.")
-    metric: str = Field(description="The metric by which models are compared.")
-    goal: Goal = Field(description="Whether higher or lower is better.")
-    value: float = Field(description="The best model's score.")

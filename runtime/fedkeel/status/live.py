@@ -19,13 +19,11 @@ FROZEN_FIELD_CHANGED = "FrozenFieldChanged"
 
 
 class Metrics(Record):
-    """The newest means of the learners' metrics."""
+    """The learners' newest metrics over all sites: weighted means, or pooled values."""
 
-    train: dict[str, float] = Field({}, description="Weighted means from the last completed round.")
-    evaluate: dict[str, float] = Field({}, description="Weighted means for the last model that was scored.")
-    answer: dict[str, float] | None = Field(
-        None, description="Weighted means from a Custom workflow's last round."
-    )
+    train: dict[str, float] = Field({}, description="Metrics of the last completed round.")
+    evaluate: dict[str, float] = Field({}, description="Metrics of the last model that was scored.")
+    answer: dict[str, float] | None = Field(None, description="Metrics of a Custom workflow's last round.")
 
 
 class SiteStatus(Record):

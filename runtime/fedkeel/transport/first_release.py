@@ -1,4 +1,4 @@
-"""Fills in the typed fields that a peer of the first release sends only inside text.
+"""Fills in the typed fields that a peer of the first release sends only inside text, and says what it lacks.
 
 No other code reads a peer's message or a model's id for meaning.
 """
@@ -23,6 +23,16 @@ def reference_in(model_id: str) -> Reference | None:
         return None
     owner = OFFERED if found["offered"] else found["owner"]
     return Reference(int(found["round"]), int(found["crc32"], 16), owner or "")
+
+
+def without_pooled_metrics(report: Report) -> Report:
+    """Leave out, with a message, the pooled metrics. That release's aggregator would drop them in silence."""
+    tuned = without_pooled_metrics(report.tuned) if report.tuned else None
+    if not report.pooled:
+        return replace(report, tuned=tuned)
+    left_out = f"metrics left out until the aggregator is upgraded to pool them: {', '.join(report.pooled)}"
+    message = "; ".join(filter(None, (left_out, report.message)))[:MAX_MESSAGE_CHARS]
+    return replace(report, pooled={}, message=message, tuned=tuned)
 
 
 def with_typed_fields(report: Report) -> Report:

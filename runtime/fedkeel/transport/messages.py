@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fedkeel.pooling.parts import Part
 from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Reason, Report, Software, Verdict
 from fedkeel.spec.site_settings import SiteSettings
@@ -20,7 +21,6 @@ BEAT_SECONDS = 8
 SILENCE_SECONDS = 25
 FEATURES = (str(Kind.CONFIGURE), BEAT, PUSH, RENEW, *SiteSettings.known_features())
 AGGREGATOR_SERVICE = "fedkeel.v1.Aggregator"
-CONTROL_SERVICE = "fedkeel.v1.Control"
 SITE_HEADER = "fedkeel-site"
 INSTANCE_HEADER = "fedkeel-instance"
 
@@ -157,6 +157,7 @@ def write_report(report: Report) -> pb.Report:
         notices=report.notices,
         local_tensors=report.local_tensors,
         software=pb.Software(**vars(report.software)),
+        pooled={name: pb.PooledPart(kind=part.kind, data=part.data) for name, part in report.pooled.items()},
     )
 
 
@@ -186,6 +187,7 @@ def _read_report(message: pb.Report, order: Order) -> Report:
         notices=tuple(message.notices),
         local_tensors=tuple(message.local_tensors),
         software=Software(message.software.code, message.software.image, message.software.device),
+        pooled={name: Part(part.kind, part.data) for name, part in message.pooled.items()},
     )
     return first_release.with_typed_fields(report)
 

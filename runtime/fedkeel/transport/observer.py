@@ -11,8 +11,9 @@ from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.status.live import RunStatus
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.channels import CallFailed, open_channel, translated_errors
-from fedkeel.transport.messages import CONTROL_SERVICE
 
+CONTROL_SERVICE = "fedkeel.v1.Control"
+"""It is not in messages.py, because the operator would then load numpy."""
 _RELEASE_TIMEOUT_SECONDS = 10
 _CONNECT_TIMEOUT_SECONDS = 3600
 """An attempt to connect ends after this long, so that its certificate does not expire while it waits."""

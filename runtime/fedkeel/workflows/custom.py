@@ -16,7 +16,7 @@ from fedkeel.rounds.artefacts import Content, Tensors, Text, Tree
 from fedkeel.rounds.endings import Ending, counted, too_few_results, who_failed
 from fedkeel.rounds.phase import Failure, Phase, PhaseResult, Quorum
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.scoring import weighted_means
+from fedkeel.rounds.scoring import with_metrics
 from fedkeel.rounds.selection import assign_groups, reserves, select_sites
 from fedkeel.rounds.workflow import (
     Checkpoint,
@@ -120,17 +120,16 @@ class _Asking(Stage):
     def after_phase(self, setup: Setup, result: PhaseResult) -> Next:
         if failure := result.failures.get(Kind.ANSWER):
             return _failed(setup.spec, failure)
-        answers = result.results(Kind.ANSWER)
+        answers = result.reports.get(Kind.ANSWER, {})
         change = _change_of_sites(setup, self.progress)
         line = HistoryLine(
             round=self.reduction.round,
             note=change,
-            answer=weighted_means(answers.values()) or None,
-            sites={site: {"answer": answer} for site, answer in answers.items()},
             software=result.software(),
             bytes_up=result.bytes_up,
             bytes_down=result.bytes_down,
         )
+        line = with_metrics(line, "answer", answers)
         sites = tuple(site for site, answer in answers.items() if answer.outcome == Outcome.OK)
         state = {**self.progress.workflow, "sites": _sites_that_answer(setup)}
         if change:

@@ -11,7 +11,7 @@ from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.scoring import with_scores
 from fedkeel.rounds.workflow import Checkpoint, Commit, Exchange, Next, Setup, Stage, Workflow, WorkflowStatus
 from fedkeel.status.absences import MAX_LISTED
-from fedkeel.status.history import SiteResult
+from fedkeel.status.history import HistoryLine, SiteResult
 from fedkeel.workflows import first_model
 from fedkeel.workflows.jobs import MODEL
 from fedkeel.workflows.orders import Orders, scoring_phase
@@ -33,8 +33,8 @@ class Evaluate(Workflow):
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
     ) -> WorkflowStatus:
         warnings = list(first_model.warnings(setup.spec))
-        results = _results_in(progress) if progress else {}
-        for site, result in results.items():
+        line = progress.line if progress else HistoryLine(round=0)
+        for site, result in _results_in(line).items():
             # Leave out the sites that failed or were late, because the status lists them as absences.
             if result.outcome in (Outcome.OK, Outcome.UNSUPPORTED) and not _is_score(result):
                 warnings.append(f"{site} gave no score: {_why_no_score(result)}")
@@ -53,17 +53,17 @@ class _Scoring(Stage):
     def after_phase(self, setup: Setup, result: PhaseResult) -> Next:
         if failure := result.failures.get(Kind.EVALUATE):
             return no_results(failure)
-        results = result.results(Kind.EVALUATE)
-        if not any(map(_is_score, results.values())):
-            reasons = "; ".join(sorted(set(map(_why_no_score, results.values()))))
-            return Ending(False, "NoResults", f"No site scored the model: {reasons}")
-        line = with_scores(self.progress.line, results, result.bytes_down)
+        line = with_scores(self.progress.line, result.reports.get(Kind.EVALUATE, {}), result.bytes_down)
+        if not line.evaluate:
+            reasons = line.warnings or sorted(set(map(_why_no_score, _results_in(line).values())))
+            return Ending(False, "NoResults", f"No site scored the model: {'; '.join(reasons)}")
         line = line.model_copy(update={"software": result.software()})
         return Commit(self.progress.finished_as(line), {MODEL: ModelOfRound(0)})
 
 
 def _is_score(result: SiteResult) -> bool:
-    return result.outcome == Outcome.OK and result.weight > 0 and bool(result.metrics)
+    has_a_mean = result.weight > 0 and bool(result.metrics)
+    return result.outcome == Outcome.OK and (has_a_mean or bool(result.pooled))
 
 
 def _why_no_score(result: SiteResult) -> str:
@@ -78,11 +78,11 @@ def _why_no_score(result: SiteResult) -> str:
     return "evaluate() returned no finite metric; check the model and the data"
 
 
-def _results_in(progress: Progress) -> dict[str, SiteResult]:
-    return {site: tasks["evaluate"] for site, tasks in progress.line.sites.items() if "evaluate" in tasks}
+def _results_in(line: HistoryLine) -> dict[str, SiteResult]:
+    return {site: tasks["evaluate"] for site, tasks in line.sites.items() if "evaluate" in tasks}
 
 
 def _success(progress: Progress) -> Ending:
-    results = _results_in(progress)
+    results = _results_in(progress.line)
     scored = sum(map(_is_score, results.values()))
     return Ending(True, "Evaluated", f"Scored the model at {scored} of {len(results)} sites")

@@ -9,7 +9,7 @@ from fedkeel.aggregator.rpc.calls import Code, Context, require_name
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.transport import federation_pb2 as pb
-from fedkeel.transport import messages
+from fedkeel.transport.observer import CONTROL_SERVICE
 
 _STATUS_INTERVAL_SECONDS = 0.1
 _MAX_STATUS_INTERVAL_SECONDS = 2
@@ -27,7 +27,7 @@ class ControlService:
 
     def handler(self) -> grpc.GenericRpcHandler:
         return grpc.method_handlers_generic_handler(
-            messages.CONTROL_SERVICE,
+            CONTROL_SERVICE,
             {
                 "Watch": grpc.unary_stream_rpc_method_handler(
                     self._watch, pb.WatchRequest.FromString, pb.Status.SerializeToString

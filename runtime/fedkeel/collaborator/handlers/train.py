@@ -97,9 +97,10 @@ def _score(site: HostedSite, training: Report, trained: Attempt) -> Report:
 def _keep_if_best(site: HostedSite, report: Report, model: Model) -> None:
     """Keep the site's own best model, which it submits for the cross-site evaluation."""
     order = report.order
-    scores = dict(report.tuned.metrics) if report.tuned and report.tuned.weight else {}
+    scores = report.tuned.own_values if report.tuned and report.tuned.weight else {}
     earlier = site.state.load("best", order.state_round)
     best = None
-    if beats(scores, earlier.get("scores", {}), site.settings.best):
+    pooled = report.tuned.pooled if report.tuned else {}
+    if beats(scores, earlier.get("scores", {}), site.settings.best, pooled):
         best = {"scores": scores, "model": model}
     site.state.save("best", order.round, best, order.state_round)

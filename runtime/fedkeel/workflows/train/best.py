@@ -12,6 +12,9 @@ model from becoming the best:
   failed is held until the next scores show whether that is so.
 
 A site that has scored before and then gives NaN or infinity is never passed over: the models have diverged.
+
+A pooled metric is compared by its pooled value. If the two models were scored by different sites, it is
+pooled again over the sites that scored both. So the ranking keeps each site's counts for the best model.
 """
 
 from collections.abc import Iterable, Mapping, Set
@@ -19,7 +22,9 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import with_config
 
-from fedkeel.protocol.tasks import Outcome
+from fedkeel.pooling.parts import Part
+from fedkeel.protocol.tasks import Outcome, Report
+from fedkeel.rounds.pooled import parts_of
 from fedkeel.rounds.scoring import mean
 from fedkeel.spec.evaluation import BestRule, Goal
 from fedkeel.spec.goals import goal_of
@@ -27,6 +32,16 @@ from fedkeel.status.history import STORED, Best, HistoryLine, Record, SiteResult
 
 _DEFAULT_METRICS = ("accuracy", "loss")
 _GAPS_WHEN_OUT_OF_ORDER = 2
+_MAX_KEPT_BYTES = 2**21
+"""Every commit stores the best model's counts. If they are larger, pooled values are compared as they are."""
+
+
+class Counts(Record):
+    """What each site contributed to a model's pooled metric."""
+
+    name: str
+    """The metric's name as the learner gave it."""
+    sites: dict[str, Part]
 
 
 class Candidate(Record):
@@ -35,9 +50,10 @@ class Candidate(Record):
     round: int
     value: float
     sites: dict[str, tuple[float, float]]
-    """By site, the weight and the value that it gave."""
+    """By site, the weight and the value that it gave. For a pooled metric, that is 1 and the pooled value."""
     gaps: list[str]
     """The sites that answered without a score."""
+    counts: Counts | None = None
 
 
 @with_config(STORED)
@@ -48,6 +64,7 @@ class Ranking:
     best: Best | None = None
     best_sites: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By site, the weight and the value that it gave the best model."""
+    best_counts: Counts | None = None
     best_gap_sites: list[str] = field(default_factory=list)
     """The sites whose missing score counts against the best model."""
     scores_since_best: int = 0
@@ -76,16 +93,25 @@ class Ranking:
         return [site for site in self.gaps_in_a_row if site in without_a_say]
 
 
-def compare_with_best(ranking: Ranking, line: HistoryLine, rule: BestRule | None) -> Ranking:
-    """Compare a model that has just been scored with the best. The first score of a run fixes the metric."""
+def compare_with_best(
+    ranking: Ranking, line: HistoryLine, rule: BestRule | None, reports: Mapping[str, Report]
+) -> Ranking:
+    """Compare a model that has just been scored with the best. The first score of a run fixes the metric.
+
+    `reports` are those that `with_scores` added to the line. Pass the outcome to `with_best`.
+    """
     names = (ranking.best.metric,) if ranking.best else _wanted_metrics(rule)
     metric = next((name for name in names if name in line.evaluate), None)
     if metric is None:
         return ranking
-    goal = goal_of(metric, rule)
+    pooled_name = _pooled_name(line, metric)
+    kind = line.pooled_in("evaluate")[pooled_name].kind if pooled_name else None
+    goal = goal_of(metric, rule, kind)
     results = {site: tasks["evaluate"] for site, tasks in line.sites.items() if "evaluate" in tasks}
-    newest = _candidate(line, results, metric)
-    not_finite = {site for site in newest.gaps if metric in (results[site].not_finite or ())}
+    newest = _candidate(line, results, metric, pooled_name)
+    if pooled_name:
+        newest = _with_counts(newest, pooled_name, reports)
+    not_finite = {site for site in newest.gaps if (pooled_name or metric) in (results[site].not_finite or ())}
     held = ranking.held
     ranking = replace(_with_record_of_sites(ranking, newest, not_finite), held=None)
 
@@ -101,35 +127,66 @@ def compare_with_best(ranking: Ranking, line: HistoryLine, rule: BestRule | None
     return replace(ranking, best_gap_sites=[site for site in ranking.best_gap_sites if site not in forgotten])
 
 
+def with_best(line: HistoryLine, ranking: Ranking) -> HistoryLine:
+    """Record the best model in a scored line if a pooled metric picks it, so that `best_in` finds it."""
+    if ranking.best and _pooled_name(line, ranking.best.metric):
+        return line.model_copy(update={"best": ranking.best})
+    return line
+
+
 def best_in(history: Iterable[HistoryLine], rule: BestRule | None) -> Best | None:
     """The model that a run with this history has chosen."""
     ranking = Ranking()
     for line in history:
-        ranking = compare_with_best(ranking, line, rule)
+        ranking = compare_with_best(ranking, line, rule, reports={})
+        if line.best:
+            ranking = replace(ranking, best=line.best)
     return ranking.best
 
 
-def beats(scores: Mapping[str, float], best: Mapping[str, float], rule: BestRule | None) -> bool:
-    """Whether a site's newer model replaces its own best. Until one has a score, the newest is the best."""
+def beats(
+    scores: Mapping[str, float], best: Mapping[str, float], rule: BestRule | None, pooled: Mapping[str, Part]
+) -> bool:
+    """Whether a site's newer model replaces its own best. Until one has a score, the newest is the best.
+
+    `pooled` has the pooled metrics that some of the scores come from.
+    """
     metric = next((name for name in _wanted_metrics(rule) if name in best), None)
     if metric is None:
         return True
-    return metric in scores and _is_better(scores[metric], best[metric], goal_of(metric, rule))
+    kind = next((part.kind for name, part in pooled.items() if metric in part.values_named(name)), None)
+    return metric in scores and _is_better(scores[metric], best[metric], goal_of(metric, rule, kind))
 
 
 def _wanted_metrics(rule: BestRule | None) -> tuple[str, ...]:
     return (rule.metric,) if rule else _DEFAULT_METRICS
 
 
-def _candidate(line: HistoryLine, results: Mapping[str, SiteResult], metric: str) -> Candidate:
+def _pooled_name(line: HistoryLine, metric: str) -> str | None:
+    """Return the name of the pooled metric that supplies this value, or None if it is a mean of sites."""
+    return next((name for name, pooled in line.pooled_in("evaluate").items() if metric in pooled.names), None)
+
+
+def _candidate(
+    line: HistoryLine, results: Mapping[str, SiteResult], metric: str, pooled_name: str | None
+) -> Candidate:
     sites = {}
     gaps = []
     for site, result in results.items():
-        if result.weight > 0 and metric in result.metrics:
+        if pooled_name in (result.pooled or ()):
+            sites[site] = (1.0, line.evaluate[metric])
+        elif result.weight > 0 and metric in result.metrics:
             sites[site] = (result.weight, result.metrics[metric])
         elif result.weight > 0 or Outcome(result.outcome).failed:
             gaps.append(site)
     return Candidate(round=line.round, value=line.evaluate[metric], sites=sites, gaps=gaps)
+
+
+def _with_counts(candidate: Candidate, name: str, reports: Mapping[str, Report]) -> Candidate:
+    parts = parts_of(name, reports)
+    if sum(len(part.data) for part in parts.values()) > _MAX_KEPT_BYTES:
+        return candidate
+    return candidate.model_copy(update={"counts": Counts(name=name, sites=parts)})
 
 
 def _with_record_of_sites(ranking: Ranking, newest: Candidate, not_finite: Set[str]) -> Ranking:
@@ -161,6 +218,7 @@ def _with_best(ranking: Ranking, winner: Candidate, metric: str, goal: Goal) -> 
         ranking,
         best=Best(round=winner.round, metric=metric, goal=goal, value=winner.value),
         best_sites=winner.sites,
+        best_counts=winner.counts,
         best_gap_sites=winner.gaps,
         gapped_value=None,
         gapped_by=[],
@@ -187,9 +245,21 @@ def _comparable_scores(candidate: Candidate, best: Best, ranking: Ranking) -> tu
     common = candidate.sites.keys() & ranking.best_sites.keys()
     if not common:
         return candidate.value, best.value
+    if candidate.sites.keys() != ranking.best_sites.keys():
+        new = _pooled_over(common, candidate.counts, best.metric)
+        old = _pooled_over(common, ranking.best_counts, best.metric)
+        if new is not None and old is not None:
+            return new, old
     new = mean([candidate.sites[site] for site in common])
     old = mean([ranking.best_sites[site] for site in common])
     return new, old
+
+
+def _pooled_over(sites: Set[str], counts: Counts | None, metric: str) -> float | None:
+    """Return a pooled metric's value on these sites' rows, if its counts were kept and it has one."""
+    if counts is None or not sites <= counts.sites.keys():
+        return None
+    return Part.merged([counts.sites[site] for site in sites]).values_named(counts.name).get(metric)
 
 
 def _is_better(new: float, old: float, goal: Goal) -> bool:

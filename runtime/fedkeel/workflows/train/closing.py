@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.rounds.phase import Absent, Phase, PhaseResult
+from fedkeel.rounds.scoring import pooled_result
 from fedkeel.rounds.workflow import Exchange, Next, Setup, Stage, Work
-from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, RecordedTask, SiteResult
+from fedkeel.status.history import ALL_SITES, GLOBAL_BEST, GLOBAL_LAST, RecordedTask, SiteResult
 from fedkeel.workflows.jobs import ServeModel
 from fedkeel.workflows.orders import Orders
 from fedkeel.workflows.train.state import Matrix, Position
@@ -81,7 +82,7 @@ class _Closing(Stage):
 
     def after_job(self, setup: Setup, value: Reference) -> Next:
         """Give the sites the step's task, now that its model can be downloaded."""
-        sites = _external_sites(setup) if self.steps[0].kind is Kind.KEEP else list(self.matrix)
+        sites = _external_sites(setup) if self.steps[0].kind is Kind.KEEP else sorted(setup.roles.scorers)
         return self._ask(setup, sites, value)
 
     def after_phase(self, setup: Setup, result: PhaseResult) -> Next:
@@ -96,8 +97,10 @@ class _Closing(Stage):
                     stage, final=_with_results(self.final, "keepModel", self._worse_of_two(results))
                 )
             case Kind.CROSS:
-                matrix = {site: row | {step.owner: results[site]} for site, row in self.matrix.items()}
-                stage = replace(stage, matrix=matrix)
+                if pooled := pooled_result(result.reports.get(Kind.CROSS, {})):
+                    results[ALL_SITES] = pooled
+                rows = {site: self.matrix.get(site, {}) | {step.owner: results[site]} for site in results}
+                stage = replace(stage, matrix=self.matrix | rows)
             case Kind.SUBMIT:
                 stage = replace(stage, final=_with_results(self.final, "submitModel", results))
                 report = result.reports[Kind.SUBMIT][step.owner]

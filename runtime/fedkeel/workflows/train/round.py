@@ -1,22 +1,22 @@
 """One round of training: the phase in which sites score and train, and the making of the next model."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 
 from fedkeel.aggregation.reduction import Reduction
 from fedkeel.protocol.references import Reference
-from fedkeel.protocol.tasks import Kind, Order, Outcome
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.rounds.endings import no_results, too_few_results
 from fedkeel.rounds.phase import Phase, PhaseResult, Quorum
-from fedkeel.rounds.scoring import site_result, weighted_means, with_scores
+from fedkeel.rounds.scoring import with_metrics, with_scores
 from fedkeel.rounds.selection import Roles, assign_groups, reserves, select_sites
 from fedkeel.rounds.workflow import Exchange, Next, Setup, Stage, Work
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.status.history import HistoryLine, RecordedTask, SiteResult
+from fedkeel.status.history import HistoryLine
 from fedkeel.workflows.jobs import UpdateModel
 from fedkeel.workflows.orders import Orders, scoring_phase
 from fedkeel.workflows.train import budget, closing
-from fedkeel.workflows.train.best import compare_with_best
+from fedkeel.workflows.train.best import compare_with_best, with_best
 from fedkeel.workflows.train.state import Position
 from fedkeel.workflows.train.stopping import ending_after, may_stop_early
 
@@ -148,7 +148,7 @@ class _Round(Stage):
         progress = self.position.progress
         if progress.is_line_finished:
             return self.position
-        scores = result.results(Kind.EVALUATE)
+        scores = result.reports.get(Kind.EVALUATE, {})
         line = with_scores(
             progress.line, _scores_to_record(progress.line, scores, result.excused), result.bytes_down
         )
@@ -160,7 +160,8 @@ class _Round(Stage):
         has_an_answer = result.excused or any(score.outcome != Outcome.LATE for score in scores.values())
         if is_regular and has_an_answer:
             ranking = replace(ranking, scores_since_best=ranking.scores_since_best + 1)
-        ranking = compare_with_best(ranking, line, spec.evaluation.best)
+        ranking = compare_with_best(ranking, line, spec.evaluation.best, scores)
+        line = with_best(line, ranking)
         return Position(progress.finished_as(line), replace(self.position.training, ranking=ranking))
 
 
@@ -192,8 +193,8 @@ def _title(spec: FederationSpec, position: Position) -> str:
 
 
 def _scores_to_record(
-    line: HistoryLine, scores: dict[str, SiteResult], excused: Set[str]
-) -> dict[str, SiteResult]:
+    line: HistoryLine, scores: Mapping[str, Report], excused: Set[str]
+) -> Mapping[str, Report]:
     """Return the scores that go into a model's history line.
 
     After model 0, a site that does not evaluate is listed only if it was asked to train the model. It makes
@@ -201,7 +202,8 @@ def _scores_to_record(
     """
     if line.round == 0:
         return scores
-    recorded = {site: SiteResult(outcome=Outcome.UNSUPPORTED) for site in line.sites if site in excused}
+    unsupported = Report(Order(Kind.EVALUATE, line.round), Outcome.UNSUPPORTED)
+    recorded = {site: unsupported for site in line.sites if site in excused}
     for site, score in scores.items():
         if site in line.sites or score.outcome != Outcome.UNSUPPORTED:
             recorded[site] = score
@@ -209,21 +211,11 @@ def _scores_to_record(
 
 
 def _line_of_training(round: int, result: PhaseResult, epsilon: float | None) -> HistoryLine:
-    trained = result.results(Kind.TRAIN)
-    reports = result.reports.get(Kind.TRAIN, {})
-    tuned = {site: site_result(report.tuned) for site, report in reports.items() if report.tuned}
-    sites: dict[str, dict[RecordedTask, SiteResult]] = {site: {"train": trained[site]} for site in trained}
-    for site, scores in tuned.items():
-        sites[site]["locallyTuned"] = scores
-    return HistoryLine(
-        round=round,
-        train=weighted_means(trained.values()),
-        locally_tuned=weighted_means(tuned.values()) or None,
-        sites=sites,
-        software=result.software(),
-        bytes_up=result.bytes_up,
-        epsilon=epsilon,
-    )
+    trained = result.reports.get(Kind.TRAIN, {})
+    tuned = {site: report.tuned for site, report in trained.items() if report.tuned}
+    line = HistoryLine(round=round, software=result.software(), bytes_up=result.bytes_up, epsilon=epsilon)
+    line = with_metrics(line, "train", trained)
+    return with_metrics(line, "locallyTuned", tuned)
 
 
 def _with_all_privacy_spent(spec: FederationSpec, final: Position, *, has_discarded_round: bool) -> Position:

@@ -1,0 +1,1 @@
+"""The arithmetic of pooled metrics: what each site counts, and what the merged counts say."""
