@@ -46,6 +46,7 @@ MODULES = (
     "fedkeel.learning.torch",
     "fedkeel.learning.trainer",
     "fedkeel.learning.partition",
+    "fedkeel.learning.table",
 )
 LISTED = "be one of those listed"
 _FLOORS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")

@@ -17,7 +17,7 @@ from fedkeel.learning.table_names import Header, find_header, name_columns, row_
 from fedkeel.learning.table_settings import Settings
 from fedkeel.tables.names import BadTable
 
-_SAMPLE_ROWS = 2000
+_SAMPLE_ROWS = 1000
 
 
 def read_csv(grid: Grid, settings: Settings, path: str) -> dict[str, NDArray[Any]]:
@@ -35,7 +35,7 @@ def read_csv(grid: Grid, settings: Settings, path: str) -> dict[str, NDArray[Any
     numeric = {
         column
         for column in columns
-        if not column.is_text and all(reader.is_number_or_missing(row[column.place]) for row in first_data)
+        if not column.is_text and reader.are_numbers([row[column.place] for row in first_data])
     }
     expressions = []
     for column in columns:
@@ -59,13 +59,23 @@ def read_csv(grid: Grid, settings: Settings, path: str) -> dict[str, NDArray[Any
         arrays = grid.select([grid.cells[column.place] for column in unfinished])
         for column in unfinished:
             table[column.name] = reader.texts(column.name, arrays.pop(0)[is_data], is_text=False)
+    _notice_totals(table, path)
     return table
+
+
+def _notice_totals(table: dict[str, NDArray[Any]], path: str) -> None:
+    """Tell the user if the last row adds up the others. That may be chance, so the row stays."""
+    last_row = [values for values in table.values() if values.dtype != object and np.isfinite(values[-1])]
+    with np.errstate(all="ignore"):
+        sums = [values for values in last_row if np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-4)]
+    if any(np.count_nonzero(values[:-1] > 0) > 3 and not (values < 0).any() for values in sums):
+        notices.give(f"{path}: the last row seems to hold totals, and is read as data; remove it")
 
 
 def _as_number(cell: str, settings: Settings, reader: CellReader) -> str:
     """Return SQL for a cell's number. It is NaN for a missing value, and NULL for any other text."""
-    # DuckDB would read the age band 18_25 as 1825.
-    is_plain = f"NOT contains({cell}, '_')"
+    # DuckDB would read the age band 18_25 as 1825, and +-1 as -1.
+    is_plain = f"NOT contains({cell}, '_') AND NOT prefix({cell}, '+-')"
     digits = cell
     if settings.decimal == ",":
         is_plain += f" AND NOT contains({cell}, '.')"

@@ -19,7 +19,10 @@ from fedkeel.tables.names import BadTable
 _DUCKDB_CONFIG: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
+    # This optimizer takes seconds to plan a query on a thousand columns.
+    "disabled_optimizers": "common_subexpressions",
     "temp_directory": "",
+    # Sites often share a machine, and a CSV file with line breaks in its cells cannot be read in parallel.
     "threads": 1,
 }
 _OTHER_FORMATS = {

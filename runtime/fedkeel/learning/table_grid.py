@@ -87,12 +87,14 @@ def open_grid(
             tempfile.TemporaryFile("w", encoding="utf-8", dir=scratch) as copy,
         ):
             sample = _read_sample(text, settings)
-            separator = settings.separator or _sniff_separator(database, sample, settings, scratch)
+            # What is in quotes says nothing of the columns, and the sample may end in the middle of it.
+            outline = re.sub(r'"[^"]*"?', "x", sample)
+            separator = settings.separator or _sniff_separator(database, outline, settings, scratch)
             copy.write(sample)
             shutil.copyfileobj(text, copy)
             copy.write(f"\n{_LAST_ROW}\n")
             copy.flush()
-            width = 1 + max(line.count(separator) for line in sample.split("\n"))
+            width = 1 + max(line.count(separator) for line in outline.split("\n"))
             yield Grid(database, copy, separator, width)
     except UnicodeError:
         raise _wrong_encoding(settings) from None
@@ -120,13 +122,15 @@ def _wrong_encoding(settings: Settings) -> BadTable:
 def _sniff_separator(
     database: duckdb.DuckDBPyConnection, sample: str, settings: Settings, scratch: Path
 ) -> str:
+    # An empty row with more separators than the others would make DuckDB rule out that separator.
+    sample = "".join(line for line in sample.splitlines(keepends=True) if re.search(r"\w", line)) or sample
     if settings.decimal == ",":
         # Otherwise DuckDB splits 1,5;2,5 at the commas, which gives more columns.
         sample = re.sub(r"(?<=\d),(?=\d)", ".", sample)
     with tempfile.TemporaryFile("w", encoding="utf-8", dir=scratch) as file:
         file.write(sample)
         file.seek(0)
-        query = f"SELECT Delimiter FROM sniff_csv(?, {_DIALECT}, all_varchar = true, ignore_errors = true)"
+        query = f"SELECT Delimiter FROM sniff_csv(?, {_DIALECT}, all_varchar = true)"
         try:
             return str(database.execute(query, [f"/dev/fd/{file.fileno()}"]).fetchall()[0][0])
         except duckdb.Error:

@@ -36,7 +36,7 @@ def find_header(rows: Sequence[Sequence[str]], settings: Settings) -> Header:
     if not any(map(any, rows)):
         raise BadTable("it begins with nothing but empty rows; export it again")
     if settings.header is not None:
-        return _given_header(rows, [name.strip() for name in settings.header])
+        return _given_header(rows, [name.strip() for name in settings.header], settings)
     # A title fills at most half of the columns.
     widest = max(_filled(row) for row in rows)
     place = next(place for place, row in enumerate(rows) if _filled(row) > widest / 2)
@@ -46,11 +46,10 @@ def find_header(rows: Sequence[Sequence[str]], settings: Settings) -> Header:
     if any(_VALUE.fullmatch(cell) for cell in rows[place]):
         raise BadTable(
             f"{row_name(place)} has numbers or dates where the columns' names should be; "
-            "list the names in config.header"
+            "list the names in config.header. If the file has names, remove what is above them, "
+            "or set config.separator or config.decimal"
         )
-    if not any(
-        _is_name_above_values(rows[place][i], column) for i, column in enumerate(zip(*below, strict=True))
-    ):
+    if not _is_header(rows[place], below, settings):
         raise BadTable(
             f"{row_name(place)} cannot be told from data, as it has no name above a column of numbers; "
             "list the columns' names in config.header, or set config.separator"
@@ -58,29 +57,48 @@ def find_header(rows: Sequence[Sequence[str]], settings: Settings) -> Header:
     return Header(_without_empty_end(rows[place]), place + 1)
 
 
-def _given_header(rows: Sequence[Sequence[str]], names: list[str]) -> Header:
-    """The file may have a row with the same names. Then the data begin below it."""
+def _given_header(rows: Sequence[Sequence[str]], names: list[str], settings: Settings) -> Header:
+    """The file may have a row with the same names, in any order. Then the data begin below it."""
     keys = sorted(map(column_key, names))
     for place, row in enumerate(rows):
         cells = _without_empty_end(row)
         if sorted(map(column_key, cells)) == keys:
+            if any(_filled(above) > len(names) / 2 for above in rows[:place]):
+                raise BadTable(
+                    f"{row_name(place)} is the header, and what is above it may be data; remove that"
+                )
             return Header(cells, place + 1)
     first, *below = [row for row in rows if any(row)]
-    named = [_is_name_above_values(first[i], column) for i, column in enumerate(zip(*below, strict=True))]
-    if any(named) and not any(_VALUE.fullmatch(cell) for cell in first):
+    has_our_names = any(cell and column_key(cell) in keys for cell in first)
+    if not any(map(_VALUE.fullmatch, first)) and (has_our_names or _is_header(first, below, settings)):
         raise BadTable(
-            "it begins with a title or with other names than config.header has; "
-            "remove config.header, and use config.rename to change names"
+            "it begins with a title, or with other names than config.header has; "
+            "remove the title, or remove config.header and use config.rename to change names"
         )
     return Header(names, 0)
 
 
-def _is_name_above_values(name: str, column: Sequence[str]) -> bool:
-    if not any(map(str.isalpha, name)) or name.lower() in _USUAL_MARKS:
-        return False
-    cells = [cell for cell in column if any(map(str.isalnum, cell)) and cell.lower() not in _USUAL_MARKS]
-    values = sum(1 for cell in cells if _VALUE.fullmatch(cell))
-    return values > len(cells) / 2
+def _is_header(row: Sequence[str], below: Sequence[Sequence[str]], settings: Settings) -> bool:
+    """Weigh the words that stand above numbers against the cells that resemble those below them."""
+    marks = _USUAL_MARKS | {mark.strip().lower() for mark in settings.missing}
+    # Where exports were joined, the header comes again.
+    others = [other for other in below if other != row]
+    evidence = 0
+    for name, column in zip(row, zip(*others, strict=True), strict=False):
+        if not any(map(str.isalpha, name)) or name.lower() in marks:
+            continue
+        cells = [cell for cell in column if any(map(str.isalnum, cell)) and cell.lower() not in marks]
+        texts = [cell for cell in cells if not _VALUE.fullmatch(cell)]
+        if _without_digits(name) in map(_without_digits, texts):
+            evidence -= 1
+        elif len(texts) < len(cells) / 2:
+            evidence += 1
+    return evidence > 0
+
+
+def _without_digits(cell: str) -> str:
+    """Make identifiers such as P001 and P002 alike."""
+    return re.sub(r"\d+", "0", cell)
 
 
 def _filled(row: Sequence[str]) -> int:

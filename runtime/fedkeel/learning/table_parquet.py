@@ -3,7 +3,6 @@
 from typing import IO, Any
 
 import duckdb
-import numpy as np
 from numpy.typing import NDArray
 
 from fedkeel import notices
@@ -24,7 +23,9 @@ def read_parquet(
     rows = database.read_parquet(f"/dev/fd/{file.fileno()}")
     reader = CellReader(settings, path)
     table = {}
-    for column in name_columns(rows.columns, settings, path):
+    # pandas saves a data frame's unnamed index under such a name.
+    names = ["" if name.startswith("__index_level_") else name for name in rows.columns]
+    for column in name_columns(names, settings, path):
         kind = rows.types[column.place].id
         cell = f"#{column.place + 1}"
         if kind in _NOT_CELLS:
@@ -38,7 +39,7 @@ def read_parquet(
         elif not column.is_text and kind == "float":
             table[column.name] = reader.numbers(_fetch(rows, cell))
         elif not column.is_text and kind.startswith(("date", "timestamp")):
-            table[column.name] = _seconds(rows, cell, reader)
+            table[column.name] = reader.times(_fetch(rows, f"epoch({cell})"))
         else:
             cells = _fetch(rows, f"{cell}::VARCHAR")
             table[column.name] = reader.texts(column.name, cells, is_text=column.is_text)
@@ -47,11 +48,6 @@ def read_parquet(
     return table
 
 
-def _seconds(rows: duckdb.DuckDBPyRelation, cell: str, reader: CellReader) -> NDArray[np.float64]:
-    seconds: NDArray[np.float64] = np.ma.filled(_fetch(rows, f"epoch({cell})"), np.nan)
-    seconds[np.isin(seconds, reader.date_marks)] = np.nan
-    return seconds
-
-
 def _fetch(rows: duckdb.DuckDBPyRelation, expression: str) -> NDArray[Any]:
-    return np.asanyarray(rows.project(f"{expression} AS cell").fetchnumpy()["cell"])
+    cells: NDArray[Any] = rows.project(f"{expression} AS cell").fetchnumpy()["cell"]
+    return cells

@@ -2,7 +2,9 @@
 
 import difflib
 import io
+import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -22,6 +24,9 @@ class Settings(BaseModel):
     test_fraction: float | None = Field(None, gt=0, lt=1, description="a number above 0 and below 1")
     missing: list[str] = Field([], description='a list of texts and numbers, such as ["?", -9]')
     decimal: Literal[".", ","] = Field(".", description='"." or ","')
+    thousands: Literal[".", ",", " ", "'", "\u2019"] | None = Field(
+        None, description="a point, a comma, a space or an apostrophe"
+    )
     separator: str | None = Field(None, pattern=r'^[^"\r\n\x00]$', description='one character, such as ";"')
     encoding: str = Field("utf-8", description="an encoding, such as utf-8, windows-1252, latin-1 or utf-16")
     date_format: str | None = Field(None, pattern="%", description='a format such as "%d.%m.%Y"')
@@ -43,6 +48,15 @@ class Settings(BaseModel):
             raise ValueError from error
         return encoding
 
+    @field_validator("date_format")
+    @classmethod
+    def _format_can_be_read(cls, date_format: str) -> str:
+        try:
+            datetime.strptime(datetime(2024, 1, 2, tzinfo=UTC).strftime(date_format), date_format)
+        except re.error as error:
+            raise ValueError from error
+        return date_format
+
 
 _EXPECTED = {to_camel(name): field.description for name, field in Settings.model_fields.items()}
 
@@ -58,6 +72,10 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
         raise BadTable(_describe(error)) from None
     if settings.test_file is not None and settings.test_fraction is not None:
         raise BadTable("config has both testFile and testFraction; remove one, or set it to null")
+    if settings.thousands == settings.decimal:
+        raise BadTable(f'config.thousands and config.decimal are both "{settings.decimal}"; change one')
+    if not all(name.strip() for name in settings.rename.values()):
+        raise BadTable("config.rename has an empty name; give the column a name")
     return settings
 
 
