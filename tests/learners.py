@@ -308,3 +308,23 @@ def explore(round):
         return fedkeel.Finish({"point": point, "large": round.state["large"]})
     round.state["point"] = np.append(point, np.ones(20))
     return fedkeel.Ask({"point": round.state["point"], "label": f"question {round.number + 1}"})
+
+
+class Tabled(Counter):
+    """Has made-up tables, and trains from the pooled mean of a column."""
+
+    def __init__(self, site):
+        super().__init__(site)
+        self.table_seed = sum(site.name.encode())
+
+    def table(self, offset=0):
+        random = np.random.default_rng(self.table_seed + offset)
+        x = random.normal(size=60)
+        return {"x": x, "kind": random.choice(["p", "q"], 60), "ill": x + random.normal(size=60) > 0}
+
+    def test_table(self):
+        return self.table(offset=1)
+
+    def train(self, model, task):
+        model["w"] += task.statistics["x"]["mean"]
+        return super().train(model, task)

@@ -19,6 +19,16 @@ MAX_TENSOR_RANK = 32
 MAX_JSON_BYTES = 2**24
 """For a workflow's question, its state and its result, each without its arrays."""
 
+MAX_COLUMNS = 2000
+MAX_COLUMN_NAME_CHARS = 256
+"""Also for the name of a category."""
+MAX_CATEGORIES = 1000
+MAX_HISTOGRAM_BINS = 256
+MAX_MIN_COUNT = 1_000_000
+MAX_TASK_STATISTICS_BYTES = 2**21
+MAX_TREE_DEPTH = 12
+MAX_TREE_BINS = 1024
+
 MAX_METRICS = 256
 MAX_METRIC_NAME_CHARS = 128
 MAX_WEIGHT = 1e18

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from fedkeel.pki.credentials import OBSERVER_NAME
+from fedkeel.protocol.references import QUESTION
 from fedkeel.status.live import FINAL_PHASES, RunStatus
 from fedkeel.status.result_files import BEST, HISTORY, LAST
 from fedkeel.storage.tensor_files import read_tensors
@@ -31,7 +32,9 @@ class Watch:
             self._fail(Broken(5, "a call with another's certificate was answered"))
         elif isinstance(message, pb.Directive):
             for order in message.assignment.orders:
-                if order.kind in ("train", "evaluate", "answer"):
+                # A forest is scored before its commit, as a question.
+                is_forest = order.kind == "evaluate" and order.input.owner == QUESTION
+                if order.kind in ("train", "evaluate", "answer") and not is_forest:
                     self.publish(order.input.round, f"a task for {certificate}")
         elif certificate == OBSERVER_NAME:
             self.status = RunStatus.model_validate_json(message.json)

@@ -16,6 +16,8 @@ _BASE = {**STATEFUL, "sites": _SITES, "rounds": 3}
 _UNSCORED = {"entrypoint": "learners:Unscored", "optimizerState": "ContinueGlobal"}
 _EVALUATE = {"sites": _SITES, "rounds": None, "workflow": {"type": "Evaluate"}}
 CUSTOM = QUESTIONS | {"sites": _SITES, "workflow": {"type": "Custom", "entrypoint": "tests.learners:explore"}}
+_TABLES = {"sites": _SITES, "learner": {"entrypoint": "learners:Tabled"}}
+_TREES = {"type": "BoostedTrees", "trees": {"target": "ill", "maxDepth": 2, "bins": 4}}
 SETTINGS = (
     _BASE,
     _BASE | {"participation": {"deadlineSeconds": 4}},
@@ -39,6 +41,9 @@ SETTINGS = (
     _EVALUATE | {"learner": {"entrypoint": "learners:Stateful"}},
     CUSTOM,
     CUSTOM | {"participation": {"deadlineSeconds": 4}},
+    _TABLES | {"workflow": {"type": "Statistics"}, "rounds": None},
+    _TABLES | {"workflow": _TREES, "rounds": 8},
+    _TABLES | {"statistics": {}, "rounds": 4},
 )
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 

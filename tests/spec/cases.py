@@ -52,7 +52,13 @@ def group(fraction, task):
 _PRIVACY = {"mode": "Central", "clipNorm": 1, "noiseMultiplier": 1}
 _EVALUATE = {"type": "Evaluate"}
 _CUSTOM = {"type": "Custom", "entrypoint": "mine:fit"}
+_TREES = {"type": "BoostedTrees", "trees": {"target": "ill"}}
 EDGE_MANIFESTS = {
+    "statistics with no rounds": manifest(workflow={"type": "Statistics"}, rounds=None),
+    "statistics before training": manifest(statistics={}),
+    "trees with numbers and words for class 1": manifest(
+        workflow=_TREES | {"trees": {"target": "ill", "positive": [1, "yes"], "learningRate": 1}}
+    ),
     "evaluation with no rounds and nobody to train": manifest(
         workflow=_EVALUATE, rounds=None, sites=[{"name": "a", "tasks": ["Evaluate"]}]
     ),
@@ -85,6 +91,16 @@ EDGE_MANIFESTS = {
 }
 
 BAD_MANIFESTS = {
+    "trees with no rounds": (manifest(workflow=_TREES, rounds=None), "rounds is required for training"),
+    "trees with no settings": (manifest(workflow={"type": "BoostedTrees"}), "trees is required with type"),
+    "trees for another workflow": (manifest(workflow=_TREES | _EVALUATE), "only for type BoostedTrees"),
+    "a class in regression": (
+        manifest(
+            workflow=_TREES | {"trees": {"target": "ill", "objective": "SquaredError", "positive": [1]}}
+        ),
+        "positive is only for objective Logistic",
+    ),
+    "private statistics": (manifest(statistics={}, privacy=_PRIVACY), "statistics have no noise"),
     "training with no rounds": (manifest(rounds=None), "rounds is required for training"),
     "unknown workflow": (manifest(workflow={"type": "Dream"}), "spec.workflow.type"),
     "custom workflow with no code": (

@@ -68,20 +68,84 @@ spec:
                 maximum: 1000000
                 minimum: 1
                 type: integer
-                description: How many rounds to train. Raising it continues a run. Required for Train. For Custom,
-                  it is an optional limit on the questions.
+                description: How many rounds to train, or trees to grow. Raising it continues a run. Required for
+                  Train and BoostedTrees. For Custom, it is an optional limit on the questions.
               workflow:
                 description: 'What the run does. Default: it trains.'
                 type: object
                 properties:
                   type:
-                    description: Train a model, only score one, or run a workflow of your own.
+                    description: Train a model, only score one, describe the sites' tables, grow trees from them,
+                      or run a workflow of your own.
                     enum:
                     - Train
                     - Evaluate
+                    - Statistics
+                    - BoostedTrees
                     - Custom
                     type: string
                     default: Train
+                  trees:
+                    description: 'For BoostedTrees: the trees'' settings.'
+                    type: object
+                    properties:
+                      target:
+                        description: The column to predict.
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                      objective:
+                        description: Logistic is for two classes, and SquaredError for a quantity.
+                        enum:
+                        - Logistic
+                        - SquaredError
+                        type: string
+                        default: Logistic
+                      positive:
+                        items:
+                          maxLength: 256
+                          x-kubernetes-int-or-string: true
+                        maxItems: 1000
+                        minItems: 1
+                        type: array
+                        description: 'The target''s values that count as class 1. Default: the target holds only
+                          0 and 1.'
+                      maxDepth:
+                        description: The most splits above a leaf.
+                        maximum: 12
+                        minimum: 1
+                        type: integer
+                        default: 6
+                      learningRate:
+                        description: Each tree's values are multiplied by this.
+                        exclusiveMinimum: true
+                        maximum: 1
+                        type: number
+                        minimum: 0
+                        default: 0.3
+                      bins:
+                        description: A column of numbers is cut into at most this many.
+                        maximum: 1024
+                        minimum: 2
+                        type: integer
+                        default: 64
+                      l2Penalty:
+                        description: It shrinks the leaves' values. XGBoost calls it lambda.
+                        maximum: 1.0e+18
+                        minimum: 0
+                        type: number
+                        default: 1
+                      minChildWeight:
+                        description: The least sum of second derivatives in a leaf.
+                        maximum: 1.0e+18
+                        minimum: 0
+                        type: number
+                        default: 1
+                    required:
+                    - target
+                    x-kubernetes-validations:
+                    - message: positive is only for objective Logistic; remove it
+                      rule: '!has(self.positive) || self.objective in [''Logistic'']'
                   entrypoint:
                     maxLength: 256
                     pattern: ^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
@@ -92,6 +156,44 @@ spec:
                   rule: '!has(self.entrypoint) || self.type in [''Custom'']'
                 - message: entrypoint is required with type Custom
                   rule: has(self.entrypoint) || !(self.type in ['Custom'])
+                - message: trees is only for type BoostedTrees; remove it
+                  rule: '!has(self.trees) || self.type in [''BoostedTrees'']'
+                - message: trees is required with type BoostedTrees
+                  rule: has(self.trees) || !(self.type in ['BoostedTrees'])
+              statistics:
+                description: How the sites' tables are described. With Train or Evaluate, that is done first, and
+                  every task gets the figures.
+                type: object
+                properties:
+                  columns:
+                    items:
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    maxItems: 2000
+                    minItems: 1
+                    type: array
+                    description: 'The columns to describe, or to grow trees from. Default: all.'
+                  bins:
+                    description: How many bins a histogram has.
+                    maximum: 256
+                    minimum: 2
+                    type: integer
+                    default: 20
+                  minCount:
+                    description: A site withholds smaller counts, and figures of fewer rows. No leaf of a tree has
+                      fewer rows.
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    default: 5
+                  maxCategories:
+                    description: Text with more different values at a site counts as identifiers, which are not
+                      named.
+                    maximum: 1000
+                    minimum: 2
+                    type: integer
+                    default: 20
               runId:
                 maxLength: 63
                 pattern: ^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$
@@ -892,7 +994,10 @@ spec:
             - collaborators
             x-kubernetes-validations:
             - message: rounds is required for training; say how many rounds to train
-              rule: 'has(self.rounds) || !((has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'')'
+              rule: 'has(self.rounds) || !((has(self.workflow) ? self.workflow.type : ''Train'') in [''Train'',
+                ''BoostedTrees''])'
+            - message: statistics have no noise, so epsilon would not hold; remove statistics or privacy
+              rule: '!has(self.privacy) || !has(self.statistics)'
             - message: privacy is accounted for the workflow Train alone; remove privacy
               rule: '!has(self.privacy) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'''
             - message: workflow Evaluate needs a site that evaluates; give Evaluate to one
@@ -975,6 +1080,12 @@ spec:
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .workflow
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.statistics) == has(oldSelf.statistics) && (!has(self.statistics) || self.statistics
+                == oldSelf.statistics))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .statistics
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || (has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed))'
               reason: FieldValueForbidden

@@ -57,4 +57,6 @@ def _bounds(node: Object) -> Iterator[str]:
 def _type(node: Object) -> str:
     if "items" in node:
         return f"list of {_type(node['items'])}"
+    if node.get("x-kubernetes-int-or-string"):
+        return "integer or string"
     return ", ".join(f"`{value}`" for value in node.get("enum", ())) or str(node["type"])

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedkeel.spec.workflow import WITH_ROUNDS
 from fedkeel.status.history import Best, Record
 from fedkeel.status.live import Collaborators, Metrics
 
@@ -100,9 +101,9 @@ class FederationStatus(Record):
 
 
 def planned_rounds(spec: Mapping[str, Any]) -> int | None:
-    """Return how many rounds a run will take, or None if its workflow is not Train.
+    """Return how many rounds a run will take, or None if its workflow does not plan them.
 
     `spec` is the Federation's spec as the API server has it.
     """
-    trains = spec.get("workflow", {}).get("type", "Train") == "Train"
+    trains = spec.get("workflow", {}).get("type", "Train") in WITH_ROUNDS
     return spec["rounds"] if trains else None

@@ -1,17 +1,19 @@
 """What sites can download: one model or question at a time, which is encoded once for all of them."""
 
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded, TensorCodec
-from fedkeel.protocol.references import Reference
+from fedkeel.protocol.references import QUESTION, Reference
 from fedkeel.spec.compression import Compression
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Section, TensorInfo
+from fedkeel.tensors.questions import pack_question
 from fedkeel.tensors.stored import StoredBundle
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport.chunks import Parcel
@@ -48,6 +50,12 @@ class Download:
             for tensor in bundle.tensors()
         ]
         return cls(reference, whole, base, Parcel.of(tensors))
+
+    @classmethod
+    def of_question(cls, question: Mapping[str, Any], round: int) -> Self:
+        bundle = pack_question(question)
+        reference = Reference(round, zlib.crc32(bundle.buffer.data), QUESTION)
+        return cls.of(reference, StoredBundle.wrap(bundle))
 
     def parcel_for(self, held_model_id: str) -> Parcel:
         if self.base and self.from_base and held_model_id == self.base.id:

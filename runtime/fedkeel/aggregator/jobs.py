@@ -22,14 +22,22 @@ from fedkeel.storage.sources import fit, open_model
 from fedkeel.tensors.layout import Section
 from fedkeel.tensors.staging import Staging
 from fedkeel.tensors.stored import StoredBundle, StoredTensor
-from fedkeel.workflows.jobs import AdoptModel, Compute, Inputs, OfferModel, ServeModel, UpdateModel
+from fedkeel.workflows.jobs import (
+    AdoptModel,
+    Compute,
+    Inputs,
+    OfferModel,
+    OfferQuestion,
+    ServeModel,
+    UpdateModel,
+)
 
 
 @dataclass(kw_only=True)
 class Jobs:
     """Runs a workflow's jobs.
 
-    A job makes model 0, makes the next model, publishes a model for download, or calls a custom function.
+    A job makes model 0, makes the next model, publishes a model or a question, or calls a function.
     One that meets a full disk has changed nothing, and can be run again.
     """
 
@@ -59,6 +67,8 @@ class Jobs:
                 return self._update(job)
             case ServeModel():
                 return self._serve(job)
+            case OfferQuestion():
+                return self.downloads.offer(Download.of_question(job.question, job.round))
             case Compute():
                 return self._compute(job)
         raise RuntimeError(f"the aggregator cannot run a {type(job).__name__}")
@@ -125,13 +135,15 @@ class Jobs:
 
     def _compute(self, job: Compute) -> Any:
         totals = {}
+        figures = {}
         if job.reduction:
             reduced = self.reducer.finish(job.reduction)
             for info in reduced.infos:
                 totals[info.name] = np.empty(info.shape, info.dtype)
                 reduced.write(info, totals[info.name].reshape(-1))
+            figures = self.reducer.figures
             self.reducer.discard()
-        return job.function(Inputs(totals, self.saver.trees, self.code))
+        return job.function(Inputs(totals, self.saver.trees, self.code, figures))
 
     def _copy_of(self, model: dict[str, StoredTensor]) -> StoredBundle:
         """Copy a model out of its file, which a user could overwrite while the sites download it."""

@@ -27,6 +27,8 @@ _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _FREE_LAYOUTS = {
     Kind.INITIALIZE: ({Section.MODEL}, {Section.MODEL, Section.OPTIMIZER}),
     Kind.ANSWER: ({Section.SUMS},),
+    Kind.DESCRIBE: ({Section.SUMS}, {Section.SUMS, Section.FIGURES}),
+    Kind.GROW: ({Section.SUMS},),
 }
 """The kinds of task whose sites choose the layout, each with the sets of sections that it may have."""
 
@@ -80,7 +82,7 @@ class Receiver:
 
     def _max_bytes(self, order: Order) -> int | None:
         """The limit for an upload whose layout is not known beforehand. A larger one could never be used."""
-        if order.kind is Kind.ANSWER:
+        if order.kind.answers:
             # The workflow gets the totals as arrays.
             return _MEMORY_BYTES
         if order.kind is Kind.INITIALIZE:

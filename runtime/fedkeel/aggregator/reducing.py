@@ -1,5 +1,6 @@
 """The uploads that have been counted, on their way into the round's reducer."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from fedkeel.aggregation.next_model import is_frozen, units
@@ -11,8 +12,9 @@ from fedkeel.protocol.tasks import Kind, Order, Report
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.db import TensorDB
+from fedkeel.tensors.dtypes import Model
 from fedkeel.tensors.key import TensorKey, trained_key
-from fedkeel.tensors.layout import TensorInfo
+from fedkeel.tensors.layout import Section, TensorInfo
 from fedkeel.tensors.staging import Staging
 from fedkeel.tensors.stored import StoredBundle, StoredTensor
 
@@ -66,9 +68,16 @@ class RoundReducer:
         self._reduced: Reduced | None = None
         self.count = 0
         """How many contributions the round has had so far."""
+        self.figures: dict[str, Model] = {}
+        """By site, the section of its answer that no rule combines."""
 
     def add(self, reduction: Reduction, contribution: Contribution) -> None:
         self._reducer = self._reducer or self._new_reducer(reduction)
+        tensors = contribution.tensors
+        if own := [info for info in tensors if info.section is Section.FIGURES]:
+            self.figures[contribution.site] = {info.name: tensors[info].array().copy() for info in own}
+            sums = {info: tensor for info, tensor in tensors.items() if info not in own}
+            contribution = replace(contribution, tensors=sums)
         self._reducer.add(contribution)
         self.count += 1
 
@@ -81,6 +90,7 @@ class RoundReducer:
         self._reducer = None
         self._reduced = None
         self.count = 0
+        self.figures = {}
 
     def _new_reducer(self, reduction: Reduction) -> Reducer:
         model = {}

@@ -1,11 +1,10 @@
 """Saves the run: it commits what the workflow asks for, and keeps the result files up to date.
 
-The methods block, and the worker calls them one at a time.
+The methods block, and the worker calls them one at a time. The gRPC handlers only call `task_statistics`.
 """
 
 import logging
 import time
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 from fedkeel.aggregator.downloads import Download
 from fedkeel.aggregator.models import Models
 from fedkeel.aggregator.server_state import SERVER_STATE
-from fedkeel.protocol.references import QUESTION, Reference
+from fedkeel.protocol.references import Reference
 from fedkeel.rounds.artefacts import ModelOfRound, Tree
 from fedkeel.rounds.workflow import Commit
 from fedkeel.spec.schema import FederationSpec
@@ -28,10 +27,9 @@ from fedkeel.storage.results import ResultFolder
 from fedkeel.storage.state_files import reopen_state
 from fedkeel.storage.store import Store
 from fedkeel.tensors.layout import Layout, Section
-from fedkeel.tensors.questions import pack_question
-from fedkeel.tensors.stored import StoredBundle, StoredTensor
+from fedkeel.tensors.stored import StoredTensor
 from fedkeel.tensors.trees import in_memory
-from fedkeel.workflows.jobs import MODEL
+from fedkeel.workflows.jobs import MODEL, TASK_STATISTICS
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +73,9 @@ class Saver:
                 commit, self._contents(commit), self._spec, self._model_layout(), time.time()
             )
             self._stored_commit = commit
-            self.trees = {name: new.value for name, new in commit.artefacts.items() if isinstance(new, Tree)}
+            kept = {name: tree for name, tree in self.trees.items() if name in record.lasting}
+            new_trees = {name: new.value for name, new in commit.artefacts.items() if isinstance(new, Tree)}
+            self.trees = kept | new_trees
             self._read_slots_from_store(record)
         self.export()
         return record
@@ -88,9 +88,12 @@ class Saver:
         artefact = record.artefacts[record.download]
         if artefact.kind == "model":
             return self._models.publish(Reference(artefact.round, artefact.crc32))
-        question = pack_question(self.trees[record.download])
-        reference = Reference(artefact.round, zlib.crc32(question.buffer.data), QUESTION)
-        return Download.of(reference, StoredBundle.wrap(question))
+        return Download.of_question(self.trees[record.download], artefact.round)
+
+    def task_statistics(self) -> str:
+        """Return the JSON that tasks get as `task.statistics`. It is empty until that has been committed."""
+        text: str = self.trees.get(TASK_STATISTICS, {}).get("json", "")
+        return text
 
     def export(self) -> None:
         """Bring the result files up to the newest commit."""

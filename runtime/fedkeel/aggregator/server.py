@@ -144,7 +144,7 @@ async def serve(
         receiver = Receiver(spec, worker.models, worker.db, staging)
         arrivals = Arrivals(roster, driver, receiver, worker.downloads, links)
         sites = site_service(
-            Joins(spec, gate, driver, worker.downloads, health, changes),
+            Joins(spec, gate, driver, worker.downloads, health, changes, worker.saver.task_statistics),
             DownloadCalls(gate, driver, worker.downloads, links),
             Uploads(gate, driver, arrivals, staging, storage_wait),
             Renewals(spec, gate, issuer),

@@ -48,7 +48,7 @@ def about_pooled_metrics(spec: FederationSpec, progress: Progress) -> Iterator[s
             "class of single rows. Use it only on rows that need no such protection"
         )
     for warning, round in (progress.first_warnings or {}).items():
-        yield f"{warning} (first in round {round})"
+        yield f"{warning} (first in round {round})" if round else warning
 
 
 def about_state_generations(sites: Mapping[str, Member], progress: Progress) -> Iterator[str]:

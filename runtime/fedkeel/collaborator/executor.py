@@ -9,6 +9,7 @@ from fedkeel.collaborator.handlers.answer import answer
 from fedkeel.collaborator.handlers.closing import save_model, submit_model
 from fedkeel.collaborator.handlers.evaluate import evaluate
 from fedkeel.collaborator.handlers.initialize import configure, initialize
+from fedkeel.collaborator.handlers.tables import describe_table, grow_tree
 from fedkeel.collaborator.handlers.train import train
 from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer, layout_from
 from fedkeel.collaborator.site import Attempt, HostedSite, Signals
@@ -22,6 +23,8 @@ HANDLERS: dict[Kind, Callable[[HostedSite, Attempt], Done]] = {
     Kind.EVALUATE: evaluate,
     Kind.TRAIN: train,
     Kind.ANSWER: answer,
+    Kind.DESCRIBE: describe_table,
+    Kind.GROW: grow_tree,
     Kind.SAVE: save_model,
     Kind.KEEP: save_model,
     Kind.SUBMIT: submit_model,
@@ -50,7 +53,8 @@ class Executor:
             # was given and the one that it made, and the next task needs both again.
             allocator.keep_freed(2 * layout.nbytes)
         self._site.outbox = self._outbox if self._site.build.uses_outbox(request) else self._inbox
-        attempt = Attempt(request.order, Bundle(layout, self._inbox.view(layout.nbytes)), signals)
+        received = Bundle(layout, self._inbox.view(layout.nbytes))
+        attempt = Attempt(request.order, received, signals, request.statistics_json)
         with notices.collected_in(self._notices):
             done = guarded(request.order, lambda: self._handle(attempt))
         # Every report has all notices so far, because an aggregator that restarts has forgotten them.

@@ -14,6 +14,7 @@ from fedkeel.collaborator.state import STATE_LOST_ADVICE
 from fedkeel.pooling.parts import Part
 from fedkeel.protocol.tasks import Kind, Outcome, Reason, Report, Software
 from fedkeel.spec.site_file import SiteFile
+from fedkeel.spec.statistics import Statistics
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Welcome
 
@@ -59,6 +60,21 @@ class ExternalSitePolicy(SitePolicy):
             return f"the federation's settings have the digest {found}, and this site has agreed to {pinned}"
         if self._file.privacy and not welcome.settings.privacy:
             return "this site requires spec.privacy with mode Local"
+        if welcome.settings.trees:
+            return self._reason_to_grow_no_trees(welcome.settings.statistics or Statistics())
+        return None
+
+    def _reason_to_grow_no_trees(self, statistics: Statistics) -> str | None:
+        min_count = self._file.min_count
+        if min_count is None:
+            return None
+        if not self._file.allow_gradient_histograms:
+            return (
+                "site.yaml has a minCount, and the histograms that trees grow from have smaller counts; "
+                "to send them all the same, add allowGradientHistograms: true to site.yaml"
+            )
+        if statistics.min_count < min_count:
+            return f"this site needs leaves of at least {min_count} rows; raise spec.statistics.minCount"
         return None
 
     def adapt(self, welcome: Welcome) -> Welcome:
@@ -66,6 +82,11 @@ class ExternalSitePolicy(SitePolicy):
         if self._file.privacy and settings.privacy:
             privacy = settings.privacy.model_copy(update=dict(self._file.privacy))
             settings = settings.model_copy(update={"privacy": privacy})
+        if settings.statistics:
+            min_count = max(settings.statistics.min_count, self._file.min_count or 1)
+            statistics = settings.statistics.model_copy(update={"min_count": min_count})
+            own_limits = {"statistics": statistics, "allowed_columns": self._file.columns}
+            settings = settings.model_copy(update=own_limits)
         return replace(welcome, config=welcome.config | self._file.config, settings=settings)
 
     async def prepare_to_send(self, report: Report, tensors: Parcel | None) -> Report:

@@ -142,6 +142,7 @@ class _Session:
         self._refusal_reason: str | None = None
         self._inbox = Inbox(client, host.inboxes[source.site])
         self._build: Build | None = None
+        self._statistics_json = ""
         self._never_evaluates = False
         self._has_waited = False
         self._software = Software()
@@ -186,6 +187,7 @@ class _Session:
 
     def _on_assignment(self, assignment: Assignment) -> None:
         orders = assignment.orders
+        self._statistics_json = assignment.statistics_json or self._statistics_json
         # A small model comes with the assignment. It is the input of the last order.
         if assignment.model and orders[-1].input:
             self._inbox.offer(orders[-1].input, assignment.model)
@@ -330,7 +332,8 @@ class _Session:
                 return Report(order, Outcome.EXCEPTION, message=message), None
         # Keeping the input takes memory for a second model, which pays only on a slow link.
         keeps_input = self._client.has_slow_link
-        request = Run(self._source.site, order, received.text if reference else None, keeps_input)
+        layout = received.text if reference else None
+        request = Run(self._source.site, order, layout, keeps_input, self._statistics_json)
         uses_outbox = build.uses_outbox(request)
         if order.kind.uploads and not uses_outbox:
             self._inbox.forget()

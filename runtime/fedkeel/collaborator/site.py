@@ -1,7 +1,9 @@
 """What the handlers and the filters work with, inside the learner's process."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from fedkeel.api import Learner, Task
 from fedkeel.collaborator.building import build_learner
@@ -10,6 +12,7 @@ from fedkeel.collaborator.process.ipc import Build, SharedBuffer
 from fedkeel.collaborator.sharing import Sharing
 from fedkeel.collaborator.software import code_hash, software_of
 from fedkeel.collaborator.state import SiteState
+from fedkeel.collaborator.tables import SiteTables
 from fedkeel.protocol.tasks import Order, Software
 from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.dtypes import Model
@@ -34,6 +37,7 @@ class Attempt:
     received: Bundle
     """The order's input. The bundle has no sections if the order has no input."""
     signals: Signals
+    statistics_json: str = ""
 
 
 class HostedSite:
@@ -58,6 +62,10 @@ class HostedSite:
     @property
     def sharing(self) -> Sharing:
         return self.build_learner()[1]
+
+    @cached_property
+    def tables(self) -> SiteTables:
+        return SiteTables(self.learner, self.settings)
 
     def build_ahead(self) -> None:
         """Build the learner now. If that fails, the first task that needs the learner raises the error."""
@@ -95,6 +103,7 @@ class HostedSite:
             learning_rate=order.learning_rate,
             seed=order.seed,
             state=self.state.load("rounds", order.state_round),
+            statistics=json.loads(attempt.statistics_json or "{}"),
             _is_aborted=attempt.signals.is_aborted,
         )
 

@@ -18,7 +18,11 @@ class Kind(StrEnum):
     EVALUATE = "evaluate"
     TRAIN = "train"
     ANSWER = "answer"
-    """Answer a workflow's question with sums."""
+    """Answer a custom workflow's question with sums."""
+    DESCRIBE = "describeTable"
+    """Answer a question about the site's table."""
+    GROW = "growTree"
+    """Sum up the gradients in the newest leaves of a tree."""
     SAVE = "saveModel"
     """Save the last model together with the site's local tensors."""
     SUBMIT = "submitModel"
@@ -46,9 +50,14 @@ class Kind(StrEnum):
         return self in (Kind.EVALUATE, Kind.CROSS)
 
     @property
+    def answers(self) -> bool:
+        """Whether the task's input is a question, and its upload is sums."""
+        return self in (Kind.ANSWER, Kind.DESCRIBE, Kind.GROW)
+
+    @property
     def contributes(self) -> bool:
         """Whether the task's upload is combined with the other sites'. Only such a task can keep state."""
-        return self in (Kind.TRAIN, Kind.ANSWER)
+        return self is Kind.TRAIN or self.answers
 
     @property
     def uploads(self) -> bool:
@@ -127,6 +136,10 @@ class Order:
                 return f"training in round {self.round}"
             case Kind.ANSWER:
                 return f"answering question {self.round}"
+            case Kind.DESCRIBE:
+                return "describing its table"
+            case Kind.GROW:
+                return f"growing tree {self.round}"
             case Kind.SAVE:
                 return "saving its own model"
             case Kind.KEEP:

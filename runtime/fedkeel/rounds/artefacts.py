@@ -29,10 +29,17 @@ class Text:
 
 
 @dataclass(frozen=True)
+class File:
+    """The content of a result file that is too large for the commit's record, which is kept for ever."""
+
+    content: bytes
+
+
+@dataclass(frozen=True)
 class Tensors:
     """The content of a safetensors result file."""
 
     tensors: Mapping[str, Array]
 
 
-Content = ModelOfRound | Tree | Text | Tensors
+Content = ModelOfRound | Tree | Text | File | Tensors

@@ -26,7 +26,7 @@ class MixedCode(Record):
 class Progress:
     """A run's newest history lines, its workflow's state, and what is known of its sites.
 
-    The workflow sets the first two, and the round machine sets the fields about the sites.
+    The round machine sets the fields about the sites, and the workflow sets the others.
     """
 
     line: HistoryLine

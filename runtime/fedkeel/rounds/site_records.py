@@ -38,6 +38,7 @@ class SiteRecords:
             self._saved_state[site] = report.order.round
 
     def add_to(self, proposed: Progress, committed: Progress | None) -> Progress:
+        proposed = replace(proposed, first_warnings=_first_warnings(proposed))
         if committed is None:
             return after_resets(proposed, self._sites, self._state_in_pods)
         if self._resets:
@@ -53,7 +54,6 @@ class SiteRecords:
             proposed,
             state_rounds=proposed.state_rounds | saved,
             mixed_code=proposed.mixed_code or MixedCode.found_in(proposed.line),
-            first_warnings=_first_warnings(proposed),
         )
 
     def _with_notes(self, progress: Progress) -> Progress:

@@ -107,13 +107,15 @@ class Work:
 class Commit:
     """Store the run's progress and these artefacts in one step.
 
-    Artefacts that it does not name are dropped.
+    Artefacts that it does not name are dropped, unless they are `lasting`.
     """
 
     progress: Progress
     artefacts: Mapping[str, Content] = field(default_factory=dict)
     optional: Set[str] = frozenset()
     """The artefacts whose damage does not make the run fall back to an earlier commit."""
+    lasting: Set[str] = frozenset()
+    """The artefacts that every later commit keeps too, with the result files that they supply."""
     download: str | None = None
     """The artefact that sites download for the tasks that follow: the newest model, or a Tree."""
     result_files: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -80,6 +80,14 @@ class Participation(Section):
     def may_close_early(self) -> bool:
         return self.deadline_seconds is not None or self.close_at_fraction < 1
 
+    @property
+    def totals_need_every_site(self) -> bool:
+        """Whether a question needs every site. It does unless the manifest allows incomplete totals."""
+        return self.min_results == 1 and not self.may_close_early
+
+    def answers_needed(self, asked: int) -> int:
+        return asked if self.totals_need_every_site else self.min_results
+
     @model_validator(mode="after")
     def _keep_the_groups_apart(self) -> Self:
         if len({group.name for group in self.groups}) < len(self.groups):

@@ -29,8 +29,9 @@ from fedkeel.spec.learner import LearnerSpec
 from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_head_count
 from fedkeel.spec.parties import AggregatorSpec, Collaborator
 from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
+from fedkeel.spec.statistics import Statistics
 from fedkeel.spec.storage import STORAGE_RULES, InitialModel, StateStorage, Storage
-from fedkeel.spec.workflow import SAME_WORKFLOW, UNUSED_SETTINGS, WorkflowSpec, workflow_type
+from fedkeel.spec.workflow import SAME_WORKFLOW, UNUSED_SETTINGS, WITH_ROUNDS, WorkflowSpec, workflow_type
 
 GROUP = "fedkeel.io"
 VERSION = "v1alpha1"
@@ -45,6 +46,7 @@ _NO_MATRIX = (
 _NO_ROUNDS = "rounds is required for training; say how many rounds to train"
 _NO_EVALUATOR = "workflow Evaluate needs a site that evaluates; give Evaluate to one"
 _PRIVATE_TRAINING = "privacy is accounted for the workflow Train alone; remove privacy"
+_PRIVATE_STATISTICS = "statistics have no noise, so epsilon would not hold; remove statistics or privacy"
 _DEFAULT_CERTIFICATE_SECONDS = 86_400
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 _HAS_SITE_CLAIMS = (
@@ -72,7 +74,8 @@ def _workflow_rules() -> Iterator[tuple[str, str]]:
     """The CEL form of `_fit_the_workflow` and `_have_sites_enough`."""
     trains = f"{workflow_type()} == 'Train'"
     evaluates = f"{workflow_type()} == 'Evaluate'"
-    yield f"has(self.rounds) || !({trains})", _NO_ROUNDS
+    yield f"has(self.rounds) || !({workflow_type()} in {list(WITH_ROUNDS)})", _NO_ROUNDS
+    yield "!has(self.privacy) || !has(self.statistics)", _PRIVATE_STATISTICS
     yield f"!has(self.privacy) || {trains}", _PRIVATE_TRAINING
     yield f"!({evaluates}) || self.collaborators.exists(c, 'Evaluate' in c.tasks)", _NO_EVALUATOR
     for rule, message in HEAD_COUNT_RULES:
@@ -105,14 +108,19 @@ class FederationSpec(Section):
         None,
         ge=1,
         le=limits.MAX_ROUNDS,
-        description="How many rounds to train. Raising it continues a run. Required for Train. "
-        "For Custom, it is an optional limit on the questions.",
+        description="How many rounds to train, or trees to grow. Raising it continues a run. "
+        "Required for Train and BoostedTrees. For Custom, it is an optional limit on the questions.",
     )
     workflow: Annotated[WorkflowSpec, Frozen(rule=SAME_WORKFLOW)] = Field(
         WorkflowSpec(),
         description="What the run does. Default: it trains.",
         # The API server must fill in no default, because the first release's operator would refuse the field.
         json_schema_extra={"default": None},
+    )
+    statistics: Annotated[Statistics | None, Frozen()] = Field(
+        None,
+        description="How the sites' tables are described. With Train or Evaluate, that is done first, "
+        "and every task gets the figures.",
     )
     run_id: str | None = Field(
         None,
@@ -187,7 +195,14 @@ class FederationSpec(Section):
     @property
     def planned_rounds(self) -> int | None:
         """How many rounds the run is expected to take, if that is known."""
-        return self.rounds if self.workflow.type == "Train" else None
+        return self.rounds if self.workflow.type in WITH_ROUNDS else None
+
+    @property
+    def makes_statistics(self) -> bool:
+        """Whether the run works out statistics.json."""
+        if self.workflow.type in ("Train", "Evaluate"):
+            return self.statistics is not None
+        return self.workflow.type == "Statistics"
 
     @property
     def runs_code_in_aggregator(self) -> bool:
@@ -258,11 +273,12 @@ class FederationSpec(Section):
 
     @model_validator(mode="after")
     def _fit_the_workflow(self) -> Self:
-        trains = self.workflow.type == "Train"
-        if trains and self.rounds is None:
+        if self.workflow.type in WITH_ROUNDS and self.rounds is None:
             raise ValueError(_NO_ROUNDS)
-        if self.privacy and not trains:
+        if self.privacy and self.workflow.type != "Train":
             raise ValueError(_PRIVATE_TRAINING)
+        if self.privacy and self.statistics:
+            raise ValueError(_PRIVATE_STATISTICS)
         return self
 
     @model_validator(mode="after")

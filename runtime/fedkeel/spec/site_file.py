@@ -9,6 +9,7 @@ from pydantic import Field
 from fedkeel import limits
 from fedkeel.spec.fields import DIGEST_PATTERN, LABEL_PATTERN, MAX_NAME_CHARS, Entrypoint, FreeForm, Section
 from fedkeel.spec.loader import ManifestError, load, validated
+from fedkeel.spec.statistics import ColumnName
 
 
 class RequiredPrivacy(Section):
@@ -28,6 +29,12 @@ class SiteFile(Section):
     settings_digest: Annotated[str, Field(pattern=DIGEST_PATTERN)] | None = None
     metrics: list[str] | None = Field(None, max_length=limits.MAX_METRICS)
     """The names of the metrics that the site may send. None allows all of them."""
+    columns: list[ColumnName] | None = Field(None, max_length=limits.MAX_COLUMNS)
+    """The columns that statistics and trees may use. None allows all of them."""
+    min_count: int | None = Field(None, ge=1, le=limits.MAX_MIN_COUNT)
+    """It raises the federation's `statistics.minCount` for this site."""
+    allow_gradient_histograms: bool = False
+    """Whether a site that sets `min_count` grows trees, although their histograms have smaller counts."""
     privacy: RequiredPrivacy | None = None
     proxy: str | None = Field(None, repr=False)
     give_up_after_seconds: float = Field(86_400, gt=0, le=limits.MAX_DEADLINE_SECONDS)
@@ -40,7 +47,7 @@ def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> 
             raise ManifestError("it has to hold one mapping, with at least name and entrypoint")
         fields = found[0] if isinstance(found[0], dict) else {}
         # A blank field usually takes its default, but for these fields that would silently lift a rule.
-        for name in ("metrics", "privacy", "settingsDigest"):
+        for name in ("metrics", "columns", "minCount", "privacy", "settingsDigest"):
             if fields.get(name, "") is None:
                 raise ManifestError(
                     f"{name}: it is blank; fill it in, or remove the line to have no such rule"

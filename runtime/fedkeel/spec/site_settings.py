@@ -9,7 +9,8 @@ from fedkeel.spec.fields import Section
 from fedkeel.spec.learner import OptimizerState
 from fedkeel.spec.privacy import Privacy
 from fedkeel.spec.schema import FederationSpec
-from fedkeel.spec.workflow import ASK_QUESTIONS
+from fedkeel.spec.statistics import Statistics
+from fedkeel.spec.trees import Trees
 
 
 class SiteSettings(Section):
@@ -27,14 +28,24 @@ class SiteSettings(Section):
     privacy: Privacy | None = None
     """The privacy settings, which a site gets only under Local privacy."""
     questions: bool = False
-    """Whether the site is asked questions, and answers them with sums."""
+    """Whether the site is asked a custom workflow's questions, and answers them with sums."""
+    statistics: Statistics | None = None
+    """The limits within which the site describes its table. With None, it describes nothing."""
+    trees: Trees | None = None
+    allowed_columns: list[str] | None = None
+    """The only columns that may be used. It comes from the site's own site.yaml."""
 
     @classmethod
     def of(cls, spec: FederationSpec) -> "SiteSettings":
-        if spec.workflow.type in ASK_QUESTIONS:
-            return cls.model_construct(questions=True)
-        if spec.workflow.type != "Train":
-            return cls.model_construct(local_tensors=spec.learner.local_tensors)
+        match spec.workflow.type:
+            case "Custom":
+                return cls.model_construct(questions=True)
+            case "Statistics" | "BoostedTrees":
+                statistics = spec.statistics or Statistics()
+                return cls.model_construct(statistics=statistics, trees=spec.workflow.trees)
+            case "Evaluate":
+                local_tensors = spec.learner.local_tensors
+                return cls.model_construct(local_tensors=local_tensors, statistics=spec.statistics)
         evaluation = spec.evaluation
         return cls.model_construct(
             compression=spec.compression if spec.compression.is_lossy else Compression(),
@@ -44,6 +55,7 @@ class SiteSettings(Section):
             cross_site=evaluation.cross_site,
             best=evaluation.best if evaluation.cross_site else None,
             privacy=None if spec.central_privacy else spec.privacy,
+            statistics=spec.statistics,
         )
 
     @classmethod

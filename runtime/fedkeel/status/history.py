@@ -115,7 +115,7 @@ class HistoryLine(Record):
     epsilon: float | None = None
     note: str | None = None
     warnings: list[str] | None = None
-    """Where a pooled metric is not what it would be on all sites' rows together."""
+    """Where a figure, such as a pooled metric, may not be what it would be on all sites' rows together."""
     best: Best | None = None
     """The best model so far, if a pooled metric picks it. That choice rests on counts that no line has."""
 

@@ -1,11 +1,12 @@
 """Writes and reads the files of a commit's artefacts."""
 
+import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fedkeel.rounds.artefacts import Tensors, Text, Tree
+from fedkeel.rounds.artefacts import File, Tensors, Text, Tree
 from fedkeel.storage.records import Artefact, model_crc32
 from fedkeel.storage.state_files import open_state, write_state
 from fedkeel.storage.store import Store
@@ -25,18 +26,22 @@ class NewModel:
     tensors: Mapping[str, Tensor]
 
 
-Storable = NewModel | Tree | Text | Tensors | Artefact
+Storable = NewModel | Tree | Text | File | Tensors | Artefact
 """What a commit can store. An Artefact here is one that the last commit holds already."""
 
 
 def write_artefact(store: Store, stem: str, name: str, round: int, content: Storable) -> Artefact:
     """Store one artefact, and return its record. All files of one attempt at a commit start with `stem`."""
-    file = f"{stem}.{name.replace(' ', '-')}.safetensors"
+    named = f"{stem}.{name.replace(' ', '-')}"
+    file = f"{named}.safetensors"
     match content:
         case Artefact():
             return content
         case Text(text):
             return Artefact(kind="text", round=round, text=text)
+        case File(data):
+            store.put(named, lambda path: path.write_bytes(data))
+            return Artefact(kind="file", round=round, file=named, crc32=zlib.crc32(data))
         case Tree(value):
             store.put(file, lambda path: write_state(path, value))
             return Artefact(kind="tree", round=round, file=file)
@@ -56,6 +61,11 @@ def read_artefact(store: Store, artefact: Artefact, model_layout: Layout | None)
     """
     if artefact.kind == "text":
         return artefact.text
+    if artefact.kind == "file":
+        data = store.read(artefact.file)
+        if zlib.crc32(data) != artefact.crc32:
+            raise ValueError(f"the checksum of {artefact.file} does not match")
+        return data
     with store.local(artefact.file) as path:
         if artefact.kind == "tree":
             return open_state(path)

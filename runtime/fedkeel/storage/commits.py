@@ -68,8 +68,11 @@ class CommitLog:
         head = self.head
         round = commit.progress.round
         stem = f"models/{self._next_number:08d}-{uuid.uuid4().hex[:12]}"
+        kept = head.lasting_artefacts() if head else {}
+        result_files = head.lasting_result_files() if head else {}
+        result_files |= {name: list(sources) for name, sources in commit.result_files.items()}
         try:
-            artefacts = {
+            artefacts = kept | {
                 name: write_artefact(self.store, stem, name, round, new) for name, new in contents.items()
             }
             record = CommitRecord(
@@ -77,8 +80,9 @@ class CommitLog:
                 setup=self._write_setup(spec, layout),
                 artefacts=artefacts,
                 optional=sorted(commit.optional),
+                lasting=sorted({*kept, *commit.lasting}),
                 download=commit.download,
-                result_files={name: list(sources) for name, sources in commit.result_files.items()},
+                result_files=result_files,
                 abandoned=head.abandoned if head else [],
                 progress=commit.progress,
             )

@@ -27,12 +27,12 @@ class StorageError(Exception):
 class Artefact(Record):
     """One named part of a commit. Commits that have the same artefact share its file."""
 
-    kind: Literal["model", "tree", "tensors", "text"]
+    kind: Literal["model", "tree", "tensors", "text", "file"]
     round: int
     """The round that made it."""
     file: str = ""
     crc32: int = 0
-    """The checksum of a model's or some tensors' values. A tree's file holds its own checksum."""
+    """The checksum of a file, or of a model's or some tensors' values. A tree's file holds its own."""
     text: str | None = None
     """The content of a text, which is stored in the record itself and has no file."""
 
@@ -52,6 +52,7 @@ class CommitRecord(Record):
     setup: str
     artefacts: dict[str, Artefact]
     optional: list[str] = []
+    lasting: list[str] = []
     download: str | None = None
     result_files: dict[str, list[str]] = {}
     abandoned: list[int] = []
@@ -64,6 +65,12 @@ class CommitRecord(Record):
     def models(self) -> dict[int, Artefact]:
         """The commit's models, by the round that made them."""
         return {artefact.round: artefact for artefact in self.artefacts.values() if artefact.kind == "model"}
+
+    def lasting_artefacts(self) -> dict[str, Artefact]:
+        return {name: self.artefacts[name] for name in self.lasting}
+
+    def lasting_result_files(self) -> dict[str, list[str]]:
+        return {name: sources for name, sources in self.result_files.items() if sources[0] in self.lasting}
 
     def file_names(self) -> set[str]:
         return {artefact.file for artefact in self.artefacts.values() if artefact.file}

@@ -27,6 +27,8 @@ class Section(StrEnum):
     """The state of the sites' optimizers, under `ContinueGlobal`."""
     QUESTION = "question"
     SUMS = "sums"
+    FIGURES = "figures"
+    """What an answer says about its own site. Unlike the sums, it is not added up."""
 
 
 def aligned(nbytes: int) -> int:

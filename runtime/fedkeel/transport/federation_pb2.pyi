@@ -45,12 +45,14 @@ class Welcome(_message.Message):
     def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., max_unasked_bytes: _Optional[int] = ..., paces_transfers: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("orders", "aggregator_id")
+    __slots__ = ("orders", "aggregator_id", "statistics_json")
     ORDERS_FIELD_NUMBER: _ClassVar[int]
     AGGREGATOR_ID_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_JSON_FIELD_NUMBER: _ClassVar[int]
     orders: _containers.RepeatedCompositeFieldContainer[Order]
     aggregator_id: str
-    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., aggregator_id: _Optional[str] = ...) -> None: ...
+    statistics_json: str
+    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., aggregator_id: _Optional[str] = ..., statistics_json: _Optional[str] = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ("message", "failed", "without_models")

@@ -60,6 +60,8 @@ class Assignment:
     aggregator_id: str = ""
     model: bytes | memoryview = field(default=b"", repr=False)
     """The last order's input as one chunk, if it is small enough to come along."""
+    statistics_json: str = field(default="", repr=False)
+    """What tasks get as `task.statistics` from now on, if that is news to the site."""
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,10 @@ def write_directive(directive: Directive) -> bytes:
     match directive:
         case Welcome():
             return pb.Directive(welcome=write_welcome(directive)).SerializeToString()
-        case Assignment(orders, aggregator_id, model):
-            assignment = pb.Assignment(orders=map(_write_order, orders), aggregator_id=aggregator_id)
+        case Assignment(orders, aggregator_id, model, statistics_json):
+            assignment = pb.Assignment(
+                orders=map(_write_order, orders), aggregator_id=aggregator_id, statistics_json=statistics_json
+            )
             return frame([model], pb.Directive(assignment=assignment).SerializeToString())
         case Stop():
             return pb.Directive(stop=pb.Stop(**vars(directive))).SerializeToString()
@@ -105,8 +109,9 @@ def read_directive(content: bytes) -> Directive:
         case "welcome":
             return read_welcome(message.welcome)
         case "assignment":
-            orders = tuple(map(_read_order, message.assignment.orders))
-            return Assignment(orders, message.assignment.aggregator_id, message.model or model)
+            sent = message.assignment
+            orders = tuple(map(_read_order, sent.orders))
+            return Assignment(orders, sent.aggregator_id, message.model or model, sent.statistics_json)
         case "stop":
             return Stop(message.stop.message, message.stop.failed, message.stop.without_models)
     raise ProtocolError("the aggregator sent a directive of an unknown kind")

@@ -29,7 +29,6 @@ from fedkeel.rounds.workflow import (
     Workflow,
     WorkflowStatus,
 )
-from fedkeel.spec.participation import Participation
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
 from fedkeel.status.result_files import RESULT_JSON, RESULT_TENSORS
@@ -86,7 +85,7 @@ def _ask(setup: Setup, last: Checkpoint) -> Exchange:
     round = last.progress.round + 1
     orders = Orders(setup, last.progress, last.download, step=last.progress.round)
     selected = select_sites(spec, assign_groups(spec, setup.roles, round), round)
-    needed = len(selected) if _needs_every_site(spec.participation) else spec.participation.min_results
+    needed = spec.participation.answers_needed(len(selected))
     reduction = Reduction("Sum", round)
 
     def answering(site: str) -> Order:
@@ -100,11 +99,6 @@ def _ask(setup: Setup, last: Checkpoint) -> Exchange:
         reduction=reduction,
     )
     return Exchange(phase, _Asking(last.progress, reduction))
-
-
-def _needs_every_site(participation: Participation) -> bool:
-    """Whether a question needs every site. It does unless the manifest allows incomplete totals."""
-    return participation.min_results == 1 and not participation.may_close_early
 
 
 @dataclass(frozen=True)
@@ -160,7 +154,7 @@ def _change_of_sites(setup: Setup, progress: Progress) -> str | None:
 
 
 def _failed(spec: FederationSpec, failure: Failure) -> Ending:
-    if not _needs_every_site(spec.participation):
+    if not spec.participation.totals_need_every_site:
         return too_few_results(failure)
     report = next(iter(failure.reports.values()))
     message = (

@@ -19,15 +19,30 @@ from fedkeel.rounds.workflow import Commit, Exchange, Next, Setup, Stage, Work
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.history import HistoryLine
 from fedkeel.workflows.jobs import MODEL, AdoptModel, OfferModel
+from fedkeel.workflows.statistics import workflow as statistics
 
 ResultFiles = Mapping[str, tuple[str, ...]]
 
 
+@dataclass(frozen=True)
+class _Extras:
+    """What the commit of model 0 holds beside the model."""
+
+    result_files: ResultFiles
+    findings: statistics.Findings | None = None
+
+
 def begin(setup: Setup, result_files: ResultFiles) -> Next:
-    """Start making model 0. The commit of model 0 will name these `result_files`."""
+    """Start making model 0, after any statistics. The commit of model 0 will name these `result_files`."""
+    if setup.spec.statistics:
+        return statistics.begin(setup, lambda found: _make(setup, _Extras(result_files, found.for_a_model())))
+    return _make(setup, _Extras(result_files))
+
+
+def _make(setup: Setup, extras: _Extras) -> Next:
     if source := setup.spec.initial_model:
-        return Work(OfferModel(source.url), _Offering(result_files))
-    return _Supplying(result_files, _first_of(setup, setup.sites)).ask()
+        return Work(OfferModel(source.url), _Offering(extras))
+    return _Supplying(extras, _first_of(setup, setup.sites)).ask()
 
 
 def warnings(spec: FederationSpec) -> Iterator[str]:
@@ -39,7 +54,7 @@ def warnings(spec: FederationSpec) -> Iterator[str]:
 class _FirstModel(Stage):
     """What the three stages share."""
 
-    result_files: ResultFiles
+    extras: _Extras
 
     def title(self, setup: Setup) -> str:
         return "Initial model"
@@ -50,7 +65,7 @@ class _Offering(_FirstModel):
     """The stage in which the aggregator reads `initialModel`."""
 
     def after_job(self, setup: Setup, value: Reference) -> Next:
-        return _Supplying(self.result_files, _first_of(setup, setup.sites), offered=value).ask()
+        return _Supplying(self.extras, _first_of(setup, setup.sites), offered=value).ask()
 
 
 @dataclass(frozen=True)
@@ -81,9 +96,7 @@ class _Supplying(_FirstModel):
             software=result.software(),
             bytes_up=result.bytes_up,
         )
-        return Work(
-            AdoptModel(self.site, report.order, report.local_tensors), _Adopting(self.result_files, line)
-        )
+        return Work(AdoptModel(self.site, report.order, report.local_tensors), _Adopting(self.extras, line))
 
     def _after_failure(self, setup: Setup, report: Report, result: PhaseResult) -> Next:
         stage = replace(self, failures={**self.failures, self.site: report})
@@ -128,9 +141,9 @@ class _Adopting(_FirstModel):
         line = self.line
         if setup.spec.privacy:
             line = line.model_copy(update={"epsilon": 0.0})
-        return Commit(
-            Progress(line=line), {MODEL: ModelOfRound(0)}, download=MODEL, result_files=self.result_files
-        )
+        artefacts = {MODEL: ModelOfRound(0)}
+        commit = Commit(Progress(line=line), artefacts, download=MODEL, result_files=self.extras.result_files)
+        return self.extras.findings.added_to(commit) if self.extras.findings else commit
 
 
 def _first_of(setup: Setup, sites: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """The jobs that a workflow can ask of the aggregator. `aggregator/jobs.py` carries them out."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +12,8 @@ from fedkeel.tensors.dtypes import Model
 
 MODEL = "model"
 """The name of the artefact that holds a run's newest model. The aggregator loads it when it resumes."""
+TASK_STATISTICS = "task statistics"
+"""The name of the Tree whose entry `json` the aggregator sends to every site, for `task.statistics`."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,15 @@ class ServeModel(Job):
 
 
 @dataclass(frozen=True)
+class OfferQuestion(Job):
+    """Offer a question for download without committing it. It returns the question's Reference."""
+
+    question: Mapping[str, Any]
+    round: int
+    activity: ClassVar[str] = "the workflow is working"
+
+
+@dataclass(frozen=True)
 class Inputs:
     """What the function of a Compute job is given."""
 
@@ -63,6 +74,8 @@ class Inputs:
     """The last commit's Tree artefacts, by name. The function must not change them."""
     code: Path | None
     """The folder of the user's code."""
+    figures: Mapping[str, Model] = field(default_factory=dict)
+    """By site, the part of its answer that is not added up."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 
 from fedkeel.aggregator.downloads import Downloads
 from fedkeel.aggregator.driver import Driver
@@ -42,7 +43,9 @@ class Joins:
         downloads: Downloads,
         health: SiteHealth,
         changes: Changes,
+        task_statistics: Callable[[], str],
     ) -> None:
+        self._task_statistics = task_statistics
         self._spec = spec
         self._gate = gate
         self._driver = driver
@@ -69,7 +72,7 @@ class Joins:
                 is_external = bool(gate.access.sites[site].entry.external)
                 with gate.roster.session(site, instance, is_alone=is_external) as session:
                     self._note_arrival(site, request, session)
-                    if await stream.serve(session, welcome):
+                    if await stream.serve(session, welcome, self._task_statistics):
                         return
             finally:
                 self._note_departure(site)
@@ -159,9 +162,10 @@ class _Stream:
         # Under a lossy codec nothing is pushed, because what a site gets depends on the model that it holds.
         self._takes_pushes = messages.PUSH in request.features and not spec.compression.download.is_lossy
         self._pushed: Reference | None = None
+        self._has_statistics = False
         self.pushing: asyncio.Task[None] | None = None
 
-    async def serve(self, session: Session, welcome: messages.Welcome) -> bool:
+    async def serve(self, session: Session, welcome: messages.Welcome, statistics: Callable[[], str]) -> bool:
         """Return True when the run has ended, and False when the site has fallen silent."""
         machine = self._driver.machine
         if not machine.ending:
@@ -174,7 +178,7 @@ class _Stream:
                 # Otherwise the same copy has joined twice. The other Join may be a dead one that arrived
                 # late, so the site is told to try again.
                 await self._context.abort(Code.UNAVAILABLE, f"{self._site} has joined again")
-            if not await self._assign(session):
+            if not await self._assign(session, statistics()):
                 return False
             if not await session.until(session.wake, self._silence_seconds):
                 return False
@@ -188,10 +192,12 @@ class _Stream:
             message, not ending.succeeded, without_models=LAST not in workflow_of(self._spec).result_files
         )
 
-    async def _assign(self, session: Session) -> bool:
+    async def _assign(self, session: Session, statistics: str) -> bool:
         """Send the site its assignment. Return False if it falls silent meanwhile."""
         orders = self._driver.hand_out(self._site)
-        assignment = messages.Assignment(orders, self._driver.id, self._chunk_to_push(orders))
+        news = "" if self._has_statistics else statistics
+        self._has_statistics = bool(statistics)
+        assignment = messages.Assignment(orders, self._driver.id, self._chunk_to_push(orders), news)
         if not assignment.model:
             await self._write(assignment)
             return True

@@ -1,5 +1,6 @@
 """Scores a model."""
 
+from fedkeel.collaborator.handlers.tables import score_trees
 from fedkeel.collaborator.process.ipc import Done
 from fedkeel.collaborator.results import to_report
 from fedkeel.collaborator.site import Attempt, HostedSite
@@ -7,6 +8,8 @@ from fedkeel.protocol.tasks import Outcome, Report
 
 
 def evaluate(site: HostedSite, attempt: Attempt) -> Done:
+    if site.settings.trees:
+        return score_trees(site, attempt)
     learner = site.learner
     # A site fetches no model if its learner did not evaluate when it was first built.
     was_not_fetched = attempt.order.input and not attempt.received.layout.sections

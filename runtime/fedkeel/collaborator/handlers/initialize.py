@@ -12,7 +12,9 @@ from fedkeel.usercode import describe_exception
 
 
 def configure(site: HostedSite, attempt: Attempt) -> Done:
-    return Done(Report(attempt.order, Outcome.OK), never_evaluates=site.learner._never_evaluates())
+    # Trees are scored without the learner's `evaluate`.
+    never_evaluates = site.learner._never_evaluates() and not site.settings.trees
+    return Done(Report(attempt.order, Outcome.OK), never_evaluates=never_evaluates)
 
 
 def initialize(site: HostedSite, attempt: Attempt) -> Done:

@@ -89,6 +89,7 @@ class Run:
     """The text of the layout of the bundle in the inbox, if the task has been given one."""
     keeps_input: bool = False
     """Whether the upload may go as a difference from the input, which therefore has to stay in the inbox."""
+    statistics_json: str = ""
     type: Literal["run"] = "run"
 
 

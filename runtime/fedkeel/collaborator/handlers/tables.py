@@ -1,0 +1,57 @@
+"""Answers the questions of statistics and of trees, from the learner's tables."""
+
+import numpy as np
+
+from fedkeel.api import Result
+from fedkeel.collaborator.filters import Upload, pass_filters
+from fedkeel.collaborator.process.ipc import Done
+from fedkeel.collaborator.results import to_report
+from fedkeel.collaborator.site import Attempt, HostedSite
+from fedkeel.protocol.tasks import Outcome, Report
+from fedkeel.tables.describer import Answer
+from fedkeel.tensors.layout import Section
+from fedkeel.tensors.questions import unpack_question
+from fedkeel.trees.tree import unpack_trees
+
+
+def describe_table(site: HostedSite, attempt: Attempt) -> Done:
+    question = unpack_question(attempt.received)
+    if question["topic"] == "survey":
+        answer = Answer({}, site.tables.survey(of_test=question["ofTest"]))
+    else:
+        answer = site.tables.describer.answer(question)
+    return _send(site, attempt, answer, Result())
+
+
+def grow_tree(site: HostedSite, attempt: Attempt) -> Done:
+    question = unpack_question(attempt.received)
+    rows = site.tables.rows(question["plan"], of_test=False)
+    rows.follow(question["forest"].tobytes())
+    (tree,) = unpack_trees(question["tree"].tobytes())
+    answer = Answer({"histograms": rows.histograms(tree, question["leaves"])})
+    return _send(site, attempt, answer, Result(weight=len(rows), metrics={"loss": rows.loss()}))
+
+
+def score_trees(site: HostedSite, attempt: Attempt) -> Done:
+    has_no_score = Done(Report(attempt.order, Outcome.UNSUPPORTED, lacks_method=True))
+    if not site.tables.has_test_table:
+        return has_no_score
+    question = unpack_question(attempt.received)
+    rows = site.tables.rows(question["plan"], of_test=True)
+    if not len(rows):
+        return has_no_score
+    rows.follow(question["forest"].tobytes())
+    result = Result(weight=len(rows), metrics=rows.scores())
+    return Done(to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted()))
+
+
+def _send(site: HostedSite, attempt: Attempt, answer: Answer, result: Result) -> Done:
+    report = to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted())
+    if not report.has_tensors:
+        return Done(report)
+    # An upload needs at least one sum.
+    sections = {Section.SUMS: answer.sums or {"sites": np.ones((), np.int64)}}
+    if answer.figures:
+        text = answer.figures.model_dump_json(by_alias=True).encode()
+        sections[Section.FIGURES] = {"json": np.frombuffer(text, np.uint8)}
+    return pass_filters(site, Upload(report, sections, attempt.received)).done()
