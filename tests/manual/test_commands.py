@@ -28,7 +28,10 @@ def test_getting_started(tmp_path):
 
 
 def test_comparing_runs(tmp_path):
-    run(script("docs/comparing.md"), tmp_path)
+    # One seed, because each takes four runs.
+    shown = run(script("docs/comparing.md").replace("--seeds 0-4", "--seeds 0"), tmp_path)
+    assert "Scored on all sites, federating is better (site-0, site-1, site-2)." in shown
+    assert "Was it worth federating?" in (tmp_path / "sweep/study.html").read_text()
     runs = tmp_path / "sweep/runs"
     assert re.search("`runs/(sweep,.*?)`", text("docs/comparing.md"))[1] in [r.name for r in runs.iterdir()]
     with (tmp_path / "sweep/figures.csv").open() as file:

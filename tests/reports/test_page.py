@@ -1,68 +1,13 @@
 """The page, in Chromium."""
 
 import json
-import os
 import shutil
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from tests.builders import wait_until
-from tests.reports.conftest import FORMULA, MARKUP, history, report
-
-CHARTS = """
-return Object.fromEntries([...arguments[0].querySelectorAll("figure")].map(figure => {
-  const plot = figure.querySelector(".plot"), all = (kind) => [...plot.querySelectorAll(kind)];
-  return [figure.querySelector("figcaption").textContent, {
-    data: plot.data?.map(({name, x, y, z, text}) => ({name, x, y, z, text})),
-    drawn: all(".scatterlayer .trace, .hm image").length,
-    texts: all("text").map(text => text.textContent),
-  }];
-}));
-"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program, driver = shutil.which("chromium") or shutil.which("google-chrome"), shutil.which("chromedriver")
-    if not (program and driver):
-        (pytest.fail if "FEDKEEL_NO_SKIPS" in os.environ else pytest.skip)("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--disable-background-networking",
-        "--no-proxy-server",
-    ]
-    flags += [
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        "--window-size=1300,1000",
-        "--disable-component-update",
-    ]
-    for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as running:
-        yield running
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    def show(*folders):
-        report(*folders, "--output", page := tmp_path / "page.html")
-        browser.get(page.as_uri())
-        return browser.find_element(By.TAG_NAME, "body")
-
-    yield show
-    assert browser.get_log("browser") == []
-    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
-
-
-def charts(part):
-    return part.parent.execute_script(CHARTS, part)
+from tests.reports.conftest import FORMULA, MARKUP, charts, history, report, write_run
 
 
 def test_the_page_draws_what_the_runs_recorded(show, runs):
@@ -98,7 +43,7 @@ def test_the_page_draws_what_the_runs_recorded(show, runs):
         [matrix[site][owner]["metrics"]["loss"] for owner in drawn["x"]] for site in drawn["y"]
     ]
     assert all(chart["drawn"] for chart in (*overlays.values(), *own.values()))
-    assert "2.000 loss, round 2 4.000" in body.text
+    assert "loss mean of sites 2.000 round 2 4.000" in body.text
     assert "privacy.mode unset Central" in body.text
 
 
@@ -151,3 +96,44 @@ def test_a_failed_run_says_so_and_how_far_it_came(show, runs, tmp_path):
     text = show(failed, runs / "<i>plain").text
     assert (text.count("1 of 3 (the run failed)"), text.count(f"failed: {MARKUP}")) == (1, 1)
     assert f"{failed} failed: {MARKUP}" in report(failed, "--csv").stderr
+
+
+def test_a_lone_curve_fills_the_page_and_a_phone_needs_no_scrolling(show, runs, browser, tmp_path):
+    body = show(write_run(tmp_path / "lone", [{"round": n, "evaluate": {"loss": n}} for n in range(3)]))
+    assert charts(body)["evaluate: loss"]["width"] == body.find_element(By.TAG_NAME, "h1").size["width"]
+    phone = {"width": 380, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+    try:
+        show(runs)
+        assert browser.execute_script("return document.documentElement.scrollWidth") <= 380
+    finally:
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def pooled_line(round, roc, matrix):
+    classes = {"classes/accuracy": 0.7, **{f"classes/recall/{label}": 0.5 for label in range(30)}}
+    pooled = {
+        "auroc": {"kind": "auroc", "names": ["auroc"], "roc": roc},
+        "classes": {"kind": "confusion", "names": list(classes), "matrix": matrix},
+        "patients": {"kind": "total", "names": ["patients"]},
+    }
+    values = {"loss": 1, "auroc": 0.8, "patients": 920, **classes}
+    return {"round": round, "evaluate": values, "pooled": {"evaluate": pooled}}
+
+
+def test_pooled_metrics_are_labelled_and_drawn_for_the_last_model(show, tmp_path):
+    first = pooled_line(0, [[0, 0], [1, 1]], [[9, 0], [9, 0]])
+    for seed, (height, hits) in enumerate([(0.6, 6), (0.8, 7)]):
+        last = pooled_line(2, [[0, 0], [0.2, height], [1, 1]], [[hits, 10 - hits], [0, 40]])
+        write_run(tmp_path / f"study/seed-{seed}", [first, last], seed=seed)
+    found = charts(show(tmp_path / "study").find_element(By.TAG_NAME, "section"))
+    assert {title: chart["remark"] for title, chart in found.items() if title.startswith("evaluate")} == {
+        "evaluate: loss": "mean of sites",
+        "evaluate: auroc": "pooled",
+        "evaluate: patients": "pooled total",
+        "evaluate: classes/accuracy": "pooled",
+    }
+    curve, _ = found["ROC of auroc"]["data"]
+    assert curve["y"][curve["x"].index(0.2)] == pytest.approx(0.7)
+    assert found["classes"]["data"][0]["text"] == [["6.5", "3.5"], ["0", "40"]]
+    assert all(chart["drawn"] for chart in found.values())

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.inputs import load_or_exit, require_packages, set_option
+from fedkeel.cli.inputs import load_or_exit, refuse, require_packages, set_option
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override
+
+_MAX_SEEDS = 1000
 
 
 def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
@@ -23,6 +25,23 @@ def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> t
             "write a name or an IP address, and a port, such as 0.0.0.0:7443 or [::]:7443"
         )
     return found[1] or found[2], int(found[3])
+
+
+def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
+    if text is None:
+        return None
+    seeds: set[int] = set()
+    for part in text.split(","):
+        found = re.fullmatch(r"([0-9]{1,10})(?:-([0-9]{1,10}))?", part.strip())
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not span or span[-1] >= 2**32:
+            raise click.BadParameter(
+                "write a range such as 0-4, or a list such as 1,3,7, of seeds below 2^32"
+            )
+        seeds.update(span[: _MAX_SEEDS + 1])
+        if len(seeds) > _MAX_SEEDS:
+            raise click.BadParameter(f"each seed is a whole run, so give at most {_MAX_SEEDS:,}")
+    return sorted(seeds)
 
 
 @click.command()
@@ -38,6 +57,13 @@ def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> t
 @click.option(
     "--fresh", is_flag=True, help="Start again, and delete the run that is in DIR once a round is complete."
 )
+@click.option(
+    "--seeds",
+    metavar="LIST",
+    callback=_seeds,
+    help="Repeat the run with each of these seeds, such as 0-4 or 1,3,7, in folders below DIR.",
+)
+@click.option("--baselines", is_flag=True, help="Also train each site alone, and score it on all sites.")
 @click.option("--tensorboard", is_flag=True, help="Write TensorBoard events to DIR/tensorboard.")
 @click.option(
     "--metrics-port",
@@ -63,6 +89,8 @@ def run(
     output: Path | None,
     overrides: "list[Override]",
     fresh: bool,
+    seeds: list[int] | None,
+    baselines: bool,
     tensorboard: bool,
     metrics_port: int | None,
     workers: int | None,
@@ -77,13 +105,18 @@ def run(
     Examples:
       fedkeel run federation.yaml
       fedkeel run federation.yaml --set learner.learningRate=0.01 --fresh
+      fedkeel run federation.yaml --seeds 0-4 --baselines
     """
+    if seeds and any(override.path == "seed" for override in overrides):
+        raise click.UsageError("--seeds and --set seed both choose the seed; remove one")
     try:
         from fedkeel.process import importing_for_good
 
         with importing_for_good():
             from fedkeel.launcher.commands import Plan
+            from fedkeel.launcher.display import Display
             from fedkeel.launcher.run import launch
+            from fedkeel.launcher.series import NoSeries, launch_series
             from fedkeel.spec.overrides import folder_name
 
         federation = load_or_exit(file, overrides)
@@ -99,6 +132,11 @@ def run(
             workers=workers,
             listen=listen,
         )
-        sys.exit(launch(plan))
+        if not (seeds or baselines):
+            sys.exit(launch(plan, Display(federation, plan.output)))
+        try:
+            sys.exit(launch_series(plan, seeds, with_baselines=baselines))
+        except NoSeries as error:
+            refuse(error)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -4,6 +4,7 @@ import sys
 
 from fedkeel.api import Learner, Site
 from fedkeel.collaborator.process.ipc import Build
+from fedkeel.protocol.replicas import without_place
 from fedkeel.usercode import BadEntrypoint, resolve
 
 
@@ -11,12 +12,13 @@ def build_learner(build: Build) -> Learner:
     """Import the entrypoint and make the site's Learner. A Flower client is wrapped in one."""
     source = build.source
     source.cache_dir.mkdir(parents=True, exist_ok=True)
+    config, index, count = without_place(build.config, build.index, build.count)
     site = Site(
         name=source.site,
-        index=build.index,
-        count=build.count,
+        index=index,
+        count=count,
         seed=build.seed,
-        config=build.config,
+        config=config,
         cache_dir=source.cache_dir,
     )
     entry = resolve(source.entrypoint, source.code, "spec.learner.entrypoint, or site.yaml")

@@ -1,13 +1,12 @@
 """Shows a run: a line per scored model, and on a terminal a live line below them."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from pydantic import ValidationError
-from rich.console import Console
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -18,10 +17,15 @@ from rich.progress import (
 )
 from rich.table import Column
 
+from fedkeel.launcher.printing import Printer
+from fedkeel.launcher.summaries import show_notes, show_statistics
+from fedkeel.reports.baselines import TRAINING_WORKFLOWS
+from fedkeel.reports.metric_names import ranked
+from fedkeel.reports.runs import BadRun, read_statistics
 from fedkeel.spec.schema import Federation
 from fedkeel.status.history import Best, HistoryLine, ScoredTask
 from fedkeel.status.live import WAITING_FOR_STORAGE, RunStatus
-from fedkeel.status.result_files import BEST, HISTORY, LAST
+from fedkeel.status.result_files import BEST, BEST_TREES, HISTORY, LAST, LAST_TREES
 from fedkeel.workflows.table import workflow_of
 
 _METRICS_PER_LINE = 4
@@ -32,39 +36,43 @@ _QUIET_SECONDS = 60
 
 
 class Display:
-    """Prints a run's progress, warnings and closing summary, and remembers its latest status."""
+    """Prints a run's progress, warnings and closing summary, and remembers its latest status.
 
-    def __init__(self, federation: Federation, output: Path) -> None:
+    A brief display, which is for one run of many, leaves out the rounds' metrics and the result files.
+    """
+
+    def __init__(self, federation: Federation, output: Path, *, is_brief: bool = False) -> None:
         self._federation = federation
         self._output = output
-        self._trains = federation.spec.workflow.type == "Train"
-        self._out = _console(stderr=False)
-        self._err = _console(stderr=True)
-        message = Column(
-            no_wrap=True, overflow="ellipsis", max_width=max(10, self._out.width - _GAUGE_COLUMNS)
-        )
+        self._trains = federation.spec.workflow.type in TRAINING_WORKFLOWS
+        self._is_brief = is_brief
+        self._printer = Printer()
+        console = self._printer.out
+        message = Column(no_wrap=True, overflow="ellipsis", max_width=max(10, console.width - _GAUGE_COLUMNS))
         self._live = Progress(
             SpinnerColumn(),
             BarColumn(bar_width=16),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
             TextColumn("{task.description}", markup=False, table_column=message),
-            console=self._out,
+            console=console,
             transient=True,
-            disable=not self._out.is_interactive,
+            disable=not console.is_interactive,
         )
         self._task = self._live.add_task("Starting", total=federation.spec.planned_rounds)
         self._started_at = self._printed_at = time.monotonic()
         self._seen: set[str] = set()
         self._history_bytes_read = 0
         self._next_round = 0
+        self._last_scored: HistoryLine | None = None
         self._had_ended_before = False
         self.status: RunStatus | None = None
         self.on_history: Callable[[list[HistoryLine]], None] = lambda _: None
 
     def __enter__(self) -> Self:
         spec = self._federation.spec
-        self.say(f"Federation {self._federation.metadata.name} ({spec.describe_size()})")
+        if not self._is_brief:
+            self.say(f"Federation {self._federation.metadata.name} ({spec.describe_size()})")
         if not self._live.disable:
             self._live.start()
         return self
@@ -80,14 +88,17 @@ class Display:
             self._had_ended_before = status.had_ended
             self._next_round = status.resumed_round
             what = "model" if self._trains else "round"
-            self.say(
-                f"Resuming from {what} {status.resumed_round} in {self._output}. "
-                "To start again, add --fresh or choose another --output."
-            )
+            if not (self._is_brief and status.had_ended):
+                self.say(
+                    f"Resuming from {what} {status.resumed_round} in {self._output}. "
+                    "To start again, add --fresh or choose another --output."
+                )
         self.status = status
         self._live.update(self._task, completed=status.round, description=status.message)
         for line in self._new_history():
             self.on_history([line])
+            if line.evaluate:
+                self._last_scored = line
             if line.round >= self._next_round:
                 self._next_round = line.round + 1
                 self._show_round(line)
@@ -112,11 +123,13 @@ class Display:
 
     def warn(self, text: str) -> None:
         # While the live line is up, only its own console can print without tearing it.
-        console = self._out if self._live.live.is_started else self._err
-        console.print(_encodable(text), style="yellow")
+        if self._live.live.is_started:
+            self._printer.say(text, "yellow")
+        else:
+            self._printer.warn(text)
 
     def fail(self, text: str) -> None:
-        self._err.print(_encodable(text), style="red")
+        self._printer.fail(text)
 
     def summarize(self, status: RunStatus) -> None:
         if status.phase != "Succeeded":
@@ -130,22 +143,38 @@ class Display:
         else:
             seconds = time.monotonic() - self._started_at
             style = "yellow" if status.absences else "green"
-            self._out.print(f"{status.message} in {seconds:.1f} s", style=style)
+            self._printer.say(f"{status.message} in {seconds:.1f} s", style)
         self._show_absences(status)
         for doubt in status.doubts_about_best:
             self.warn(doubt)
-        self._show_result_files(status)
+        if not self._is_brief:
+            self._show_statistics()
+            self._show_result_files(status)
+
+    def _show_statistics(self) -> None:
+        try:
+            statistics = read_statistics(self._output)
+        except BadRun as error:
+            self.warn(str(error))
+            return
+        if statistics is None:
+            return
+        if not self._trains:
+            show_statistics(statistics, self._printer)
+        show_notes(statistics, self._printer)
 
     def _show_result_files(self, status: RunStatus) -> None:
         spec = self._federation.spec
         files = workflow_of(spec).result_files
         rows = {name: description for name, description in files.items() if (self._output / name).exists()}
-        if status.best:
-            rows[BEST] = _describe_best(status.best)
-        if LAST in rows:
-            rows[LAST] = _describe_metrics(status.metrics.evaluate) or f"from round {status.round}"
+        for name in rows:
+            if name in (BEST, BEST_TREES) and status.best:
+                rows[name] = _describe_best(status.best)
+            if name in (LAST, LAST_TREES):
+                scores = self._last_scored and self._describe_metrics(self._last_scored, "evaluate")
+                rows[name] = scores or f"from round {status.round}"
         rows[HISTORY] = "every round's metrics"
-        if self._trains and spec.learner.local_tensors:
+        if spec.workflow.type == "Train" and spec.learner.local_tensors:
             rows[f"sites/SITE/state/{LAST}"] = "each site's own whole model"
         width = max(map(len, rows))
         for name, description in rows.items():
@@ -160,12 +189,13 @@ class Display:
         rounds = self._federation.spec.planned_rounds
         parts = [f"round {line.round:>{len(str(rounds))}}/{rounds}" if rounds else f"round {line.round}"]
         tasks: tuple[ScoredTask, ...] = ("train", "locallyTuned", "evaluate", "answer")
-        parts += [f"{task}: {_describe_metrics(line.means(task))}" for task in tasks if line.means(task)]
+        parts += [f"{task}: {self._describe_metrics(line, task)}" for task in tasks if line.means(task)]
         if line.epsilon:
             parts.append(f"epsilon {line.epsilon:.3g}")
         parts.append(f"{line.seconds:.2f} s" if line.round else "initial model")
-        # Round 0 of a workflow without a model asks the sites nothing.
-        if line.round or line.sites or self._trains:
+        has_no_model = self._federation.spec.workflow.type in ("Statistics", "Custom")
+        is_worth_a_line = line.round or not has_no_model
+        if is_worth_a_line and not self._is_brief:
             self.say("  ".join(parts))
         for site, reason in (line.state_reset or {}).items():
             self.warn(f"The state of {site} was reset: {reason}")
@@ -175,6 +205,12 @@ class Display:
             for task, result in results.items():
                 if result.message:
                     self.warn_once(f"{site}, {task}: {result.message}")
+
+    def _describe_metrics(self, line: HistoryLine, task: ScoredTask) -> str:
+        """List a task's first few metrics with their values."""
+        rule = self._federation.spec.evaluation.best
+        first = ranked([line], task, [rule.metric] if rule else [])[:_METRICS_PER_LINE]
+        return ", ".join(f"{name} {line.means(task)[name]:#.4g}" for name in first)
 
     def _new_history(self) -> Iterator[HistoryLine]:
         """Yield the whole lines that the history file has gained since the last call."""
@@ -198,25 +234,9 @@ class Display:
 
     def say(self, text: str) -> None:
         self._printed_at = time.monotonic()
-        self._out.print(_encodable(text))
-
-
-def _console(*, stderr: bool) -> Console:
-    # Markup is off because names and messages are the user's text.
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-def _encodable(text: str) -> str:
-    """Replace what UTF-8 cannot encode. The text may quote a path, and a path need not be UTF-8."""
-    return text.encode(errors="replace").decode()
+        self._printer.say(text)
 
 
 def _describe_best(best: Best) -> str:
     extreme = "highest" if best.goal == "Maximize" else "lowest"
     return f"{extreme} {best.metric}, {best.value:.4g}, from round {best.round}"
-
-
-def _describe_metrics(metrics: Mapping[str, float]) -> str:
-    """List the first few metrics with their values, starting with accuracy and loss."""
-    first = sorted(metrics, key=lambda name: name not in ("accuracy", "loss"))[:_METRICS_PER_LINE]
-    return ", ".join(f"{name} {metrics[name]:#.4g}" for name in first)

@@ -25,9 +25,8 @@ _HOUSEKEEPING_SECONDS = 5
 _CLOSE_GRACE_SECONDS = 5
 
 
-def launch(plan: Plan) -> int:
+def launch(plan: Plan, display: Display) -> int:
     """Run the federation until it ends or is stopped, and return the command's exit code."""
-    display = Display(plan.federation, plan.output)
     try:
         with open_workspace(plan, display.warn) as workspace:
             try:

@@ -9,12 +9,15 @@ from plotly import colors
 from plotly import graph_objects as go
 
 from fedkeel.protocol.tasks import Outcome
+from fedkeel.reports.groups import Group
 from fedkeel.reports.runs import Run
+from fedkeel.reports.spread import Spread
 from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, HistoryLine, ScoredTask
 
 MAX_POINTS = 1000
 Value = Callable[[HistoryLine], float | None]
 """Picks the number to plot from a line of the history, or None if the line has none."""
+Point = tuple[float, Spread]
 
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _MARKED_POINTS = 30
@@ -35,29 +38,51 @@ def run_style(number: int) -> dict[str, str]:
     return {"color": palette[number % len(palette)], "dash": _DASHES[number // len(palette) % len(_DASHES)]}
 
 
-def overlay(runs: Sequence[Run], labels: Sequence[str], value: Value, *, is_cost: bool = False) -> Any:
-    """Draw a curve for each run, in the runs' order. Return None if no run has the value."""
-    curves = [_curve(run.history, value, labels[n], run_style(n)) for n, run in enumerate(runs)]
-    if not any(curve.x for curve in curves):
+def overlay(groups: Sequence[Group], labels: Sequence[str], value: Value, *, is_cost: bool = False) -> Any:
+    """Draw a curve for each group, in the groups' order. Return None if no group has the value."""
+    series = [_by_round(group.counted, value) for group in groups]
+    if not any(series):
         return None
     range_mode = "tozero" if is_cost else "normal"
-    return _figure(curves, yaxis={"rangemode": range_mode, "exponentformat": "SI"})
+    return figure(banded(series, labels), yaxis={"rangemode": range_mode, "exponentformat": "SI"})
+
+
+def banded(series: Sequence[Sequence[Point]], labels: Sequence[str], **options: str) -> list[Any]:
+    """Return a curve of means for each group, and then a band for each group that has a spread.
+
+    A trace's `meta` is its group's number, by which the page hides and shows it.
+    """
+    curves = []
+    bands = []
+    for number, points in enumerate(series):
+        style = run_style(number)
+        curves.append(_curve(points, labels[number], style).update(meta=number, **options))
+        if any(spread.deviation for _, spread in points):
+            bands.append(_band(points, style["color"]).update(meta=number))
+    return [*curves, *bands]
+
+
+def _band(points: Sequence[Point], color: str) -> Any:
+    upper = [(x, spread.mean + (spread.deviation or 0)) for x, spread in points]
+    lower = [(x, spread.mean - (spread.deviation or 0)) for x, spread in points]
+    x, y = zip(*reversed(lower), *upper, strict=True)
+    return go.Scatter(x=x, y=y, mode="none", fill="toself", fillcolor=color, opacity=0.16, hoverinfo="skip")
 
 
 def per_site(run: Run, sites: Sequence[str], task: ScoredTask, metric: str) -> Any:
-    """Draw a metric's curve at each site, and its mean over all sites. Return None if no site has it."""
+    """Draw a metric's curve at each site, and over all sites. Return None if no site has it."""
     curves = []
     for number, site in enumerate(sites):
         style = {**run_style(number), "width": 1}
-        curve = _curve(run.history, _metric_at(site, task, metric), site, style)
+        curve = _curve(_by_round([run], _metric_at(site, task, metric)), site, style)
         if curve.x:
             curve.update(mode="lines" if len(curve.x) > 1 else "markers")
             curves.append(curve)
     if not curves:
         return None
     mean_style = {"color": "#111", "width": 3}
-    mean = _curve(run.history, lambda line: line.means(task).get(metric), "all sites", mean_style)
-    return _figure([mean, *curves], showlegend=True, legend={"font": {"size": 10}})
+    mean = _curve(_by_round([run], lambda line: line.means(task).get(metric)), "all sites", mean_style)
+    return figure([mean, *curves], showlegend=True, legend={"font": {"size": 10}})
 
 
 def _metric_at(site: str, task: ScoredTask, metric: str) -> Value:
@@ -90,8 +115,8 @@ def participation(run: Run, sites: Sequence[str]) -> Any:
         colorbar={"tickvals": list(range(len(kinds))), "ticktext": kinds, "lenmode": "pixels", "len": 100},
     )
     axis = {"type": "category", "autorange": "reversed", "showgrid": False}
-    figure = _figure([cells], yaxis=axis, height=max(150, 60 + _ROW_PIXELS * len(sites)))
-    return figure.update_xaxes(showgrid=False)
+    grid = figure([cells], yaxis=axis, height=max(150, 60 + _ROW_PIXELS * len(sites)))
+    return grid.update_xaxes(showgrid=False)
 
 
 def _stepped_scale(palette: Sequence[str]) -> list[tuple[float, str]]:
@@ -118,7 +143,7 @@ def cross_site(run: Run, sites: Sequence[str], metric: str) -> Any:
         hoverongaps=False,
         colorscale="Blues",
     )
-    return _figure(
+    return figure(
         [cells],
         xaxis={"type": "category", "title": "whose model", "showgrid": False},
         yaxis={"type": "category", "title": "scored by", "autorange": "reversed", "showgrid": False},
@@ -140,17 +165,31 @@ def _participation_in(line: HistoryLine, site: str) -> str | None:
     return "late" if result.outcome in (Outcome.LATE, Outcome.ABORTED) else "failed"
 
 
-def _curve(history: Sequence[HistoryLine], value: Value, name: str, style: Mapping[str, Any]) -> Any:
-    values = [(line.round, value(line)) for line in history]
-    points = _thinned([(round, found) for round, found in values if found is not None])
+def _by_round(runs: Sequence[Run], value: Value) -> list[Point]:
+    """Return the spread of a value in each round in which all the runs have it.
+
+    A mean of whichever runs are left would jump each time that one of them stops early.
+    """
+    values: dict[int, list[float]] = {}
+    for run in runs:
+        for line in run.history:
+            if (found := value(line)) is not None:
+                values.setdefault(line.round, []).append(found)
+    rounds = _thinned([round for round, found in values.items() if len(found) >= len(runs)])
+    return [(round, spread) for round in rounds if (spread := Spread.of(values[round]))]
+
+
+def _curve(points: Sequence[Point], name: str, style: Mapping[str, Any]) -> Any:
+    has_spread = any(spread.deviation is not None for _, spread in points)
     return go.Scatter(
-        x=[round for round, _ in points],
-        y=[found for _, found in points],
+        x=[x for x, _ in points],
+        y=[spread.mean for _, spread in points],
+        text=[str(spread) for _, spread in points] if has_spread else None,
         name=_escaped(name),
         line=style,
         mode="lines+markers" if len(points) <= _MARKED_POINTS else "lines",
         marker={"size": 4, "color": style["color"]},
-        hovertemplate="round %{x}: %{y:.4g}",
+        hovertemplate="round %{x}: %{text}" if has_spread else "round %{x}: %{y:.4g}",
     )
 
 
@@ -160,7 +199,7 @@ def _thinned(items: Sequence[Any]) -> list[Any]:
     return list(reversed(items[::-step]))
 
 
-def _figure(traces: Sequence[Any], **layout: Any) -> Any:
+def figure(traces: Sequence[Any], **layout: Any) -> Any:
     """Make a figure in the page's style. Its x axis counts rounds, unless `layout` gives another."""
     axis = {"gridcolor": "#e8ebef", "zeroline": False, "automargin": True}
     rounds = 0

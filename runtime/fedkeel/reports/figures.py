@@ -1,10 +1,12 @@
 """Lists every number of a run as one row, and writes the rows as CSV."""
 
 import csv
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple, TextIO, get_args
 
 from fedkeel.reports.runs import Run, differing_settings
+from fedkeel.reports.statistics import WITHHELD, Column, Statistics
 from fedkeel.spec.overrides import shown
 from fedkeel.status.history import HistoryLine, ScoredTask, SiteResult
 
@@ -46,7 +48,7 @@ def figures_of(line: HistoryLine) -> Iterator[Figure]:
 
 def write_csv(runs: Sequence[Run], file: TextIO) -> None:
     """Write a row for each figure, with a further column for each setting in which the runs differ."""
-    paths = differing_settings(runs)
+    paths = differing_settings(run.settings for run in runs)
     writer = csv.writer(file)
     writer.writerow(map(_escape_formula, ["run", *Figure._fields, *paths]))
     for run in runs:
@@ -62,6 +64,40 @@ def _all_figures(run: Run) -> Iterator[Figure]:
     for site, scores in run.cross_site.items():
         for owner, result in scores.items():
             yield from _figures_of_result(Figure(last, "crossSite", site, owner), result)
+    if run.statistics:
+        yield from _figures_of_statistics(run.statistics)
+
+
+def _figures_of_statistics(statistics: Statistics) -> Iterator[Figure]:
+    """Yield a row for each figure, named COLUMN/FIGURE. One that is withheld has no value, and says so."""
+    for site, table in {"": statistics, **statistics.sites}.items():
+        place = Figure(0, "statistics", site)
+        yield place._replace(metric="rows", value=table.rows, outcome=WITHHELD if table.rows is None else "")
+        for name, column in table.columns.items():
+            for figure, detail, value in _figures_of_column(column):
+                outcome = WITHHELD if value is None and figure in column.withheld else ""
+                yield place._replace(metric=f"{name}/{figure}{detail}", value=value, outcome=outcome)
+
+
+def _figures_of_column(column: Column) -> Iterator[tuple[str, str, float | None]]:
+    """Yield each figure's name, what tells it from the others of that name, and its value."""
+    yield "count", "", column.count
+    yield "missing", "", column.missing
+    lists: dict[str, Mapping[str, float | None]] = {"categories": column.categories or {}}
+    if column.type == "numbers":
+        yield "mean", "", column.mean
+        yield "std", "", column.std
+        bins: dict[str, float | None] = {}
+        if column.histogram:
+            edges = pairwise(column.histogram.edges)
+            for (low, high), count in zip(edges, column.histogram.counts, strict=False):
+                bins[f"{low}..{high}"] = count
+        lists = {"quantiles": column.quantiles or {}, "histogram": bins}
+    for figure, values in lists.items():
+        for detail, value in values.items():
+            yield figure, f"/{detail}", value
+        if figure in column.withheld and None not in values.values():
+            yield figure, "", None
 
 
 def _figures_of_result(place: Figure, result: SiteResult) -> Iterator[Figure]:

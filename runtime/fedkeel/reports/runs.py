@@ -2,22 +2,29 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from fedkeel.reports.baselines import is_subfolder
+from fedkeel.reports.statistics import Statistics
 from fedkeel.spec.overrides import shown
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.absences import Absences
 from fedkeel.status.history import Best, HistoryLine, SiteResult
-from fedkeel.status.result_files import CROSS_SITE, FAILURE, HISTORY, SPEC
+from fedkeel.status.result_files import CROSS_SITE, FAILURE, HISTORY, SPEC, STATISTICS
 from fedkeel.text import decoded, printable
 from fedkeel.workflows.train.best import best_in
+from fedkeel.workflows.train.budget import forecast
 
 Matrix = dict[str, dict[str, SiteResult]]
+
+TO_REPLACE = ".to-replace"
+"""This file marks a run of a series that `--fresh` has yet to replace."""
 
 _OPERATOR_ONLY_FIELDS = {"storage", "suspend", "ttl_seconds_after_finished"}
 _CLUSTER_ONLY_PATHS = (
@@ -37,23 +44,62 @@ class BadRun(Exception):
     """A folder cannot be read as a run. The message names the file."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Run:
     """What the result files in one folder say of their run."""
 
     name: str
     folder: Path
     history: list[HistoryLine]
+    spec: FederationSpec | None
+    """This is None if the spec was not recorded, or if this release cannot parse it."""
     settings: dict[str, Any] | None
     """The spec's values by path, with defaults filled in, or None if the spec was not recorded."""
     best: Best | None
     cross_site: Matrix
     """The cross-site scores, by the site that scored and then by the model's owner."""
+    statistics: Statistics | None
     failure: str | None
+
+    @property
+    def seed(self) -> int:
+        return self.spec.seed if self.spec else 0
+
+    @cached_property
+    def is_finished(self) -> bool:
+        """Whether the run has had all its rounds, or has stopped early. If that is unknown, it has."""
+        if self.failure is not None or not self.history:
+            return False
+        if self.spec is None or self.spec.planned_rounds is None:
+            return True
+        last = self.history[-1].round
+        affordable, _ = forecast(self.spec)
+        if last >= affordable:
+            return True
+        evaluation = self.spec.evaluation
+        if not (self.best and evaluation.patience):
+            return False
+        return last - self.best.round >= evaluation.patience * evaluation.every_rounds
+
+    @property
+    def compared_model(self) -> Literal["last", "best"]:
+        """The model by which the run is compared with others. `comparison.py` gives the reason."""
+        return "best" if self.spec and self.spec.evaluation.patience else "last"
+
+    @cached_property
+    def compared_line(self) -> HistoryLine | None:
+        """The history line of that model, or None if no model has been scored."""
+        scored = [line for line in self.history if line.evaluate]
+        if self.best and self.compared_model == "best":
+            scored = [line for line in scored if line.round == self.best.round]
+        return scored[-1] if scored else None
 
 
 def load_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Run]:
-    """Load each run that is in one of the folders or one level below, once however often it is named."""
+    """Load each run that is in one of the folders or one level below, with its seeds and baselines.
+
+    A run is loaded once, however often it is named.
+    """
     by_real_path = {run.resolve(): run for folder in folders for run in _runs_in(folder, warn)}
     found = list(by_real_path.values())
     if not found:
@@ -61,8 +107,25 @@ def load_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Run]
             f"no {HISTORY} is in {folders[0]}, or one folder below; "
             "name the output of fedkeel run or of kubectl fedkeel fetch"
         )
-    parent = os.path.commonpath([folder.resolve().parent for folder in found])
+    parent = os.path.commonpath([study_folder(folder).parent for folder in found])
     return [_load(_run_name(folder, parent), folder, warn) for folder in found]
+
+
+def load_run(folder: Path) -> Run:
+    """Load one run, and name it after its folder."""
+    return _load(_run_name(folder, "."), folder, lambda _: None)
+
+
+def study_folder(folder: Path) -> Path:
+    """Return the `--output` of the command that made the run in this folder."""
+    real = folder.resolve()
+    return real.parent if is_subfolder(real) else real
+
+
+def runs_of_study(output: Path) -> list[Path]:
+    """List the runs that `fedkeel run` has left in an output: its own, and its seeds and baselines."""
+    below = sorted(path.parent for path in output.glob(f"*/{HISTORY}") if is_subfolder(path.parent))
+    return [output, *below] if any(output.glob(HISTORY)) else below
 
 
 def _run_name(folder: Path, parent: str) -> str:
@@ -70,9 +133,9 @@ def _run_name(folder: Path, parent: str) -> str:
     return os.fsencode(os.path.relpath(folder.resolve(), parent)).decode(errors="replace")
 
 
-def differing_settings(runs: Sequence[Run]) -> list[str]:
+def differing_settings(runs: Iterable[dict[str, Any] | None]) -> list[str]:
     """Return the paths of the settings in which the runs differ."""
-    known = [run.settings for run in runs if run.settings is not None]
+    known = [settings for settings in runs if settings is not None]
     paths = dict.fromkeys(path for settings in known for path in settings)
     return [path for path in paths if _differs(path, known)]
 
@@ -83,9 +146,9 @@ def _differs(path: str, compared: Sequence[dict[str, Any]]) -> bool:
     return len({shown(settings.get(path)) for settings in compared}) > 1
 
 
-def shared_settings(runs: Sequence[Run]) -> dict[str, Any]:
+def shared_settings(runs: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
     """Return the settings that have the same value in every run whose spec was recorded."""
-    known = [run.settings for run in runs if run.settings is not None]
+    known = [settings for settings in runs if settings is not None]
     if not known:
         return {}
     first, *rest = known
@@ -101,11 +164,11 @@ def _runs_in(folder: Path, warn: Callable[[str], None]) -> list[Path]:
         if folder.name == HISTORY:
             return [folder.parent]
         if (folder / HISTORY).exists():
-            return [folder]
+            return runs_of_study(folder)
         if not folder.exists():
             hint = "--csv takes no name, so use --output" if folder.suffix == ".csv" else "check the name"
             raise BadRun(f"{folder} does not exist; {hint}")
-        below = sorted(path.parent for path in folder.glob(f"*/{HISTORY}"))
+        below = [run for output in sorted(folder.glob("*/")) for run in runs_of_study(output)]
     except OSError as error:
         raise BadRun(f"{folder} cannot be read: {error.strerror}") from None
     if not below:
@@ -118,12 +181,11 @@ def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
     stored = _read_json(folder / SPEC, TypeAdapter(dict[str, Any]))
     if stored is None and history:
         warn(f"{folder} has no {SPEC}, so its settings are not compared")
-    rule = None
+    spec = None
     # A spec that this release cannot parse, such as a newer release's, is compared as it was stored.
     with contextlib.suppress(ValidationError):
         spec = FederationSpec.model_validate(stored)
         stored = spec.model_dump(mode="json", by_alias=True, exclude=_OPERATOR_ONLY_FIELDS)
-        rule = spec.evaluation.best
     settings = None if stored is None else dict(_flattened(stored, ""))
     matrix = _read_json(folder / CROSS_SITE, TypeAdapter(Matrix)) or {}
     failure = None
@@ -132,7 +194,10 @@ def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
         warn(f"{folder} failed: {printable(failure)}")
     for absence in Absences(history).worst():
         warn(printable(f"in {folder}, {absence}"))
-    return Run(name, folder, history, settings, best_in(history, rule), matrix, failure)
+    if (folder / TO_REPLACE).exists():
+        warn(f"{folder} is an old run that --fresh has yet to replace; run the command again without --fresh")
+    best = best_in(history, spec.evaluation.best if spec else None)
+    return Run(name, folder, history, spec, settings, best, matrix, read_statistics(folder), failure)
 
 
 def read_history(path: Path) -> Iterator[HistoryLine]:
@@ -146,6 +211,11 @@ def read_history(path: Path) -> Iterator[HistoryLine]:
     # A run that is under way may be writing its last line.
     with contextlib.suppress(ValidationError):
         yield HistoryLine.model_validate_json(last)
+
+
+def read_statistics(folder: Path) -> Statistics | None:
+    statistics: Statistics | None = _read_json(folder / STATISTICS, TypeAdapter(Statistics))
+    return statistics
 
 
 def _read_json(path: Path, kind: TypeAdapter[Any]) -> Any:

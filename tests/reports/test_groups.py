@@ -1,0 +1,133 @@
+"""Seeds and baselines in a report."""
+
+import numpy as np
+import pytest
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.select import Select
+
+from fedkeel.reports.baselines import alone, subfolder
+from fedkeel.reports.comparison import compare
+from fedkeel.reports.groups import group_runs
+from fedkeel.reports.runs import load_runs
+from tests.builders import federation, wait_until
+from tests.reports.conftest import charts, write_run
+
+LOSSES = {
+    None: [(1, 3), (2, 4), (3, 5)],
+    "a": [(0, 8), (1, 9), (2, 10)],
+    "b": [(9, 2), (9, 4), (9, 6)],
+}
+"""By the site that trains alone, the last model's loss at the sites a and b in each seed."""
+
+
+def scored(round, a, b):
+    sites = {
+        site: {"evaluate": {"outcome": "ok", "weight": 1, "metrics": {"loss": loss}}}
+        for site, loss in (("a", a), ("b", b))
+    }
+    return {"round": round, "evaluate": {"loss": (a + b) / 2}, "sites": sites}
+
+
+def write_study(folder, **options):
+    """In every run, model 1 is the best, and model 2 is the last."""
+    for site, by_seed in LOSSES.items():
+        for seed, losses in enumerate(by_seed):
+            spec = federation(seed=seed, **options).spec
+            document = (alone(spec, site) if site else spec).model_dump(by_alias=True, exclude_defaults=True)
+            lines = [scored(0, 20, 20), scored(1, 0.5, 0.5), scored(2, *losses)]
+            write_run(folder / subfolder(seed, site), lines, spec=document)
+    return folder
+
+
+def groups_in(*folders):
+    return group_runs(load_runs(folders, lambda _: None))
+
+
+def comparison_in(folder):
+    federated, *baselines = groups_in(folder)
+    return compare(federated, baselines)
+
+
+def test_the_last_models_are_compared_seed_by_seed(tmp_path):
+    found = comparison_in(write_study(tmp_path))
+    assert found.caption.startswith("The last model's loss (mean of sites); lower is better.")
+    assert found.rows == [
+        ["federated", "3.000 ± 1.000", "", ""],
+        ["a alone", "5.000 ± 1.000", "1.000 ± 1.000", "2.000 ± 1.000"],
+        ["b alone", "6.500 ± 1.000", "4.000 ± 2.000", "4.000 ± 1.000"],
+    ]
+    assert found.findings == [
+        "Scored on all sites, federating is better in every seed (a, b).",
+        "Scored on a site's own data, federating is better in some seeds and worse in others (b); "
+        "worse in every seed (a).",
+    ]
+    assert found.cautions == []
+
+
+def test_with_early_stopping_the_best_models_are_compared(tmp_path):
+    found = comparison_in(write_study(tmp_path, rounds=50, evaluation={"patience": 1}))
+    assert found.caption.startswith("The best model's loss")
+    assert found.rows[0][1] == "0.5000 ± 0"
+    assert found.findings[0] == "Scored on all sites, federating is no different (a, b)."
+    assert [caution[:30] for caution in found.cautions] == ["Every seed gave the same score"]
+
+
+def test_unfinished_runs_are_left_out_and_missing_scores_are_pointed_out(tmp_path):
+    write_study(tmp_path)
+    under_way = tmp_path / "seed-2/history.jsonl"
+    under_way.write_text(under_way.read_text().splitlines()[0])
+    gapped = tmp_path / "seed-0-alone-b/history.jsonl"
+    gapped.write_text(gapped.read_text().replace('"ok"', '"late"', 5))
+    found = comparison_in(tmp_path)
+    assert found.rows[0][1] == "2.500 ± 0.707"
+    assert f"left out: {tmp_path.name}/seed-2." in found.cautions[0]
+    assert f"Not every site scored the model of {tmp_path.name}/seed-0-alone-b," in found.cautions[1]
+
+
+def test_runs_are_grouped_only_if_nothing_but_the_seed_differs(tmp_path):
+    for name, options in {
+        "x,seed=1": {},
+        "x,seed=2": {"seed": 2},
+        "longer": {"seed": 3, "rounds": 9},
+    }.items():
+        write_run(tmp_path / name, [], **options)
+    assert [(group.name, len(group.runs)) for group in groups_in(tmp_path)] == [("longer", 1), ("x", 2)]
+
+
+def test_two_studies_with_the_same_baselines_keep_their_own(tmp_path):
+    write_study(tmp_path / "mean")
+    write_study(tmp_path / "median", aggregation={"method": "Median"})
+    found = [(group.name, group.federated and group.federated.name) for group in groups_in(tmp_path)]
+    assert found == [
+        (f"{study}{ending}", study if ending else None)
+        for study in ("mean", "median")
+        for ending in ("", "-alone-a", "-alone-b")
+    ]
+
+
+def test_a_baseline_of_other_settings_is_not_compared(tmp_path):
+    write_study(tmp_path / "old")
+    write_study(tmp_path / "new", rounds=3)
+    assert [group.alone for group in groups_in(tmp_path / "new/seed-0", tmp_path / "old/seed-0-alone-a")] == [
+        None,
+        None,
+    ]
+
+
+def test_the_page_draws_a_band_for_each_group_and_hides_it_with_its_curve(show, tmp_path):
+    body = show(write_study(tmp_path / "study"))
+    assert "a alone 5.000 ± 1.000 1.000 ± 1.000 2.000 ± 1.000" in body.text
+    chart = charts(body)["evaluate: loss"]
+    curves, bands = chart["data"][:3], chart["data"][3:]
+    assert [curve["name"] for curve in curves] == ["federated", "a alone", "b alone"]
+    for by_seed, curve, band in zip(LOSSES.values(), curves, bands, strict=True):
+        last = np.mean(by_seed, axis=1)
+        assert curve["y"][-1] == pytest.approx(last.mean())
+        spread = [last.mean() - last.std(ddof=1), last.mean() + last.std(ddof=1)]
+        assert [band["y"][0], band["y"][-1]] == pytest.approx(spread)
+    body.find_element(By.CSS_SELECTOR, ".legend input").click()
+    wait_until(lambda: charts(body)["evaluate: loss"]["drawn"] == 4)
+
+    Select(body.find_element(By.TAG_NAME, "select")).select_by_visible_text("2")
+    shown = body.find_element(By.CSS_SELECTOR, ".seed:not([hidden])")
+    assert [curve["y"][-1] for curve in charts(shown)["evaluate: loss, by site"]["data"]] == [4, 3, 5]
