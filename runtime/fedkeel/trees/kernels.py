@@ -18,9 +18,9 @@ def descend(
 
 
 @numba.njit(nogil=True)
-def add_up(slots: Array, starts: Array, rows: Array, gradients: Array, hessians: Array, into: Array) -> None:
-    """Add these rows' gradients, hessians and number to a histogram, which has three values for each slot."""
-    for row in rows:
+def add_up(slots: Array, starts: Array, gradients: Array, hessians: Array, into: Array) -> None:
+    """Add the rows' gradients, hessians and number to a histogram, which has three values for each slot."""
+    for row in range(len(slots)):
         gradient = gradients[row]
         hessian = hessians[row]
         for feature in range(slots.shape[1]):

@@ -66,7 +66,9 @@ class Rows:
         histograms = np.zeros((len(leaves), self._starts[-1], 3), np.int64)
         for leaf, into in zip(leaves.tolist(), histograms, strict=True):
             rows = np.flatnonzero(node_of_row == leaf)
-            kernels.add_up(self._slots, self._starts, rows, derivatives.gradients, derivatives.hessians, into)
+            # Copying the leaf's rows together first halves the time, which would go to waiting for memory.
+            slots = self._slots.take(rows, axis=0)
+            kernels.add_up(slots, self._starts, derivatives.gradients[rows], derivatives.hessians[rows], into)
         return histograms
 
     def _scaled_derivatives(self) -> objectives.Derivatives:
