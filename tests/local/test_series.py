@@ -48,6 +48,7 @@ def test_each_replica_trains_alone_on_its_own_data_and_is_scored_on_all(project)
     assert "s-1 alone 2.000 0.000 2.000" in " ".join(said.split())
     assert "own data, federating is worse (s-0, s-1)." in said
     assert "One seed cannot tell" in said
+    assert "would still include out/alone-s-0, out/alone-s-1" in project.run(0, "--fresh", "--workers=1")
 
 
 def test_a_fresh_series_that_fails_keeps_the_old_runs_and_one_that_is_stopped_mixes_none_in(project):
@@ -76,6 +77,28 @@ def test_a_fresh_series_that_fails_keeps_the_old_runs_and_one_that_is_stopped_mi
     assert "Resuming from model" in project.run(0, "--seeds=7,0")
     assert weights() == [200, 214]
     assert list(project.output.glob("*/.to-replace")) == []
+
+
+def test_trees_of_each_site_alone_are_scored_on_both_sites(project):
+    # The cost rises in two steps. Each site sees only one, so only the federated trees find both.
+    for site, values in (("a", (0, 1)), ("b", (1, 2))):
+        rows = [f"{x},{10 * x}" for x in values for _ in range(10)]
+        (project.folder / f"{site}.csv").write_text("\n".join(["x,cost", *rows]))
+    sites = [{"name": site, "config": {"file": f"{site}.csv", "testFile": f"{site}.csv"}} for site in "ab"]
+    trees = {"target": "cost", "objective": "SquaredError", "learningRate": 1}
+    project.write(
+        "fedkeel.learning.table:build", sites=sites, workflow={"type": "BoostedTrees", "trees": trees}
+    )
+    said = project.run(0, "--baselines", "--workers=1")
+    assert "Scored on all sites, federating is better (a, b)." in said
+    assert (project.output / "alone-b/last.xgboost.json").exists()
+
+
+def test_baselines_are_not_trained_if_nothing_scores_them(project):
+    code = "import fedkeel, learners\nclass Blind(learners.Counter): evaluate = fedkeel.Learner.evaluate\n"
+    (project.folder / "blind.py").write_text(code)
+    assert "no site scored" in project.write("blind:Blind").run(1, "--baselines", "--workers=1")
+    assert list(project.output.glob("alone-*")) == []
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,12 @@ def test_unfinished_runs_are_left_out_and_missing_scores_are_pointed_out(tmp_pat
     assert f"Not every site scored the model of {tmp_path.name}/seed-0-alone-b," in found.cautions[1]
 
 
+def test_a_site_that_has_a_score_in_only_some_seeds_says_in_how_many(tmp_path):
+    history = write_study(tmp_path) / "seed-2-alone-a/history.jsonl"
+    history.write_text(history.read_text().replace('"metrics": {"loss": 2}', '"metrics": {}'))
+    assert comparison_in(tmp_path).rows[1][2] == "0.5000 ± 0.7071 (2 seeds)"
+
+
 def test_runs_are_grouped_only_if_nothing_but_the_seed_differs(tmp_path):
     for name, options in {
         "x,seed=1": {},

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.inputs import load_or_exit, refuse, require_packages, set_option
+from fedkeel.cli.inputs import load_or_exit, refuse, require_packages, set_option, warn
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override
@@ -116,7 +116,7 @@ def run(
             from fedkeel.launcher.commands import Plan
             from fedkeel.launcher.display import Display
             from fedkeel.launcher.run import launch
-            from fedkeel.launcher.series import NoSeries, launch_series
+            from fedkeel.launcher.series import NoSeries, launch_series, warn_of_runs_left
             from fedkeel.spec.overrides import folder_name
 
         federation = load_or_exit(file, overrides)
@@ -133,6 +133,8 @@ def run(
             listen=listen,
         )
         if not (seeds or baselines):
+            if fresh:
+                warn_of_runs_left(plan.output, {plan.output}, warn)
             sys.exit(launch(plan, Display(federation, plan.output)))
         try:
             sys.exit(launch_series(plan, seeds, with_baselines=baselines))

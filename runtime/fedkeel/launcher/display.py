@@ -19,10 +19,10 @@ from rich.table import Column
 
 from fedkeel.launcher.printing import Printer
 from fedkeel.launcher.summaries import show_notes, show_statistics
-from fedkeel.reports.baselines import TRAINING_WORKFLOWS
 from fedkeel.reports.metric_names import ranked
 from fedkeel.reports.runs import BadRun, read_statistics
 from fedkeel.spec.schema import Federation
+from fedkeel.spec.workflow import WITH_ROUNDS
 from fedkeel.status.history import Best, HistoryLine, ScoredTask
 from fedkeel.status.live import WAITING_FOR_STORAGE, RunStatus
 from fedkeel.status.result_files import BEST, BEST_TREES, HISTORY, LAST, LAST_TREES
@@ -38,13 +38,21 @@ _QUIET_SECONDS = 60
 class Display:
     """Prints a run's progress, warnings and closing summary, and remembers its latest status.
 
-    A brief display, which is for one run of many, leaves out the rounds' metrics and the result files.
+    A brief display, which is for one run of many, leaves out the rounds' metrics and the result files. Runs
+    that share the set `warned_of` do not repeat each other's warnings.
     """
 
-    def __init__(self, federation: Federation, output: Path, *, is_brief: bool = False) -> None:
+    def __init__(
+        self,
+        federation: Federation,
+        output: Path,
+        *,
+        is_brief: bool = False,
+        warned_of: set[str] | None = None,
+    ) -> None:
         self._federation = federation
         self._output = output
-        self._trains = federation.spec.workflow.type in TRAINING_WORKFLOWS
+        self._trains = federation.spec.workflow.type in WITH_ROUNDS
         self._is_brief = is_brief
         self._printer = Printer()
         console = self._printer.out
@@ -61,7 +69,7 @@ class Display:
         )
         self._task = self._live.add_task("Starting", total=federation.spec.planned_rounds)
         self._started_at = self._printed_at = time.monotonic()
-        self._seen: set[str] = set()
+        self._seen = set() if warned_of is None else warned_of
         self._history_bytes_read = 0
         self._next_round = 0
         self._last_scored: HistoryLine | None = None
@@ -161,7 +169,7 @@ class Display:
             return
         if not self._trains:
             show_statistics(statistics, self._printer)
-        show_notes(statistics, self._printer)
+        show_notes([note for note in statistics.notes if note not in self._seen], self._printer)
 
     def _show_result_files(self, status: RunStatus) -> None:
         spec = self._federation.spec
@@ -193,8 +201,8 @@ class Display:
         if line.epsilon:
             parts.append(f"epsilon {line.epsilon:.3g}")
         parts.append(f"{line.seconds:.2f} s" if line.round else "initial model")
-        has_no_model = self._federation.spec.workflow.type in ("Statistics", "Custom")
-        is_worth_a_line = line.round or not has_no_model
+        has_initial_model = self._federation.spec.workflow.type in ("Train", "Evaluate")
+        is_worth_a_line = line.round or has_initial_model
         if is_worth_a_line and not self._is_brief:
             self.say("  ".join(parts))
         for site, reason in (line.state_reset or {}).items():
@@ -210,7 +218,7 @@ class Display:
         """List a task's first few metrics with their values."""
         rule = self._federation.spec.evaluation.best
         first = ranked([line], task, [rule.metric] if rule else [])[:_METRICS_PER_LINE]
-        return ", ".join(f"{name} {line.means(task)[name]:#.4g}" for name in first)
+        return ", ".join(f"{name} {_describe_value(line, task, name)}" for name in first)
 
     def _new_history(self) -> Iterator[HistoryLine]:
         """Yield the whole lines that the history file has gained since the last call."""
@@ -235,6 +243,14 @@ class Display:
     def say(self, text: str) -> None:
         self._printed_at = time.monotonic()
         self._printer.say(text)
+
+
+def _describe_value(line: HistoryLine, task: ScoredTask, name: str) -> str:
+    """Write a metric with four digits, but a count in full."""
+    value = line.means(task)[name]
+    pooled = line.pooled_in(task).get(name)
+    is_count = pooled and pooled.kind != "auroc" and value.is_integer() and abs(value) < 2**53
+    return f"{value:.0f}" if is_count else f"{value:#.4g}"
 
 
 def _describe_best(best: Best) -> str:

@@ -7,8 +7,9 @@ comes, even by a later command without `--fresh`. Otherwise a series that was st
 new runs with old ones.
 """
 
+import contextlib
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from fedkeel.reports.groups import Group
 from fedkeel.reports.runs import TO_REPLACE, BadRun, load_run, runs_of_study
 from fedkeel.spec.loader import ManifestError
 from fedkeel.spec.schema import FederationSpec
+from fedkeel.spec.workflow import WITH_ROUNDS
 from fedkeel.status.result_files import HISTORY
 from fedkeel.storage.results import STORE
 from fedkeel.text import some
@@ -59,6 +61,10 @@ def launch_series(plan: Plan, seeds: Sequence[int] | None, *, with_baselines: bo
     printer = Printer()
     if with_baselines and (dropped := baselines.dropped_settings(spec)):
         printer.say(f"A site that trains alone does without {', '.join(dropped)}.")
+    if seeds and spec.workflow.type == "BoostedTrees":
+        printer.warn(
+            "Trees use no random numbers, so seeds matter only if the learner's tables follow site.seed."
+        )
     try:
         marks = _mark_old_runs(plan.output, steps, printer) if plan.fresh else []
         succeeded, code = _run_all(steps, printer)
@@ -66,13 +72,16 @@ def launch_series(plan: Plan, seeds: Sequence[int] | None, *, with_baselines: bo
             # Nothing has been replaced, so the old runs still belong together.
             for mark in marks:
                 mark.unlink()
-        elif code:
+        elif code and any(step.mark.exists() for step in steps):
             printer.warn("To keep the new runs and replace the rest, run the command again without --fresh.")
+        if succeeded:
+            _summarize(plan.output, succeeded, printer)
+    except BadRun as error:
+        printer.fail(f"Error: {error}")
+        return _FAILED
     except OSError as error:
         printer.fail(f"Error: cannot write {error.filename} ({error.strerror}); choose another --output")
         return _FAILED
-    if succeeded:
-        _summarize(plan.output, succeeded, printer)
     return code
 
 
@@ -100,9 +109,9 @@ def _steps(plan: Plan, seeds: Sequence[int] | None, with_baselines: bool) -> lis
 def _baselines(spec: FederationSpec) -> list[tuple[str, FederationSpec]]:
     """Return each site that trains, with the spec in which it does so alone."""
     trainers = baselines.trainers_of(spec)
-    if spec.workflow.type not in baselines.TRAINING_WORKFLOWS:
+    if spec.workflow.type not in WITH_ROUNDS:
         raise NoSeries(
-            f"--baselines is for the workflows {' and '.join(baselines.TRAINING_WORKFLOWS)}, "
+            f"--baselines is for the workflows {' and '.join(WITH_ROUNDS)}, "
             f"and this manifest's is {spec.workflow.type}; remove --baselines"
         )
     if len(trainers) == 1:
@@ -125,12 +134,16 @@ def _mark_old_runs(output: Path, steps: Sequence[_Step], printer: Printer) -> li
     marks = [step.mark for step in steps if (step.plan.output / STORE).exists() and not step.mark.exists()]
     for mark in marks:
         mark.write_text("fedkeel run --fresh has yet to replace this run.\n", "utf-8")
-    replaced = {step.plan.output for step in steps}
-    if others := [str(folder) for folder in runs_of_study(output) if folder not in replaced]:
-        printer.warn(
-            f"--fresh replaces only the runs of this command. A report would still include {some(others)}"
-        )
+    warn_of_runs_left(output, {step.plan.output for step in steps}, printer.warn)
     return marks
+
+
+def warn_of_runs_left(output: Path, replaced: Set[Path], warn: Callable[[str], None]) -> None:
+    """Name the old runs in the output that `--fresh` leaves, and that a report would mix with the new."""
+    # If the folder cannot be read, the run itself says so.
+    with contextlib.suppress(OSError):
+        if left := [str(folder) for folder in runs_of_study(output) if folder not in replaced]:
+            warn(f"--fresh replaces only the runs of this command. A report would still include {some(left)}")
 
 
 def _run_all(steps: Sequence[_Step], printer: Printer) -> tuple[list[_Step], int]:
@@ -139,9 +152,17 @@ def _run_all(steps: Sequence[_Step], printer: Printer) -> tuple[list[_Step], int
     A baseline may fail for its own reasons, such as too little data, so the series goes on without it.
     """
     succeeded = []
+    warnings: dict[str | None, set[str]] = {step.alone: set() for step in steps}
+    has_baselines = any(warnings)
     for number, step in enumerate(steps, 1):
         printer.say(f"Run {number} of {len(steps)}: {step.title}, in {step.plan.output}")
-        code = _run(step)
+        code = _run(step, warnings[step.alone])
+        if code == 0 and number == 1 and has_baselines and load_run(step.plan.output).best is None:
+            printer.fail(
+                "Error: no site scored the federated model, so baselines could not be compared with it; "
+                "give the learner an evaluate method, or for trees a test table"
+            )
+            return [], _FAILED
         if code == 0:
             succeeded.append(step)
         elif not (step.alone and code == _FAILED):
@@ -151,10 +172,10 @@ def _run_all(steps: Sequence[_Step], printer: Printer) -> tuple[list[_Step], int
     return succeeded, _FAILED if failed else 0
 
 
-def _run(step: _Step) -> int:
+def _run(step: _Step, warned_of: set[str]) -> int:
     plan = replace(step.plan, fresh=step.plan.fresh or step.mark.exists())
     before = _identity(plan.output)
-    code = launch(plan, Display(plan.federation, plan.output, is_brief=True))
+    code = launch(plan, Display(plan.federation, plan.output, is_brief=True, warned_of=warned_of))
     if code == 0 or _identity(plan.output) != before:
         step.mark.unlink(missing_ok=True)
     return code
@@ -172,16 +193,8 @@ def _summarize(output: Path, steps: Sequence[_Step], printer: Printer) -> None:
     folders: dict[str | None, list[Path]] = {}
     for step in steps:
         folders.setdefault(step.alone, []).append(step.plan.output)
-    try:
-        federated, *alone = [
-            Group(tuple(load_run(folder) for folder in found), site) for site, found in folders.items()
-        ]
-    except BadRun as error:
-        printer.warn(f"The runs cannot be compared: {error}")
-        return
+    federated, *alone = [Group(tuple(map(load_run, found)), site) for site, found in folders.items()]
     printer.say("")
     if comparison := compare(federated, alone):
         show_comparison(comparison, printer)
-    elif alone:
-        printer.warn("No model was scored, so there is nothing to compare; give the learner an evaluate")
     printer.say(f"For the charts, run: fedkeel report {shlex.quote(str(output))}")

@@ -30,11 +30,11 @@ def show_statistics(statistics: Statistics, printer: Printer) -> None:
         printer.say(f"  and {len(columns) - _MAX_COLUMNS:,} more columns")
 
 
-def show_notes(statistics: Statistics, printer: Printer) -> None:
-    for note in statistics.notes[:_MAX_NOTES]:
+def show_notes(notes: list[str], printer: Printer) -> None:
+    for note in notes[:_MAX_NOTES]:
         printer.say(printable(note), "yellow")
-    if len(statistics.notes) > _MAX_NOTES:
-        printer.say(f"{len(statistics.notes) - _MAX_NOTES:,} more notes are in {STATISTICS}.", "yellow")
+    if len(notes) > _MAX_NOTES:
+        printer.say(f"{len(notes) - _MAX_NOTES:,} more notes are in {STATISTICS}.", "yellow")
 
 
 def _row(name: str, column: Column) -> list[str]:

@@ -15,8 +15,6 @@ from fedkeel.spec.members import members
 from fedkeel.spec.parties import Collaborator
 from fedkeel.spec.schema import FederationSpec
 
-TRAINING_WORKFLOWS = ("Train", "BoostedTrees")
-
 _SUBFOLDER = re.compile(r"seed-[0-9]+|(seed-[0-9]+-)?alone-[-a-z0-9]+")
 _OF_ROBUST_RULES = ("method", "trimFraction", "byzantine", "selected")
 _OF_WORKING_TOGETHER = (

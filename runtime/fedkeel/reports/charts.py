@@ -2,7 +2,8 @@
 
 import html
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from plotly import colors
@@ -33,6 +34,20 @@ _TASK_DONE: dict[ScoredTask, str] = {"train": "trained", "answer": "answered", "
 """The first of these tasks that a site had in a round is the one that the grid shows."""
 
 
+@dataclass(frozen=True)
+class Chart:
+    """A plotly figure with its caption. `remark` says what kind of number it shows."""
+
+    title: str
+    figure: Any
+    remark: str = ""
+
+
+def with_figures(found: Iterable[Chart]) -> list[Chart]:
+    """Keep the charts that have something to show, with their figures as JSON."""
+    return [replace(chart, figure=chart.figure.to_plotly_json()) for chart in found if chart.figure]
+
+
 def run_style(number: int) -> dict[str, str]:
     palette = colors.qualitative.D3
     return {"color": palette[number % len(palette)], "dash": _DASHES[number // len(palette) % len(_DASHES)]}
@@ -44,10 +59,12 @@ def overlay(groups: Sequence[Group], labels: Sequence[str], value: Value, *, is_
     if not any(series):
         return None
     range_mode = "tozero" if is_cost else "normal"
-    return figure(banded(series, labels), yaxis={"rangemode": range_mode, "exponentformat": "SI"})
+    return figure(banded(groups, series, labels), yaxis={"rangemode": range_mode, "exponentformat": "SI"})
 
 
-def banded(series: Sequence[Sequence[Point]], labels: Sequence[str], **options: str) -> list[Any]:
+def banded(
+    groups: Sequence[Group], series: Sequence[Sequence[Point]], labels: Sequence[str], **options: str
+) -> list[Any]:
     """Return a curve of means for each group, and then a band for each group that has a spread.
 
     A trace's `meta` is its group's number, by which the page hides and shows it.
@@ -56,7 +73,11 @@ def banded(series: Sequence[Sequence[Point]], labels: Sequence[str], **options: 
     bands = []
     for number, points in enumerate(series):
         style = run_style(number)
-        curves.append(_curve(points, labels[number], style).update(meta=number, **options))
+        curve = _curve(points, labels[number], style).update(meta=number, **options)
+        if any(other.federated is groups[number] for other in groups):
+            # The baselines' curves must not cover the one that they are compared with.
+            curve.update(line_width=3, zorder=1)
+        curves.append(curve)
         if any(spread.deviation for _, spread in points):
             bands.append(_band(points, style["color"]).update(meta=number))
     return [*curves, *bands]

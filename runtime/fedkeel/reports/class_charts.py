@@ -37,7 +37,7 @@ def roc(groups: Sequence[Group], labels: Sequence[str], name: str) -> Any:
     axis = {"range": [-0.01, 1.01], "constrain": "domain", "dtick": 0.2}
     chance = {"color": "#9aa4b2", "width": 1, "dash": "dot"}
     return charts.figure(
-        charts.banded(series, labels, mode="lines", hovertemplate=hover),
+        charts.banded(groups, series, labels, mode="lines", hovertemplate=hover),
         xaxis={**axis, "title": {"text": "false positive rate"}},
         yaxis={**axis, "title": {"text": "true positive rate"}, "scaleanchor": "x"},
         shapes=[{"type": "line", "x0": 0, "y0": 0, "x1": 1, "y1": 1, "line": chance}],

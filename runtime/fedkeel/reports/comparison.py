@@ -12,11 +12,11 @@ from fedkeel.reports.groups import Group
 from fedkeel.reports.metric_names import kind_of
 from fedkeel.reports.runs import Run
 from fedkeel.reports.spread import Spread
+from fedkeel.rounds.endings import counted
 from fedkeel.status.history import Best
 from fedkeel.text import some
 
 _SITES_NAMED = 6
-_NO_SCORE = "no score"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def compare(federated: Group, baselines: Sequence[Group]) -> Comparison | None:
     best = next((run.best for run in finished if run.best), None)
     if best is None:
         return None
-    headings = ["Trained", "On all sites"]
+    headings = ["Model", "On all sites"]
     rows = [["federated", _cell(federated, best)]]
     if baselines:
         headings += ["On its own data", "Federated, on that data"]
@@ -86,7 +86,13 @@ def _metrics_at(run: Run, site: str | None) -> dict[str, float]:
 
 
 def _cell(group: Group, best: Best, site: str | None = None) -> str:
-    return str(Spread.of(_scores(group, best, site).values()) or _NO_SCORE)
+    scores = _scores(group, best, site)
+    if not scores:
+        return "no score"
+    # A site whose data has only one class has no AUROC of its own, and that may depend on the seed.
+    if len(scores) < len(_finished(group)):
+        return f"{Spread.of(scores.values())} ({counted(len(scores), 'seed')})"
+    return str(Spread.of(scores.values()))
 
 
 def _finding(
@@ -99,7 +105,9 @@ def _finding(
         scorer = group.alone if is_on_own_data else None
         together = _scores(federated, best, scorer)
         alone = _scores(group, best, scorer)
-        gains = [sign * (together[seed] - alone[seed]) for seed in together.keys() & alone.keys()]
+        # Seeds that give the very same scores count as one.
+        pairs = {(together[seed], alone[seed]) for seed in together.keys() & alone.keys()}
+        gains = [sign * (with_others - by_itself) for with_others, by_itself in pairs]
         if gains:
             sites.setdefault(_verdict(gains), []).append(str(group.alone))
     parts = [f"{verdict} ({some(names, _SITES_NAMED)})" for verdict, names in sorted(sites.items())]
@@ -131,8 +139,12 @@ def _cautions(federated: Group, baselines: Sequence[Group], best: Best) -> Itera
     if gapped := [name for name, sites in scorers.items() if sites != everyone]:
         yield f"Not every site scored the model of {some(gapped)}, so the figures cover different data."
     scores = _scores(federated, best)
+    spec = federated.runs[0].spec
     if baselines and len(scores) == 1:
-        yield "One seed cannot tell a difference from chance. To see the spread, add --seeds 0-4."
+        if spec and spec.workflow.type == "BoostedTrees":
+            yield "These scores come from one set of test rows, so a small difference may be chance."
+        else:
+            yield "One seed cannot tell a difference from chance. To see the spread, add --seeds 0-4."
     if len(scores) > 1 and len(set(scores.values())) == 1:
         yield "Every seed gave the same score, so the spread says nothing of how certain that score is."
 

@@ -1,7 +1,7 @@
 """Lays out statistics as a card for each column, in which each site has a row with a small drawing.
 
 The drawings are a few shapes of SVG or CSS, because a page could not hold thousands of plotly charts. The
-rows of a card share their axes, so that the eye can compare the sites.
+rows of a card share their horizontal axis, so that the eye can compare the sites.
 """
 
 import bisect
@@ -78,9 +78,8 @@ def _card(name: str, by_site: dict[str, Column | None]) -> Card:
     overall = described[0]
     categories = dict.fromkeys(category for column in described for category in column.commonest())
     legend = dict(zip(categories, _COLORS, strict=False))
-    tallest = max((share for column in described for share in _bin_shares(column) if share), default=1)
     rows = [
-        Row(site, column, _bars(column, tallest) if column else None, _shares(column, legend))
+        Row(site, column, _bars(column) if column else None, _shares(column, legend))
         for site, column in by_site.items()
     ]
     edges = next((column.histogram.edges for column in described if column.histogram), [])
@@ -88,26 +87,20 @@ def _card(name: str, by_site: dict[str, Column | None]) -> Card:
     return Card(name, overall.type == "text", rows, axis, legend, len(categories) > len(legend))
 
 
-def _bin_shares(column: Column) -> list[float | None]:
-    """Return each bin's share of the site's values, so that large and small sites can be compared."""
-    counts = column.histogram.counts if column.histogram else []
-    total = max(1, column.count or 0, sum(count or 0 for count in counts))
-    return [None if count is None else count / total for count in counts]
-
-
-def _bars(column: Column, tallest: float) -> Bars | None:
+def _bars(column: Column) -> Bars | None:
     histogram = column.histogram
     if not histogram or not histogram.counts or len(histogram.edges) != len(histogram.counts) + 1:
         return None
     width = WIDTH / len(histogram.counts)
+    tallest = max(count or 0 for count in histogram.counts)
     known = []
     withheld = []
-    for place, share in enumerate(_bin_shares(column)):
-        if share is None:
-            withheld.append(_bar(place * width, width, HEIGHT / 4))
-        elif share:
+    for place, count in enumerate(histogram.counts):
+        if count is None:
+            withheld.append(_bar(place * width, width, 3))
+        elif count:
             # However small a count is, it must not look like none.
-            known.append(_bar(place * width, width, max(0.8, HEIGHT * share / tallest)))
+            known.append(_bar(place * width, width, max(0.8, HEIGHT * count / tallest)))
     quantiles = {level: value for level, value in (column.quantiles or {}).items() if value is not None}
     places = {level: width * _in_bins(value, histogram.edges) for level, value in quantiles.items()}
     hint = [f"quantile {level}: {number(value, column.std)}" for level, value in quantiles.items()]
