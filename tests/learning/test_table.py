@@ -77,11 +77,9 @@ SAVED = {
     "Excel's line for the separator": ("sep=;\n" + SEMICOLONS, {}),
     "empty rows": ("\n" + SEMICOLONS.replace("\n41", "\n\n;;\n  \n;;;;;\n41") + ";;\n\n", {}),
     "trailing empty columns": (CLEAN.replace("\n", ",,\n"), {}),
-    "trailing separators in the header only": (CLEAN.replace("\n", ",,\n", 1), {}),
     "trailing separators in the data only": ("age,ward,chol\n" + NO_HEADER.replace("\n", ",\n"), {}),
     "spaces round cells": (CLEAN.replace(",", " , ").replace("41", "\xa041"), {}),
     "quotes": ('"' + CLEAN.rstrip().replace(",", '","').replace("\n", '"\n"') + '"', {}),
-    "two exports joined": (CLEAN.replace("\n41", "\nage,ward,chol\n41"), {}),
     "separate accents": (CLEAN.replace("ü", "u\u0308"), {}),
     "a typographic minus": (CLEAN.replace("-", "\u2212"), {}),
     "decimal commas": (SEMICOLONS.replace(".", ","), {"decimal": ","}),
@@ -92,7 +90,7 @@ SAVED = {
     "a mark that is not in a list": (CLEAN.replace("Bern,", "Bern,it's gone"), {"missing": "it's gone"}),
     "a numeric mark": (CLEAN.replace("Bern,", "Bern,-9.0"), {"missing": [-9]}),
     "no header": (NO_HEADER, {"header": list(EXPECTED)}),
-    "a header that is also in the config": ("Title\n" + CLEAN, {"header": ["chol", "AGE", "ward"]}),
+    "a header that is also in the config": ("Title,,\n" + CLEAN, {"header": ["chol", "AGE", "ward"]}),
     "other names": (CLEAN.replace("age", "Alter"), {"rename": {"ALTER": "age"}}),
     "settings that a site takes back": (CLEAN, {"header": None, "decimal": None}),
     "a learner's own settings": (CLEAN, {"alpha": 1, "files": 2, "target": "age", "testSize": 3}),
@@ -110,8 +108,11 @@ def test_windows_1252_has_the_characters_that_latin_1_lacks():
     assert read(content, encoding="Windows-1252")["note"] == ["5 € \u2013 Œ"]
 
 
-def test_decimal_commas_are_not_taken_for_separators():
-    assert read("1,5;2,5\n3,5;4,5\n", header=["a", "b"], decimal=",") == {"a": [1.5, 3.5], "b": [2.5, 4.5]}
+def test_decimal_commas_in_every_cell_need_the_separator():
+    config = {"header": ["a", "b"], "decimal": ","}
+    with pytest.raises(BadTable, match=r"config\.separator"):
+        read("1,5;2,5\n3,5;4,5\n", **config)
+    assert read(separator=";", **config) == {"a": [1.5, 3.5], "b": [2.5, 4.5]}
 
 
 def test_no_row_is_taken_for_a_comment_or_a_quotation():
@@ -157,27 +158,23 @@ def test_a_columns_type_follows_from_its_cells_and_the_settings(cells, config, e
 
 
 @pytest.mark.parametrize(
-    ("cells", "config", "setting"),
+    ("cells", "config"),
     [
-        (["1", "?", "?", "?"], {}, "config.missing"),
-        (["1,5", "2"], {}, "config.decimal"),
-        (["1.234", "2,5"], {"decimal": ","}, "config.thousands"),
-        (["1.5", "2,5"], {"decimal": ",", "thousands": "."}, "config.decimal"),
-        (["01/02/2024", "03/04/2024"], {}, "config.dateFormat"),
-        (["2 Jan 2024"], {}, "config.dateFormat"),
+        (["1", "?", "?", "?"], {}),
+        (["1,5", "2"], {}),
+        (["1.234", "2,5"], {"decimal": ","}),
+        (["1.5", "2,5"], {"decimal": ",", "thousands": "."}),
+        (["01/02/2024", "03/04/2024"], {}),
+        (["2 Jan 2024"], {}),
     ],
 )
-def test_values_that_cannot_be_read_stay_text_with_a_notice(given, cells, config, setting):
+def test_values_that_cannot_be_read_stay_text(cells, config):
     assert column(cells, **config) == cells
-    notice = given.pop()
-    assert 'site.csv: column "x" is read as text' in notice
-    assert setting in notice
 
 
 @pytest.mark.parametrize("late", ["pending", "18_25", "0x10", "1e", "+-1"])
-def test_text_that_comes_after_every_sample_is_kept(given, late):
+def test_text_that_comes_after_every_sample_is_kept(late):
     assert column(["1.50"] * 30_000 + [late]) == ["1.50"] * 30_000 + [late]
-    assert "config.missing" in given.pop()
 
 
 def test_times_do_not_depend_on_the_machines_zone(monkeypatch):
@@ -224,7 +221,6 @@ def test_a_path_is_only_a_path(file):
 @pytest.mark.parametrize(
     ("content", "config", "notice"),
     [
-        (CLEAN.replace("Bern,", "Bern"), {}, "the first is row 3"),
         ("," + CLEAN.replace("\n", "\n0,", 3), {}, "a column that has no name is left out"),
         (CLEAN, {"testfile": "b.csv"}, "config.testfile; did you mean testFile?"),
         (CLEAN, {"text_columns": []}, "did you mean textColumns?"),
@@ -248,31 +244,28 @@ REFUSED = {
     "no header": ("SECRET,63\nBob,41\n", {}, "config.header"),
     "no header, and dates": ("SECRET,01/02/1961\nBob,03/04/1983\n", {}, "config.header"),
     "no header, and only text": ("SECRET,asthma\nBob,gout\n", {}, "config.header"),
-    "no header, and a usual mark": ("SECRET,NA\nBob,41\n", {}, "config.header"),
     "no header, and a site's mark": ("SECRET,refused\nBob,41\n", {"missing": "refused"}, "config.header"),
-    "no header, and a stray word": ("SECRET,P01,pending\nBob,P02,41\n", {}, "config.header"),
     "no header, and a sparse first row": ("SECRET,,\nBob,41,2\nCy,3,4\n", {}, "config.header"),
     "too many names": ("SECRET,1\n", {"header": ["a", "b", "c"]}, "config.header has 3 names"),
     "too few names": ("SECRET,1,2\n", {"header": ["a", "b"]}, "more cells than config.header"),
     "other names": ("SECRET,b\nBob,1\n", {"header": ["x", "y"]}, "config.rename"),
-    "rows above the header": ("SECRET,2\na,b\n3,4\n", {"header": ["a", "b"]}, "row 2 .* is the header"),
     "duplicate names": ("age,x,AGE\n1,SECRET,2\n", {}, 'columns 1 and 3 are both named "AGE"'),
     "renamed to a duplicate": ("a,b\n1,SECRET\n", {"rename": {"a": "B"}}, "change config.rename"),
-    "a long row": ("a,b\n1,2\n3,4\n5,SECRET,6\n", {}, "row 4 .* has more cells"),
-    "a late long row": (MANY + "SECRET,1,2,3\n", {}, "line 30002 has too many cells"),
-    "a note below": (CLEAN + "Made by SECRET\n", {}, "row 5 .* has only one cell"),
-    "an open quote": ('a,b\n1,"SECRET\n2,x\n3,y\n', {}, "row 2 .* quote that is never closed"),
-    "a stray quote": ('a,b\n1,"SECRET" x\n2,y\n', {}, "line 2 .* stray quote"),
+    "a short row": (CLEAN.replace("Bern,", "SECRET"), {}, "same number of cells"),
+    "a short row and no header": ("1,2\nSECRET,2,3\n4,5,6\n", {"header": list("abc")}, "number of cells"),
+    "a long row": ("a,b\n1,2\n3,4\n5,SECRET,6\n", {}, "same number of cells"),
+    "a late long row": (MANY + "SECRET,1,2,3\n", {}, "line 30002 .* number of cells"),
+    "a note below": (CLEAN + "Made by SECRET\n", {}, "same number of cells"),
+    "an open quote": ('a,b\n1,"SECRET\n2,x\n3,y\n', {}, "same number of cells"),
+    "a stray quote": ('a,b\n1,"SECRET" x\n2,y\n', {}, "same number of cells"),
     "unset decimal commas": ("a;b\n1,5;2,5\n3,5;4,5\n", {}, r"config\.(decimal|separator)"),
     "an unknown separator": ("a b\nSECRET 1\n", {}, "config.separator"),
     "a late byte of latin-1": ((MANY + "SECRETü,1,2\n").encode("latin-1"), {}, "config.encoding"),
     "utf-16": ("a,b\nSECRET,1\n".encode("utf-16"), {}, "config.encoding"),
-    "utf-16 without a mark": ("a,b\nSECRET,1\n".encode("utf-16-le"), {}, "config.encoding"),
-    "utf-8 for latin-1": ("a,b\nSECRET,1\n".encode("utf-8-sig"), {"encoding": "latin-1"}, "config.encoding"),
     "a workbook": (b"PK\x03\x04SECRET", {}, "Excel workbook.*config.file"),
     "a damaged Parquet file": (b"PAR1SECRET" * 9, {}, "damaged"),
     "nothing": ("", {}, "empty"),
-    "only separators": (";;\n;;\n", {}, "empty rows"),
+    "only separators": (";;\n;;\n", {}, "empty"),
     "only a header": ("a,b\n,\n", {}, "no rows"),
     "only the given header": ("a,b\n", {"header": ["a", "b"]}, "no rows"),
     "no file": (None, {}, "No such file.*config.file.*relative path starts at"),

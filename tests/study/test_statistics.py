@@ -193,8 +193,10 @@ def test_a_column_that_no_site_has_fails_the_run(study):
 
 def test_marks_at_every_site_and_infinities_draw_a_warning(study):
     pooled = pd.DataFrame({"vessels": ["0", "1", "?"] * 20, "ratio": [1.0, 2.0, np.inf] * 20})
+    pooled["seen"] = "01/02/2024"
     found = study.describe(split(pooled, 30))
-    assert "'vessels' is taken as text, with many numbers in it at a, b; list the marks" in study.said
+    assert "'vessels' is taken as text, but holds numbers or dates at a, b; list the marks" in study.said
+    assert "'seen' is taken as text, but holds numbers or dates at a, b; check config.dateF" in study.said
     assert "'ratio' is partly infinite at a, b" in study.said
     assert found["columns"]["ratio"]["mean"] == 1.5
 

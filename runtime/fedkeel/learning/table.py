@@ -1,7 +1,7 @@
 """A ready learner that reads a site's CSV or Parquet file, so that a study on tables needs no code.
 
-`table_settings` checks the config, and `table_files` opens a file for `table_csv` or `table_parquet`.
-`table_grid` splits a CSV file into cells, `table_names` names the columns, and `table_cells` makes arrays.
+`table_settings` checks the config, and `table_files` opens a file. `table_csv` reads a CSV file's cells,
+`table_names` names the columns, and `table_cells` turns text into numbers.
 """
 
 import zlib

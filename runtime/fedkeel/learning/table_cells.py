@@ -6,7 +6,7 @@ is not used: it comes from a sample, reads a column of F as false, and picks an 
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -14,25 +14,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedkeel import notices
 from fedkeel.learning.table_settings import Settings
 
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|(?a:inf|infinity|nan))", re.IGNORECASE)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]|$)")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
-_LOOKS_LIKE = {
-    "date": re.compile(r"(\d{1,4}[-./]\d\d?[-./]\d{1,4}|\d\d?[-. ]*[^\W\d]{3,9}[-. ]*\d{2,4})([T ].*)?"),
-    "number": re.compile(r"[-+\u2212]?[\d.,'\u2019 ]*\d([eE][-+]?\d+)?"),
-}
-_SETTINGS_FOR = {"date": "config.dateFormat", "number": "config.decimal and config.thousands"}
 
 
 class CellReader:
     """Reads cells by one site's settings."""
 
-    def __init__(self, settings: Settings, path: str) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._path = path
         thousands = re.escape(settings.thousands or "")
         self._grouped = re.compile(
             rf"[-+]?[1-9]\d?\d?({thousands}\d\d\d)+({re.escape(settings.decimal)}\d*)?"
@@ -45,12 +38,25 @@ class CellReader:
         self._numeric_marks = [float(mark) for mark in with_points if _NUMBER.fullmatch(mark)]
         self._date_marks = [time for time in map(self._seconds, self.marks) if time is not None]
 
-    def are_numbers(self, cells: Collection[str]) -> bool:
-        """Whether a column that has only these cells is one of numbers."""
-        present = set(cells) - self.marks
-        if present and all(self._seconds(cell) is not None for cell in present):
-            return False
-        return all(self._number(cell) is not None for cell in present)
+    def number_in(self, cell: str) -> str:
+        """Return SQL for a text's number, which is NaN for a missing value and NULL for any other text.
+
+        DuckDB converts plain numbers much faster than `texts` would.
+        """
+        if re.fullmatch(r"(%\w)+", self._settings.date_format or ""):
+            # With a format such as %Y%m%d, what looks like a number may be a date.
+            return "NULL::DOUBLE"
+        # DuckDB would read the age band 18_25 as 1825, and +-1 as -1.
+        is_plain = f"NOT contains({cell}, '_') AND NOT prefix({cell}, '+-')"
+        digits = cell
+        if self._settings.decimal == ",":
+            is_plain += f" AND NOT contains({cell}, '.')"
+            digits = f"replace({cell}, ',', '.')"
+        marks = ", ".join("'" + mark.replace("'", "''") + "'" for mark in self.marks)
+        return f"""coalesce(
+            CASE WHEN {is_plain} THEN try_cast({digits} AS DOUBLE) END,
+            CASE WHEN {cell} IS NULL OR trim({cell}) IN ({marks}) THEN 'nan'::DOUBLE END
+        )"""
 
     def numbers(self, values: NDArray[Any]) -> NDArray[np.float64]:
         """Return DuckDB's numbers as float64, with NaN for a null or a mark."""
@@ -61,7 +67,7 @@ class CellReader:
         """Return times in seconds, with NaN for a null or a mark such as 1900-01-01."""
         return _without_marks(seconds, np.array(self._date_marks))
 
-    def texts(self, name: str, cells: NDArray[Any], *, is_text: bool) -> NDArray[Any]:
+    def texts(self, cells: NDArray[Any], *, is_text: bool) -> NDArray[Any]:
         """Return DuckDB's texts as numbers if all are dates, all numbers or all booleans. Else as text."""
         places: dict[str, int] = {}
         codes = np.array([places.setdefault(cell, len(places)) for cell in np.ma.filled(cells, "")], np.intp)
@@ -73,7 +79,6 @@ class CellReader:
         for parse in (self._number, _boolean):
             if (values := _parse_all(distinct, parse)) is not None:
                 return values[codes]
-        self._notice_if_mostly_values(name, distinct, np.bincount(codes))
         return np.array(distinct, object)[codes]
 
     def _unless_missing(self, cell: str) -> str | None:
@@ -105,25 +110,6 @@ class CellReader:
             with suppress(ValueError):
                 return datetime.fromisoformat(cell)
         return None
-
-    def _notice_if_mostly_values(
-        self, name: str, distinct: Sequence[str | None], counts: NDArray[Any]
-    ) -> None:
-        """Tell the user of a column that is text only because of a mark or a notation."""
-        cells = [(cell, count) for cell, count in zip(distinct, counts, strict=True) if cell is not None]
-        for kind, notation in _LOOKS_LIKE.items():
-            others = [count for cell, count in cells if not notation.fullmatch(cell)]
-            alike = sum(count for _, count in cells) - sum(others)
-            # A column may be nearly all marks, but then it has hardly any other text.
-            if alike > sum(others) or (alike > 0 and len(others) == 1):
-                fix = f"check {_SETTINGS_FOR[kind]}"
-                if others:
-                    fix = "list its marks in config.missing, and remove any row of units or totals"
-                notices.give(
-                    f'{self._path}: column "{name}" is read as text, because not every cell can be read as '
-                    f"a {kind}; {fix}. If it is text, list it in config.textColumns"
-                )
-                return
 
 
 def _tidy(cell: str) -> str:

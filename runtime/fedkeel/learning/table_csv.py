@@ -1,152 +1,127 @@
-"""Makes a table of a CSV file's cells: it checks the rows against the header, and keeps the data.
+"""Reads a CSV file's cells as text, with one call to DuckDB, which works out the dialect.
 
-Most cells are numbers, and DuckDB converts those much faster than Python would. So a column that begins with
-numbers is fetched as numbers. Only if some later cell is not one is the file read again, for its text.
+The rest of this module only checks DuckDB's result. A file with ragged rows comes back as one column, or
+without its first rows. And the columns' names leave the site, so they must not be a patient's cells.
 """
 
-from enum import IntEnum
-from typing import Any
+import re
+import tempfile
+from io import TextIOWrapper
+from pathlib import Path
+from typing import IO
 
-import numpy as np
-from numpy.typing import NDArray
+import duckdb
 
-from fedkeel import notices
-from fedkeel.learning.table_cells import CellReader
-from fedkeel.learning.table_grid import Grid
-from fedkeel.learning.table_names import Header, find_header, name_columns, row_name
 from fedkeel.learning.table_settings import Settings
-from fedkeel.tables.names import BadTable
+from fedkeel.tables.names import BadTable, column_key
 
-_SAMPLE_ROWS = 1000
+_VALUE = re.compile(r"[\W_]*\d(?:[\W\d_]|(?<=\d)[eT][-+]?\d|(?<=\d)Z$)*|true|false", re.IGNORECASE)
+"""A number, a date or a time in any notation, or a boolean."""
+_FIRST_ROWS = 100
+_RAGGED = (
+    "remove any note below the table, put quotes round cells that contain the separator, close every quote, "
+    "or set config.separator"
+)
 
 
-def read_csv(grid: Grid, settings: Settings, path: str) -> dict[str, NDArray[Any]]:
-    """Return the table that a CSV file holds."""
-    sample = grid.first_rows(_SAMPLE_ROWS)
-    header = find_header(sample, settings)
-    if len(header.names) > len(grid.cells):
+def read_csv(
+    database: duckdb.DuckDBPyConnection, file: IO[bytes], settings: Settings, scratch: Path
+) -> tuple[list[str], duckdb.DuckDBPyRelation]:
+    """Return the columns' names, and the rows below them. A column with no name has an empty one."""
+    # DuckDB reads a nameless copy in UTF-8, because it needs an extension for Windows-1252. The copy
+    # lacks the empty rows, which need not have as many separators as the others.
+    try:
+        with (
+            TextIOWrapper(file, settings.encoding) as text,
+            tempfile.TemporaryFile("w", encoding="utf-8", dir=scratch) as copy,
+        ):
+            copy.writelines(line for line in text if line.strip(" \t,;|\n"))
+            copy.seek(0)
+            _load_cells(database, f"/dev/fd/{copy.fileno()}", settings)
+    except UnicodeError:
         raise BadTable(
-            f"config.header has {len(header.names)} names, but the rows have {len(grid.cells)} cells; "
+            f"it is not text in the encoding {settings.encoding}; set config.encoding. "
+            'Excel writes windows-1252 for "CSV", utf-8 for "CSV UTF-8" and utf-16 for "Unicode Text"'
+        ) from None
+    except OSError as error:
+        raise BadTable(f"it cannot be copied to {scratch} ({error.strerror}); make room there") from None
+    first = database.sql(f"FROM cells LIMIT {_FIRST_ROWS}").fetchall()
+    rows = [[(cell or "").strip() for cell in row] for row in first]
+    if not rows:
+        raise BadTable("it is empty; export it again")
+    if len(rows[0]) == 1 and any(re.search(r"[,;\t|]", cell) for (cell,) in rows):
+        raise BadTable(f"its rows do not all have the same number of cells; {_RAGGED}")
+    names, rows_above = (
+        _given_header(rows, settings.header) if settings.header else _own_header(rows, settings)
+    )
+    return names, database.sql(f"FROM cells WHERE rowid >= {rows_above}")
+
+
+def _load_cells(database: duckdb.DuckDBPyConnection, path: str, settings: Settings) -> None:
+    """Fill the table `cells` with the rows that are not empty."""
+    # Left to itself, DuckDB would take "#N/A" for a comment, and an apostrophe for a quote.
+    options = {"header": False, "all_varchar": True, "comment": "", "quote": '"', "escape": '"'}
+    options["decimal_separator"] = settings.decimal
+    if settings.separator:
+        options["delim"] = settings.separator
+    if settings.header:
+        options["skip"] = 0
+    arguments = ", ".join(f"{name} = ${name}" for name in options)
+    query = f"""
+        CREATE TEMPORARY TABLE cells AS FROM read_csv($path, {arguments})
+        WHERE trim(concat(*COLUMNS(*))) <> ''
+    """
+    try:
+        database.execute(query, {"path": path, **options})
+    except duckdb.InvalidInputException as error:
+        line = re.search(r"CSV Error on Line: (\d+)", str(error))
+        where = f"line {line[1]}" if line else "some line"
+        raise BadTable(f"{where} does not have the same number of cells as the others; {_RAGGED}") from None
+
+
+def _own_header(rows: list[list[str]], settings: Settings) -> tuple[list[str], int]:
+    """Return the file's own names, and how many rows come before the data."""
+    # A spreadsheet pads a title with empty cells, so DuckDB takes it for a row.
+    filled = [sum(map(bool, row)) for row in rows]
+    place = next(place for place, count in enumerate(filled) if 2 * count > max(filled))
+    if _has_a_value(rows[place]) or set(filter(None, rows[place])) & set(settings.missing):
+        raise BadTable(
+            "it has values where the columns' names should be; list the names in config.header. "
+            "If the file has names, give every row the same number of cells, or set config.separator"
+        )
+    if place + 1 == len(rows):
+        raise BadTable("it has no rows below its header; export it again")
+    if not any(map(_has_a_value, rows[place + 1 :])):
+        raise BadTable(
+            "it holds only text, so its names cannot be told from data; list them in config.header, "
+            "or set config.separator"
+        )
+    return rows[place], place + 1
+
+
+def _given_header(rows: list[list[str]], names: list[str]) -> tuple[list[str], int]:
+    """The file may have the same names, in any order."""
+    for place, row in enumerate(rows):
+        is_header = sorted(column_key(cell) for cell in row if cell) == sorted(map(column_key, names))
+        if is_header and all(2 * sum(map(bool, above)) <= len(names) for above in rows[:place]):
+            return row, place + 1
+    first = rows[0]
+    if len(names) > len(first):
+        raise BadTable(
+            f"config.header has {len(names)} names, but the rows have {len(first)} cells; "
             "list one name for each column, or set config.separator"
         )
-    columns = name_columns(header.names, settings, path)
-    reader = CellReader(settings, path)
-    first_data = sample[header.rows_before_data :]
-    numeric = {
-        column
-        for column in columns
-        if not column.is_text and reader.are_numbers([row[column.place] for row in first_data])
-    }
-    expressions = []
-    for column in columns:
-        cell = grid.cells[column.place]
-        expressions.append(_as_number(cell, settings, reader) if column in numeric else cell)
-    shapes, *arrays = grid.select([_row_shape(grid, header), *expressions])
-    is_data = _check_rows(shapes, header, settings, path)
-
-    table = {}
-    unfinished = []
-    for column in columns:
-        values = arrays.pop(0)[is_data]
-        if column not in numeric:
-            values = reader.texts(column.name, values, is_text=column.is_text)
-        elif np.ma.is_masked(values):
-            unfinished.append(column)
-        else:
-            values = reader.numbers(values)
-        table[column.name] = values
-    if unfinished:
-        arrays = grid.select([grid.cells[column.place] for column in unfinished])
-        for column in unfinished:
-            table[column.name] = reader.texts(column.name, arrays.pop(0)[is_data], is_text=False)
-    _notice_totals(table, path)
-    return table
-
-
-def _notice_totals(table: dict[str, NDArray[Any]], path: str) -> None:
-    """Tell the user if the last row adds up the others. That may be chance, so the row stays."""
-    last_row = [values for values in table.values() if values.dtype != object and np.isfinite(values[-1])]
-    with np.errstate(all="ignore"):
-        sums = [values for values in last_row if np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-4)]
-    if any(np.count_nonzero(values[:-1] > 0) > 3 and not (values < 0).any() for values in sums):
-        notices.give(f"{path}: the last row seems to hold totals, and is read as data; remove it")
-
-
-def _as_number(cell: str, settings: Settings, reader: CellReader) -> str:
-    """Return SQL for a cell's number. It is NaN for a missing value, and NULL for any other text."""
-    # DuckDB would read the age band 18_25 as 1825, and +-1 as -1.
-    is_plain = f"NOT contains({cell}, '_') AND NOT prefix({cell}, '+-')"
-    digits = cell
-    if settings.decimal == ",":
-        is_plain += f" AND NOT contains({cell}, '.')"
-        digits = f"replace({cell}, ',', '.')"
-    marks = ", ".join(map(_literal, reader.marks))
-    return f"""coalesce(
-        CASE WHEN {is_plain} THEN try_cast({digits} AS DOUBLE) END,
-        CASE WHEN {cell} IS NULL OR trim({cell}) IN ({marks}) THEN 'nan'::DOUBLE END
-    )"""
-
-
-class _Shape(IntEnum):
-    """How a row fits the header."""
-
-    FITS = 0
-    NOT_DATA = 1
-    """The row is empty, or is the header once more, as where two exports were joined."""
-    LONG = 2
-    ONE_CELL = 3
-    SHORT = 4
-    UNNAMED = 5
-    """The row has a value in a column that lies between named ones, or before them."""
-
-
-def _row_shape(grid: Grid, header: Header) -> str:
-    """Return SQL for a row's `_Shape`."""
-    width = len(header.names)
-    cells = list(zip(grid.cells, header.names, strict=False))
-    is_header = " AND ".join(f"trim({cell}) = {_literal(name)}" for cell, name in cells)
-    conditions = {
-        _Shape.NOT_DATA: f"({_are_empty(grid.cells)}) OR ({is_header})",
-        _Shape.LONG: f"NOT ({_are_empty(grid.cells[width:])})",
-        _Shape.ONE_CELL: "c1 IS NULL" if width > 2 else "false",
-        _Shape.SHORT: f"{grid.cells[width - 1]} IS NULL",
-        _Shape.UNNAMED: f"NOT ({_are_empty([cell for cell, name in cells if not name])})",
-    }
-    cases = " ".join(f"WHEN {condition} THEN {shape}" for shape, condition in conditions.items())
-    return f"CASE {cases} ELSE {_Shape.FITS} END"
-
-
-def _are_empty(cells: list[str]) -> str:
-    return " AND ".join(rf"regexp_full_match(coalesce({cell}, ''), '[\s\pZ]*')" for cell in cells) or "true"
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-def _check_rows(shapes: NDArray[Any], header: Header, settings: Settings, path: str) -> NDArray[np.bool_]:
-    """Refuse or tell of the rows that do not fit the header, and mark the rows that are data."""
-    shapes[: header.rows_before_data] = _Shape.NOT_DATA
-    first = {
-        int(shape): row_name(place)
-        for shape, place in zip(*np.unique(shapes, return_index=True), strict=True)
-    }
-    names = "the header" if settings.header is None else "config.header"
-    if _Shape.LONG in first:
+    if not _has_a_value(first) and any(map(_has_a_value, rows)):
         raise BadTable(
-            f"{first[_Shape.LONG]} has more cells than {names} has names; name every column, put quotes "
-            "round cells that contain the separator, or set config.separator and config.decimal"
+            "it begins with a title, or with other names than config.header has; "
+            "remove the title, or remove config.header and use config.rename to change names"
         )
-    if _Shape.ONE_CELL in first:
-        raise BadTable(f"{first[_Shape.ONE_CELL]} has only one cell; if it is a title or a note, remove it")
-    if _Shape.SHORT in first:
-        notices.give(
-            f"{path}: some rows have fewer cells than {names} has names, so their last columns count as "
-            f"missing; the first is {first[_Shape.SHORT]}"
+    if any(any(row[len(names) :]) for row in rows):
+        raise BadTable(
+            "its rows have more cells than config.header has names; add names, or set config.separator"
         )
-    if _Shape.UNNAMED in first:
-        notices.give(f"{path}: a column that has no name is left out; to use it, name it in {names}")
-    is_data: NDArray[np.bool_] = shapes != _Shape.NOT_DATA
-    if not is_data.any():
-        raise BadTable("it has no rows below its header; export it again")
-    return is_data
+    return names + [""] * (len(first) - len(names)), 0
+
+
+def _has_a_value(row: list[str]) -> bool:
+    return any(map(_VALUE.fullmatch, row))

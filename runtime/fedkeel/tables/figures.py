@@ -23,7 +23,7 @@ class ColumnSurvey(Record):
     type: Literal["numbers", "text", "empty"]
     variety: Literal["few", "unique", "many"] = "few"
     """For text: `many` is more than `maxCategories` different values, and with `unique` few repeat."""
-    slip: Literal["marks", "decimal comma", "infinities"] | None = None
+    slip: Literal["marks", "decimal comma", "dates", "infinities"] | None = None
     """What the column has that was probably not meant."""
 
 

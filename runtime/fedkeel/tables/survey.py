@@ -9,6 +9,7 @@ from fedkeel.tables.table import Numbers, Text
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WITH_A_COMMA = re.compile(r"[-+]?[\d.]*,\d+")
+_DATE = re.compile(r"\d{1,4}[-./]\d\d?[-./]\d{1,4}([T ].*)?")
 _MOST_MARKS = 2
 """A column is taken for numbers with marks if it has no more other values than this, or than numbers."""
 
@@ -33,8 +34,10 @@ def variety_of(column: Text, max_categories: int) -> Literal["few", "unique", "m
     return "unique" if 2 * len(counts) > sum(counts.values()) else "few"
 
 
-def _slip_in(column: Text) -> Literal["marks", "decimal comma"] | None:
-    """Say why a column that looks like numbers is text, if it does look so."""
+def _slip_in(column: Text) -> Literal["marks", "decimal comma", "dates"] | None:
+    """Say why a column that looks like numbers or dates is text, if it does look so."""
+    if 2 * sum(bool(_DATE.fullmatch(name)) for name in column.categories) > len(column.categories):
+        return "dates"
     numbers = sum(bool(_NUMBER.fullmatch(name)) for name in column.categories)
     with_a_comma = sum(bool(_WITH_A_COMMA.fullmatch(name)) for name in column.categories)
     others = len(column.categories) - numbers - with_a_comma

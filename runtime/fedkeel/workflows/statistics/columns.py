@@ -13,7 +13,8 @@ from fedkeel.workflows.inquiry import RunFails
 _PROBLEMS_NAMED = 3
 _FIX_OF_SLIP = {
     "marks": "list the marks for missing values in config.missing",
-    "decimal comma": 'set config.decimal to ","',
+    "decimal comma": "check config.decimal and config.thousands",
+    "dates": "check config.dateFormat and config.missing",
 }
 
 
@@ -84,7 +85,7 @@ def doubts_about(columns: Sequence[Column], surveys: Mapping[str, Survey]) -> It
         if slip == "infinities":
             yield f"{subject} partly infinite at {sites}, and those values count as missing"
         else:
-            yield f"{subject} taken as text, with many numbers in it at {sites}; {_FIX_OF_SLIP[slip]}"
+            yield f"{subject} taken as text, but holds numbers or dates at {sites}; {_FIX_OF_SLIP[slip]}"
 
 
 def quoted(names: Sequence[str]) -> str:

@@ -68,7 +68,7 @@ def describe(panel: Panel, settings: Statistics, surveys: Mapping[str, Survey]) 
         *doubts_about(columns, surveys),
         *_what_is_left_out(columns, sites),
         *totals.doubts_about_categories(columns, categories, "they are withheld"),
-        *totals.doubts_about_ranks(columns, moments, "quantiles"),
+        *totals.doubts_about_ranks(columns, moments, "quantiles", tolerance=0.05),
     ]
     return Described(
         min_count=settings.min_count,

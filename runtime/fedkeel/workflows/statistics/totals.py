@@ -12,8 +12,6 @@ from fedkeel.tables.names import column_key
 from fedkeel.workflows.inquiry import Inquiry, Panel
 from fedkeel.workflows.statistics.columns import Column, quoted
 
-_TOLERABLE_RANK_ERROR = 0.05
-
 
 @dataclass(frozen=True)
 class Moments:
@@ -79,16 +77,18 @@ def doubts_about_categories(
         )
 
 
-def doubts_about_ranks(columns: Sequence[Column], moments: Mapping[str, Moments], what: str) -> Iterator[str]:
-    """Warn if the sites are so small that their blurring matters. `what` names what is affected."""
+def doubts_about_ranks(
+    columns: Sequence[Column], moments: Mapping[str, Moments], what: str, tolerance: float
+) -> Iterator[str]:
+    """Warn if the sites are so small that blurring may move `what` by more than this share of the rows."""
     blurry = [
         column.name
         for column in columns
-        if (found := moments.get(column.key)) and found.rank_error > _TOLERABLE_RANK_ERROR * found.ranked
+        if (found := moments.get(column.key)) and found.rank_error > tolerance * found.ranked
     ]
     if blurry:
         yield (
-            f"The {what} of {quoted(blurry)} may be off by more than {_TOLERABLE_RANK_ERROR:.0%} of the "
+            f"The {what} of {quoted(blurry)} may be off by more than {tolerance:.0%} of the "
             "rows, because the sites have few values beside minCount"
         )
 

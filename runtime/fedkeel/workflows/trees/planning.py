@@ -63,7 +63,7 @@ def make_plan(panel: Panel, trees: Trees, statistics: Statistics) -> Inquiry[Pla
         )
     cuts = yield from _cut(panel, {key: moments[key].ranked for key in keys}, trees.bins)
     warnings += totals.doubts_about_categories(columns, categories, "the trees do not use them")
-    warnings += totals.doubts_about_ranks(columns, moments, "bins")
+    warnings += totals.doubts_about_ranks(columns, moments, "bins", tolerance=0.25)
     if rare := [column.name for column in columns if categories.get(column.key) == []]:
         warnings.append(f"The trees do not use {quoted(rare)}, where no category has minCount rows at a site")
     if not moments[target].std:
