@@ -51,14 +51,14 @@ def test_the_heart_study_gives_the_answers_of_the_pooled_rows(tmp_path, monkeypa
 
     test = held_back_rows(tmp_path / "heart.yaml")
     ill = test.num > 0
-    trees = tmp_path / "runs/trees/SEED"
+    trees = tmp_path / "runs/trees/seed-0"
     (recipe,) = blocks("docs/trees.md", "python")
     names = {"frame": test}
     exec(recipe.replace("runs/trees/best", f"{trees}/last"), names)
     assert last_scores(trees)["loss"] == pytest.approx(log_loss(ill, names["probabilities"]), abs=1e-6)
     assert last_scores(trees)["auroc"] == pytest.approx(roc_auc_score(ill, names["probabilities"]), abs=0.002)
 
-    logistic = tmp_path / "runs/logistic/SEED"
+    logistic = tmp_path / "runs/logistic/seed-0"
     exec((tmp_path / "logistic.py").read_text(), names)
     features, _ = names["prepared"](test, json.loads((logistic / "statistics.json").read_text())["columns"])
     logits = np.dot(features, load_file(logistic / "last.safetensors")["weights"])

@@ -11,6 +11,7 @@ from fedkeel.spec.privacy import Privacy
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.statistics import Statistics
 from fedkeel.spec.trees import Trees
+from fedkeel.spec.workflow import ASK_QUESTIONS
 
 
 class SiteSettings(Section):
@@ -37,9 +38,9 @@ class SiteSettings(Section):
 
     @classmethod
     def of(cls, spec: FederationSpec) -> "SiteSettings":
+        if spec.workflow.type in ASK_QUESTIONS:
+            return cls.model_construct(questions=True)
         match spec.workflow.type:
-            case "Custom":
-                return cls.model_construct(questions=True)
             case "Statistics" | "BoostedTrees":
                 statistics = spec.statistics or Statistics()
                 return cls.model_construct(statistics=statistics, trees=spec.workflow.trees)

@@ -11,6 +11,9 @@ _TYPE = Parameters(
     "type", {"entrypoint": ("Custom",), "trees": ("BoostedTrees",)}, required=("entrypoint", "trees")
 )
 
+ASK_QUESTIONS = ("Custom",)
+"""The workflows whose questions go to the learners' own `answer`."""
+
 WITH_ROUNDS = ("Train", "BoostedTrees")
 """The workflows that improve a model for `rounds` rounds."""
 

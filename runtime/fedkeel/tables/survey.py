@@ -8,7 +8,8 @@ from fedkeel.tables.figures import ColumnSurvey
 from fedkeel.tables.table import Numbers, Text
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_WITH_A_COMMA = re.compile(r"[-+]?[\d.]*,\d+")
+_WITH_A_COMMA = re.compile(r"[-+]?[\d.]*([,' ]\d+)+(\.\d+)?")
+"""A number with a decimal comma, or with marks between its thousands."""
 _DATE = re.compile(r"\d{1,4}[-./]\d\d?[-./]\d{1,4}([T ].*)?")
 _MOST_MARKS = 2
 """A column is taken for numbers with marks if it has no more other values than this, or than numbers."""
