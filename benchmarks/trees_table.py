@@ -3,7 +3,7 @@
     python benchmarks/trees_table.py FOLDER
 
 FOLDER has the four files of the UCI Heart Disease data. The RAND Health Insurance Experiment comes with
-statsmodels. Its sites are four ranges of the coinsurance rate, and its class is whether a person saw a doctor.
+statsmodels. Its sites are four ranges of the coinsurance rate, and class 1 saw a doctor.
 """
 
 import sys
@@ -12,9 +12,10 @@ import tempfile
 import numpy as np
 import pandas as pd
 import xgboost
-from runs import run
 from sklearn.metrics import roc_auc_score
 from statsmodels.datasets import randhie
+
+from runs import run
 from tables import manifest
 
 ROUNDS = 50
