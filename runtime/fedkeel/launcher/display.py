@@ -26,7 +26,7 @@ from fedkeel.spec.workflow import WITH_ROUNDS
 from fedkeel.status.history import Best, HistoryLine, ScoredTask
 from fedkeel.status.live import WAITING_FOR_STORAGE, RunStatus
 from fedkeel.status.result_files import BEST, BEST_TREES, HISTORY, LAST, LAST_TREES
-from fedkeel.workflows.table import workflow_of
+from fedkeel.workflows.table import result_files_of
 
 _METRICS_PER_LINE = 4
 _GAUGE_COLUMNS = 44
@@ -173,7 +173,7 @@ class Display:
 
     def _show_result_files(self, status: RunStatus) -> None:
         spec = self._federation.spec
-        files = workflow_of(spec).result_files
+        files = result_files_of(spec)
         rows = {name: description for name, description in files.items() if (self._output / name).exists()}
         for name in rows:
             if name in (BEST, BEST_TREES) and status.best:

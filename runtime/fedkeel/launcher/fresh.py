@@ -24,7 +24,7 @@ from fedkeel.storage.records import StorageError, read_setup
 from fedkeel.storage.results import STORE
 from fedkeel.storage.sources import local_path
 from fedkeel.storage.store import FOLDERS, is_run_file
-from fedkeel.workflows.table import workflow_of
+from fedkeel.workflows.table import result_files_of
 
 FAILED_LOGS = "logs/failed-fresh"
 """Where the logs of a new run go when the old one is put back."""
@@ -112,7 +112,7 @@ class OldRun:
         specs = [self._spec, *_stored_specs(store)]
         sites = {site for found in specs for site in members(found)}
         patterns = [f"{STORE}/{subfolder}" for subfolder in FOLDERS] + list(_RUN_PATTERNS)
-        patterns += {name for found in specs for name in workflow_of(found).result_files}
+        patterns += {name for found in specs for name in result_files_of(found)}
         patterns += [pattern.format(site) for pattern in _SITE_PATTERNS for site in sites]
         if any(found.certificate_seconds for found in specs):
             patterns += _CA_PATTERNS

@@ -25,7 +25,7 @@ from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.result_files import HISTORY
 from fedkeel.storage.results import STORE
 from fedkeel.transport import addresses
-from fedkeel.workflows.table import workflow_of
+from fedkeel.workflows.table import result_files_of
 
 _ORPHAN_SECONDS = 30
 """How long to wait for the processes of a killed launcher to end."""
@@ -116,7 +116,7 @@ def _refuse_foreign_results(output: Path, spec: FederationSpec) -> None:
     exists = os.path.exists
     if exists(output / STORE):
         return
-    for name in (*workflow_of(spec).result_files, HISTORY):
+    for name in (*result_files_of(spec), HISTORY):
         if exists(output / name):
             raise LaunchError(
                 f"{output} holds no run, and its {name} would be overwritten; choose another --output"

@@ -13,7 +13,7 @@ from fedkeel.protocol.tasks import Outcome
 from fedkeel.reports.groups import Group
 from fedkeel.reports.runs import Run
 from fedkeel.reports.spread import Spread
-from fedkeel.status.history import GLOBAL_BEST, GLOBAL_LAST, HistoryLine, ScoredTask
+from fedkeel.status.history import ALL_SITES, GLOBAL_BEST, GLOBAL_LAST, HistoryLine, ScoredTask
 
 MAX_POINTS = 1000
 Value = Callable[[HistoryLine], float | None]
@@ -151,7 +151,7 @@ def _stepped_scale(palette: Sequence[str]) -> list[tuple[float, str]]:
 
 def cross_site(run: Run, sites: Sequence[str], metric: str) -> Any:
     """Draw a grid of how each site scores each site's model, and the best and last global models."""
-    scorers = [site for site in sites if site in run.cross_site]
+    scorers = [site for site in (*sites, ALL_SITES) if site in run.cross_site]
     known = {owner for scores in run.cross_site.values() for owner in scores}
     owners = [owner for owner in (*sites, GLOBAL_BEST, GLOBAL_LAST) if owner in known]
     rows = [[run.cross_site[site].get(owner) for owner in owners] for site in scorers]

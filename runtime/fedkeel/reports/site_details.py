@@ -10,6 +10,7 @@ from fedkeel.reports.charts import Chart, with_figures
 from fedkeel.reports.metric_names import in_order, kind_in_runs, metrics_of
 from fedkeel.reports.runs import Run
 from fedkeel.status.absences import Absences
+from fedkeel.status.history import ALL_SITES
 
 MAX_SITES = 100
 _MAX_SITE_METRICS = 4
@@ -46,7 +47,7 @@ def site_details(run: Run) -> dict[str, Any]:
 def sites_of(run: Run) -> list[str]:
     sites = {site for line in run.history for site in line.sites}
     sites.update(run.cross_site, run.statistics.sites if run.statistics else ())
-    return sorted(sites, key=natural_key)
+    return sorted(sites - {ALL_SITES}, key=natural_key)
 
 
 def natural_key(site: str) -> list[object]:
