@@ -46,7 +46,7 @@ def test_a_pod_and_an_external_site_end_in_the_files_of_a_local_run(namespace, t
     address = f"{node}:{port['nodePort']}"
     namespace.patch("federation/test", {"spec": {"aggregator": {"externalAddress": address}}})
     with ExitStack() as stack:
-        hospital = Hospital(tmp_path / "zurich", stack).write(entrypoint=TABLE)
+        hospital = Hospital(tmp_path / "zurich", stack).write(entrypoint=TABLE, config=CONFIG)
         (hospital.folder / "rows.csv").write_text(tables["b"])
         hospital.join(namespace.kubectl("fedkeel", "invite", "test", "zurich").stdout.strip())
 

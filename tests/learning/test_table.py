@@ -90,7 +90,7 @@ SAVED = {
     "a mark that is not in a list": (CLEAN.replace("Bern,", "Bern,it's gone"), {"missing": "it's gone"}),
     "a numeric mark": (CLEAN.replace("Bern,", "Bern,-9.0"), {"missing": [-9]}),
     "no header": (NO_HEADER, {"header": list(EXPECTED)}),
-    "a header that is also in the config": ("Title,,\n" + CLEAN, {"header": ["chol", "AGE", "ward"]}),
+    "a header that is also in the config": ("Title\n" + CLEAN, {"header": ["chol", "AGE", "ward"]}),
     "other names": (CLEAN.replace("age", "Alter"), {"rename": {"ALTER": "age"}}),
     "settings that a site takes back": (CLEAN, {"header": None, "decimal": None}),
     "a learner's own settings": (CLEAN, {"alpha": 1, "files": 2, "target": "age", "testSize": 3}),
@@ -234,6 +234,12 @@ def test_whatever_is_filled_in_or_passed_over_gets_a_notice(given, content, conf
     assert notice in given.pop()
 
 
+def test_a_padded_note_and_a_short_year_get_a_notice(given):
+    read("a,b,c\nx,1,2\n1 row exported,,\n", dateFormat="%d.%m.%y")
+    assert "the last row has only one cell" in given.pop()
+    assert "read as 2000 to 2068" in given.pop()
+
+
 def test_a_row_of_totals_gets_a_notice(given):
     read("id,days\na,1\nb,5\nc,2\nd,4\nTotal,12\n")
     assert "the last row seems to hold totals" in given.pop()
@@ -249,10 +255,18 @@ REFUSED = {
     "too many names": ("SECRET,1\n", {"header": ["a", "b", "c"]}, "config.header has 3 names"),
     "too few names": ("SECRET,1,2\n", {"header": ["a", "b"]}, "more cells than config.header"),
     "other names": ("SECRET,b\nBob,1\n", {"header": ["x", "y"]}, "config.rename"),
-    "duplicate names": ("age,x,AGE\n1,SECRET,2\n", {}, 'columns 1 and 3 are both named "AGE"'),
+    "duplicate names": ("age,x,AGE\n1,SECRET,2\n", {}, "columns 1 and 3 have the same name"),
     "renamed to a duplicate": ("a,b\n1,SECRET\n", {"rename": {"a": "B"}}, "change config.rename"),
     "a short row": (CLEAN.replace("Bern,", "SECRET"), {}, "same number of cells"),
     "a short row and no header": ("1,2\nSECRET,2,3\n4,5,6\n", {"header": list("abc")}, "number of cells"),
+    "a wider table below": ("a,b\n" + "1,SECRET\n" * 50 + "a,b,c\n" + "1,2,3\n" * 9, {}, "number of cells"),
+    "a header that is a cell short": ("a,b,c\nSECRET,F,pos,NA\n" + "B,M,neg,0\n" * 9, {}, "number of cells"),
+    "utf-8 for windows-1252": (
+        "a,b\nSECRET,1\n".encode("utf-8-sig"),
+        {"encoding": "cp1252"},
+        "config.encoding",
+    ),
+    "spaces as separators": ("age chol\n63 233\n", {}, "config.separator"),
     "a long row": ("a,b\n1,2\n3,4\n5,SECRET,6\n", {}, "same number of cells"),
     "a late long row": (MANY + "SECRET,1,2,3\n", {}, "line 30002 .* number of cells"),
     "a note below": (CLEAN + "Made by SECRET\n", {}, "same number of cells"),

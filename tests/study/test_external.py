@@ -74,3 +74,19 @@ def test_a_site_with_its_own_min_count_grows_no_trees_unawares(tmp_path, limits,
     assert words in policy.refusal_reason(
         Welcome(0, 1, 0, {}, SiteSettings.of(federation(workflow=TREES).spec))
     )
+
+
+@pytest.mark.parametrize(
+    ("config", "own", "key"),
+    [
+        ({"file": "other.csv"}, {}, "file"),
+        ({"testFile": "other.csv"}, {"config": {"file": "own.csv"}}, "testFile"),
+        ({"testFile": "other.csv"}, {"config": {"testFile": None}}, None),
+        ({"rename": {"hiv": "ward"}}, {"columns": ["ward"]}, "rename"),
+        ({"rename": {"hiv": "ward"}}, {}, None),
+    ],
+)
+def test_the_federation_cannot_choose_what_a_site_reads(tmp_path, config, own, key):
+    policy = ExternalSitePolicy(SiteFile.model_validate({"name": "z", "entrypoint": TABLE} | own), tmp_path)
+    reason = policy.refusal_reason(Welcome(0, 1, 0, config, SiteSettings.of(federation(workflow=TREES).spec)))
+    assert (reason and reason.partition(",")[0]) == (key and f"the federation's config sets {key}")

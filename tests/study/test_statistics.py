@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedkeel.collaborator.tables import SiteTables
 from fedkeel.workflows.statistics.figures import shared_edges
 from tests.study.data import heart, needs_heart, patients, split
 
@@ -145,6 +146,25 @@ def test_unique_identifiers_of_small_sites_are_not_named_and_many_categories_can
     assert found["columns"]["patient"]["categories"] is None
     assert found["columns"]["ward"]["categories"] == {"Y": 6, "x": 6, "y": 6}
     assert "Some categories of 'ward' differ only in letter case" in study.said
+
+
+def test_a_few_patients_with_many_visits_are_not_named(study):
+    visits = np.repeat(np.arange(36), np.resize([8, 1, 1], 36))
+    found = study.describe(split(pd.DataFrame({"patient": [f"MRN-{number}" for number in visits]}), 60))
+    assert "MRN" not in json.dumps(found)
+
+
+def test_a_table_that_changes_between_two_questions_fails_the_run(study, monkeypatch):
+    rows = iter([50] * 6)
+    monkeypatch.setattr(SiteTables, "weight", property(lambda tables: next(rows, 49)))
+    said = study.describe(split(patients(100), 50), expect="Failed")
+    assert "The table of a changed while it was being used" in said
+
+
+def test_a_finished_run_says_that_it_lacks_a_site_that_was_added(study):
+    study.describe(split(patients(100), 50))
+    study.describe(split(patients(100), 30, 30))
+    assert "The figures are of other sites than the manifest has now" in study.said
 
 
 def test_another_order_and_letter_case_change_nothing(new_study):

@@ -139,6 +139,39 @@ def test_a_rare_value_among_zeros_can_be_split_on(study):
     assert study.booster().predict(matrix(pd.DataFrame({"carrier": [1], "ill": [1]}))) > 0.5
 
 
+def test_a_flag_that_every_site_blurs_away_can_be_split_on(study):
+    pooled = pd.DataFrame({"carrier": np.arange(600) % 25 == 0}).astype(int)
+    study.grow(split(pooled.assign(ill=pooled.carrier), *[100] * 5), trees={"minChildWeight": 0})
+    assert study.booster().predict(matrix(pd.DataFrame({"carrier": [1], "ill": [1]}))) > 0.5
+
+
+def test_outliers_in_the_target_do_not_stop_the_other_rows_from_being_learnt(study):
+    pooled = patients(600)[["age"]].assign(odd=lambda frame: (frame.index % 20 == 0).astype(int))
+    pooled["ill"] = np.where(pooled.odd, 1e6, pooled.age / 10)
+    trees = {"objective": "SquaredError", "learningRate": 1, "l2Penalty": 0}
+    study.grow(split(pooled, 300), trees=trees)
+    usual = pooled[pooled.odd == 0]
+    assert (study.booster().predict(matrix(usual)) - usual.ill).abs().mean() < 0.3
+
+
+@pytest.mark.parametrize(
+    ("form", "trees"),
+    [(lambda ill: ill.astype("category"), {}), (lambda ill: ill > 0, {"positive": ["true"]})],
+)
+def test_a_target_of_categories_or_booleans(study, form, trees):
+    pooled = patients(200)
+    study.grow(split(pooled.assign(ill=form(pooled.ill)), 100), trees=trees)
+    assert roc_auc_score(pooled.ill, study.booster().predict(matrix(pooled))) > 0.8
+
+
+def test_small_sites_and_unknown_outcomes_are_pointed_out(study):
+    pooled = patients(106).assign(ill=lambda frame: np.resize(["yes", "no", "?"], len(frame)))
+    said = study.grow(split(pooled, 100, 3), split(pooled, 100, 3), trees={"positive": ["yes"]})
+    assert "The trees leave out b, c, for having fewer rows" in said
+    assert "The scores leave out b, c, for having fewer test rows" in said
+    assert "Several values of 'ill' count as class 0" in said
+
+
 def test_no_leaf_has_fewer_rows_than_min_count(study):
     pooled = patients(600)
     study.grow(split(pooled, 300), trees={"maxDepth": 8, "minChildWeight": 0}, statistics={"minCount": 25})

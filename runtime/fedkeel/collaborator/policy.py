@@ -60,9 +60,21 @@ class ExternalSitePolicy(SitePolicy):
             return f"the federation's settings have the digest {found}, and this site has agreed to {pinned}"
         if self._file.privacy and not welcome.settings.privacy:
             return "this site requires spec.privacy with mode Local"
+        if welcome.settings.statistics and not pinned and (keys := self._chosen_by_the_federation(welcome)):
+            return (
+                f"the federation's config sets {' and '.join(keys)}, and so chooses what this site reads; "
+                "set that in the config of site.yaml, with null for none, or agree to it with settingsDigest"
+            )
         if welcome.settings.trees:
             return self._reason_to_grow_no_trees(welcome.settings.statistics or Statistics())
         return None
+
+    def _chosen_by_the_federation(self, welcome: Welcome) -> list[str]:
+        """Return the reader's settings by which the federation could get at data that is not offered."""
+        keys = ["file", "testFile"]
+        if self._file.columns is not None:
+            keys += ["header", "rename"]
+        return [key for key in keys if welcome.config.get(key) is not None and key not in self._file.config]
 
     def _reason_to_grow_no_trees(self, statistics: Statistics) -> str | None:
         min_count = self._file.min_count

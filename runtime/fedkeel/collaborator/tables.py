@@ -69,6 +69,11 @@ class SiteTables:
         return Describer(table, self._statistics, self._allowed)
 
     @property
+    def weight(self) -> int:
+        """The table's number of rows, or 0 if that is withheld."""
+        return released(self._table.rows, self._statistics.min_count) or 0
+
+    @property
     def has_test_table(self) -> bool:
         return self._test_table is not None
 
@@ -119,11 +124,19 @@ class SiteTables:
         if not is_used.all():
             notices.give(f"The rows of its {what} that have no {target.name!r} are left out")
         if is_used.sum() < self._statistics.min_count:
-            notices.give(f"Its {what} has fewer rows than minCount, and is left out")
             is_used[:] = False
         elif settings.positive and not np.nansum(labels):
             notices.give(f"No row of its {what} has a value of spec.workflow.trees.positive")
+        elif settings.positive and _has_several_values(target.take(labels == 0)):
+            notices.give(
+                f"Several values of {target.name!r} count as class 0; if one of them means that the outcome "
+                "is unknown, list it in config.missing"
+            )
         return table if is_used.all() else table.take(is_used)
+
+
+def _has_several_values(column: Numbers | Text) -> bool:
+    return len(np.unique(column.codes if isinstance(column, Text) else column.values)) > 1
 
 
 def _in_float32(column: Numbers | Text) -> Numbers | Text:

@@ -7,6 +7,7 @@ without its first rows. And the columns' names leave the site, so they must not 
 import re
 import tempfile
 from io import TextIOWrapper
+from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -18,8 +19,9 @@ from fedkeel.tables.names import BadTable, column_key
 _VALUE = re.compile(r"[\W_]*\d(?:[\W\d_]|(?<=\d)[eT][-+]?\d|(?<=\d)Z$)*|true|false", re.IGNORECASE)
 """A number, a date or a time in any notation, or a boolean."""
 _FIRST_ROWS = 100
+_MAX_TITLE_LINES = 5
 _RAGGED = (
-    "remove any note below the table, put quotes round cells that contain the separator, close every quote, "
+    "remove any other table or note, put quotes round cells that contain the separator, close every quote, "
     "or set config.separator"
 )
 
@@ -33,39 +35,59 @@ def read_csv(
     try:
         with (
             TextIOWrapper(file, settings.encoding) as text,
-            tempfile.TemporaryFile("w", encoding="utf-8", dir=scratch) as copy,
+            tempfile.TemporaryFile("w+", encoding="utf-8", dir=scratch) as copy,
         ):
             copy.writelines(line for line in text if line.strip(" \t,;|\n"))
             copy.seek(0)
-            _load_cells(database, f"/dev/fd/{copy.fileno()}", settings)
+            separator, skipped = _load_cells(database, f"/dev/fd/{copy.fileno()}", settings)
+            copy.seek(0)
+            title = list(islice(copy, skipped))
     except UnicodeError:
-        raise BadTable(
-            f"it is not text in the encoding {settings.encoding}; set config.encoding. "
-            'Excel writes windows-1252 for "CSV", utf-8 for "CSV UTF-8" and utf-16 for "Unicode Text"'
-        ) from None
+        raise _wrong_encoding(settings) from None
     except OSError as error:
         raise BadTable(f"it cannot be copied to {scratch} ({error.strerror}); make room there") from None
     first = database.sql(f"FROM cells LIMIT {_FIRST_ROWS}").fetchall()
     rows = [[(cell or "").strip() for cell in row] for row in first]
     if not rows:
         raise BadTable("it is empty; export it again")
-    if len(rows[0]) == 1 and any(re.search(r"[,;\t|]", cell) for (cell,) in rows):
+    # This is how the byte-order mark of UTF-8 looks in the Western encodings.
+    if [*title, rows[0][0]][0].startswith("\xef\xbb\xbf"):
+        raise _wrong_encoding(settings)
+    if _is_ragged(rows, title, separator):
         raise BadTable(f"its rows do not all have the same number of cells; {_RAGGED}")
     names, rows_above = (
         _given_header(rows, settings.header) if settings.header else _own_header(rows, settings)
     )
+    if title and not rows_above:
+        raise BadTable(f"its first lines do not have the same number of cells as the others; {_RAGGED}")
     return names, database.sql(f"FROM cells WHERE rowid >= {rows_above}")
 
 
-def _load_cells(database: duckdb.DuckDBPyConnection, path: str, settings: Settings) -> None:
-    """Fill the table `cells` with the rows that are not empty."""
+def _is_ragged(rows: list[list[str]], title: list[str], separator: str) -> bool:
+    """Whether DuckDB has found no separator, or has passed over lines that are more than a title."""
+    if len(rows[0]) == 1:
+        cells = [cell for (cell,) in rows]
+        return any(re.search(r"[,;\t|]", cell) for cell in [*title, *cells]) or all(
+            " " in cell for cell in cells
+        )
+    nearly_a_row = max(len(rows[0]) - 1, 3)
+    return len(title) > _MAX_TITLE_LINES or any(len(line.split(separator)) >= nearly_a_row for line in title)
+
+
+def _wrong_encoding(settings: Settings) -> BadTable:
+    return BadTable(
+        f"it is not text in the encoding {settings.encoding}; set config.encoding. "
+        'Excel writes windows-1252 for "CSV", utf-8 for "CSV UTF-8" and utf-16 for "Unicode Text"'
+    )
+
+
+def _load_cells(database: duckdb.DuckDBPyConnection, path: str, settings: Settings) -> tuple[str, int]:
+    """Fill the table `cells`. Return the separator, and how many lines were taken for a title."""
     # Left to itself, DuckDB would take "#N/A" for a comment, and an apostrophe for a quote.
     options = {"header": False, "all_varchar": True, "comment": "", "quote": '"', "escape": '"'}
     options["decimal_separator"] = settings.decimal
     if settings.separator:
         options["delim"] = settings.separator
-    if settings.header:
-        options["skip"] = 0
     arguments = ", ".join(f"{name} = ${name}" for name in options)
     query = f"""
         CREATE TEMPORARY TABLE cells AS FROM read_csv($path, {arguments})
@@ -73,6 +95,9 @@ def _load_cells(database: duckdb.DuckDBPyConnection, path: str, settings: Settin
     """
     try:
         database.execute(query, {"path": path, **options})
+        dialect = f"SELECT Delimiter, SkipRows FROM sniff_csv($path, {arguments})"
+        ((separator, skipped),) = database.execute(dialect, {"path": path, **options}).fetchall()
+        return separator, skipped
     except duckdb.InvalidInputException as error:
         line = re.search(r"CSV Error on Line: (\d+)", str(error))
         where = f"line {line[1]}" if line else "some line"

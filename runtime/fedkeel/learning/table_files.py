@@ -85,6 +85,7 @@ def _read(setting: str, path: str, settings: Settings, scratch: Path) -> _Table:
     if not any(len(values) for values in table.values()):
         raise BadTable("it has no rows of numbers or text; export it again")
     _notice_totals(table, path)
+    _notice_footer(table, path)
     return table
 
 
@@ -143,3 +144,12 @@ def _notice_totals(table: _Table, path: str) -> None:
         sums = [values for values in last_row if np.isclose(np.nansum(values[:-1]), values[-1], rtol=1e-4)]
     if any(np.count_nonzero(values[:-1] > 0) > 3 and not (values < 0).any() for values in sums):
         notices.give(f"{path}: the last row seems to hold totals, and is read as data; remove it")
+
+
+def _notice_footer(table: _Table, path: str) -> None:
+    """Tell the user if the last row looks like a note that a spreadsheet has padded with empty cells."""
+    first, *others = (values[-1] for values in table.values())
+    if isinstance(first, str) and len(others) > 1 and all(cell is None or cell != cell for cell in others):
+        notices.give(
+            f"{path}: the last row has only one cell, and is read as data; if it is a note, remove it"
+        )

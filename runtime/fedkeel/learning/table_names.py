@@ -33,7 +33,7 @@ def name_columns(names: Sequence[str], settings: Settings, path: str) -> list[Co
             fix = "change config.rename"
             if column_key(names[first]) == column_key(old):
                 fix = "change one in config.header" if settings.header else "change one in the file"
-            raise BadTable(f'columns {first + 1} and {place + 1} are both named "{name}"; {fix}')
+            raise BadTable(f"columns {first + 1} and {place + 1} have the same name; {fix}")
         columns[key] = Column(place, name, is_text=key in text_keys or column_key(old) in text_keys)
     if not columns:
         raise BadTable("none of its columns has a name; change config.header or config.rename")

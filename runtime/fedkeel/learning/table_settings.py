@@ -29,7 +29,7 @@ class Settings(BaseModel):
     )
     separator: str | None = Field(None, pattern=r'^[^"\r\n\x00]$', description='one character, such as ";"')
     encoding: str = Field("utf-8", description="an encoding, such as utf-8, windows-1252, latin-1 or utf-16")
-    date_format: str | None = Field(None, pattern="%", description='a format such as "%d.%m.%Y"')
+    date_format: str | None = Field(None, pattern="%[mbBj]", description='a format such as "%d.%m.%Y"')
     header: list[str] | None = Field(None, min_length=1, description="the list of the columns' names")
     rename: dict[str, str] = Field({}, description="a mapping of old names to new ones, such as {Alter: age}")
     text_columns: list[str] = Field([], description="a list of columns' names")
@@ -76,6 +76,10 @@ def read_settings(config: Mapping[str, Any]) -> Settings:
         raise BadTable(f'config.thousands and config.decimal are both "{settings.decimal}"; change one')
     if not all(name.strip() for name in settings.rename.values()):
         raise BadTable("config.rename has an empty name; give the column a name")
+    if "%y" in (settings.date_format or ""):
+        notices.give(
+            "with %y in config.dateFormat, the years 00 to 68 are read as 2000 to 2068, even of a birth"
+        )
     return settings
 
 

@@ -51,7 +51,9 @@ def with_metrics(line: HistoryLine, task: ScoredTask, reports: Mapping[str, Repo
 
 def with_scores(line: HistoryLine, reports: Mapping[str, Report], bytes_down: int) -> HistoryLine:
     """Add to a model's history line how it scored, and what it took to send it to the sites."""
-    return with_metrics(line, "evaluate", reports).model_copy(update={"bytes_down": line.bytes_down + bytes_down})
+    return with_metrics(line, "evaluate", reports).model_copy(
+        update={"bytes_down": line.bytes_down + bytes_down}
+    )
 
 
 def pooled_result(reports: Mapping[str, Report]) -> SiteResult | None:

@@ -4,7 +4,7 @@ The site applies its own `minCount` to every answer. It adds zeros to a sum for 
 raises a flag in another sum, so that the totals tell which figures are incomplete.
 
     topic        the question gives          the sums are
-    categories   columns                     (none; the figures name the common categories)
+    categories   columns                     the numbers of different values; the figures name the common ones
     moments      columns, centres            counts, and the offsets from the centres and their squares
     below        columns, thresholds         how many blurred values lie below each threshold
     counts       columns, edges, categories  the counts of bins, of categories and of missing values
@@ -99,10 +99,12 @@ class Describer:
 
     def _categories(self, keys: Sequence[str]) -> Answer:
         names = {}
-        for key in keys:
+        different = np.zeros(len(keys), np.int64)
+        for place, key in enumerate(keys):
             counts = self._category_counts(key) or {}
             names[key] = sorted(name for name, count in counts.items() if count >= self._min_count)
-        return Answer({}, Categories(names=names))
+            different[place] = sum(map(bool, counts.values()))
+        return Answer({"different": different}, Categories(names=names))
 
     def _moments(self, keys: Sequence[str], centres: Array) -> Answer:
         counts = np.zeros(len(keys), np.int64)

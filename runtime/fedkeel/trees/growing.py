@@ -21,7 +21,7 @@ from fedkeel.trees.tree import LEAF, Tree
 
 _GRADIENT, _HESSIAN, _COUNT = range(3)
 _LEAST_GAIN = 1e-6
-"""A smaller gain may be no more than rounding."""
+"""XGBoost's limit. For a target of very small numbers, it is taken relative to their size."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class GrowingTree:
         gains[~(self._is_large_enough(left) & self._is_large_enough(right))] = 0
         feature, missing_goes_left, last = map(int, np.unravel_index(gains.argmax(), gains.shape))
         gain = float(gains[feature, missing_goes_left, last])
-        if gain <= _LEAST_GAIN:
+        if gain * max(self._plan.unit, 1) ** 2 <= _LEAST_GAIN:
             return None
 
         goes_left = np.zeros(self._is_slot.shape[1], bool)

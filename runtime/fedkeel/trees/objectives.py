@@ -26,6 +26,8 @@ def labels_in(target: Numbers | Text, settings: Trees) -> Array:
     """Return each row's label, with NaN where the target is missing."""
     if settings.positive:
         return _is_among(target, settings.positive)
+    if isinstance(target, Text) and set(map(_comparable, target.categories)) <= {0, 1}:
+        return _is_among(target, [1])
     advice = "list the site's marks for missing values in config.missing"
     if settings.objective == "Logistic":
         if isinstance(target, Text) or not np.isin(target.present(), (0, 1)).all():
@@ -75,7 +77,8 @@ def _is_among(target: Numbers | Text, positive: list[int | str]) -> Array:
 
 
 def _comparable(text: str) -> float | str:
-    """Return a value in a form in which "Yes" equals "yes", and "1" equals "1.0"."""
+    """Return a value in a form in which "Yes" equals "yes", and "1" equals "1.0" and "true"."""
     with contextlib.suppress(ValueError):
         return float(text)
-    return column_key(text)
+    key = column_key(text)
+    return {"true": 1.0, "false": 0.0}.get(key, key)

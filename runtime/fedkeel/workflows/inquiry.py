@@ -74,17 +74,24 @@ class Panel:
     sites: Set[str]
     bytes_up: int = 0
     bytes_down: int = 0
+    _weights: dict[str, float] = field(default_factory=dict)
+    """By site, the weight of its first answer, which is its number of rows."""
 
     def ask(self, kind: Kind, content: Mapping[str, Any], *, of: Set[str] | None = None) -> Inquiry[Answers]:
         """Get the sums of all of the panel's sites, or `of` others. The run waits for every one."""
-        sites = self.sites if of is None else of
-        return (yield from self._ask(kind, content, partial(self._summing, kind, sites, len(sites))))
+        if of is not None:
+            return (yield from self._ask(kind, content, partial(self._summing, kind, of, len(of))))
+        return (yield from self.convene(kind, content, needed=len(self.sites)))
 
     def convene(self, kind: Kind, content: Mapping[str, Any], needed: int) -> Inquiry[Answers]:
-        """Ask a first question, which `needed` sites must answer. Later ones go only to those that did."""
+        """Ask a question, which `needed` sites must answer. Later ones go only to those that did."""
         answers = yield from self._ask(kind, content, partial(self._summing, kind, self.sites, needed))
         reports = answers.result.reports[kind]
         self.sites = {site for site, report in reports.items() if report.outcome is Outcome.OK}
+        for site in sorted(self.sites):
+            if self._weights.setdefault(site, reports[site].weight) != reports[site].weight:
+                message = f"The table of {site} changed while it was being used; start the run again"
+                raise RunFails("TableChanged", message)
         return answers
 
     def score(self, content: Mapping[str, Any]) -> Inquiry[PhaseResult]:

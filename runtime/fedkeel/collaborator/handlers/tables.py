@@ -16,11 +16,14 @@ from fedkeel.trees.tree import unpack_trees
 
 def describe_table(site: HostedSite, attempt: Attempt) -> Done:
     question = unpack_question(attempt.received)
-    if question["topic"] == "survey":
-        answer = Answer({}, site.tables.survey(of_test=question["ofTest"]))
+    tables = site.tables
+    if question["topic"] != "survey":
+        answer = tables.describer.answer(question)
+    elif question["ofTest"]:
+        return _send(site, attempt, Answer({}, tables.survey(of_test=True)), Result())
     else:
-        answer = site.tables.describer.answer(question)
-    return _send(site, attempt, answer, Result())
+        answer = Answer({}, tables.survey(of_test=False))
+    return _send(site, attempt, answer, Result(weight=tables.weight))
 
 
 def grow_tree(site: HostedSite, attempt: Attempt) -> Done:

@@ -1,6 +1,7 @@
 """The questions that statistics and trees share: means and deviations, and the names of categories."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -53,10 +54,13 @@ def categories_of(panel: Panel, columns: Sequence[Column], most: int) -> Inquiry
     if keys := [column.key for column in columns if column.is_text and not column.has_identifiers]:
         answers = yield from panel.ask(Kind.DESCRIBE, {"topic": "categories", "columns": keys})
         by_site = answers.figures_as(Categories).values()
-        for key in keys:
-            names = {name for site in by_site for name in site.names.get(key, ())}
-            # Identifiers of patients with many visits repeat like categories, but differ from site to site.
-            found[key] = sorted(names) if len(names) <= most else None
+        for key, different in zip(keys, answers.totals["different"].tolist(), strict=True):
+            sites_by_name = Counter(name for site in by_site for name in site.names.get(key, ()))
+            # Identifiers of patients with many visits repeat like categories, but no two sites share one. In
+            # that case the values that were too rare to be named count too.
+            is_disjoint = max(sites_by_name.values(), default=0) == 1
+            count = different if is_disjoint else len(sites_by_name)
+            found[key] = sorted(sites_by_name) if count <= most else None
     return found
 
 

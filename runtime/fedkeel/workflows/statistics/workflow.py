@@ -1,7 +1,7 @@
 """The Statistics workflow, and the same figures as the first step of a run that has a model."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
 
 from fedkeel import limits
@@ -9,7 +9,7 @@ from fedkeel.protocol.tasks import Kind
 from fedkeel.rounds.artefacts import File, Tree
 from fedkeel.rounds.endings import Ending, counted
 from fedkeel.rounds.progress import Progress
-from fedkeel.rounds.workflow import Checkpoint, Commit, Next, Setup, Workflow
+from fedkeel.rounds.workflow import Checkpoint, Commit, Next, Setup, Workflow, WorkflowStatus
 from fedkeel.spec.statistics import Statistics as Settings
 from fedkeel.status.history import HistoryLine
 from fedkeel.status.result_files import STATISTICS
@@ -32,6 +32,15 @@ class Statistics(Workflow):
         if last is None:
             return begin(setup, _commit)
         return Ending(True, "Described", last.progress.workflow["summary"])
+
+    def status(
+        self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
+    ) -> WorkflowStatus:
+        if progress is None or progress.line.sites.keys() == setup.roles.trainers:
+            return WorkflowStatus()
+        return WorkflowStatus(
+            warnings=["The figures are of other sites than the manifest has now; start a new run"]
+        )
 
 
 @dataclass(frozen=True)

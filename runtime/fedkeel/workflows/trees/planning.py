@@ -1,6 +1,7 @@
 """Agrees on the columns that trees may split on, and cuts their bins."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -62,6 +63,10 @@ def make_plan(panel: Panel, trees: Trees, statistics: Statistics) -> Inquiry[Pla
             "check the target, or lower spec.statistics.minCount",
         )
     cuts = yield from _cut(panel, {key: moments[key].ranked for key in keys}, trees.bins)
+    for key in keys:
+        if not cuts[key] and moments[key].std:
+            # Blurring has hidden all values but one, as with a flag that is rare at each site.
+            cuts[key] = [float(np.float32(moments[key].mean))]
     warnings += totals.doubts_about_categories(columns, categories, "the trees do not use them")
     warnings += totals.doubts_about_ranks(columns, moments, "bins", tolerance=0.25)
     if rare := [column.name for column in columns if categories.get(column.key) == []]:
@@ -95,7 +100,11 @@ def _survey_test_tables(panel: Panel) -> Inquiry[dict[str, Survey]]:
 def _about_tests(spec: FederationSpec, tests: Mapping[str, Survey]) -> list[str]:
     without = [site for site, survey in tests.items() if not survey.has_table]
     if len(without) < len(tests):
-        return [f"The scores leave out {some(without)}, for having no test table"] if without else []
+        small = [site for site, survey in tests.items() if survey.has_table and survey.rows is None]
+        causes = {"no test table": without, "fewer test rows than minCount": small}
+        return [
+            f"The scores leave out {some(sites)}, for having {why}" for why, sites in causes.items() if sites
+        ]
     advice = "set config.testFile or config.testFraction, or give the learner a test_table()"
     if spec.evaluation.patience or spec.evaluation.best:
         raise RunFails("NoTestTable", f"spec.evaluation needs scores, and no site has a test table; {advice}")
@@ -117,6 +126,9 @@ def _about_names(columns: Sequence[Column]) -> list[str]:
         raise RunFails(
             "NoColumns", "The trees have no column to split on, other than identifiers or the target"
         )
+    in_file = Counter(name_in_file(column.name) for column in columns)
+    if clashing := [column.name for column in columns if in_file[name_in_file(column.name)] > 1]:
+        raise RunFails("ColumnsDiffer", f"XGBoost cannot tell the names {quoted(clashing)} apart; rename one")
     if changed := [column.name for column in columns if name_in_file(column.name) != column.name]:
         new_names = quoted(list(map(name_in_file, changed)))
         return [f"XGBoost refuses some characters in names, so its file calls {quoted(changed)} {new_names}"]

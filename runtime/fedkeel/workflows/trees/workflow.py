@@ -1,6 +1,6 @@
 """The rounds of the BoostedTrees workflow, and when they end."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from functools import cache, partial
 
@@ -106,11 +106,8 @@ def _round(setup: Setup, progress: Progress, inputs: Inputs) -> Inquiry[Next]:
         scores = {site: report for site, report in reports.items() if report.outcome is Outcome.OK}
         line, ranking = _scored(spec, line, ranking, scores)
     line = line.model_copy(update={"bytes_up": panel.bytes_up, "bytes_down": panel.bytes_down})
-    if round == 1 and len(tree.nodes) == 1:
-        advice = "check the target, or lower minChildWeight or minCount"
-        line = line.model_copy(
-            update={"warnings": [*(line.warnings or ()), f"The first tree has no split; {advice}"]}
-        )
+    if round == 1 and (doubts := list(_doubts_about_first_tree(tree, line))):
+        line = line.model_copy(update={"warnings": [*(line.warnings or ()), *doubts]})
 
     artefacts: dict[str, Content] = {_FOREST: forest.stored(), _LAST: forest.file(plan, round)}
     if ranking.best and ranking.best.round < round:
@@ -118,6 +115,13 @@ def _round(setup: Setup, progress: Progress, inputs: Inputs) -> Inquiry[Next]:
     state = _adapter().dump_python(ranking, mode="json", by_alias=True, exclude_none=True)
     progress = replace(progress.with_next_line(line).finished_as(line), workflow=state)
     return Commit(progress, artefacts, result_files=_RESULT_FILES)
+
+
+def _doubts_about_first_tree(tree: GrowingTree, line: HistoryLine) -> Iterator[str]:
+    if idle := [site for site, tasks in line.sites.items() if "train" in tasks and not tasks["train"].weight]:
+        yield f"The trees leave out {some(idle)}, for having fewer rows with a target than minCount"
+    if len(tree.nodes) == 1:
+        yield "The first tree has no split; check the target, or lower minChildWeight or minCount"
 
 
 def _scored(
