@@ -76,6 +76,7 @@ SAVED = {
     "a title that Excel has padded": ("Patients;;\n;;\n" + SEMICOLONS, {}),
     "Excel's line for the separator": ("sep=;\n" + SEMICOLONS, {}),
     "empty rows": ("\n" + SEMICOLONS.replace("\n41", "\n\n;;\n  \n;;;;;\n41") + ";;\n\n", {}),
+    "an empty row in quotes": (CLEAN + '"","",""\n', {}),
     "trailing empty columns": (CLEAN.replace("\n", ",,\n"), {}),
     "trailing separators in the data only": ("age,ward,chol\n" + NO_HEADER.replace("\n", ",\n"), {}),
     "spaces round cells": (CLEAN.replace(",", " , ").replace("41", "\xa041"), {}),

@@ -7,7 +7,7 @@ without its first rows. And the columns' names leave the site, so they must not 
 import re
 import tempfile
 from io import TextIOWrapper
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO
 
@@ -18,6 +18,7 @@ from fedkeel.tables.names import BadTable, column_key
 
 _VALUE = re.compile(r"[\W_]*\d(?:[\W\d_]|(?<=\d)[eT][-+]?\d|(?<=\d)Z$)*|true|false", re.IGNORECASE)
 """A number, a date or a time in any notation, or a boolean."""
+_EMPTY_ROW = re.compile(r'(?:[\s,;|\ufeff]|"")*+')
 _FIRST_ROWS = 100
 _MAX_TITLE_LINES = 5
 _RAGGED = (
@@ -37,7 +38,7 @@ def read_csv(
             TextIOWrapper(file, settings.encoding) as text,
             tempfile.TemporaryFile("w+", encoding="utf-8", dir=scratch) as copy,
         ):
-            copy.writelines(line for line in text if line.strip(" \t,;|\n"))
+            copy.writelines(filterfalse(_EMPTY_ROW.fullmatch, text))
             copy.seek(0)
             separator, skipped = _load_cells(database, f"/dev/fd/{copy.fileno()}", settings)
             copy.seek(0)
@@ -48,7 +49,7 @@ def read_csv(
         raise BadTable(f"it cannot be copied to {scratch} ({error.strerror}); make room there") from None
     first = database.sql(f"FROM cells LIMIT {_FIRST_ROWS}").fetchall()
     rows = [[(cell or "").strip() for cell in row] for row in first]
-    if not rows:
+    if not any(map(any, rows)):
         raise BadTable("it is empty; export it again")
     # This is how the byte-order mark of UTF-8 looks in the Western encodings.
     if [*title, rows[0][0]][0].startswith("\xef\xbb\xbf"):
@@ -89,10 +90,7 @@ def _load_cells(database: duckdb.DuckDBPyConnection, path: str, settings: Settin
     if settings.separator:
         options["delim"] = settings.separator
     arguments = ", ".join(f"{name} = ${name}" for name in options)
-    query = f"""
-        CREATE TEMPORARY TABLE cells AS FROM read_csv($path, {arguments})
-        WHERE trim(concat(*COLUMNS(*))) <> ''
-    """
+    query = f"CREATE TEMPORARY TABLE cells AS FROM read_csv($path, {arguments})"
     try:
         database.execute(query, {"path": path, **options})
         dialect = f"SELECT Delimiter, SkipRows FROM sniff_csv($path, {arguments})"
