@@ -61,7 +61,7 @@ bench: .venv/.dev build/flower/.done
 	$(BIN)/python benchmarks/compare.py --flower-python build/flower/bin/python
 
 bench-more: .venv/.dev
-	for name in breakdown growth long_link slow_links fine_tuning start_up resume_memory against_release; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in breakdown growth long_link slow_links fine_tuning tables start_up resume_memory against_release; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 bench-simulation: .venv/.dev build/simulators/.done
 	$(BIN)/python benchmarks/simulation.py --peers-python build/simulators/bin/python
