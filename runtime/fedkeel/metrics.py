@@ -4,6 +4,7 @@
 
 The arguments may be lists, numpy arrays, pandas columns or torch tensors. Every row counts once, whatever the
 result's `weight`. A NaN or an infinity among the values makes the site's metric NaN, which the run reports.
+Rows that a numpy masked array masks are left out.
 """
 
 import math
@@ -23,18 +24,18 @@ __all__ = ["auroc", "confusion", "maximum", "minimum", "total"]
 def total(x: Any) -> Part | float:
     """The sum over all sites of `x`, which is a number or an array of numbers."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return _of_number("total", _numbers(x, "metrics.total: x").sum(dtype=np.float64))
+        return _of_number("total", _numbers(x, "metrics.total: x").compressed().sum(dtype=np.float64))
 
 
 def maximum(x: Any) -> Part | float:
     """The highest value at any site of `x`, which is a number or an array of numbers."""
-    values = _numbers(x, "metrics.maximum: x")
+    values = _numbers(x, "metrics.maximum: x").compressed()
     return _of_number("maximum", values.max()) if values.size else Part.of_numbers("maximum", [])
 
 
 def minimum(x: Any) -> Part | float:
     """The lowest value at any site of `x`, which is a number or an array of numbers."""
-    values = _numbers(x, "metrics.minimum: x")
+    values = _numbers(x, "metrics.minimum: x").compressed()
     return _of_number("minimum", values.min()) if values.size else Part.of_numbers("minimum", [])
 
 
@@ -82,7 +83,8 @@ def _of_number(kind: str, number: float) -> Part | float:
     return Part.of_numbers(kind, [float(number)]) if math.isfinite(number) else math.nan
 
 
-def _numbers(values: Any, argument: str) -> NDArray[Any]:
+def _numbers(values: Any, argument: str) -> np.ma.MaskedArray[Any, Any]:
+    mask = values.mask if isinstance(values, np.ma.MaskedArray) else np.ma.nomask
     if hasattr(values, "detach"):
         # This is a torch tensor. It may have a gradient, lie on a GPU, or have a type that numpy lacks.
         values = values.detach().cpu()
@@ -91,9 +93,9 @@ def _numbers(values: Any, argument: str) -> NDArray[Any]:
     try:
         array = np.asarray(values)
         if array.dtype.kind in "biuf":
-            return array
+            return np.ma.MaskedArray(array, mask)
         if array.dtype.kind not in "cmMSU":
-            return array.astype(np.float64)
+            return np.ma.MaskedArray(array.astype(np.float64), mask)
     except (TypeError, ValueError):
         # The library's own message may quote a value.
         pass
@@ -101,7 +103,7 @@ def _numbers(values: Any, argument: str) -> NDArray[Any]:
 
 
 def _paired(y: Any, other: Any, function: str, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return both arguments as flat arrays. Their shapes must agree, but for axes of length 1."""
+    """Return both arguments as flat arrays, less masked rows. Their shapes may differ in axes of length 1."""
     labels = _numbers(y, f"{function}: y")
     values = _numbers(other, f"{function}: {name}")
     if labels.squeeze().shape != values.squeeze().shape and (labels.size or values.size):
@@ -110,7 +112,8 @@ def _paired(y: Any, other: Any, function: str, name: str) -> tuple[NDArray[Any],
             example = "scores[:, 1]" if name == "scores" else "outputs.argmax(1)"
             advice += f", such as {example}"
         raise ValueError(f"{function}: y has the shape {labels.shape} and {name} {values.shape}; {advice}")
-    return labels.ravel(), values.ravel()
+    is_kept = ~(np.ma.getmaskarray(labels).ravel() | np.ma.getmaskarray(values).ravel())
+    return labels.data.ravel()[is_kept], values.data.ravel()[is_kept]
 
 
 def _classes(values: NDArray[Any], count: int, argument: str) -> Integers:

@@ -1,15 +1,18 @@
 """The pooled AUROC and average precision, against scikit-learn on the pooled rows."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from scipy.special import expit
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from fedkeel import metrics
-from fedkeel.pooling import parts
+from fedkeel.pooling import curves, parts
 from fedkeel.pooling.parts import Part
 from fedkeel.rounds.scoring import with_scores
 from fedkeel.status.history import HistoryLine
+from fedkeel.trees import objectives
 from tests.pooling.scored import line_of, sent
 
 SCORES = {
@@ -18,11 +21,10 @@ SCORES = {
     "near 0": lambda z: expit(z - 40),
     "near 0.5": lambda z: 0.5 + z * 1e-10,
     "near 1": lambda z: expit(z + 30),
-    "untrained": lambda z: (0.4731 + z * 1e-5).astype(np.float32),
+    "untrained": lambda z: (0.4731 + z * 0.005).astype(np.float32),
     "saturated": lambda z: expit(30 * z),
     "ties": lambda z: z.round() / 10,
     "constant": np.zeros_like,
-    "bunches": lambda z: z.round() + z * 1e-5,
     "huge": lambda z: z * 1e300,
 }
 
@@ -56,7 +58,8 @@ def test_it_is_that_of_the_pooled_rows_however_they_are_split(kind, count, preva
     truth = expected(y, scores)
     for split in splits(y, scores):
         line = pooled(y, scores, split)
-        assert line.evaluate == pytest.approx(truth, abs=0.002)
+        assert line.evaluate["auc"] == pytest.approx(truth["auc"], abs=0.002)
+        assert line.evaluate == pytest.approx(truth, abs=0.02)
         assert line.warnings is None
 
 
@@ -78,13 +81,65 @@ def test_scores_that_need_too_many_cells_are_sent_on_a_coarser_grid_with_a_warni
     assert "may be off by more than 0.002" in line_of(report).warnings[0]
 
 
-@pytest.mark.parametrize("spread", [1e-8, 1e-9, 1e-13])
+@pytest.mark.parametrize("spread", [1e-2, 1e-5, 1e-13])
 def test_scores_that_the_grid_cannot_rank_get_a_warning_whose_advice_works(spread):
     y, scores = rows(400, scores=lambda z: 5 + z * spread)
     halves = np.array_split(np.arange(400), 2)
     (warning,) = pooled(y, scores, halves).warnings
-    assert "'auc' or its average precision may be off by more than 0.002" in warning
+    assert "'auc' may be off by more than 0.002" in warning
+    assert "subtract the value around which they lie" in warning
     assert pooled(y, scores - 5, halves).evaluate == pytest.approx(expected(y, scores), abs=0.002)
+
+
+def test_a_sites_counts_do_not_have_the_fifth_digit_of_its_scores():
+    y = [0, 1, 1]
+    coarse = sent(auc=metrics.auroc(y, [0.22301, 0.65401, 3.21001]))
+    assert coarse.pooled == sent(auc=metrics.auroc(y, [0.22302, 0.65402, 3.21002])).pooled
+
+
+def test_two_of_a_few_scores_that_share_a_cell_by_chance_get_no_warning():
+    y = np.arange(50) >= 48
+    scores = np.arange(50.0)
+    scores[48] = 47.0001
+    line = line_of(sent(auc=metrics.auroc(y, scores)))
+    assert line.evaluate["auc"] == pytest.approx(1 - 0.5 / 96)
+    assert line.warnings is None
+
+
+def test_a_bunch_of_the_highest_scores_gets_a_warning_although_the_auroc_is_right():
+    y, scores = rows(3000, 0.01, lambda z: np.minimum(z, 2.5) + z * 1e-6)
+    report = sent(auc=metrics.auroc(y, scores))
+    assert curves.area_under_roc(*report.pooled["auc"].histograms).max_error < 0.002
+    line = line_of(report)
+    assert "its average precision by more than 0.02" in line.warnings[0]
+
+
+def test_a_young_forest_is_ranked_wherever_its_base_margin_lies():
+    y, margins = rows(1000, scores=lambda z: -3 + z * 1e-3)
+    line = line_of(sent(**objectives.scores("Logistic", margins, y.astype(float), base_margin=-3)))
+    assert line.evaluate["auroc"] == pytest.approx(roc_auc_score(y, margins), abs=0.002)
+    assert line.warnings is None
+
+
+def test_two_leaves_that_share_a_cell_count_as_tied_with_no_warning():
+    y = np.array([0, 1] * 20 + [0] * 10 + [1] * 10)
+    margins = np.repeat([-0.30001, -0.30002, -0.6, 0.9], [20, 20, 10, 10])
+    line = line_of(sent(**objectives.scores("Logistic", margins, y.astype(float), base_margin=0)))
+    assert line.evaluate["auroc"] == pytest.approx(roc_auc_score(y, margins))
+    assert line.warnings is None
+
+
+def test_merging_many_sites_takes_less_memory_than_their_counts():
+    part = metrics.auroc(*rows(2000)).for_sending()
+    tracemalloc.start()
+    try:
+        whole = Part.merged([part] * 400)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 400 * len(part.data) / 2
+    for one, merged in zip(part.histograms, whole.histograms, strict=True):
+        assert np.array_equal(merged.counts, 400 * one.counts)
 
 
 @pytest.mark.parametrize("fineness", [1, 4, 30])

@@ -1,13 +1,15 @@
 """A pooled metric picks the best model by its pooled value."""
 
+import json
 import math
 
+import numpy as np
 import pytest
 
 from fedkeel import metrics
 from fedkeel.protocol.tasks import Kind
 from fedkeel.spec.evaluation import BestRule
-from fedkeel.spec.goals import assumed_goal
+from fedkeel.spec.goals import assumed_goal, goal_of
 from fedkeel.workflows.train import best
 from tests.pooling.scored import sent
 from tests.rounds.driver import Run
@@ -65,7 +67,7 @@ def test_sites_with_one_class_each_leave_no_gaps():
 
 
 HARD = site(9, 0)
-WORSE = [site(1, 3), site(4, 5)]
+WORSE = [site(1, 3), site(5, 4)]
 BETTER = [site(1, 4), site(2, 5)]
 
 
@@ -82,11 +84,22 @@ def test_a_total_is_compared_on_the_same_sites():
     assert play(totals).ranking.best.round == 1
 
 
-def test_counts_that_are_too_large_to_keep_leave_the_pooled_values_to_decide(monkeypatch):
-    monkeypatch.setattr(best, "_MAX_KEPT_BYTES", 10)
-    run = play([RIGHT_AT_EACH_SITE, RIGHT_BUT_AT_ONE, [*WORSE, LATE]])
+def test_with_no_own_value_at_the_common_sites_the_pooled_values_decide():
+    run = play([[only(0, 2), only(1, 1), HARD], [only(0, 2), only(1, 3), LATE]])
     assert run.ranking.best.round == 1
-    assert run.ranking.best_counts is None
+
+
+def test_a_value_of_one_class_is_compared_on_the_same_sites_too():
+    def finding(sick):
+        return metrics.confusion([1] * 4, [1] * sick + [0] * (4 - sick), classes=2)
+
+    run = play([[finding(4), finding(4), finding(0)], [finding(3), finding(3), LATE]], "m/recall/1")
+    assert run.ranking.best.round == 0
+
+
+def test_what_is_committed_does_not_grow_with_the_sites_rows():
+    many = metrics.auroc(np.arange(1000) % 2, np.arange(1000))
+    assert len(json.dumps(play([[many] * 3] * 2).machine.progress.workflow)) < 1000
 
 
 def test_a_model_with_nan_scores_at_one_site_is_not_the_best():
@@ -104,4 +117,14 @@ def test_higher_is_better_whatever_the_name(name):
 
 @pytest.mark.parametrize("ending", ["average_precision", "f1/macro", "recall/12"])
 def test_the_run_does_not_doubt_the_goal_of_a_derived_value(ending):
-    assert assumed_goal(BestRule(metric=f"error_detection/{ending}")) is None
+    assert assumed_goal(BestRule(metric=f"classes/{ending}")) is None
+
+
+@pytest.mark.parametrize("name", ["error/f1/1", "loss/dice/macro", "val_mse/recall/0"])
+def test_a_plain_metric_that_is_named_like_a_pooled_value_keeps_the_first_releases_goal(name):
+    assert goal_of(name, None) == "Minimize"
+    assert goal_of(name, None, "confusion") == "Maximize"
+
+
+def test_a_name_that_misleads_about_a_pooled_value_is_not_said_to_decide():
+    assert "(Minimize) unless it is pooled" in assumed_goal(BestRule(metric="error/f1/1"))

@@ -10,11 +10,14 @@ import pytest
 
 from fedkeel import metrics
 from fedkeel.aggregator.rpc import joins
+from fedkeel.collaborator.policy import ExternalSitePolicy
 from fedkeel.protocol.tasks import Kind, Outcome, Report
+from fedkeel.spec.site_file import SiteFile
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.site_transfers import Outgoing
 from tests.manual.pages import run, script, text
 from tests.outside.test_joining import host
+from tests.pooling.scored import line_of, sent
 
 LEARNER = """
 import numpy as np
@@ -65,7 +68,7 @@ def test_the_manuals_example(tmp_path):
     for name, content in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", text("docs/metrics.md"), re.DOTALL):
         (tmp_path / name).write_text(content)
     shown = run(script("docs/metrics.md"), tmp_path)
-    assert "auroc 0.8889, patients 6.000" in shown
+    assert "auroc 0.8889, patients 6," in shown
     assert "highest classes/f1/macro" in shown
 
 
@@ -78,11 +81,13 @@ def test_training_pools_every_task_and_the_cross_site_scores(clinics):
         assert POOLED.items() <= line[task].items()
         assert line["pooled"][task]["classes"]["matrix"] == [[1, 1], [1, 1]]
         assert line["sites"]["a"][task]["metrics"]["auroc"] == 1
-    assert line["best"] == {"round": 0, "metric": "auroc", "goal": "Maximize", "value": 0.75}
     matrix = json.loads((project.output / "cross-site.json").read_text())
     assert list(matrix) == ["a", "b", "all:pooled"]
     assert list(matrix["all:pooled"]) == ["global:best", "global:last", "a", "b"]
     assert POOLED.items() <= matrix["all:pooled"]["a"]["metrics"].items()
+    own = [line["sites"]["a"]["train"], line["sites"]["a"]["evaluate"], *matrix["a"].values()]
+    assert all("classes/f1/macro" in result["metrics"] for result in own)
+    assert not any("classes/f1/1" in result["metrics"] for result in own)
 
 
 def test_a_custom_workflow_pools_the_metrics_of_its_answers(clinics):
@@ -126,12 +131,39 @@ def test_an_external_site_sends_and_logs_only_what_it_allows(clinics, project, n
     (hospital.folder / "clinic.py").write_text(LEARNER)
     hospital.join(invite)
     shown = project.finish(launcher)
-    assert "evaluate: loss 1.000, auroc 0.7500, rows 4.000" in shown
+    assert "evaluate: loss 1.000, auroc 0.7500, rows 4," in shown
     assert "'classes' lacks the rows of zurich" in shown
     (entry,) = (entry for entry in hospital.sent() if entry["task"] == "evaluate")
     assert list(entry["pooled"]) == ["auroc", "rows"]
     assert entry["pooled"]["rows"]["values"] == {"rows": 1}
     assert entry["pooled"]["auroc"]["bytes"] == 16
+
+
+@pytest.mark.parametrize(
+    ("limits", "leaving"),
+    [
+        ({}, ["auroc", "classes", "rows"]),
+        ({"minCount": 5}, ["rows"]),
+        ({"minCount": 5, "metrics": ["auroc"]}, ["auroc"]),
+    ],
+)
+async def test_a_site_with_a_min_count_sends_only_the_counts_that_it_names(tmp_path, caplog, limits, leaving):
+    policy = ExternalSitePolicy(
+        SiteFile.model_validate({"name": "z", "entrypoint": "a:b"} | limits), tmp_path
+    )
+    whole = sent(
+        auroc=metrics.auroc([0, 1], [1, 2]),
+        classes=metrics.confusion([0, 1], [1, 1], classes=2),
+        rows=metrics.total(2),
+    )
+    for _ in range(2):
+        report = await policy.prepare_to_send(replace(whole, tuned=whole), None)
+    assert list(report.pooled) == leaving
+    assert list(report.tuned.pooled) == leaving
+    warnings = " ".join(line_of(whole, report).warnings or ())
+    for name in ("auroc", "classes"):
+        assert caplog.text.count(f"{name!r} stays on this site") == (name not in leaving)
+    assert ("has to list it if the file has a minCount" in warnings) == bool(limits)
 
 
 async def test_the_status_and_prometheus_show_the_pooled_value_and_each_sites_own(stage):

@@ -52,7 +52,9 @@ def test_the_batches_give_the_values_of_all_rows():
     learner = Pooling()
     found = evaluate(learner)
     logits = learner.module(INPUTS).detach()
-    assert found["auroc"].values_named("auroc")["auroc"] == pytest.approx(roc_auc_score(LABELS, logits))
+    assert found["auroc"].values_named("auroc")["auroc"] == pytest.approx(
+        roc_auc_score(LABELS, logits), abs=0.002
+    )
     assert found["classes"].matrix.tolist() == confusion_matrix(LABELS, logits > 0).tolist()
     assert found["rows"] == metrics.total(300)
 

@@ -68,6 +68,17 @@ def test_a_confusion_matrix_gives_scikit_learns_scores(classes):
     assert set(record.names) == set(expected)
 
 
+def test_masked_rows_are_left_out():
+    days = np.ma.array([1, 999, -5, 2], mask=[0, 1, 1, 0])
+    for function in (metrics.total, metrics.maximum, metrics.minimum):
+        assert function(days) == function([1, 2])
+    assert metrics.maximum(np.ma.masked) == metrics.maximum([])
+    y = np.ma.masked_equal([0, -1, 1, 1], -1)
+    scores = np.ma.masked_invalid([[0], [1], [math.nan], [1]])
+    assert metrics.auroc(y, scores) == metrics.auroc([0, 1], [0, 1])
+    assert metrics.confusion(y, scores, classes=2) == metrics.confusion([0, 1], [0, 1], classes=2)
+
+
 def test_plain_and_overall_values_come_before_those_by_class():
     line = line_of(sent(c=metrics.confusion([0, 1], [0, 1], classes=2), loss=1, n=metrics.total(2)))
     assert list(line.evaluate)[:5] == ["loss", "n", "c/accuracy", "c/dice/macro", "c/f1/macro"]

@@ -52,6 +52,8 @@ class ExternalSitePolicy(SitePolicy):
         """Which of GLOBAL_BEST and GLOBAL_LAST this process has saved."""
         self._file = file
         self._log = state_dir / SENT_LOG
+        self._withheld: set[str] = set()
+        """The pooled metrics of which the site has said that `minCount` keeps them back."""
 
     def refusal_reason(self, welcome: Welcome) -> str | None:
         pinned = self._file.settings_digest
@@ -124,7 +126,7 @@ class ExternalSitePolicy(SitePolicy):
         return replace(
             report,
             metrics={name: value for name, value in report.metrics.items() if self._may_leave(name)},
-            pooled={name: part for name, part in report.pooled.items() if self._may_leave(name)},
+            pooled={name: part for name, part in report.pooled.items() if self._part_may_leave(name, part)},
             not_finite=tuple(filter(self._may_leave, report.not_finite)),
             message=_without_details(report),
             traceback="",
@@ -135,6 +137,20 @@ class ExternalSitePolicy(SitePolicy):
 
     def _may_leave(self, metric: str) -> bool:
         return self._file.metrics is None or metric in self._file.metrics
+
+    def _part_may_leave(self, name: str, part: Part) -> bool:
+        """Under a `minCount`, counts that may be smaller leave only if site.yaml names their metric."""
+        if self._file.min_count is None or not part.counts_rows or name in (self._file.metrics or ()):
+            return self._may_leave(name)
+        if name not in self._withheld:
+            self._withheld.add(name)
+            log.warning(
+                "The metric %r stays on this site, because its counts may be below the minCount of "
+                "site.yaml; to send them all the same, list it there under metrics, with the others that "
+                "may leave",
+                name,
+            )
+        return False
 
     def _record(self, report: Report, tensors: Parcel | None) -> None:
         entry = {

@@ -10,6 +10,9 @@ import numpy as np
 
 from fedkeel.pooling.grid import Histogram
 
+AUROC_TOLERANCE = 0.002
+PRECISION_TOLERANCE = 0.02
+"""The average precision depends on the order of the few highest scores, so its error is the larger one."""
 _ROC_POINTS = 101
 _ROC_DIGITS = 4
 
@@ -20,6 +23,11 @@ class Estimate:
 
     value: float
     max_error: float
+    tolerance: float
+    """A greater error than this shows that the scores are bunched.
+
+    Among few rows, two scores that share a cell by chance already cause a large error. That is allowed for.
+    """
 
 
 def area_under_roc(negatives: Histogram, positives: Histogram) -> Estimate:
@@ -32,7 +40,8 @@ def area_under_roc(negatives: Histogram, positives: Histogram) -> Estimate:
     unknown = overlapping - negatives.tied_with(positives)
     value = 1 - np.average(wrong + overlapping / 2, weights=positives.counts) / negatives.rows
     max_error = np.average(unknown / 2, weights=positives.counts) / negatives.rows
-    return Estimate(float(value), float(max_error))
+    one_pair = 1 / (negatives.rows * positives.rows)
+    return Estimate(float(value), float(max_error), max(AUROC_TOLERANCE, one_pair))
 
 
 def average_precision(negatives: Histogram, positives: Histogram) -> Estimate:
@@ -49,7 +58,8 @@ def average_precision(negatives: Histogram, positives: Histogram) -> Estimate:
     value = mean_precision(fewest_hits / 2 + most_hits / 2, fewest_misses / 2 + most_misses / 2)
     lowest = mean_precision(fewest_hits, most_misses)
     highest = mean_precision(most_hits, fewest_misses)
-    return Estimate(value, max(value - lowest, highest - value))
+    one_row = 1 / positives.rows
+    return Estimate(value, max(value - lowest, highest - value), max(PRECISION_TOLERANCE, one_row))
 
 
 def roc_points(negatives: Histogram, positives: Histogram) -> list[tuple[float, float]]:

@@ -1,11 +1,13 @@
 """The grid on which every site counts its scores.
 
-A score's place on the grid is its distance from the nearest of 0, 0.5 and 1, to 31 significant bits. Scores
-bunch at those three points, so that is where the grid is finest. It covers every finite number.
+A score's place on the grid is its distance from the nearest of 0, 0.5 and 1, to about three digits. Scores
+bunch at those three points, so that is where the grid is finest. It covers every finite number. With more
+digits, a site's counts would be a list of its scores.
 
 The cells nest: they are the whole grid, its halves, their halves, and so on. A cell is named by the integer
 at its middle, and that integer's lowest set bit is half its width. So the cells inside a cell are those whose
-names lie between its ends. An odd cell holds equal scores. In any other, the order of the rows is unknown.
+names lie between its ends. An odd cell holds scores that are taken to be equal, because no site found two
+different ones in it. In any other, the order of the rows is unknown.
 
 A site sends the widest cells that each hold only a small share of the rows that score higher. The number of
 cells then grows with the logarithm of the number of rows, however the scores are spread. This is a q-digest
@@ -19,7 +21,8 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 
-_FRACTION_BITS = 30
+_FRACTION_BITS = 11
+_DROPPED_BITS = 52 - _FRACTION_BITS
 _DISTANCE_BITS = 11 + _FRACTION_BITS
 _PLACE_BITS = _DISTANCE_BITS + 3
 """A place is an anchor, in two bits, and a signed distance from it."""
@@ -90,10 +93,10 @@ class Histogram:
 
 def finest_cells(scores: NDArray[np.float64]) -> Integers:
     """Return the cell of each score. The scores are finite, distinct and in rising order."""
-    anchors = (scores >= 0.25).astype(np.int64) + (scores >= 0.75)
+    anchors = _anchors(scores)
     offsets = scores - anchors / 2
     # The bits of a positive float, read as an integer, rise with its value.
-    distances = np.abs(offsets).view(np.int64) >> (52 - _FRACTION_BITS)
+    distances = np.abs(offsets).view(np.int64) >> _DROPPED_BITS
     places = ((2 * anchors + 1) << _DISTANCE_BITS) + np.where(offsets < 0, -distances, distances)
     # Scores that differ but share a place get the even cell around it, so that they do not pass for a tie.
     is_like_the_next = places[:-1] == places[1:]
@@ -102,6 +105,18 @@ def finest_cells(scores: NDArray[np.float64]) -> Integers:
     is_crowded[1:] |= is_like_the_next
     cells: Integers = 4 * places + 1 + is_crowded
     return cells
+
+
+def snapped(scores: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Move each score to its place on the grid, so that scores that share a place are tied."""
+    anchors = _anchors(scores)
+    offsets = (scores - anchors / 2).view(np.int64) >> _DROPPED_BITS << _DROPPED_BITS
+    return anchors / 2 + offsets.view(np.float64)
+
+
+def _anchors(scores: NDArray[np.float64]) -> Integers:
+    """Return twice the nearest of 0, 0.5 and 1."""
+    return (scores >= 0.25).astype(np.int64) + (scores >= 0.75)
 
 
 def _half_width(cells: Integers) -> Integers:

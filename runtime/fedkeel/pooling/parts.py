@@ -4,7 +4,7 @@ Merging parts gives the part of all their rows, with the same bits in any order.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -16,18 +16,19 @@ from fedkeel.pooling import curves
 from fedkeel.pooling.classes import class_scores
 from fedkeel.pooling.grid import END, Histogram, Integers
 
-AUROC_TOLERANCE = 0.002
 AVERAGE_PRECISION = "/average_precision"
 
 _FINENESS = 384
 """A cell that is sent has this many times as many rows above it as in it, unless it cannot be split.
 
-The error of the pooled AUROC is then at most 0.5 / _FINENESS, however the rows are split.
+Joining cells then moves the pooled AUROC by at most 0.5 / _FINENESS, however the rows are split.
 """
 _MAX_SENT_CELLS = 2**14
 """For each class. Scores that need more cells than this are sent on a coarser grid."""
 _MAX_KEPT_CELLS = 2**18
 _KEPT_FINENESS = 2**13
+_BATCH_BYTES = 2**19
+"""Histograms are merged about this many bytes at a time, because sorting takes several times their size."""
 _MAX_ROWS = 2**48
 _MAX_NUMBER = 1e300
 """Under these two limits, the sums of all sites cannot overflow."""
@@ -78,10 +79,13 @@ class Part:
             for part in parts:
                 matrix += part.matrix
             return cls.of_matrix(matrix)
-        data = b"".join(part.data for part in parts)
         if kind == "auroc":
-            cells, counts = np.frombuffer(data, "<i8").reshape(-1, 2).T
-            return cls.of_histograms(*_by_class(Histogram.adding_up(cells, counts)))
+            whole = cls(kind, b"")
+            for batch in _batches(parts):
+                cells, counts = np.frombuffer(b"".join([whole.data, *batch]), "<i8").reshape(-1, 2).T
+                whole = cls.of_histograms(*_by_class(Histogram.adding_up(cells, counts)))
+            return whole
+        data = b"".join(part.data for part in parts)
         return cls.of_numbers(kind, np.frombuffer(data, "<f8").tolist())
 
     def __repr__(self) -> str:
@@ -109,10 +113,24 @@ class Part:
         """Return the plain numbers that are defined for these rows, for a metric with this name."""
         return {name + ending: value for ending, value in self._values.items()}
 
+    def names_by_class(self, name: str) -> set[str]:
+        """Return the names of the values that each describe one class of a confusion matrix."""
+        return {name + ending for ending in self._values if ending[-1:].isdigit()}
+
     @property
     def max_error(self) -> float:
         """How far a value can be from that of the exact scores."""
         return max((estimate.max_error for estimate in self._estimates.values()), default=0)
+
+    @property
+    def is_bunched(self) -> bool:
+        """Whether so many different scores share cells that a value cannot be relied on."""
+        return any(estimate.max_error > estimate.tolerance for estimate in self._estimates.values())
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether it counts the rows cell by cell, so that a count may be that of a single row."""
+        return self.kind not in _NUMBER_KINDS
 
     def roc(self) -> list[tuple[float, float]] | None:
         return curves.roc_points(*self.histograms) if self._estimates else None
@@ -185,6 +203,19 @@ class Part:
         cells, counts = np.frombuffer(self.data, "<i8").reshape(-1, 2).T
         are_on_the_grid = np.all((cells > -END) & (cells < END) & (cells != 0))
         return bool(are_on_the_grid and np.all(cells[:-1] < cells[1:])) and _are_counts(counts, at_least=1)
+
+
+def _batches(parts: Iterable[Part]) -> Iterator[list[bytes]]:
+    batch = []
+    nbytes = 0
+    for part in parts:
+        batch.append(part.data)
+        nbytes += len(part.data)
+        if nbytes >= _BATCH_BYTES:
+            yield batch
+            batch = []
+            nbytes = 0
+    yield batch
 
 
 def _by_class(signed: Histogram) -> tuple[Histogram, Histogram]:

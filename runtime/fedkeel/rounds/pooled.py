@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
-from fedkeel.pooling.parts import AUROC_TOLERANCE, Part
+from fedkeel.pooling.curves import AUROC_TOLERANCE, PRECISION_TOLERANCE
+from fedkeel.pooling.parts import Part
 from fedkeel.protocol.tasks import Report
 from fedkeel.status.history import Pooled
 from fedkeel.text import some
@@ -22,7 +23,7 @@ class Merged:
     warnings: list[str] = field(default_factory=list)
 
 
-def parts_of(name: str, reports: Mapping[str, Report]) -> dict[str, Part]:
+def _parts_of(name: str, reports: Mapping[str, Report]) -> dict[str, Part]:
     """By site, its part of this pooled metric. Weights do not matter, because the parts count rows."""
     return {site: report.pooled[name] for site, report in sorted(reports.items()) if name in report.pooled}
 
@@ -30,7 +31,7 @@ def parts_of(name: str, reports: Mapping[str, Report]) -> dict[str, Part]:
 def merge(reports: Mapping[str, Report]) -> Merged:
     merged = Merged()
     for name in sorted({name for report in reports.values() for name in report.pooled}):
-        parts = parts_of(name, reports)
+        parts = _parts_of(name, reports)
         names = {name}.union(*(part.values_named(name) for part in parts.values()))
         forms = _forms(parts, names, reports)
         if len(forms) > 1:
@@ -65,15 +66,17 @@ def _forms(parts: Mapping[str, Part], names: Set[str], reports: Mapping[str, Rep
 def _doubts(name: str, whole: Part, reports: Mapping[str, Report]) -> Iterator[str]:
     lacking = [site for site, report in reports.items() if report.weight > 0 and name not in report.pooled]
     if lacking:
+        rule = ", which has to list it if the file has a minCount" if whole.counts_rows else ""
         yield (
             f"{name!r} lacks the rows of {some(sorted(lacking))}, where it was NaN or infinite, was not "
-            "returned, or is not among the metrics of site.yaml"
+            f"returned, or is not among the metrics of site.yaml{rule}"
         )
     if not whole.values_named(name):
         lack = "rows of both classes" if whole.kind == "auroc" else "any rows"
         yield f"{name!r} has no value, because the sites together do not have {lack}"
-    if whole.max_error > AUROC_TOLERANCE:
+    if whole.is_bunched:
         yield (
-            f"{name!r} or its average precision may be off by more than {AUROC_TOLERANCE}, because the "
-            "scores lie too close together to be ranked from counts; subtract one constant at all sites"
+            f"{name!r} may be off by more than {AUROC_TOLERANCE}, or its average precision by more than "
+            f"{PRECISION_TOLERANCE}, because many scores agree in their first three digits; subtract the "
+            "value around which they lie, the same at all sites"
         )

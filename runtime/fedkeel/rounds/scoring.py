@@ -8,6 +8,7 @@ from pydantic.alias_generators import to_snake
 from fedkeel.limits import MAX_MESSAGE_CHARS
 from fedkeel.protocol.tasks import Outcome, Report
 from fedkeel.rounds import pooled
+from fedkeel.spec.evaluation import BestRule
 from fedkeel.status.history import NOT_FINITE, HistoryLine, ScoredTask, SiteResult
 
 _MAX_WARNINGS = 10
@@ -21,11 +22,18 @@ def remarks_on(report: Report) -> str:
     return "; ".join(remarks)
 
 
-def site_result(report: Report) -> SiteResult:
+def site_result(report: Report, best: BestRule | None = None) -> SiteResult:
+    """Return a report as it is stored, without its values by class, which spell out the site's matrix.
+
+    The value that picks the `best` model stays, because models may have to be compared site by site.
+    """
+    left_out = {value for name, part in report.pooled.items() for value in part.names_by_class(name)}
+    if best:
+        left_out.discard(best.metric)
     return SiteResult(
         outcome=report.outcome,
         weight=report.weight,
-        metrics=report.own_values,
+        metrics={name: value for name, value in report.own_values.items() if name not in left_out},
         attempts=report.order.attempt,
         message=remarks_on(report) or None,
         not_finite=list(report.not_finite) or None,
@@ -33,7 +41,9 @@ def site_result(report: Report) -> SiteResult:
     )
 
 
-def with_metrics(line: HistoryLine, task: ScoredTask, reports: Mapping[str, Report]) -> HistoryLine:
+def with_metrics(
+    line: HistoryLine, task: ScoredTask, reports: Mapping[str, Report], best: BestRule | None = None
+) -> HistoryLine:
     """Add one kind of task to a history line: each site's result, and the metrics over all sites."""
     merged = pooled.merge(reports)
     values = _over_all_sites(reports, merged)
@@ -45,15 +55,16 @@ def with_metrics(line: HistoryLine, task: ScoredTask, reports: Mapping[str, Repo
     if merged.warnings:
         warnings = [f"The {task} metric {warning}" for warning in merged.warnings[:_MAX_WARNINGS]]
         changes["warnings"] = [*(line.warnings or ()), *warnings]
-    results = {site: site_result(report) for site, report in reports.items()}
+    results = {site: site_result(report, best) for site, report in reports.items()}
     return line.with_results(task, results).model_copy(update=changes)
 
 
-def with_scores(line: HistoryLine, reports: Mapping[str, Report], bytes_down: int) -> HistoryLine:
+def with_scores(
+    line: HistoryLine, reports: Mapping[str, Report], bytes_down: int, best: BestRule | None = None
+) -> HistoryLine:
     """Add to a model's history line how it scored, and what it took to send it to the sites."""
-    return with_metrics(line, "evaluate", reports).model_copy(
-        update={"bytes_down": line.bytes_down + bytes_down}
-    )
+    line = with_metrics(line, "evaluate", reports, best)
+    return line.model_copy(update={"bytes_down": line.bytes_down + bytes_down})
 
 
 def pooled_result(reports: Mapping[str, Report]) -> SiteResult | None:

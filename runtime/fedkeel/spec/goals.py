@@ -14,7 +14,12 @@ _WORD = re.compile(r"neg(?!at)|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 _PREFIX = re.compile("^(validation|valid|val|test|train|eval|mean|avg)")
 """These prefixes are removed from a name that is written as one word, such as `valmae`."""
 _POOLED_ENDING = re.compile("/(average_precision|(precision|recall|f1|dice)/(macro|[0-9]+))$")
-"""The endings that fedkeel.metrics adds to a name. They decide, whatever the name is."""
+"""The endings that fedkeel.metrics adds to a name. A plain metric may have them too."""
+_LOWER_GROUP = re.compile(
+    "(loss|error|entropy|perplexity|(?<![a-z])(r?mse|mae|mape|nll|ppl|[wc]er|brier)(?![a-z])).*/",
+    re.IGNORECASE,
+)
+"""Before a slash, as in `error/f1/1`, these make the metric an error, as they did in the first release."""
 _LONGEST_PHRASE = 4
 
 
@@ -81,15 +86,15 @@ def assumed_goal(rule: BestRule | None) -> str | None:
         return None
     goal = goal_of(rule.metric, rule)
     direction = "higher" if goal == "Maximize" else "lower"
+    may_be_pooled = goal == "Minimize" and _POOLED_ENDING.search(rule.metric)
+    unless = " unless it is pooled" if may_be_pooled else ""
     return (
-        f"The name {rule.metric!r} does not say which way is better, so {direction} is assumed ({goal}); "
-        "set spec.evaluation.best.goal to Maximize or Minimize"
+        f"The name {rule.metric!r} does not say which way is better, so {direction} is assumed ({goal})"
+        f"{unless}; set spec.evaluation.best.goal to Maximize or Minimize"
     )
 
 
 def _read_name(metric: str) -> _Reading:
-    if _POOLED_ENDING.search(metric):
-        return _Reading(is_lower_better=False, is_sure=True)
     words = [word.lower() for word in _WORD.findall(metric)]
     # scikit-learn's D2 scores are named after the loss that they explain.
     if "d2" in map("".join, pairwise(words)) and "score" in words:
@@ -100,7 +105,7 @@ def _read_name(metric: str) -> _Reading:
         return _Reading(is_lower_better=is_like_a_loss, is_sure=False)
     is_sure = _DERIVED.isdisjoint(words)
     # `dice_loss` and `loss/dice` are both losses. Otherwise the last term says what the metric is.
-    is_lower_better = "loss" in words or terms[-1].is_lower_better
+    is_lower_better = "loss" in words or bool(_LOWER_GROUP.search(metric)) or terms[-1].is_lower_better
     terms_disagree = len({term.is_lower_better for term in terms}) > 1
     if terms_disagree and "loss" not in words:
         is_sure = False

@@ -116,8 +116,6 @@ class HistoryLine(Record):
     note: str | None = None
     warnings: list[str] | None = None
     """Where a figure, such as a pooled metric, may not be what it would be on all sites' rows together."""
-    best: Best | None = None
-    """The best model so far, if a pooled metric picks it. That choice rests on counts that no line has."""
 
     def means(self, task: ScoredTask) -> dict[str, float]:
         """Return a task's metrics over all sites. Those that `pooled` does not name are weighted means."""
@@ -131,6 +129,20 @@ class HistoryLine(Record):
 
     def pooled_in(self, task: ScoredTask) -> dict[str, Pooled]:
         return (self.pooled or {}).get(task, {})
+
+    def pooled_name(self, task: ScoredTask, metric: str) -> str | None:
+        """Return the name of the pooled metric that supplies this value, or None if it is a mean of sites."""
+        return next((name for name, pooled in self.pooled_in(task).items() if metric in pooled.names), None)
+
+    def results_of(self, task: RecordedTask) -> dict[str, SiteResult]:
+        return {site: tasks[task] for site, tasks in self.sites.items() if task in tasks}
+
+    def scorers(self, metric: str) -> set[str]:
+        """Return the sites whose data went into the model's score in this metric."""
+        results = self.results_of("evaluate").items()
+        if name := self.pooled_name("evaluate", metric):
+            return {site for site, result in results if name in (result.pooled or ())}
+        return {site for site, result in results if result.weight > 0 and metric in result.metrics}
 
     def with_results(self, task: RecordedTask, results: Mapping[str, SiteResult]) -> Self:
         sites = dict(self.sites)

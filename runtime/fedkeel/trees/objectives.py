@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel import metrics
+from fedkeel.pooling import grid
 from fedkeel.spec.trees import Objective, Trees
 from fedkeel.tables.names import BadTable, column_key
 from fedkeel.tables.table import MISSING_CODE, Numbers, Text
@@ -51,14 +52,17 @@ def derivatives(objective: Objective, margins: Array, labels: Array) -> Derivati
     return Derivatives(probabilities - labels, probabilities * (1 - probabilities), _mean(losses))
 
 
-def scores(objective: Objective, margins: Array, labels: Array) -> dict[str, Any]:
+def scores(objective: Objective, margins: Array, labels: Array, base_margin: float) -> dict[str, Any]:
     """Return the metrics of a forest. The weighted mean of a plain one is its pooled value."""
     found: dict[str, Any] = {"loss": derivatives(objective, margins, labels).loss}
     if objective == "SquaredError":
         return found | {"mae": _mean(np.abs(margins - labels))}
     classes = labels.astype(np.int64)
+    # A young forest's margins all lie near the base margin, and the grid of scores is finest near 0. Two
+    # leaves may still share a cell by chance. A user could do nothing about that, so they count as tied.
+    ranked = grid.snapped(margins - base_margin)
     return found | {
-        "auroc": metrics.auroc(classes, margins),
+        "auroc": metrics.auroc(classes, ranked),
         "classes": metrics.confusion(classes, (margins > 0).astype(np.int64), classes=2),
     }
 

@@ -57,7 +57,7 @@ class Rows:
         return self._scaled_derivatives().loss
 
     def scores(self) -> dict[str, Any]:
-        return objectives.scores(self._plan.objective, self.margins, self._labels)
+        return objectives.scores(self._plan.objective, self.margins, self._labels, self._plan.base_margin)
 
     def histograms(self, tree: Tree, leaves: Array) -> Array:
         """Return, by leaf and slot, the rows' gradients, their hessians and their number."""

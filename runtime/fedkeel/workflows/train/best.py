@@ -13,8 +13,8 @@ model from becoming the best:
 
 A site that has scored before and then gives NaN or infinity is never passed over: the models have diverged.
 
-A pooled metric is compared by its pooled value. If the two models were scored by different sites, it is
-pooled again over the sites that scored both. So the ranking keeps each site's counts for the best model.
+Two models that the same sites scored in a pooled metric are compared by their pooled values. Otherwise the
+common sites' own values are compared, as those of a plain metric are. No site's counts are kept for this.
 """
 
 from collections.abc import Iterable, Mapping, Set
@@ -23,25 +23,14 @@ from dataclasses import dataclass, field, replace
 from pydantic import with_config
 
 from fedkeel.pooling.parts import Part
-from fedkeel.protocol.tasks import Outcome, Report
-from fedkeel.rounds.pooled import parts_of
+from fedkeel.protocol.tasks import Outcome
 from fedkeel.rounds.scoring import mean
 from fedkeel.spec.evaluation import BestRule, Goal
 from fedkeel.spec.goals import goal_of
-from fedkeel.status.history import STORED, Best, HistoryLine, Record, SiteResult
+from fedkeel.status.history import STORED, Best, HistoryLine, Record
 
 _DEFAULT_METRICS = ("accuracy", "loss")
 _GAPS_WHEN_OUT_OF_ORDER = 2
-_MAX_KEPT_BYTES = 2**21
-"""Every commit stores the best model's counts. If they are larger, pooled values are compared as they are."""
-
-
-class Counts(Record):
-    """What each site contributed to a model's pooled metric."""
-
-    name: str
-    """The metric's name as the learner gave it."""
-    sites: dict[str, Part]
 
 
 class Candidate(Record):
@@ -50,10 +39,15 @@ class Candidate(Record):
     round: int
     value: float
     sites: dict[str, tuple[float, float]]
-    """By site, the weight and the value that it gave. For a pooled metric, that is 1 and the pooled value."""
+    """By site, the weight and the value that it gave."""
     gaps: list[str]
     """The sites that answered without a score."""
-    counts: Counts | None = None
+    pooled_sites: list[str] = []
+    """If the value is pooled, the sites whose rows count in it. Some may have no value of their own."""
+
+    @property
+    def scorers(self) -> set[str]:
+        return {*self.sites, *self.pooled_sites}
 
 
 @with_config(STORED)
@@ -64,7 +58,8 @@ class Ranking:
     best: Best | None = None
     best_sites: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By site, the weight and the value that it gave the best model."""
-    best_counts: Counts | None = None
+    best_pooled_sites: list[str] = field(default_factory=list)
+    """If the best model's value is pooled, the sites whose rows count in it."""
     best_gap_sites: list[str] = field(default_factory=list)
     """The sites whose missing score counts against the best model."""
     scores_since_best: int = 0
@@ -89,28 +84,21 @@ class Ranking:
 
     def passed_over(self) -> list[str]:
         """The sites that had no say in which model is the best."""
-        without_a_say = self.out_of_order() - self.best_sites.keys()
+        without_a_say = self.out_of_order() - {*self.best_sites, *self.best_pooled_sites}
         return [site for site in self.gaps_in_a_row if site in without_a_say]
 
 
-def compare_with_best(
-    ranking: Ranking, line: HistoryLine, rule: BestRule | None, reports: Mapping[str, Report]
-) -> Ranking:
-    """Compare a model that has just been scored with the best. The first score of a run fixes the metric.
-
-    `reports` are those that `with_scores` added to the line. Pass the outcome to `with_best`.
-    """
+def compare_with_best(ranking: Ranking, line: HistoryLine, rule: BestRule | None) -> Ranking:
+    """Compare a model that has just been scored with the best. The first score of a run fixes the metric."""
     names = (ranking.best.metric,) if ranking.best else _wanted_metrics(rule)
     metric = next((name for name in names if name in line.evaluate), None)
     if metric is None:
         return ranking
-    pooled_name = _pooled_name(line, metric)
+    pooled_name = line.pooled_name("evaluate", metric)
     kind = line.pooled_in("evaluate")[pooled_name].kind if pooled_name else None
     goal = goal_of(metric, rule, kind)
-    results = {site: tasks["evaluate"] for site, tasks in line.sites.items() if "evaluate" in tasks}
-    newest = _candidate(line, results, metric, pooled_name)
-    if pooled_name:
-        newest = _with_counts(newest, pooled_name, reports)
+    results = line.results_of("evaluate")
+    newest = _candidate(line, metric)
     not_finite = {site for site in newest.gaps if (pooled_name or metric) in (results[site].not_finite or ())}
     held = ranking.held
     ranking = replace(_with_record_of_sites(ranking, newest, not_finite), held=None)
@@ -127,20 +115,11 @@ def compare_with_best(
     return replace(ranking, best_gap_sites=[site for site in ranking.best_gap_sites if site not in forgotten])
 
 
-def with_best(line: HistoryLine, ranking: Ranking) -> HistoryLine:
-    """Record the best model in a scored line if a pooled metric picks it, so that `best_in` finds it."""
-    if ranking.best and _pooled_name(line, ranking.best.metric):
-        return line.model_copy(update={"best": ranking.best})
-    return line
-
-
 def best_in(history: Iterable[HistoryLine], rule: BestRule | None) -> Best | None:
     """The model that a run with this history has chosen."""
     ranking = Ranking()
     for line in history:
-        ranking = compare_with_best(ranking, line, rule, reports={})
-        if line.best:
-            ranking = replace(ranking, best=line.best)
+        ranking = compare_with_best(ranking, line, rule)
     return ranking.best
 
 
@@ -162,39 +141,31 @@ def _wanted_metrics(rule: BestRule | None) -> tuple[str, ...]:
     return (rule.metric,) if rule else _DEFAULT_METRICS
 
 
-def _pooled_name(line: HistoryLine, metric: str) -> str | None:
-    """Return the name of the pooled metric that supplies this value, or None if it is a mean of sites."""
-    return next((name for name, pooled in line.pooled_in("evaluate").items() if metric in pooled.names), None)
-
-
-def _candidate(
-    line: HistoryLine, results: Mapping[str, SiteResult], metric: str, pooled_name: str | None
-) -> Candidate:
+def _candidate(line: HistoryLine, metric: str) -> Candidate:
+    pooled_sites = line.scorers(metric) if line.pooled_name("evaluate", metric) else set()
     sites = {}
     gaps = []
-    for site, result in results.items():
-        if pooled_name in (result.pooled or ()):
-            sites[site] = (1.0, line.evaluate[metric])
-        elif result.weight > 0 and metric in result.metrics:
+    for site, result in line.results_of("evaluate").items():
+        if result.weight > 0 and metric in result.metrics:
             sites[site] = (result.weight, result.metrics[metric])
-        elif result.weight > 0 or Outcome(result.outcome).failed:
+        elif site not in pooled_sites and (result.weight > 0 or Outcome(result.outcome).failed):
             gaps.append(site)
-    return Candidate(round=line.round, value=line.evaluate[metric], sites=sites, gaps=gaps)
-
-
-def _with_counts(candidate: Candidate, name: str, reports: Mapping[str, Report]) -> Candidate:
-    parts = parts_of(name, reports)
-    if sum(len(part.data) for part in parts.values()) > _MAX_KEPT_BYTES:
-        return candidate
-    return candidate.model_copy(update={"counts": Counts(name=name, sites=parts)})
+    return Candidate(
+        round=line.round,
+        value=line.evaluate[metric],
+        sites=sites,
+        gaps=gaps,
+        pooled_sites=sorted(pooled_sites),
+    )
 
 
 def _with_record_of_sites(ranking: Ranking, newest: Candidate, not_finite: Set[str]) -> Ranking:
     """Bring up to date which sites score, which keep failing to, and at which the models have diverged."""
     # A run that the first release stored has no `scoring_sites`, so those of its best model are added.
-    scoring = {*ranking.scoring_sites, *ranking.best_sites, *newest.sites}
-    diverged = {*ranking.diverged_sites, *(not_finite & scoring)} - newest.sites.keys()
-    in_a_row = {site: count for site, count in ranking.gaps_in_a_row.items() if site not in newest.sites}
+    scorers = newest.scorers
+    scoring = {*ranking.scoring_sites, *ranking.best_sites, *scorers}
+    diverged = {*ranking.diverged_sites, *(not_finite & scoring)} - scorers
+    in_a_row = {site: count for site, count in ranking.gaps_in_a_row.items() if site not in scorers}
     for site in newest.gaps:
         in_a_row[site] = in_a_row.get(site, 0) + 1
     return replace(
@@ -218,7 +189,7 @@ def _with_best(ranking: Ranking, winner: Candidate, metric: str, goal: Goal) -> 
         ranking,
         best=Best(round=winner.round, metric=metric, goal=goal, value=winner.value),
         best_sites=winner.sites,
-        best_counts=winner.counts,
+        best_pooled_sites=winner.pooled_sites,
         best_gap_sites=winner.gaps,
         gapped_value=None,
         gapped_by=[],
@@ -243,23 +214,12 @@ def _after_losing(ranking: Ranking, loser: Candidate, goal: Goal) -> Ranking:
 def _comparable_scores(candidate: Candidate, best: Best, ranking: Ranking) -> tuple[float, float]:
     """The candidate's score and the best model's, over the sites that gave both, if there are any."""
     common = candidate.sites.keys() & ranking.best_sites.keys()
-    if not common:
+    is_pooled_alike = candidate.pooled_sites and candidate.pooled_sites == ranking.best_pooled_sites
+    if is_pooled_alike or not common:
         return candidate.value, best.value
-    if candidate.sites.keys() != ranking.best_sites.keys():
-        new = _pooled_over(common, candidate.counts, best.metric)
-        old = _pooled_over(common, ranking.best_counts, best.metric)
-        if new is not None and old is not None:
-            return new, old
     new = mean([candidate.sites[site] for site in common])
     old = mean([ranking.best_sites[site] for site in common])
     return new, old
-
-
-def _pooled_over(sites: Set[str], counts: Counts | None, metric: str) -> float | None:
-    """Return a pooled metric's value on these sites' rows, if its counts were kept and it has one."""
-    if counts is None or not sites <= counts.sites.keys():
-        return None
-    return Part.merged([counts.sites[site] for site in sites]).values_named(counts.name).get(metric)
 
 
 def _is_better(new: float, old: float, goal: Goal) -> bool:

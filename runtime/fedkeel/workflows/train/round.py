@@ -16,7 +16,7 @@ from fedkeel.status.history import HistoryLine
 from fedkeel.workflows.jobs import UpdateModel
 from fedkeel.workflows.orders import Orders, scoring_phase
 from fedkeel.workflows.train import budget, closing
-from fedkeel.workflows.train.best import compare_with_best, with_best
+from fedkeel.workflows.train.best import compare_with_best
 from fedkeel.workflows.train.state import Position
 from fedkeel.workflows.train.stopping import ending_after, may_stop_early
 
@@ -149,9 +149,8 @@ class _Round(Stage):
         if progress.is_line_finished:
             return self.position
         scores = result.reports.get(Kind.EVALUATE, {})
-        line = with_scores(
-            progress.line, _scores_to_record(progress.line, scores, result.excused), result.bytes_down
-        )
+        recorded = _scores_to_record(progress.line, scores, result.excused)
+        line = with_scores(progress.line, recorded, result.bytes_down, spec.evaluation.best)
         ranking = self.position.training.ranking
         # The last model is scored even if `everyRounds` would skip it. That extra score does not count
         # towards `patience`. Otherwise a run that is extended later could stop at another round than a run
@@ -160,8 +159,7 @@ class _Round(Stage):
         has_an_answer = result.excused or any(score.outcome != Outcome.LATE for score in scores.values())
         if is_regular and has_an_answer:
             ranking = replace(ranking, scores_since_best=ranking.scores_since_best + 1)
-        ranking = compare_with_best(ranking, line, spec.evaluation.best, scores)
-        line = with_best(line, ranking)
+        ranking = compare_with_best(ranking, line, spec.evaluation.best)
         return Position(progress.finished_as(line), replace(self.position.training, ranking=ranking))
 
 

@@ -24,7 +24,7 @@ from fedkeel.trees.growing import GrowingTree
 from fedkeel.trees.plan import Plan
 from fedkeel.workflows.inquiry import Inquiry, Panel, RunFails, inquire
 from fedkeel.workflows.jobs import Inputs
-from fedkeel.workflows.train.best import Ranking, compare_with_best, with_best
+from fedkeel.workflows.train.best import Ranking, compare_with_best
 from fedkeel.workflows.trees.forest import Forest, as_array
 from fedkeel.workflows.trees.planning import make_plan
 
@@ -128,7 +128,7 @@ def _scored(
     spec: FederationSpec, line: HistoryLine, ranking: Ranking, scores: Mapping[str, Report]
 ) -> tuple[HistoryLine, Ranking]:
     """Add the scores to the line, and compare the forest with the best so far."""
-    line = with_scores(line, scores, bytes_down=0)
+    line = with_scores(line, scores, bytes_down=0, best=spec.evaluation.best)
     rule = spec.evaluation.best or BestRule(metric="loss")
     if rule.metric not in line.evaluate and (spec.evaluation.best or spec.evaluation.patience):
         found = some(list(line.evaluate), 6) or "none"
@@ -140,8 +140,7 @@ def _scored(
     # The last forest is scored even if `everyRounds` would skip it, but that does not count for `patience`.
     if line.round % spec.evaluation.every_rounds == 0:
         ranking = replace(ranking, scores_since_best=ranking.scores_since_best + 1)
-    ranking = compare_with_best(ranking, line, rule, scores)
-    return with_best(line, ranking), ranking
+    return line, compare_with_best(ranking, line, rule)
 
 
 def _ending(spec: FederationSpec, progress: Progress) -> Ending | None:
