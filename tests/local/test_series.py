@@ -74,9 +74,23 @@ def test_a_fresh_series_that_fails_keeps_the_old_runs_and_one_that_is_stopped_mi
     running.send_signal(signal.SIGINT)
     assert "again without --fresh" in project.finish(running, 130)
     project.let_go()
-    assert "Resuming from model" in project.run(0, "--seeds=7,0")
+    said = project.run(0, "--seeds=7,0")
+    assert "Resuming from model" in said
+    assert "Replacing the old run in out/seed-7, which a stopped --fresh" in said
     assert weights() == [200, 214]
     assert list(project.output.glob("*/.to-replace")) == []
+
+
+@pytest.mark.parametrize("flags", [[], ["--fresh"]])
+def test_a_run_that_was_continued_or_made_after_it_was_marked_is_not_replaced(project, flags):
+    project.write(sites="a")
+    folder = project.output / "seed-0"
+    project.run(0, "--seeds=0")
+    (folder / ".to-replace").touch()
+    project.run(0, f"--output={folder}", "--set=rounds=3", *flags)
+    said = project.run(0, "--seeds=0")
+    assert weight_in(folder) == 3
+    assert "Replacing" not in said
 
 
 def test_trees_of_each_site_alone_are_scored_on_both_sites(project):

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedkeel.reports.runs import TO_REPLACE
 from fedkeel.reports.tensorboard import EVENT_FILES, FOLDER
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
@@ -37,6 +38,7 @@ _RUN_PATTERNS = (
     _AGGREGATOR_LOG,
     "logs/worker-[0-9]*.log",
     FAILED_LOGS,
+    TO_REPLACE,
 )
 _CA_PATTERNS = ("ca/tls.crt", "ca/tls.key")
 _SITE_PATTERNS = ("sites/{}/state", "sites/{}/cache", "logs/site-{}.log", "invites/{}.invite")

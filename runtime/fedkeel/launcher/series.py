@@ -4,7 +4,8 @@ Each run is an ordinary one in a folder of its own, so it resumes as any run doe
 
 `--fresh` replaces the runs one at a time. It first marks them all, and a marked run is replaced when its turn
 comes, even by a later command without `--fresh`. Otherwise a series that was stopped and resumed would mix
-new runs with old ones.
+new runs with old ones. A mark is set aside and put back with its run, and any command that starts or
+continues a run in that folder removes it. So only a run that is untouched since then is replaced.
 """
 
 import contextlib
@@ -25,7 +26,6 @@ from fedkeel.reports.runs import TO_REPLACE, BadRun, load_run, runs_of_study
 from fedkeel.spec.loader import ManifestError
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.workflow import WITH_ROUNDS
-from fedkeel.status.result_files import HISTORY
 from fedkeel.storage.results import STORE
 from fedkeel.text import some
 
@@ -153,10 +153,10 @@ def _run_all(steps: Sequence[_Step], printer: Printer) -> tuple[list[_Step], int
     """
     succeeded = []
     warnings: dict[str | None, set[str]] = {step.alone: set() for step in steps}
-    has_baselines = any(warnings)
+    has_baselines = any(step.alone for step in steps)
     for number, step in enumerate(steps, 1):
         printer.say(f"Run {number} of {len(steps)}: {step.title}, in {step.plan.output}")
-        code = _run(step, warnings[step.alone])
+        code = _run(step, warnings[step.alone], printer)
         if code == 0 and number == 1 and has_baselines and load_run(step.plan.output).best is None:
             printer.fail(
                 "Error: no site scored the federated model, so baselines could not be compared with it; "
@@ -172,21 +172,12 @@ def _run_all(steps: Sequence[_Step], printer: Printer) -> tuple[list[_Step], int
     return succeeded, _FAILED if failed else 0
 
 
-def _run(step: _Step, warned_of: set[str]) -> int:
-    plan = replace(step.plan, fresh=step.plan.fresh or step.mark.exists())
-    before = _identity(plan.output)
-    code = launch(plan, Display(plan.federation, plan.output, is_brief=True, warned_of=warned_of))
-    if code == 0 or _identity(plan.output) != before:
-        step.mark.unlink(missing_ok=True)
-    return code
-
-
-def _identity(folder: Path) -> int | None:
-    """Return a value that changes when the folder's run is replaced, and not when it is put back."""
-    try:
-        return (folder / HISTORY).stat().st_mtime_ns
-    except OSError:
-        return None
+def _run(step: _Step, warned_of: set[str], printer: Printer) -> int:
+    plan = step.plan
+    if step.mark.exists() and not plan.fresh:
+        printer.warn(f"Replacing the old run in {plan.output}, which a stopped --fresh had yet to replace.")
+        plan = replace(plan, fresh=True)
+    return launch(plan, Display(plan.federation, plan.output, is_brief=True, warned_of=warned_of))
 
 
 def _summarize(output: Path, steps: Sequence[_Step], printer: Printer) -> None:

@@ -20,6 +20,7 @@ from fedkeel.launcher.ports import reserve_port
 from fedkeel.launcher.workers import Machine, worker_count
 from fedkeel.pki.authority import Authority
 from fedkeel.pki.invites import DEFAULT_LIFETIME
+from fedkeel.reports.runs import TO_REPLACE
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status.result_files import HISTORY
@@ -74,6 +75,8 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         old_run.tidy_up()
         if plan.fresh:
             old_run.set_aside(plan.code)
+        # The run that starts or goes on here is no longer one that a stopped series may replace.
+        (output / TO_REPLACE).unlink(missing_ok=True)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
         manifest = private / "federation.json"
         manifest.write_text(plan.federation.to_json(), encoding="utf-8")
