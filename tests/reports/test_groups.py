@@ -1,5 +1,7 @@
 """Seeds and baselines in a report."""
 
+import json
+
 import numpy as np
 import pytest
 from selenium.webdriver.common.by import By
@@ -10,7 +12,7 @@ from fedkeel.reports.comparison import compare
 from fedkeel.reports.groups import group_runs
 from fedkeel.reports.runs import load_runs
 from tests.builders import federation, wait_until
-from tests.reports.conftest import charts, write_run
+from tests.reports.conftest import charts, history, report, write_run
 
 LOSSES = {
     None: [(1, 3), (2, 4), (3, 5)],
@@ -18,6 +20,8 @@ LOSSES = {
     "b": [(9, 2), (9, 4), (9, 6)],
 }
 """By the site that trains alone, the last model's loss at the sites a and b in each seed."""
+LATE = {"evaluate": {"outcome": "late"}}
+NAN = {"evaluate": {"outcome": "ok", "weight": 1, "notFinite": ["auroc"]}}
 
 
 def scored(round, a, b):
@@ -37,6 +41,12 @@ def write_study(folder, **options):
             lines = [scored(0, 20, 20), scored(1, 0.5, 0.5), scored(2, *losses)]
             write_run(folder / subfolder(seed, site), lines, spec=document)
     return folder
+
+
+def edit_last_line(folder, edit):
+    lines = history(folder)
+    edit(lines[-1])
+    (folder / "history.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def groups_in(*folders):
@@ -76,12 +86,68 @@ def test_unfinished_runs_are_left_out_and_missing_scores_are_pointed_out(tmp_pat
     write_study(tmp_path)
     under_way = tmp_path / "seed-2/history.jsonl"
     under_way.write_text(under_way.read_text().splitlines()[0])
-    gapped = tmp_path / "seed-0-alone-b/history.jsonl"
-    gapped.write_text(gapped.read_text().replace('"ok"', '"late"', 5))
+    edit_last_line(tmp_path / "seed-0-alone-b", lambda line: line["sites"].update(a=LATE))
     found = comparison_in(tmp_path)
     assert found.rows[0][1] == "2.500 ± 0.707"
     assert f"left out: {tmp_path.name}/seed-2." in found.cautions[0]
     assert f"Not every site scored the model of {tmp_path.name}/seed-0-alone-b," in found.cautions[1]
+
+
+def pooled_at(round, *sites):
+    """A line in which only these sites gave an AUROC, and the others NaN."""
+    line = {"round": round, "sites": {"a": NAN, "b": NAN}}
+    if sites:
+        values = {"auroc": 0.75, "auroc/average_precision": 0.5}
+        record = {"kind": "auroc", "names": list(values), "roc": [[0, 0], [1, 1]]}
+        line |= {"evaluate": values, "pooled": {"evaluate": {"auroc": record}}}
+        line["sites"] |= {site: {"evaluate": {"outcome": "ok", "pooled": ["auroc"]}} for site in sites}
+    return line
+
+
+def write_pooled(folder, last, metric="auroc"):
+    spec = federation(evaluation={"best": {"metric": metric}}).spec
+    for site in (None, "a"):
+        document = (alone(spec, site) if site else spec).model_dump(by_alias=True, exclude_defaults=True)
+        write_run(folder / subfolder(0, site), [pooled_at(0, "a", "b"), last], spec=document)
+    return folder
+
+
+def test_a_last_model_without_a_score_is_not_replaced_by_an_earlier_one(show, tmp_path):
+    study = write_pooled(tmp_path / "study", pooled_at(2))
+    found = comparison_in(study)
+    assert found.caption.startswith("The last model's auroc (pooled)")
+    assert [row[1] for row in found.rows] == ["no score", "no score"]
+    assert found.findings == []
+    assert "has no score" in found.cautions[0]
+    body = show(study / "seed-0")
+    assert "round 0 no score" in body.text
+    assert "The last model of study/seed-0 has no score" in body.text
+    assert "ROC of auroc" not in charts(body)
+
+
+@pytest.mark.parametrize("metric", ["auroc", "auroc/average_precision"])
+def test_a_site_that_is_missing_from_every_runs_score_is_named(tmp_path, metric):
+    assert (
+        "lacks the data of b." in comparison_in(write_pooled(tmp_path, pooled_at(2, "a"), metric)).cautions[0]
+    )
+
+
+def test_runs_of_different_code_are_pointed_out_but_not_sites_of_different_code(show, tmp_path):
+    def use(folder, code_at_a):
+        software = [{"code": code_at_a, "sites": ["a"]}, {"code": "of b", "sites": ["b"]}]
+        edit_last_line(folder, lambda line: line.update(software=software))
+
+    study = write_study(tmp_path / "study")
+    for folder in study.iterdir():
+        use(folder, "old")
+    assert comparison_in(study).cautions == []
+    use(study / "seed-1", "new")
+    (caution,) = comparison_in(study).cautions
+    assert "same learner code: study/seed-0 and study/seed-1 differ" in caution
+    assert show(study).text.count("same learner code") == 1
+    seeds = study.glob("seed-?")
+    assert "same learner code" in show(*seeds).text
+    assert "same learner code" in report(study, "--csv").stderr
 
 
 def test_a_site_that_has_a_score_in_only_some_seeds_says_in_how_many(tmp_path):

@@ -98,6 +98,16 @@ def test_a_failed_run_says_so_and_how_far_it_came(show, runs, tmp_path):
     assert f"{failed} failed: {MARKUP}" in report(failed, "--csv").stderr
 
 
+def test_a_leftover_chart_is_as_wide_as_the_others_and_a_constant_comes_last(show, tmp_path):
+    lines = [{"round": n, "evaluate": {"admitted": 920, **dict.fromkeys("wxyz", n)}} for n in range(3)]
+    body = show(write_run(tmp_path / "five", lines))
+    curves = body.find_element(By.CSS_SELECTOR, ".charts")
+    plots = curves.find_elements(By.CSS_SELECTOR, ".plot")
+    assert plots[-1].get_attribute("aria-label") == "evaluate: admitted"
+    assert plots[-1].location["y"] > plots[0].location["y"]
+    assert len({chart["width"] for chart in charts(curves).values()}) == 1
+
+
 def test_a_lone_curve_fills_the_page_and_a_phone_needs_no_scrolling(show, runs, browser, tmp_path):
     body = show(write_run(tmp_path / "lone", [{"round": n, "evaluate": {"loss": n}} for n in range(3)]))
     assert charts(body)["evaluate: loss"]["width"] == body.find_element(By.TAG_NAME, "h1").size["width"]

@@ -45,12 +45,16 @@ def report(folders: tuple[Path, ...], output: Path | None, as_csv: bool, tensorb
     elif not as_csv:
         require_packages("the page", "report", "plotly", "jinja2")
 
+    from fedkeel.reports.cautions import cautions_about
     from fedkeel.reports.figures import write_csv
     from fedkeel.reports.runs import BadRun, load_runs
     from fedkeel.reports.tensorboard import NoPlace
+    from fedkeel.text import printable
 
     try:
         runs = load_runs(folders, warn)
+        for caution in cautions_about(runs):
+            warn(printable(caution))
         if tensorboard:
             for run in runs:
                 _write_events(run)

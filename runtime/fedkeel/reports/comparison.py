@@ -8,11 +8,13 @@ with early stopping, which goes on past the model that it keeps.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fedkeel.reports.cautions import cautions_about
 from fedkeel.reports.groups import Group
-from fedkeel.reports.metric_names import kind_of
+from fedkeel.reports.metric_names import kind_in_runs
 from fedkeel.reports.runs import Run
 from fedkeel.reports.spread import Spread
 from fedkeel.rounds.endings import counted
+from fedkeel.spec.members import members
 from fedkeel.status.history import Best
 from fedkeel.text import some
 
@@ -53,7 +55,7 @@ def compare(federated: Group, baselines: Sequence[Group]) -> Comparison | None:
 
 
 def _caption(runs: Sequence[Run], best: Best) -> str:
-    kind = kind_of([run.compared_line for run in runs if run.compared_line], "evaluate", best.metric)
+    kind = kind_in_runs(runs, "evaluate", best.metric)
     direction = "higher" if best.goal == "Maximize" else "lower"
     caption = f"The {runs[0].compared_model} model's {best.metric} ({kind}); {direction} is better."
     if len(runs) == 1:
@@ -134,10 +136,14 @@ def _cautions(federated: Group, baselines: Sequence[Group], best: Best) -> Itera
     runs = [run for group in (federated, *baselines) for run in group.runs]
     if unfinished := [run.name for run in runs if not run.is_finished]:
         yield f"These runs have failed or not finished, and are left out: {some(unfinished)}."
-    scorers = {run.name: _scorers(run, best) for run in runs if run.is_finished}
-    everyone = set().union(*scorers.values())
-    if gapped := [name for name, sites in scorers.items() if sites != everyone]:
-        yield f"Not every site scored the model of {some(gapped)}, so the figures cover different data."
+    finished = [run for run in runs if run.is_finished]
+    yield from cautions_about(finished)
+    if gaps := {run.name: sites for run in finished if (sites := _sites_left_out(run, best))}:
+        lacking = sorted(set().union(*gaps.values()))
+        yield (
+            f"Not every site scored the model of {some(list(gaps))}, so a figure on all sites lacks the data "
+            f"of {some(lacking)}."
+        )
     scores = _scores(federated, best)
     spec = federated.runs[0].spec
     if baselines and len(scores) == 1:
@@ -149,13 +155,10 @@ def _cautions(federated: Group, baselines: Sequence[Group], best: Best) -> Itera
         yield "Every seed gave the same score, so the spread says nothing of how certain that score is."
 
 
-def _scorers(run: Run, best: Best) -> set[str]:
-    """Return the sites whose data went into the compared model's score."""
-    results = run.compared_line.sites if run.compared_line else {}
-    return {
-        site
-        for site, tasks in results.items()
-        if (result := tasks.get("evaluate"))
-        and result.outcome == "ok"
-        and best.metric not in (result.not_finite or ())
-    }
+def _sites_left_out(run: Run, best: Best) -> set[str]:
+    """Return the scoring sites whose data is not in the compared model's score, if it has one."""
+    line = run.compared_line
+    if not (run.spec and line and best.metric in line.evaluate):
+        return set()
+    scoring = {site for site, member in members(run.spec).items() if "Evaluate" in member.entry.tasks}
+    return scoring - line.scorers(best.metric)

@@ -8,14 +8,10 @@ from fedkeel.status.history import HistoryLine, ScoredTask
 _TASKS: tuple[ScoredTask, ...] = ("evaluate", "train", "locallyTuned", "answer")
 
 
-def kind_of(lines: Iterable[HistoryLine], task: ScoredTask, name: str) -> str:
-    """Say how the sites' values of a metric became one, in words such as "mean of sites" or "pooled"."""
-    kinds = {_kind_in(line, task, name) for line in lines if name in line.means(task)}
-    return " or ".join(sorted(kinds))
-
-
 def kind_in_runs(runs: Sequence[Run], task: ScoredTask, name: str) -> str:
-    return kind_of((line for run in runs for line in run.history), task, name)
+    """Say how the sites' values of a metric became one, in words such as "mean of sites" or "pooled"."""
+    kinds = {_kind_in(line, task, name) for run in runs for line in run.history if name in line.means(task)}
+    return " or ".join(sorted(kinds))
 
 
 def _kind_in(line: HistoryLine, task: ScoredTask, name: str) -> str:
@@ -29,17 +25,27 @@ def metrics_of(runs: Sequence[Run]) -> list[tuple[ScoredTask, str]]:
     """List the runs' metrics with their tasks, most important first, because the page draws only some.
 
     Within a task, the metrics that chose a best model come first. The tasks take turns, two metrics at a
-    time, so that one task with many metrics does not crowd out the others.
+    time, so that one task with many metrics does not crowd out the others. Constant ones, such as a count of
+    patients, come last.
     """
     chosen = {run.best.metric for run in runs if run.best}
     lines = [line for run in runs for line in run.history]
     turns: list[tuple[int, ScoredTask, str]] = []
+    constants: list[tuple[ScoredTask, str]] = []
     for task in _TASKS:
         names = ranked(lines, task, chosen)
-        turns += [(rank // 2, task, name) for rank, name in enumerate(names)]
+        varying = [name for name in names if name in chosen or not _is_constant(runs, task, name)]
+        turns += [(rank // 2, task, name) for rank, name in enumerate(varying)]
+        constants += [(task, name) for name in names if name not in varying]
     # The sort is stable, so within a turn the order of _TASKS holds.
     turns.sort(key=lambda entry: entry[0])
-    return [(task, name) for _, task, name in turns]
+    return [(task, name) for _, task, name in turns] + constants
+
+
+def _is_constant(runs: Sequence[Run], task: ScoredTask, name: str) -> bool:
+    """Return whether the metric has been reported in several rounds, and has changed within no run."""
+    curves = [[line.means(task)[name] for line in run.history if name in line.means(task)] for run in runs]
+    return any(len(curve) > 1 for curve in curves) and all(len(set(curve)) <= 1 for curve in curves)
 
 
 def ranked(lines: Iterable[HistoryLine], task: ScoredTask, chosen: Collection[str] = ()) -> list[str]:

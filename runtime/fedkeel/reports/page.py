@@ -10,6 +10,7 @@ from plotly.offline import get_plotlyjs
 
 from fedkeel.protocol.tasks import Outcome
 from fedkeel.reports import charts, class_charts, distributions
+from fedkeel.reports.cautions import cautions_about
 from fedkeel.reports.charts import Chart, with_figures
 from fedkeel.reports.comparison import compare
 from fedkeel.reports.groups import Group, group_runs
@@ -46,6 +47,8 @@ def render(runs: Sequence[Run]) -> str:
         for task, name in metrics[:_MAX_METRICS]
     ]
     costs = [Chart(title, overlay(value, is_cost=True)) for title, value in _COSTS.items()]
+    comparisons = list(_comparisons(groups))
+    said = {caution for comparison in comparisons for caution in comparison["table"].cautions}
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedkeel.reports", "."),
         autoescape=True,
@@ -58,7 +61,8 @@ def render(runs: Sequence[Run]) -> str:
         paths=paths,
         shown=shown,
         shared=shared_settings(group.settings for group in groups),
-        comparisons=list(_comparisons(groups)),
+        comparisons=comparisons,
+        cautions=[caution for caution in cautions_about(runs) if caution not in said],
         curves=with_figures(curves),
         more_metrics=len(metrics) - len(curves),
         class_charts=with_figures(islice(_class_charts(groups, labels), _MAX_CLASS_CHARTS)),

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from fedkeel.protocol.tasks import Outcome
 from fedkeel.reports.baselines import is_subfolder
 from fedkeel.reports.statistics import Statistics
 from fedkeel.spec.overrides import shown
@@ -87,12 +88,21 @@ class Run:
         return "best" if self.spec and self.spec.evaluation.patience else "last"
 
     @cached_property
+    def last_scored_line(self) -> HistoryLine | None:
+        """The line of the last model that the sites were to score, even if it got no score."""
+        return next(filter(_was_to_be_scored, reversed(self.history)), None)
+
+    @cached_property
     def compared_line(self) -> HistoryLine | None:
-        """The history line of that model, or None if no model has been scored."""
-        scored = [line for line in self.history if line.evaluate]
+        """The history line of the compared model, or None if no model was to be scored."""
         if self.best and self.compared_model == "best":
-            scored = [line for line in scored if line.round == self.best.round]
-        return scored[-1] if scored else None
+            return next(line for line in self.history if line.round == self.best.round)
+        return self.last_scored_line
+
+
+def _was_to_be_scored(line: HistoryLine) -> bool:
+    outcomes = {result.outcome for result in line.results_of("evaluate").values()}
+    return bool(line.evaluate or outcomes - {Outcome.UNSUPPORTED})
 
 
 def load_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[Run]:

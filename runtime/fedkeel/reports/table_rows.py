@@ -40,7 +40,7 @@ def table_row(group: Group, label: str, number: int) -> dict[str, Any]:
         "metric": bests[0].metric if bests else "",
         "kind": kind_in_runs(runs, "evaluate", bests[0].metric) if bests else "",
         "best_rounds": _span(best.round for best in bests),
-        "last": Spread.of(_last_score(run, bests[0].metric) for run in runs) if bests else None,
+        "last": _last_score(runs, bests[0].metric) if bests else "",
         "seconds": mean_total(lambda line: line.seconds if line.round else 0),
         "up": decimal(round(mean_total(lambda line: line.bytes_up))),
         "down": decimal(round(mean_total(lambda line: line.bytes_down))),
@@ -61,6 +61,6 @@ def _span(rounds: Iterable[int]) -> str:
     return "".join(map(str, found))
 
 
-def _last_score(run: Run, metric: str) -> float | None:
-    scores = (line.evaluate.get(metric) for line in reversed(run.history))
-    return next((score for score in scores if score is not None), None)
+def _last_score(runs: Sequence[Run], metric: str) -> str:
+    lines = [run.last_scored_line for run in runs if run.last_scored_line]
+    return str(Spread.of(line.evaluate.get(metric) for line in lines) or "no score")
