@@ -65,7 +65,7 @@ def test_every_file_and_target_that_is_named_exists(page):
 
 @every_page
 def test_every_command_is_understood(page):
-    for line in "".join(blocks(page, "sh")).splitlines():
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         parse(line)
     # In prose a command may lack its arguments.
     for prefix, verb, rest in re.findall(r"`(kubectl fedkeel|fedkeel) ([a-z]+)([^`]*)`", prose(page)):
