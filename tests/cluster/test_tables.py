@@ -2,12 +2,13 @@
 
 import base64
 import json
+import os
 from contextlib import ExitStack
 
 import pytest
 
 from tests.builders import manifest, wait_until
-from tests.cluster.kube import code
+from tests.cluster.kube import call, code
 from tests.cluster.test_outside import ZURICH, exists
 from tests.local.conftest import Project
 from tests.outside.hospital import Hospital
@@ -15,6 +16,8 @@ from tests.study.data import patients, split
 
 TABLE = "fedkeel.learning.table:build"
 CONFIG = {"file": "rows.csv", "testFraction": 0.25}
+OWN_PROC = () if os.geteuid() else ("unshare", "--mount-proc")
+"""The reader opens /dev/fd, and the test cluster's /proc shows the cluster's processes, not ours."""
 RUNS = {
     "statistics": ({"workflow": {"type": "Statistics"}, "rounds": None}, ["statistics.json"]),
     "trees": (
@@ -37,7 +40,15 @@ def test_a_pod_and_an_external_site_end_in_the_files_of_a_local_run(namespace, t
     (local.folder / "rows.csv").write_text(tables["a"])
     (local.folder / "zurich.csv").write_text(tables["b"])
     sites = ["a", {"name": "zurich", "config": {"file": "zurich.csv"}}]
-    local.write(TABLE, CONFIG, sites=sites, **options).play()
+    local.write(TABLE, CONFIG, sites=sites, **options)
+    call(
+        *OWN_PROC,
+        *local.command[:4],
+        local.folder / "federation.yaml",
+        "--output",
+        local.output,
+        "--workers=1",
+    )
 
     wait_until(lambda: exists(namespace, "service", "test-external"))
     (port,) = namespace.get("service", "test-external")["spec"]["ports"]
@@ -46,7 +57,7 @@ def test_a_pod_and_an_external_site_end_in_the_files_of_a_local_run(namespace, t
     address = f"{node}:{port['nodePort']}"
     namespace.patch("federation/test", {"spec": {"aggregator": {"externalAddress": address}}})
     with ExitStack() as stack:
-        hospital = Hospital(tmp_path / "zurich", stack).write(entrypoint=TABLE, config=CONFIG)
+        hospital = Hospital(tmp_path / "zurich", stack, OWN_PROC).write(entrypoint=TABLE, config=CONFIG)
         (hospital.folder / "rows.csv").write_text(tables["b"])
         hospital.join(namespace.kubectl("fedkeel", "invite", "test", "zurich").stdout.strip())
 

@@ -40,8 +40,9 @@ def test_the_heart_study_gives_the_answers_of_the_pooled_rows(tmp_path, monkeypa
         made_up_hospitals(tmp_path / "data")
     for name, content in re.findall(r"`(\S+)`:\n\n```\w+\n(.*?)```", text("docs/study.md"), re.DOTALL):
         (tmp_path / name).write_text(content)
-    # One seed takes a fifth of the time.
-    shown = run(script("docs/study.md").replace("--seeds 0-4", "--seeds 0"), tmp_path)
+    # One seed takes a fifth of the time, and with one worker the trees' loops are compiled only once a run.
+    commands = script("docs/study.md").replace("--seeds 0-4", "--seeds 0 --workers 1")
+    shown = run(commands, tmp_path)
 
     files = [f"data/processed.{site}.data" for site in HOSPITALS]
     pooled = pd.concat(pd.read_csv(file, names=HEART_COLUMNS, na_values="?") for file in files)
@@ -50,10 +51,11 @@ def test_the_heart_study_gives_the_answers_of_the_pooled_rows(tmp_path, monkeypa
     assert age["std"] == pytest.approx(pooled.age.std(), rel=1e-9)
 
     test = held_back_rows(tmp_path / "heart.yaml")
-    ill = test.num > 0
+    known = test.dropna(subset="num")
+    ill = known.num > 0
     trees = tmp_path / "runs/trees/seed-0"
     (recipe,) = blocks("docs/trees.md", "python")
-    names = {"frame": test}
+    names = {"frame": known}
     exec(recipe.replace("runs/trees/best", f"{trees}/last"), names)
     assert last_scores(trees)["loss"] == pytest.approx(log_loss(ill, names["probabilities"]), abs=1e-6)
     assert last_scores(trees)["auroc"] == pytest.approx(roc_auc_score(ill, names["probabilities"]), abs=0.002)
@@ -62,7 +64,7 @@ def test_the_heart_study_gives_the_answers_of_the_pooled_rows(tmp_path, monkeypa
     exec((tmp_path / "logistic.py").read_text(), names)
     features, _ = names["prepared"](test, json.loads((logistic / "statistics.json").read_text())["columns"])
     logits = np.dot(features, load_file(logistic / "last.safetensors")["weights"])
-    assert last_scores(logistic)["auroc"] == pytest.approx(roc_auc_score(ill, logits), abs=0.002)
+    assert last_scores(logistic)["auroc"] == pytest.approx(roc_auc_score(test.num > 0, logits), abs=0.002)
     assert last_scores(logistic)["patients"] == len(test)
 
     for site in HOSPITALS:
