@@ -100,6 +100,10 @@ BAD_MANIFESTS = {
         ),
         "positive is only for objective Logistic",
     ),
+    "a class that YAML has made a boolean": (
+        manifest(workflow=_TREES | {"trees": {"target": "ill", "positive": [True]}}),
+        "spec.workflow.trees.positive[0]",
+    ),
     "private statistics": (manifest(statistics={}, privacy=_PRIVACY), "statistics have no noise"),
     "training with no rounds": (manifest(rounds=None), "rounds is required for training"),
     "unknown workflow": (manifest(workflow={"type": "Dream"}), "spec.workflow.type"),

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from fedkeel import limits
 from fedkeel.spec.fields import Parameters, Section, cel
@@ -10,8 +10,16 @@ from fedkeel.spec.statistics import ColumnName
 
 Objective = Literal["Logistic", "SquaredError"]
 
+
+def _require_integer_or_text(value: object) -> object:
+    if type(value) not in (int, str):
+        raise ValueError('expected a whole number or text; put quotes round values such as "yes" and "1.5"')
+    return value
+
+
 _Value = Annotated[
     int | ColumnName,
+    BeforeValidator(_require_integer_or_text),
     WithJsonSchema({"x-kubernetes-int-or-string": True, "maxLength": limits.MAX_COLUMN_NAME_CHARS}),
 ]
 _OBJECTIVE = Parameters("objective", {"positive": ("Logistic",)})
