@@ -121,12 +121,12 @@ def test_a_young_forest_is_ranked_wherever_its_base_margin_lies():
     assert line.warnings is None
 
 
-def test_two_leaves_that_share_a_cell_count_as_tied_with_no_warning():
-    y = np.array([0, 1] * 20 + [0] * 10 + [1] * 10)
+def test_two_large_leaves_that_share_a_cell_draw_the_warning():
+    y = np.repeat([1, 0, 0, 1], [20, 20, 10, 10])
     margins = np.repeat([-0.30001, -0.30002, -0.6, 0.9], [20, 20, 10, 10])
     line = line_of(sent(**objectives.scores("Logistic", margins, y.astype(float), base_margin=0)))
-    assert line.evaluate["auroc"] == pytest.approx(roc_auc_score(y, margins))
-    assert line.warnings is None
+    assert abs(line.evaluate["auroc"] - roc_auc_score(y, margins)) > 0.002
+    assert "may be off" in line.warnings[0]
 
 
 def test_merging_many_sites_takes_less_memory_than_their_counts():

@@ -107,13 +107,6 @@ def finest_cells(scores: NDArray[np.float64]) -> Integers:
     return cells
 
 
-def snapped(scores: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Move each score to its place on the grid, so that scores that share a place are tied."""
-    anchors = _anchors(scores)
-    offsets = (scores - anchors / 2).view(np.int64) >> _DROPPED_BITS << _DROPPED_BITS
-    return anchors / 2 + offsets.view(np.float64)
-
-
 def _anchors(scores: NDArray[np.float64]) -> Integers:
     """Return twice the nearest of 0, 0.5 and 1."""
     return (scores >= 0.25).astype(np.int64) + (scores >= 0.75)

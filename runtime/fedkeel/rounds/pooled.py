@@ -77,6 +77,6 @@ def _doubts(name: str, whole: Part, reports: Mapping[str, Report]) -> Iterator[s
     if whole.is_bunched:
         yield (
             f"{name!r} may be off by more than {AUROC_TOLERANCE}, or its average precision by more than "
-            f"{PRECISION_TOLERANCE}, because many scores agree in their first three digits; subtract the "
-            "value around which they lie, the same at all sites"
+            f"{PRECISION_TOLERANCE}, because many scores agree in their first three digits; if your own "
+            "code makes them, subtract the value around which they lie, the same at all sites"
         )

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from fedkeel import metrics
-from fedkeel.pooling import grid
 from fedkeel.spec.trees import Objective, Trees
 from fedkeel.tables.names import BadTable, column_key
 from fedkeel.tables.table import MISSING_CODE, Numbers, Text
@@ -58,11 +57,9 @@ def scores(objective: Objective, margins: Array, labels: Array, base_margin: flo
     if objective == "SquaredError":
         return found | {"mae": _mean(np.abs(margins - labels))}
     classes = labels.astype(np.int64)
-    # A young forest's margins all lie near the base margin, and the grid of scores is finest near 0. Two
-    # leaves may still share a cell by chance. A user could do nothing about that, so they count as tied.
-    ranked = grid.snapped(margins - base_margin)
+    # A young forest's margins all lie near the base margin, and the grid of scores is finest near 0.
     return found | {
-        "auroc": metrics.auroc(classes, ranked),
+        "auroc": metrics.auroc(classes, margins - base_margin),
         "classes": metrics.confusion(classes, (margins > 0).astype(np.int64), classes=2),
     }
 
