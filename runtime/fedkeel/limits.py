@@ -7,6 +7,10 @@ MAX_COLLABORATOR_ENTRIES = 256
 MAX_ROUNDS = 1_000_000
 MAX_SITES = 10_000
 MAX_CROSS_SITES = 256
+MAX_COHORT = 1000
+"""How many sites may train under secure aggregation."""
+MAX_PEERS = 100
+"""How many other sites a site.yaml may pin."""
 MAX_GROUPS = 16
 MAX_PATTERNS = 256
 MAX_DEADLINE_SECONDS = 365 * 86_400

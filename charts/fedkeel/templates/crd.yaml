@@ -872,6 +872,36 @@ spec:
                 x-kubernetes-validations:
                 - message: clipNorm and noiseMultiplier have to be above 0
                   rule: self.clipNorm > 0.0 && self.noiseMultiplier > 0.0
+              secureAggregation:
+                description: Masks each site's update and sums, so that the aggregator can read only their total.
+                type: object
+                properties:
+                  minSites:
+                    maximum: 1000
+                    minimum: 3
+                    type: integer
+                    description: 'No sum has fewer sites. Default: all that have the task Train.'
+                  maxChange:
+                    description: The most by which a site may change one value of the model in a round. It is a
+                      power of two.
+                    maximum: 4503599627370496
+                    minimum: 1
+                    type: integer
+                    default: 1048576
+                  abandonRound:
+                    maximum: 1000000
+                    minimum: 1
+                    type: integer
+                    description: A round to give up, because a site of its sealed cohort is gone for good. That
+                      exposes the site's update if its upload had already left.
+                x-kubernetes-validations:
+                - message: maxChange has to be a power of two, such as 1048576
+                  rule: self.maxChange in [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384,
+                    32768, 65536, 131072, 262144, 524288, 1048576, 2097152, 4194304, 8388608, 16777216, 33554432,
+                    67108864, 134217728, 268435456, 536870912, 1073741824, 2147483648, 4294967296, 8589934592, 17179869184,
+                    34359738368, 68719476736, 137438953472, 274877906944, 549755813888, 1099511627776, 2199023255552,
+                    4398046511104, 8796093022208, 17592186044416, 35184372088832, 70368744177664, 140737488355328,
+                    281474976710656, 562949953421312, 1125899906842624, 2251799813685248, 4503599627370496]
               storage:
                 description: Where the results are. They outlive the Federation.
                 type: object
@@ -1055,6 +1085,34 @@ spec:
             - message: under Central privacy a round counts whoever was sampled, even nobody; remove minResults
               rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || self.participation.minResults ==
                 1'
+            - message: secureAggregation needs at least 3 sites with the task Train, and at least minSites; add
+                sites
+              rule: '!has(self.secureAggregation) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum() >= (has(self.secureAggregation.minSites) ? self.secureAggregation.minSites
+                : 3)'
+            - message: secureAggregation works for at most 1000 sites with the task Train; use fewer
+              rule: '!has(self.secureAggregation) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
+                ? c.replicas : 1) : 0).sum() <= 1000'
+            - message: secureAggregation hides the single updates that this rule needs; remove aggregation.method
+              rule: '!has(self.secureAggregation) || self.aggregation.method == ''WeightedMean'''
+            - message: secureAggregation hides each site's own model, and crossSite hands it round; remove crossSite
+              rule: '!has(self.secureAggregation) || !self.evaluation.crossSite'
+            - message: secureAggregation adds uploads up, and compressed ones do not add; remove compression.upload
+              rule: '!has(self.secureAggregation) || self.compression.upload.codec == ''Lossless'''
+            - message: secureAggregation rounds too coarsely for an optimizer's state; use Reset or ContinueLocal
+              rule: '!has(self.secureAggregation) || self.learner.optimizerState != ''ContinueGlobal'''
+            - message: 'under secureAggregation, remove sampleFraction: it changes the sites from round to round,
+                and the difference of two sums would give one away'
+              rule: '!has(self.secureAggregation) || self.participation.sampleFraction == 1.0'
+            - message: 'under secureAggregation, remove closeAtFraction: it changes the sites from round to round,
+                and the difference of two sums would give one away'
+              rule: '!has(self.secureAggregation) || self.participation.closeAtFraction == 1.0'
+            - message: 'under secureAggregation, remove participation.groups: it changes the sites from round to
+                round, and the difference of two sums would give one away'
+              rule: '!has(self.secureAggregation) || size(self.participation.groups) == 0'
+            - message: only a round of training can be given up; remove abandonRound, and start a new run
+              rule: '!has(self.secureAggregation) || !has(self.secureAggregation.abandonRound) || (has(self.workflow)
+                ? self.workflow.type : ''Train'') == ''Train'''
             - message: storage.size can grow but not shrink; undo the edit, or change runId too, which starts a
                 new run
               rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
@@ -1070,9 +1128,10 @@ spec:
             - message: the sites have claims already, which adding stateStorage would not change; resize those
               rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage) || !(self.evaluation.crossSite
-                || size(self.learner.localTensors) > 0 || self.learner.optimizerState == ''ContinueLocal'' || (has(self.privacy)
-                && self.privacy.mode == ''Local'') || (self.compression.upload.codec != ''Lossless'' && (has(self.compression.errorFeedback)
-                ? self.compression.errorFeedback : self.compression.upload.codec != ''EDEN'')))'
+                || size(self.learner.localTensors) > 0 || self.learner.optimizerState == ''ContinueLocal'' || has(self.secureAggregation)
+                || (has(self.privacy) && self.privacy.mode == ''Local'') || (self.compression.upload.codec != ''Lossless''
+                && (has(self.compression.errorFeedback) ? self.compression.errorFeedback : self.compression.upload.codec
+                != ''EDEN'')))'
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || ((has(self.workflow) ? self.workflow.type : ''Train'') == (has(oldSelf.workflow) ? oldSelf.workflow.type
                 : ''Train'') && ((has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'' || self.workflow
@@ -1215,6 +1274,15 @@ spec:
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .privacy
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.secureAggregation) == has(oldSelf.secureAggregation) && (!has(self.secureAggregation)
+                || (has(self.secureAggregation.minSites) == has(oldSelf.secureAggregation.minSites) && (!has(self.secureAggregation.minSites)
+                || self.secureAggregation.minSites == oldSelf.secureAggregation.minSites) && has(self.secureAggregation.maxChange)
+                == has(oldSelf.secureAggregation.maxChange) && (!has(self.secureAggregation.maxChange) || self.secureAggregation.maxChange
+                == oldSelf.secureAggregation.maxChange))))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .secureAggregation
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || (has(self.storage.storageClassName) == has(oldSelf.storage.storageClassName) && (!has(self.storage.storageClassName)
                 || self.storage.storageClassName == oldSelf.storage.storageClassName))'

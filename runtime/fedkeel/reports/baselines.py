@@ -19,6 +19,7 @@ _SUBFOLDER = re.compile(r"seed-[0-9]+|(seed-[0-9]+-)?alone-[-a-z0-9]+")
 _OF_ROBUST_RULES = ("method", "trimFraction", "byzantine", "selected")
 _OF_WORKING_TOGETHER = (
     "privacy",
+    "secureAggregation",
     "compression",
     "participation.sampleFraction",
     "participation.minResults",

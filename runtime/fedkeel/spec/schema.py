@@ -29,6 +29,12 @@ from fedkeel.spec.learner import LearnerSpec
 from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_head_count
 from fedkeel.spec.parties import AggregatorSpec, Collaborator
 from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
+from fedkeel.spec.secure_aggregation import (
+    SAME_SECURE_AGGREGATION,
+    SECURE_AGGREGATION_RULES,
+    SecureAggregation,
+    check_secure_aggregation,
+)
 from fedkeel.spec.statistics import Statistics
 from fedkeel.spec.storage import STORAGE_RULES, InitialModel, StateStorage, Storage
 from fedkeel.spec.workflow import SAME_WORKFLOW, UNUSED_SETTINGS, WITH_ROUNDS, WorkflowSpec, workflow_type
@@ -51,7 +57,7 @@ _DEFAULT_CERTIFICATE_SECONDS = 86_400
 _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
 _HAS_SITE_CLAIMS = (
     "self.evaluation.crossSite || size(self.learner.localTensors) > 0"
-    " || self.learner.optimizerState == 'ContinueLocal'"
+    " || self.learner.optimizerState == 'ContinueLocal' || has(self.secureAggregation)"
     " || (has(self.privacy) && self.privacy.mode == 'Local')"
     " || (self.compression.upload.codec != 'Lossless' && (has(self.compression.errorFeedback)"
     " ? self.compression.errorFeedback : self.compression.upload.codec != 'EDEN'))"
@@ -89,6 +95,7 @@ class FederationSpec(Section):
         json_schema_extra=cel(
             *_workflow_rules(),
             *PRIVACY_RULES,
+            *SECURE_AGGREGATION_RULES,
             *STORAGE_RULES,
             (
                 "!self.evaluation.crossSite || (self.collaborators.exists(c, 'Evaluate' in c.tasks)"
@@ -169,6 +176,10 @@ class FederationSpec(Section):
     privacy: Annotated[Privacy | None, Frozen()] = Field(
         None, description="Differential privacy at the level of a site."
     )
+    secure_aggregation: Annotated[SecureAggregation | None, Frozen(rule=SAME_SECURE_AGGREGATION)] = Field(
+        None,
+        description="Masks each site's update and sums, so that the aggregator can read only their total.",
+    )
     storage: Storage = Field(Storage(), description="Where the results are. They outlive the Federation.")
     aggregator: AggregatorSpec = Field(AggregatorSpec(), description="The aggregator's pod.")
     suspend: bool = Field(
@@ -182,11 +193,17 @@ class FederationSpec(Section):
     )
 
     def for_storing(self) -> Self:
-        """Return the spec without the query of `initialModel.url`, which may be a token that gets renewed."""
+        """Return the spec without what may change inside its frozen fields.
+
+        That is `abandonRound`, and the query of `initialModel.url`, which may be a token that gets renewed.
+        """
+        changes: dict[str, Section] = {}
+        if self.secure_aggregation:
+            changes["secure_aggregation"] = self.secure_aggregation.model_copy(update={"abandon_round": None})
         source = self.initial_model
-        if not source or not source.url.startswith(("http://", "https://")):
-            return self
-        return self.model_copy(update={"initial_model": InitialModel(url=source.url.partition("?")[0])})
+        if source and source.url.startswith(("http://", "https://")):
+            changes["initial_model"] = InitialModel(url=source.url.partition("?")[0])
+        return self.model_copy(update=changes)
 
     @property
     def max_rounds(self) -> int:
@@ -238,6 +255,7 @@ class FederationSpec(Section):
             or self.evaluation.cross_site
             or learner.local_tensors
             or learner.optimizer_state == "ContinueLocal"
+            or self.secure_aggregation
             or (self.privacy and self.privacy.mode == "Local")
         )
         if learner.state_storage is None and keeps_state:
@@ -284,6 +302,11 @@ class FederationSpec(Section):
     @model_validator(mode="after")
     def _keep_epsilon_true(self) -> Self:
         check_privacy(self)
+        return self
+
+    @model_validator(mode="after")
+    def _fit_secure_aggregation(self) -> Self:
+        check_secure_aggregation(self)
         return self
 
     @model_validator(mode="after")

@@ -9,9 +9,17 @@ from fedkeel.spec.fields import Section
 from fedkeel.spec.learner import OptimizerState
 from fedkeel.spec.privacy import Privacy
 from fedkeel.spec.schema import FederationSpec
+from fedkeel.spec.secure_aggregation import SecureAggregation
 from fedkeel.spec.statistics import Statistics
 from fedkeel.spec.trees import Trees
 from fedkeel.spec.workflow import ASK_QUESTIONS
+
+
+class MaskingSettings(SecureAggregation):
+    """What a site is told of secure aggregation."""
+
+    clip_norm: float | None = None
+    """Under Central privacy the sites clip their own updates, because the aggregator cannot."""
 
 
 class SiteSettings(Section):
@@ -35,9 +43,19 @@ class SiteSettings(Section):
     trees: Trees | None = None
     allowed_columns: list[str] | None = None
     """The only columns that may be used. It comes from the site's own site.yaml."""
+    secure_aggregation: MaskingSettings | None = None
 
     @classmethod
     def of(cls, spec: FederationSpec) -> "SiteSettings":
+        settings = cls._of_the_workflow(spec)
+        if spec.secure_aggregation is None:
+            return settings
+        clip_norm = spec.central_privacy.clip_norm if spec.central_privacy else None
+        masking = MaskingSettings.model_construct(**dict(spec.secure_aggregation), clip_norm=clip_norm)
+        return settings.model_copy(update={"secure_aggregation": masking})
+
+    @classmethod
+    def _of_the_workflow(cls, spec: FederationSpec) -> "SiteSettings":
         if spec.workflow.type in ASK_QUESTIONS:
             return cls.model_construct(questions=True)
         match spec.workflow.type:
