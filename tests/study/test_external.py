@@ -44,7 +44,7 @@ def test_a_site_raises_min_count_and_allows_only_some_columns(project, new_hospi
     assert (
         "The figures of 'dose', 'lab' leave out zurich, where site.yaml does not allow them" in found["notes"]
     )
-    assert {entry["task"] for entry in hospital.sent()} == {"shareConfig", "describeTable"}
+    assert {entry["task"] for entry in hospital.sent()} == {"shareConfig", "surveyTable", "describeTable"}
 
 
 def test_a_site_grows_and_scores_trees_on_the_columns_that_it_allows(project, new_hospital):

@@ -27,6 +27,7 @@ _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _FREE_LAYOUTS = {
     Kind.INITIALIZE: ({Section.MODEL}, {Section.MODEL, Section.OPTIMIZER}),
     Kind.ANSWER: ({Section.SUMS},),
+    Kind.SURVEY: ({Section.FIGURES},),
     Kind.DESCRIBE: ({Section.SUMS}, {Section.SUMS, Section.FIGURES}),
     Kind.GROW: ({Section.SUMS},),
 }

@@ -9,7 +9,7 @@ from fedkeel.collaborator.handlers.answer import answer
 from fedkeel.collaborator.handlers.closing import save_model, submit_model
 from fedkeel.collaborator.handlers.evaluate import evaluate
 from fedkeel.collaborator.handlers.initialize import configure, initialize
-from fedkeel.collaborator.handlers.tables import describe_table, grow_tree
+from fedkeel.collaborator.handlers.tables import describe_table, grow_tree, survey_table
 from fedkeel.collaborator.handlers.train import train
 from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer, layout_from
 from fedkeel.collaborator.site import Attempt, HostedSite, Signals
@@ -23,6 +23,7 @@ HANDLERS: dict[Kind, Callable[[HostedSite, Attempt], Done]] = {
     Kind.EVALUATE: evaluate,
     Kind.TRAIN: train,
     Kind.ANSWER: answer,
+    Kind.SURVEY: survey_table,
     Kind.DESCRIBE: describe_table,
     Kind.GROW: grow_tree,
     Kind.SAVE: save_model,

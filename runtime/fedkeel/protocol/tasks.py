@@ -19,8 +19,10 @@ class Kind(StrEnum):
     TRAIN = "train"
     ANSWER = "answer"
     """Answer a custom workflow's question with sums."""
+    SURVEY = "surveyTable"
+    """Say which columns the site's table has. The aggregator reads each site's answer by itself."""
     DESCRIBE = "describeTable"
-    """Answer a question about the site's table."""
+    """Answer a question about the site's table with sums."""
     GROW = "growTree"
     """Sum up the gradients in the newest leaves of a tree."""
     SAVE = "saveModel"
@@ -50,9 +52,14 @@ class Kind(StrEnum):
         return self in (Kind.EVALUATE, Kind.CROSS)
 
     @property
-    def answers(self) -> bool:
-        """Whether the task's input is a question, and its upload is sums."""
+    def is_summed(self) -> bool:
+        """Whether the task's upload is sums, of which the workflow needs only the totals."""
         return self in (Kind.ANSWER, Kind.DESCRIBE, Kind.GROW)
+
+    @property
+    def answers(self) -> bool:
+        """Whether the task's input is a question, and its upload is the answer."""
+        return self.is_summed or self is Kind.SURVEY
 
     @property
     def contributes(self) -> bool:
@@ -136,6 +143,8 @@ class Order:
                 return f"training in round {self.round}"
             case Kind.ANSWER:
                 return f"answering question {self.round}"
+            case Kind.SURVEY:
+                return "listing its table's columns"
             case Kind.DESCRIBE:
                 return "describing its table"
             case Kind.GROW:

@@ -4,6 +4,7 @@ The site applies its own `minCount` to every answer. It adds zeros to a sum for 
 raises a flag in another sum, so that the totals tell which figures are incomplete.
 
     topic        the question gives          the sums are
+    rows         nothing                     the number of rows
     categories   columns                     the numbers of different values; the figures name the common ones
     moments      columns, centres            counts, and the offsets from the centres and their squares
     below        columns, thresholds         how many blurred values lie below each threshold
@@ -63,6 +64,9 @@ class Describer:
 
     def answer(self, question: Mapping[str, Any]) -> Answer:
         match question["topic"]:
+            case "rows":
+                rows = released(self._table.rows, self._min_count)
+                return Answer({"rows": np.array([rows or 0], np.int64)})
             case "categories":
                 return self._categories(question["columns"])
             case "moments":

@@ -77,14 +77,21 @@ class Panel:
     _weights: dict[str, float] = field(default_factory=dict)
     """By site, the weight of its first answer, which is its number of rows."""
 
-    def ask(self, kind: Kind, content: Mapping[str, Any], *, of: Set[str] | None = None) -> Inquiry[Answers]:
-        """Get the sums of all of the panel's sites, or `of` others. The run waits for every one."""
-        if of is not None:
-            return (yield from self._ask(kind, content, partial(self._summing, kind, of, len(of))))
+    def ask(self, kind: Kind, content: Mapping[str, Any]) -> Inquiry[Answers]:
+        """Get the answers of all of the panel's sites. The run waits for every one."""
         return (yield from self.convene(kind, content, needed=len(self.sites)))
 
+    def survey(self, sites: Set[str], content: Mapping[str, Any]) -> Inquiry[Answers]:
+        """Get a survey from each of these sites, which need not be the panel's."""
+        phase = partial(self._summing, Kind.SURVEY, sites, len(sites))
+        return (yield from self._ask(Kind.SURVEY, content, phase))
+
     def convene(self, kind: Kind, content: Mapping[str, Any], needed: int) -> Inquiry[Answers]:
-        """Ask a question, which `needed` sites must answer. Later ones go only to those that did."""
+        """Ask a question, which `needed` sites must answer. Later ones go only to those that did.
+
+        If some sites may be missing, ask for sums. Secure aggregation records on disk which sites gave
+        those, so that the panel is the same after a crash. It records nothing of a survey.
+        """
         answers = yield from self._ask(kind, content, partial(self._summing, kind, self.sites, needed))
         reports = answers.result.reports[kind]
         self.sites = {site for site, report in reports.items() if report.outcome is Outcome.OK}

@@ -14,16 +14,15 @@ from fedkeel.tensors.questions import unpack_question
 from fedkeel.trees.tree import unpack_trees
 
 
+def survey_table(site: HostedSite, attempt: Attempt) -> Done:
+    of_test = unpack_question(attempt.received)["ofTest"]
+    answer = Answer({}, site.tables.survey(of_test=of_test))
+    return _send(site, attempt, answer, Result() if of_test else Result(weight=site.tables.weight))
+
+
 def describe_table(site: HostedSite, attempt: Attempt) -> Done:
-    question = unpack_question(attempt.received)
-    tables = site.tables
-    if question["topic"] != "survey":
-        answer = tables.describer.answer(question)
-    elif question["ofTest"]:
-        return _send(site, attempt, Answer({}, tables.survey(of_test=True)), Result())
-    else:
-        answer = Answer({}, tables.survey(of_test=False))
-    return _send(site, attempt, answer, Result(weight=tables.weight))
+    answer = site.tables.describer.answer(unpack_question(attempt.received))
+    return _send(site, attempt, answer, Result(weight=site.tables.weight))
 
 
 def grow_tree(site: HostedSite, attempt: Attempt) -> Done:
@@ -52,8 +51,7 @@ def _send(site: HostedSite, attempt: Attempt, answer: Answer, result: Result) ->
     report = to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted())
     if not report.has_tensors:
         return Done(report)
-    # An upload needs at least one sum.
-    sections = {Section.SUMS: answer.sums or {"sites": np.ones((), np.int64)}}
+    sections = {Section.SUMS: answer.sums} if answer.sums else {}
     if answer.figures:
         text = answer.figures.model_dump_json(by_alias=True).encode()
         sections[Section.FIGURES] = {"json": np.frombuffer(text, np.uint8)}

@@ -98,8 +98,9 @@ def _find(setup: Setup) -> Inquiry[Findings]:
     sites = setup.roles.trainers or setup.roles.scorers
     panel = Panel(setup, 0, sites)
     needed = setup.spec.participation.answers_needed(len(sites))
-    answers = yield from panel.convene(Kind.DESCRIBE, {"topic": "survey", "ofTest": False}, needed)
-    described = yield from describe(panel, setup.spec.statistics or Settings(), answers.figures_as(Survey))
+    answers = yield from panel.convene(Kind.DESCRIBE, {"topic": "rows"}, needed)
+    surveys = (yield from panel.ask(Kind.SURVEY, {"ofTest": False})).figures_as(Survey)
+    described = yield from describe(panel, setup.spec.statistics or Settings(), surveys)
     if left_out := sorted(setup.sites.keys() - sites):
         described.notes.insert(0, f"The figures leave out {some(left_out)}, for not having the task Train")
     if silent := sorted(sites - panel.sites):

@@ -38,7 +38,7 @@ class Planned:
 
 
 def make_plan(panel: Panel, trees: Trees, statistics: Statistics) -> Inquiry[Planned]:
-    answers = yield from panel.ask(Kind.DESCRIBE, {"topic": "survey", "ofTest": False})
+    answers = yield from panel.ask(Kind.SURVEY, {"ofTest": False})
     surveys = answers.figures_as(Survey)
     tests = yield from _survey_test_tables(panel)
     warnings = _about_tests(panel.setup.spec, tests)
@@ -93,7 +93,7 @@ def _survey_test_tables(panel: Panel) -> Inquiry[dict[str, Survey]]:
     scorers = panel.setup.roles.scorers
     if not scorers:
         return {}
-    answers = yield from panel.ask(Kind.DESCRIBE, {"topic": "survey", "ofTest": True}, of=scorers)
+    answers = yield from panel.survey(scorers, {"ofTest": True})
     return answers.figures_as(Survey)
 
 

@@ -65,7 +65,7 @@ def _plan(setup: Setup) -> Inquiry[Next]:
         bytes_down=panel.bytes_down,
         warnings=planned.warnings or None,
     )
-    line = line.with_results("answer", planned.survey.results(Kind.DESCRIBE))
+    line = line.with_results("answer", planned.survey.results(Kind.SURVEY))
     return Commit(
         Progress(line=line, is_line_finished=True),
         {_PLAN: Tree({"packed": planned.plan.pack()}), _FOREST: Forest().stored()},
