@@ -14,7 +14,7 @@ COPY pyproject.toml images.lock tools/requirements.py /src/
 RUN mkdir /lists && cd /src && cp images.lock /lists \
     && python3 requirements.py pyproject.toml >/lists/base.txt \
     && python3 requirements.py pyproject.toml operator buckets >/lists/operator.txt \
-    && python3 requirements.py pyproject.toml torch examples buckets tables trees >/lists/torch.txt
+    && python3 requirements.py pyproject.toml torch privacy examples buckets tables trees >/lists/torch.txt
 
 FROM ${BASE} AS base
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1

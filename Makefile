@@ -83,7 +83,7 @@ fuzz: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(PIP_INSTALL) --editable '.[operator,buckets,tables,trees,flower,lora,tensorboard,dev]'
+	$(PIP_INSTALL) --editable '.[operator,buckets,privacy,tables,trees,flower,lora,tensorboard,dev]'
 	touch $@
 
 # Generated code refuses a protobuf older than its generator's, so this is the oldest that we support.

@@ -830,17 +830,19 @@ spec:
                   locallyTuned: false
                   crossSite: false
               privacy:
-                description: Differential privacy at the level of a site.
+                description: Differential privacy for whole sites, or for each record.
                 type: object
                 properties:
                   mode:
-                    description: Whether the aggregator adds noise to the sum, or each site to its own update.
+                    description: Central and Local protect a whole site, with noise on the sum or on each update.
+                      Record protects each record, by DP-SGD at the sites.
                     enum:
                     - Central
                     - Local
+                    - Record
                     type: string
                   clipNorm:
-                    description: An update is scaled down to this L2 norm, over the whole model.
+                    description: An update, or under Record one record's gradient, is scaled down to this L2 norm.
                     maximum: 1000000000000.0
                     minimum: 1.0e-12
                     type: number
@@ -860,8 +862,25 @@ spec:
                   maxEpsilon:
                     exclusiveMinimum: true
                     type: number
-                    description: The run ends before a round that would exceed this.
+                    description: The run, or under Record each site, stops before a round that would exceed this.
                     minimum: 0
+                  sampleRate:
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    description: 'For Record: the chance that a record is in a batch. Default: 1 over the number
+                      of batches at each site, which its epsilon then reveals.'
+                    minimum: 0
+                  disclose:
+                    items:
+                      enum:
+                      - TrainingMetrics
+                      - ExampleCount
+                      type: string
+                    maxItems: 2
+                    type: array
+                    description: 'For Record: which of TrainingMetrics and ExampleCount leave the sites, with no
+                      noise. An external site has to allow them too. Default: neither.'
                 required:
                 - mode
                 - clipNorm
@@ -869,6 +888,8 @@ spec:
                 x-kubernetes-validations:
                 - message: clipNorm and noiseMultiplier have to be above 0
                   rule: self.clipNorm > 0.0 && self.noiseMultiplier > 0.0
+                - message: sampleRate and disclose are for mode Record; remove them
+                  rule: self.mode == 'Record' || (!has(self.sampleRate) && !has(self.disclose))
               secureAggregation:
                 description: Masks each site's update and sums, so that the aggregator can read only their total.
                 type: object
@@ -1068,13 +1089,13 @@ spec:
                 [[1, int(self.participation.sampleFraction * double(n) + 0.000000001)].max()].all(k, [self.aggregation].all(a,
                 k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine))))))'
             - message: privacy is accounted for WeightedMean alone; remove aggregation.method
-              rule: '!has(self.privacy) || self.aggregation.method == ''WeightedMean'''
+              rule: '!has(self.privacy) || self.privacy.mode == ''Record'' || self.aggregation.method == ''WeightedMean'''
             - message: privacy adds no noise to buffers, so they cannot be combined; remove aggregation.buffers
               rule: '!has(self.privacy) || !has(self.aggregation.buffers) || self.aggregation.buffers == ''Frozen'''
             - message: privacy adds no noise to optimizer state, so it cannot be shared; use Reset or ContinueLocal
-              rule: '!has(self.privacy) || self.learner.optimizerState != ''ContinueGlobal'''
+              rule: '!has(self.privacy) || self.privacy.mode == ''Record'' || self.learner.optimizerState != ''ContinueGlobal'''
             - message: crossSite sends models with no noise; remove crossSite
-              rule: '!has(self.privacy) || !self.evaluation.crossSite'
+              rule: '!has(self.privacy) || self.privacy.mode == ''Record'' || !self.evaluation.crossSite'
             - message: under Central privacy one site must not decide whether another counts; remove deadlineSeconds
                 and closeAtFraction
               rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || (!has(self.participation.deadlineSeconds)
@@ -1126,8 +1147,8 @@ spec:
               rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage) || !(self.evaluation.crossSite
                 || size(self.learner.localTensors) > 0 || self.learner.optimizerState == ''ContinueLocal'' || has(self.secureAggregation)
-                || (has(self.privacy) && self.privacy.mode == ''Local'') || (self.compression.upload.codec != ''Lossless''
-                && (has(self.compression.errorFeedback) ? self.compression.errorFeedback : self.compression.upload.codec
+                || (has(self.privacy) && self.privacy.mode != ''Central'') || (self.compression.upload.codec !=
+                ''Lossless'' && (has(self.compression.errorFeedback) ? self.compression.errorFeedback : self.compression.upload.codec
                 != ''EDEN'')))'
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || ((has(self.workflow) ? self.workflow.type : ''Train'') == (has(oldSelf.workflow) ? oldSelf.workflow.type
@@ -1420,7 +1441,7 @@ spec:
                 description: The best model's score in four digits, for tables.
               epsilon:
                 type: number
-                description: The privacy spent so far, for spec.privacy.delta.
+                description: The privacy spent so far, for spec.privacy.delta. Under Record, the most of any site.
               collaborators:
                 description: The sites, as the aggregator last saw them.
                 type: object
@@ -1460,6 +1481,9 @@ spec:
                         device:
                           type: string
                           description: Where its torch module is, such as cpu or cuda:0.
+                        epsilon:
+                          type: number
+                          description: Under Record privacy, what the site has spent so far.
                       required:
                       - name
                       - connected

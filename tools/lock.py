@@ -17,7 +17,7 @@ def resolve(extras: str) -> dict[str, str]:
     return {re.sub(r"[-_.]+", "-", package["name"]).lower(): package["version"] for package in found}
 
 
-in_images = "operator,buckets,torch,examples,tables,trees"
+in_images = "operator,buckets,torch,privacy,examples,tables,trees"
 versions = resolve(f"{in_images},report,flower,lora,tensorboard,dev")
 print("# The versions in the images. The tests use the same. `make lock` writes this file.")
 for name in sorted(resolve(in_images)):

@@ -39,6 +39,20 @@ class _Checkpoints(Protocol):
     def keep(self, write: Callable[[], str]) -> None: ...
 
 
+class _Allowance(Protocol):
+    """How a TorchLearner under Record privacy learns what to do, and has it charged to its site's account."""
+
+    @property
+    def privacy(self) -> Any:
+        """The settings, as a `fedkeel.spec.privacy.Privacy`."""
+
+    def begin(self, model: Mapping[str, NDArray[Any]], sample_rate: float, steps: int) -> None:
+        """Raise an error unless the site can afford these steps of DP-SGD from this model."""
+
+    def charge(self, trained: Mapping[str, NDArray[Any]]) -> None:
+        """Charge the steps that `begin` announced. Only the model that they made may leave the site."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Task:
     """One request to train, to evaluate or to answer a question."""
@@ -62,6 +76,7 @@ class Task:
     """By column, the figures over all sites, such as `mean` and `std`. Empty without `spec.statistics`."""
     _is_aborted: Callable[[], bool] = field(default=lambda: False, repr=False, compare=False)
     _checkpoints: _Checkpoints | None = field(default=None, repr=False, compare=False)
+    _allowance: _Allowance | None = field(default=None, repr=False, compare=False)
 
     @property
     def aborted(self) -> bool:

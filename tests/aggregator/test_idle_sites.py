@@ -115,7 +115,7 @@ def test_status_lists_the_failing_the_absent_and_the_busy_among_thousands():
     order = Order(Kind.TRAIN, 1)
     health = SiteHealth()
     health.record("s4000", Report(order, Outcome.EXCEPTION))
-    collaborators, _ = describe_sites(sites, {"s2000": order}, set(sites) - {"s3000"}, health, {})
+    collaborators, _ = describe_sites(sites, {"s2000": order}, set(sites) - {"s3000"}, health, {}, {})
     assert [site.name for site in collaborators.sites] == [*sites[:17], "s2000", "s3000", "s4000"]
 
 

@@ -65,6 +65,12 @@ EDGE_MANIFESTS = {
     "a custom workflow with no rounds": manifest(workflow=_CUSTOM, rounds=None),
     "the default workflow spelled out": manifest(workflow={}),
     "privacy": manifest(privacy=_PRIVACY, aggregation={"optimizer": {"name": "Yogi"}}),
+    "record privacy with what site privacy rules out": manifest(
+        privacy=_PRIVACY | {"mode": "Record", "sampleRate": 0.1, "disclose": ["TrainingMetrics"]},
+        aggregation={"method": "Median"},
+        learner={"optimizerState": "ContinueGlobal"},
+        evaluation={"crossSite": True},
+    ),
     "local privacy with a deadline": manifest(
         privacy=_PRIVACY | {"mode": "Local"}, participation={"deadlineSeconds": 9, "minResults": 2}
     ),
@@ -136,6 +142,8 @@ BAD_MANIFESTS = {
     "private deadline": (manifest(privacy=_PRIVACY, participation={"deadlineSeconds": 9}), "remove deadline"),
     "private share": (manifest(privacy=_PRIVACY, participation={"closeAtFraction": 0.5}), "remove deadline"),
     "private quorum": (manifest(privacy=_PRIVACY, participation={"minResults": 2}), "remove minResults"),
+    "sampled records of a site": (manifest(privacy=_PRIVACY | {"sampleRate": 0.1}), "are for mode Record"),
+    "disclosures of a site": (manifest(privacy=_PRIVACY | {"disclose": []}), "are for mode Record"),
     "no noise": (manifest(privacy=_PRIVACY | {"noiseMultiplier": 0}), "spec.privacy.noiseMultiplier"),
     "revoking a pod": (manifest(sites=[{"name": "a", "credentialGeneration": 2}]), "only for a site with"),
     "a URL as address": (

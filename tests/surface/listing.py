@@ -215,7 +215,7 @@ def metrics():
     """From a scrape with something in every family."""
     scored = {"outcome": "ok", "metrics": {"loss": 1}}
     line = HistoryLine(round=1, train={"loss": 1}, sites={"a": {"train": scored}})
-    run = RunMetrics(federation(), set, lambda: 1.0)
+    run = RunMetrics(federation(), set, lambda: 1.0, lambda: {"a": 1.0})
     run.show(CommitRecord.model_construct(time=1, progress=Progress(line=line)))
     run.count_task(Report(Order(Kind.TRAIN, 1), Outcome.OK))
     operator_metrics.REQUESTS.labels("GET", 200)

@@ -88,7 +88,10 @@ class FederationStatus(Record):
     metrics: Metrics | None = Field(None, description="The latest metrics, by task.")
     best: Best | None = Field(None, description="The best model so far.")
     best_rounded: str | None = Field(None, description="The best model's score in four digits, for tables.")
-    epsilon: float | None = Field(None, description="The privacy spent so far, for spec.privacy.delta.")
+    epsilon: float | None = Field(
+        None,
+        description="The privacy spent so far, for spec.privacy.delta. Under Record, the most of any site.",
+    )
     collaborators: Collaborators | None = Field(
         None, description="The sites, as the aggregator last saw them."
     )

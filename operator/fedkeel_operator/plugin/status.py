@@ -51,7 +51,8 @@ def describe(federation: Object) -> str:
     if best := found.get("best"):
         facts.append(("Best", f"{best['metric']} {best['value']:.4g}, in round {best['round']}"))
     if "epsilon" in found:
-        facts.append(("Epsilon", f"{found['epsilon']:.4g}"))
+        is_by_site = federation["spec"].get("privacy", {}).get("mode") == "Record"
+        facts.append(("Largest epsilon" if is_by_site else "Epsilon", f"{found['epsilon']:.4g}"))
     if storage := found.get("storage"):
         facts.append(("Results", storage.get("url") or f"claim {storage['claimName']}"))
     facts += [("Problem", line) for line in _problems(found) if line != found["message"]]
@@ -91,8 +92,14 @@ def _sites(found: Object) -> list[str]:
     if not collaborators:
         return []
     is_live = found["phase"] in ("Pending", "Running")
-    rows = [_site_row(site, is_live) for site in collaborators["sites"]]
-    lines = ["", *table([("SITE", "CONNECTED", "WAITED FOR", "LAST TASK", "DEVICE"), *rows])]
+    sites = collaborators["sites"]
+    headings = ["SITE", "CONNECTED", "WAITED FOR", "LAST TASK", "DEVICE"]
+    rows = [list(_site_row(site, is_live)) for site in sites]
+    if any("epsilon" in site for site in sites):
+        headings.append("EPSILON")
+        for row, site in zip(rows, sites, strict=True):
+            row.append(f"{site['epsilon']:.4g}" if "epsilon" in site else "-")
+    lines = ["", *table([tuple(row) for row in (headings, *rows)])]
     if unlisted := collaborators["total"] - len(rows):
         lines.append(f"and {unlisted} more; {collaborators['connected']} of all were last connected")
     return lines

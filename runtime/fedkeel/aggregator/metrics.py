@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -18,17 +18,28 @@ from fedkeel.storage.records import CommitRecord
 RoundPart = Literal["sites", "combine", "commit", "encode"]
 """The parts of a round's time. They are the values of the label `phase`."""
 _ROUND_SECONDS = (0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000)
-_OUTCOMES = (Outcome.OK, *(outcome for outcome in Outcome if outcome.failed), Verdict.DUPLICATE, Verdict.LATE)
+_OUTCOMES = (
+    Outcome.OK,
+    Outcome.SPENT,
+    *(outcome for outcome in Outcome if outcome.failed),
+    Verdict.DUPLICATE,
+    Verdict.LATE,
+)
 
 
 class RunMetrics(Collector):
     """One run's metrics. The gauges are all read from one commit, so a scrape never mixes two rounds."""
 
     def __init__(
-        self, federation: Federation, connected: Callable[[], Set[str]], epsilon: Callable[[], float | None]
+        self,
+        federation: Federation,
+        connected: Callable[[], Set[str]],
+        epsilon: Callable[[], float | None],
+        site_epsilons: Callable[[], Mapping[str, float]],
     ) -> None:
         self._name = name = federation.metadata.name
         self._epsilon = epsilon
+        self._site_epsilons = site_epsilons
         self._rounds = federation.spec.planned_rounds or 0
         self._sites = list(members(federation.spec))
         self._connected = connected
@@ -109,6 +120,8 @@ class RunMetrics(Collector):
             "last_commit_timestamp_seconds", "When the last commit was made.", record.time if record else None
         )
         yield self._single("privacy_epsilon", "The privacy spent.", self._epsilon())
+        spent = [([site], epsilon) for site, epsilon in self._site_epsilons().items()]
+        yield self._gauge("site_privacy_epsilon", "The privacy spent at one site.", ["site"], spent)
         means = []
         by_site = []
         for task, line in _newest_lines(record).items():

@@ -68,7 +68,12 @@ class Monitor:
         self._warnings = warnings
         self._has_committed = False
         self.changes = changes
-        self.metrics = RunMetrics(federation, roster.connected, lambda: machine.workflow_status().epsilon)
+        self.metrics = RunMetrics(
+            federation,
+            roster.connected,
+            lambda: machine.workflow_status().epsilon,
+            lambda: machine.site_epsilons,
+        )
         if past.resumed_from:
             self.metrics.show(past.resumed_from)
             logs.context["round"] = past.resumed_from.progress.round
@@ -125,7 +130,9 @@ class Monitor:
         phase, reason, message = describe_run(
             machine, tasks, connected, self._health, transfers, self._storage_wait.reason
         )
-        collaborators, tracebacks = describe_sites(self._sites, tasks, connected, self._health, transfers)
+        collaborators, tracebacks = describe_sites(
+            self._sites, tasks, connected, self._health, transfers, machine.site_epsilons
+        )
         if machine.ending and machine.ending.traceback:
             tracebacks[AGGREGATOR] = machine.ending.traceback
         return RunStatus(

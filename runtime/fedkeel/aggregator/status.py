@@ -74,6 +74,7 @@ def describe_sites(
     connected: Set[str],
     health: SiteHealth,
     transfers: Mapping[str, str],
+    epsilons: Mapping[str, float],
 ) -> tuple[Collaborators, dict[str, str]]:
     """Return the sites' status, and the tracebacks of those listed in it.
 
@@ -96,6 +97,7 @@ def describe_sites(
             last_outcome=latest.outcome if latest else None,
             problem=f"{problem.order}: {problem.message}" if problem else None,
             device=device or None,
+            epsilon=epsilons.get(site),
         )
         entries.append(entry)
         if problem and problem.traceback:

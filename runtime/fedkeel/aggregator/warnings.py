@@ -16,7 +16,7 @@ _BUFFERS_NAMED = 12
 
 
 def about_frozen_buffers(spec: FederationSpec, layout: BundleLayout | None) -> Iterator[str]:
-    if not (spec.privacy and layout):
+    if not (spec.privacy and layout) or spec.record_privacy:
         return
     if names := [f"{info.name:.60}" for info in layout if not is_trained(info)]:
         yield (

@@ -24,6 +24,7 @@ def validate(file: Path, overrides: "list[Override]") -> None:
       fedkeel validate federation.yaml
     """
     from fedkeel.spec.goals import assumed_goal
+    from fedkeel.spec.privacy import SHOWS_BATCHES
 
     federation = load_or_exit(file, overrides)
     name = federation.metadata.name
@@ -33,7 +34,15 @@ def validate(file: Path, overrides: "list[Override]") -> None:
     if unused := spec.unused_settings_warning():
         warn(unused)
     click.echo(f"{click.format_filename(file)}: Federation {name} is valid ({spec.describe_size()})")
-    if spec.privacy:
+    if privacy := spec.record_privacy:
+        limit = f"stops before {privacy.max_epsilon:g}" if privacy.max_epsilon else "has no limit"
+        click.echo(
+            f"Each site counts its own epsilon at delta {privacy.delta:g}, and {limit} unless its site.yaml "
+            "sets another. What a round costs depends on the learner's steps"
+        )
+        if privacy.sample_rate is None:
+            warn(SHOWS_BATCHES)
+    elif spec.privacy:
         from fedkeel.workflows.train.budget import forecast
 
         rounds, epsilon = forecast(spec)

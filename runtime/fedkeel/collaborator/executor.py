@@ -60,6 +60,8 @@ class Executor:
             done = guarded(request.order, lambda: self._handle(attempt))
         # Every report has all notices so far, because an aggregator that restarts has forgotten them.
         report = replace(done.report, notices=tuple(self._notices), software=self._site.software())
+        if self._site.record_privacy:
+            report = self._site.record_privacy.with_epsilon(report)
         return replace(done, report=screen(report))
 
     def close(self) -> None:
@@ -68,4 +70,6 @@ class Executor:
     def _handle(self, attempt: Attempt) -> Done:
         if self._site.privacy:
             self._site.privacy.admit(attempt.order)
+        if self._site.record_privacy:
+            self._site.record_privacy.admit(attempt.order)
         return HANDLERS[attempt.order.kind](self._site, attempt)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 
 from fedkeel.api import _MissingMethod, _NoEvaluation
+from fedkeel.collaborator.account import BudgetSpent
 from fedkeel.collaborator.local_privacy import PolicyRefusal
 from fedkeel.collaborator.process.ipc import Done
 from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.state import DiskFull, StateLost
+from fedkeel.privacy.dp_sgd import UnfitLearner
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Order, Outcome, Reason, Report
 from fedkeel.tables.names import BadTable
@@ -34,8 +36,10 @@ def _report_of(order: Order, error: BaseException) -> Report:
             return Report(order, Outcome.UNSUPPORTED)
         case BadResult() | BadTable() | TensorError() | UnsavableState() | _MissingMethod():
             return Report(order, Outcome.REFUSED, message=message)
-        case PolicyRefusal():
+        case PolicyRefusal() | UnfitLearner():
             return refusal(order, message)
+        case BudgetSpent():
+            return Report(order, Outcome.SPENT, message=message)
         case DiskFull():
             return Report(order, Outcome.ABORTED, reason=Reason.DISK_FULL, message=message)
         case StateLost():

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from fedkeel.collaborator import privacy_terms
 from fedkeel.collaborator.state import STATE_LOST_ADVICE
 from fedkeel.pooling.parts import Part
 from fedkeel.protocol.tasks import Kind, Outcome, Reason, Report, Software
@@ -60,8 +61,8 @@ class ExternalSitePolicy(SitePolicy):
         found = settings_digest(welcome)
         if pinned and pinned != found:
             return f"the federation's settings have the digest {found}, and this site has agreed to {pinned}"
-        if self._file.privacy and not welcome.settings.privacy:
-            return "this site requires spec.privacy with mode Local"
+        if reason := privacy_terms.objection(self._file.privacy, welcome.settings):
+            return reason
         if welcome.settings.statistics and not pinned and (keys := self._chosen_by_the_federation(welcome)):
             return (
                 f"the federation's config sets {' and '.join(keys)}, and so chooses what this site reads; "
@@ -92,10 +93,7 @@ class ExternalSitePolicy(SitePolicy):
         return None
 
     def adapt(self, welcome: Welcome) -> Welcome:
-        settings = welcome.settings
-        if self._file.privacy and settings.privacy:
-            privacy = settings.privacy.model_copy(update=dict(self._file.privacy))
-            settings = settings.model_copy(update={"privacy": privacy})
+        settings = privacy_terms.applied(self._file.privacy, welcome.settings)
         if settings.statistics:
             min_count = max(settings.statistics.min_count, self._file.min_count or 1)
             statistics = settings.statistics.model_copy(update={"min_count": min_count})
@@ -225,6 +223,8 @@ def _content(report: Report) -> dict[str, Any]:
     found = {"outcome": report.outcome, "weight": report.weight, "metrics": dict(report.metrics)}
     extras = {
         "pooled": {name: _describe(name, part) for name, part in report.pooled.items()},
+        "epsilon": report.epsilon,
+        "budgetSpent": report.is_budget_spent,
         "message": report.message,
         "notFinite": report.not_finite,
         "localTensors": report.local_tensors,

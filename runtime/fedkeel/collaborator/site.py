@@ -9,6 +9,7 @@ from fedkeel.api import Learner, Task
 from fedkeel.collaborator.building import build_learner
 from fedkeel.collaborator.local_privacy import LocalPrivacy
 from fedkeel.collaborator.process.ipc import Build, SharedBuffer
+from fedkeel.collaborator.record_privacy import RecordPrivacy
 from fedkeel.collaborator.sharing import Sharing
 from fedkeel.collaborator.software import code_hash, software_of
 from fedkeel.collaborator.state import SiteState
@@ -52,6 +53,9 @@ class HostedSite:
         self.privacy: LocalPrivacy | None = None
         if self.settings.privacy:
             self.privacy = LocalPrivacy(self.settings.privacy, build.source.state_dir)
+        self.record_privacy: RecordPrivacy | None = None
+        if privacy := self.settings.record_privacy:
+            self.record_privacy = RecordPrivacy(privacy, self.settings.own_budget, build.source.state_dir)
         self._built: tuple[Learner, Sharing] | None = None
         self._unreported_failure: BaseException | None = None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from fedkeel.collaborator import privacy_terms
 from fedkeel.collaborator.policy import ExternalSitePolicy, agreed_settings, settings_digest
 from fedkeel.collaborator.process.host import LearnerHost
 from fedkeel.collaborator.process.ipc import LearnerSource
@@ -64,6 +65,8 @@ class ExternalSite:
             click.echo(f"FAILED  settings: {refusal_reason}")
         else:
             click.echo("ok      settings: site.yaml allows them")
+            for line in privacy_terms.summary(self.file.privacy, welcome.settings):
+                click.echo(f"        {line}")
         click.echo(f"\nThe federation's settings are:\n{json.dumps(agreed_settings(welcome), indent=2)}")
         click.echo(f"To accept no others, put this in site.yaml:\nsettingsDigest: {settings_digest(welcome)}")
         return _FAILED if refusal_reason else Exit.DONE

@@ -157,7 +157,14 @@ class Display:
             self.warn(doubt)
         if not self._is_brief:
             self._show_statistics()
+            self._show_epsilons(status)
             self._show_result_files(status)
+
+    def _show_epsilons(self, status: RunStatus) -> None:
+        sites = status.collaborators.sites
+        if spent := [f"{site.name} {site.epsilon:.3g}" for site in sites if site.epsilon is not None]:
+            more = f"; {HISTORY} has all sites" if len(sites) < status.collaborators.total else ""
+            self.say(f"Epsilon by site: {', '.join(spent)}{more}")
 
     def _show_statistics(self) -> None:
         try:
@@ -199,7 +206,7 @@ class Display:
         tasks: tuple[ScoredTask, ...] = ("train", "locallyTuned", "evaluate", "answer")
         parts += [f"{task}: {self._describe_metrics(line, task)}" for task in tasks if line.means(task)]
         if line.epsilon:
-            parts.append(f"epsilon {line.epsilon:.3g}")
+            parts.append(f"{'largest ' if line.site_epsilons else ''}epsilon {line.epsilon:.3g}")
         parts.append(f"{line.seconds:.2f} s" if line.round else "initial model")
         has_initial_model = self._federation.spec.workflow.type in ("Train", "Evaluate")
         is_worth_a_line = line.round or has_initial_model

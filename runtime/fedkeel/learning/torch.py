@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from fedkeel import notices
-from fedkeel.api import Learner, Result, Task
-from fedkeel.learning import torch_batches, torch_seeds
+from fedkeel.api import Learner, Result, Task, _Allowance
+from fedkeel.learning import torch_batches, torch_fitness, torch_seeds
 from fedkeel.learning.torch_accuracy import Loss
-from fedkeel.learning.torch_descent import Descent, Scored, scalers_near
+from fedkeel.learning.torch_descent import Descent, Scored, loss_in, scalers_near
 from fedkeel.learning.torch_entries import Entries
 from fedkeel.learning.torch_loop import Loop, Step, Tally
 from fedkeel.learning.torch_shapes import settle_shapes
@@ -26,6 +26,7 @@ from fedkeel.learning.torch_state import (
     read_slots,
     renamed_slots,
 )
+from fedkeel.privacy.dp_sgd import UnfitLearner
 from fedkeel.tensors.dtypes import Array, Model
 
 __all__ = ["TorchLearner"]
@@ -41,7 +42,8 @@ class TorchLearner(Learner):
 
     Reports `loss`, and `accuracy` if the loss treats the outputs as scores of classes. torch and the loader's
     generators are seeded from `task.seed` before each task. With an optimizer or a loader of Opacus, training
-    draws from the system's entropy instead, because the coordinator knows that seed.
+    draws from the system's entropy instead, because the coordinator knows that seed. Under
+    `privacy.mode: Record`, it trains by DP-SGD, and takes a plain module, optimizer and DataLoader.
 
     Args:
         module: Its weights at construction are the initial model.
@@ -122,6 +124,7 @@ class TorchLearner(Learner):
         self.__scaler = scaler
         self.__initial_scaler_state = scaler.state_dict() if scaler else None
         self.__plain_names = plain_names
+        self.__wants_accuracy = True
         self.__fresh_states = FreshStates()
         self.__known_entries: Entries | None = None
         if share == "trainable":
@@ -130,7 +133,7 @@ class TorchLearner(Learner):
 
     def training_step(self, batch: Any) -> _Scores:
         """Return the batch's mean loss, or a dict of `loss` and other means. The batch is on the device."""
-        return torch_batches.score(self.module, self.__loss, batch)
+        return torch_batches.score(self.module, self.__loss, batch, with_accuracy=self.__wants_accuracy)
 
     def evaluation_step(self, batch: Any) -> _Scores:
         """Score a batch for evaluation, as `training_step` does for training. It runs without gradients.
@@ -153,6 +156,8 @@ class TorchLearner(Learner):
         entries = self.__begin_task(model, task, self.__train_data, training=True)
         entries.give_notices()
         descent = self.__descent(task)
+        if task._allowance:
+            return self.__train_by_dp_sgd(model, task, task._allowance, descent)
         torch_seeds.keep_dp_sgd_secret(self.module, self.__train_data)
         loop = Loop(
             entries,
@@ -171,9 +176,6 @@ class TorchLearner(Learner):
                 notices.give(
                     "training_step runs backward itself, so it has to step too; a round changed no weight"
                 )
-        slots = None
-        if task.optimizer_state is not None:
-            slots = renamed_slots(read_slots(descent.optimizers, self.module), entries.names)
         weight = self.__weight
         if weight is None or callable(weight):
             weight = loop.tally.weight
@@ -182,11 +184,15 @@ class TorchLearner(Learner):
             weight=weight,
             metrics=loop.tally.metrics(),
             state=self.__state(task),
-            optimizer_state=slots,
+            optimizer_state=self.__slots(task, descent),
         )
 
     def evaluate(self, model: Model, task: Task) -> Result:
         if self.__evaluate_data is None:
+            return super().evaluate(model, task)
+        if task._allowance and torch_fitness.would_disclose(
+            self.__evaluate_data, self.__train_data, task._allowance.privacy
+        ):
             return super().evaluate(model, task)
         self.__begin_task(model, task, self.__evaluate_data, training=False)
         tally = Tally()
@@ -207,6 +213,43 @@ class TorchLearner(Learner):
         if self.__has_standard_step() and self.__known_entries:
             for parameter in self.module.parameters():
                 parameter.grad = None
+
+    def __train_by_dp_sgd(self, model: Model, task: Task, allowance: _Allowance, descent: Descent) -> Result:
+        # This module imports Opacus, which is an extra.
+        from fedkeel.learning.torch_dp_sgd import DpSgd
+
+        torch_fitness.require_fit(self.module, self.__loss, descent)
+        loader = torch_fitness.plain_loader(self.__train_data)
+        loop = DpSgd(self.module, loader, allowance.privacy, descent, self.__loss_alone)
+        steps = self.__steps or (self.__epochs or 1) * loop.steps_per_epoch
+        allowance.begin(model, loop.sample_rate, steps)
+        tally = loop.run(steps, task, self.__wrap_step(self.training_step))
+        if task.aborted:
+            return Result()
+        if self.__state(task) is not None:
+            raise UnfitLearner("training changes the module's extra state, with no noise; keep that constant")
+        trained = self.__entries().model()
+        allowance.charge(trained)
+        weight = self.__weight
+        if weight is None or callable(weight):
+            weight = loop.record_count
+        slots = self.__slots(task, descent)
+        return Result(model=trained, weight=weight, metrics=tally.metrics(), optimizer_state=slots)
+
+    def __loss_alone(self, batch: Any) -> torch.Tensor:
+        """Return a batch's loss. The accuracy is left out, because vmap cannot trace numpy."""
+        self.__wants_accuracy = False
+        try:
+            with self.__precision(next(self.module.parameters()).device):
+                scores = self.training_step(batch)
+        finally:
+            self.__wants_accuracy = True
+        return loss_in(scores if isinstance(scores, Mapping) else {"loss": scores})
+
+    def __slots(self, task: Task, descent: Descent) -> Model | None:
+        if task.optimizer_state is None:
+            return None
+        return renamed_slots(read_slots(descent.optimizers, self.module), self.__entries().names)
 
     def __entries(self) -> Entries:
         """Return the module's entries, which are sorted out on first use.

@@ -51,10 +51,12 @@ def _parts_with_targets_first(batch: Any) -> list[Any]:
     return [batch]
 
 
-def score(module: torch.nn.Module, loss: Loss | None, batch: Any) -> dict[str, Any]:
+def score(
+    module: torch.nn.Module, loss: Loss | None, batch: Any, *, with_accuracy: bool = True
+) -> dict[str, Any]:
     """Run the module on a batch. Return its `loss`, and its `accuracy` where that has a meaning."""
     if loss is None:
-        return _own_loss(module, batch)
+        return _own_loss(module, batch, with_accuracy)
     if isinstance(batch, Mapping):
         target_key = next((key for key in _TARGET_KEYS if key in batch), None)
         if target_key is None:
@@ -74,10 +76,12 @@ def score(module: torch.nn.Module, loss: Loss | None, batch: Any) -> dict[str, A
             f"a batch must be a tuple, (inputs, targets), or a dict, not this {type(batch).__name__}; "
             "or override training_step"
         )
+    if not with_accuracy:
+        return {"loss": loss(outputs, targets)}
     return loss_and_accuracy(loss, outputs, targets)
 
 
-def _own_loss(module: torch.nn.Module, batch: Any) -> dict[str, Any]:
+def _own_loss(module: torch.nn.Module, batch: Any, with_accuracy: bool) -> dict[str, Any]:
     """Score a batch with a module that computes its own loss, as Hugging Face's do."""
     try:
         if isinstance(batch, Mapping):
@@ -94,6 +98,6 @@ def _own_loss(module: torch.nn.Module, batch: Any) -> dict[str, Any]:
         raise TypeError("the module returned no loss; give loss=, or put labels in the batch")
     logits: Any = getattr(outputs, "logits", None)
     labels: Any = batch.get("labels") if isinstance(batch, Mapping) else None
-    if have_class_shapes(logits, labels) and logits.ndim == 2:
+    if with_accuracy and have_class_shapes(logits, labels) and logits.ndim == 2:
         return {"loss": loss, "accuracy": accuracy(logits, labels)}
     return {"loss": loss}

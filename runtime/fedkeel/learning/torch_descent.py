@@ -59,7 +59,7 @@ class Descent:
             scores, weight = self._score_first(score)
         else:
             scores, weight = score()
-        loss = _loss_in(scores)
+        loss = loss_in(scores)
         if self.is_left_to_the_user:
             return scores, weight
         if self._needs_closure:
@@ -71,8 +71,12 @@ class Descent:
             self._descend_scaled(self.scaler.scale(loss), self.scaler)
         else:
             self._backward(loss)
-            self._step_each(lambda optimizer: optimizer.step())
+            self.follow_gradients()
         return scores, weight
+
+    def follow_gradients(self) -> None:
+        """Step the optimizers along the gradients that the parameters hold."""
+        self._step_each(lambda optimizer: optimizer.step())
 
     def _score_first(self, score: Callable[[], Scored]) -> Scored:
         """Score the first batch, and use hooks to find out whether `training_step` trains by itself."""
@@ -90,7 +94,7 @@ class Descent:
         elif gradients_seen:
             # A step may run backward on another loss, as a GAN's does, and still return one to train on.
             scores, _ = scored
-            self.is_left_to_the_user = self._is_graph_gone(_loss_in(scores))
+            self.is_left_to_the_user = self._is_graph_gone(loss_in(scores))
         else:
             self.is_left_to_the_user = False
         if self.is_left_to_the_user and (self._mu or self.scaler):
@@ -137,7 +141,7 @@ class Descent:
         unused = [first_loss]
 
         def closure() -> Any:
-            loss = unused.pop() if unused else _loss_in(score()[0])
+            loss = unused.pop() if unused else loss_in(score()[0])
             self._backward(loss)
             self._add_proximal_gradient(self.optimizers[0])
             distance = sum(
@@ -207,7 +211,7 @@ def _is_scaler_class(kind: Any) -> bool:
     return any(base.__name__ == "GradScaler" for base in kind.__mro__)
 
 
-def _loss_in(scores: Mapping[str, Any]) -> torch.Tensor:
+def loss_in(scores: Mapping[str, Any]) -> torch.Tensor:
     loss = scores.get("loss")
     if not isinstance(loss, torch.Tensor):
         raise TypeError("training_step returned no loss; return a tensor, or a dict with one as 'loss'")

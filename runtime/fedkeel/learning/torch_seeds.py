@@ -94,6 +94,11 @@ def keep_dp_sgd_secret(module: torch.nn.Module, data: Iterable[Any]) -> None:
             setattr(part, name, _fill_with_entropy(torch.Generator(old.device)))
         else:
             setattr(part, name, np.random.default_rng())
+    follow_entropy()
+
+
+def follow_entropy() -> None:
+    """Seed torch's global generators from the system's entropy."""
     torch.manual_seed(secrets.randbits(64))
     _fill_with_entropy(torch.default_generator)
 

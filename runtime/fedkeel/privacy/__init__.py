@@ -1,1 +1,1 @@
-"""Differential privacy at the level of a site: clipping, noise, sampling and the accountant."""
+"""Differential privacy: clipping, noise, sampling, and the accountants for sites and for records."""

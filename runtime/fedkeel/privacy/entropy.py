@@ -1,8 +1,9 @@
-"""Draws noise, and samples of sites, from the system's entropy.
+"""Draws noise, and samples of sites and of records, from the system's entropy.
 
-No seed is used, because whoever knew it could subtract the noise and tell which sites were sampled.
+No seed is used, because whoever knew it could subtract the noise and tell who was sampled.
 """
 
+import math
 import os
 import secrets
 from collections.abc import Iterable
@@ -17,6 +18,23 @@ def poisson_sample(sites: Iterable[str], rate: float) -> set[str]:
     """Draw each site independently with probability `rate`. The sample may have any size, even 0."""
     random = secrets.SystemRandom()
     return {site for site in sites if random.random() < rate}
+
+
+def poisson_indices(count: int, rate: float) -> list[int]:
+    """Draw each index below `count` independently with probability `rate`.
+
+    The gaps between them are geometric. Drawing those takes one number for each index that is drawn.
+    """
+    if rate == 1:
+        return list(range(count))
+    random = secrets.SystemRandom()
+    drawn: list[int] = []
+    index = -1
+    while True:
+        index += 1 + int(math.log1p(-random.random()) / math.log1p(-rate))
+        if index >= count:
+            return drawn
+        drawn.append(index)
 
 
 def add_noise(values: Array, deviation: float) -> None:

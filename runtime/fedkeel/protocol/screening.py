@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedkeel import limits
-from fedkeel.protocol.tasks import Outcome, Report, Software
+from fedkeel.protocol.tasks import Kind, Outcome, Report, Software
 from fedkeel.text import printable
 
 _MAX_SOFTWARE_CHARS = 135
@@ -17,7 +17,9 @@ _MAX_SOFTWARE_CHARS = 135
 def screen(report: Report) -> Report:
     """Refuse a bad weight or bad metric names, leave out non-finite metrics, and bound the text."""
     notices = tuple(map(_one_line, report.notices[: limits.MAX_NOTICES]))
-    return _with(_screen_result(report), notices=notices, software=_screen_software(report.software))
+    epsilon = report.epsilon if report.epsilon is not None and 0 <= report.epsilon < math.inf else None
+    software = _screen_software(report.software)
+    return _with(_screen_result(report), notices=notices, software=software, epsilon=epsilon)
 
 
 def _with(report: Report, **changes: Any) -> Report:
@@ -36,6 +38,8 @@ def _screen_result(report: Report) -> Report:
         return Report(report.order, Outcome.REFUSED, message="only evaluation is optional")
     if report.outcome is Outcome.LATE:
         return Report(report.order, Outcome.REFUSED, message="only the aggregator can find a task late")
+    if report.outcome is Outcome.SPENT and report.order.kind is not Kind.TRAIN:
+        return Report(report.order, Outcome.REFUSED, message="only training has a privacy budget")
     if report.outcome is not Outcome.OK:
         return Report(
             report.order,
@@ -45,6 +49,7 @@ def _screen_result(report: Report) -> Report:
             exception_type=report.exception_type,
             traceback=printable(report.traceback[-limits.MAX_TRACEBACK_CHARS :]),
             lacks_method=report.lacks_method and report.outcome is Outcome.UNSUPPORTED,
+            is_budget_spent=report.outcome is Outcome.SPENT,
         )
     if problem := _find_problem(report):
         return Report(report.order, Outcome.REFUSED, message=problem)

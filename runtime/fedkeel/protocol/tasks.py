@@ -86,12 +86,14 @@ class Outcome(StrEnum):
     """What the learner returned cannot be used, or the site will not send it."""
     ABORTED = "aborted"
     """The site stopped the running task when it was no longer wanted, or had no disk space for its state."""
+    SPENT = "spent"
+    """Under Record privacy, the site did not train because that would have passed its budget."""
     LATE = "late"
     """The phase closed first. The aggregator records this; no site reports it."""
 
     @property
     def failed(self) -> bool:
-        return self not in (Outcome.OK, Outcome.UNSUPPORTED, Outcome.ABORTED, Outcome.LATE)
+        return self not in (Outcome.OK, Outcome.UNSUPPORTED, Outcome.ABORTED, Outcome.SPENT, Outcome.LATE)
 
 
 class Reason(StrEnum):
@@ -130,6 +132,8 @@ class Order:
     """The site's `count`. It keeps work that was done for another number of replicas from being counted."""
     score_tuned: bool = False
     """Whether the site also scores the model that it has trained."""
+    known_epsilon: float = 0.0
+    """Under Record privacy, the site's epsilon at the last commit. It restores an account that was lost."""
 
     def __str__(self) -> str:
         match self.kind:
@@ -201,6 +205,10 @@ class Report:
     software: Software = Software()
     pooled: Mapping[str, Part] = field(default_factory=dict)
     """The site's parts of the pooled metrics. `metrics` has only the plain ones."""
+    epsilon: float | None = None
+    """Under Record privacy, all that the site has spent so far, this task included."""
+    is_budget_spent: bool = False
+    """With training under Record privacy: whether the site cannot afford another round."""
 
     @property
     def own_values(self) -> dict[str, float]:

@@ -27,6 +27,7 @@ _PARTICIPATION_COLORS = {
     "trained": "#2b7bba",
     "answered": "#3a9d72",
     "scored only": "#a9cfe5",
+    "budget spent": "#8c8c8c",
     "late": "#f0b429",
     "failed": "#d64545",
 }
@@ -92,18 +93,33 @@ def _band(points: Sequence[Point], color: str) -> Any:
 
 def per_site(run: Run, sites: Sequence[str], task: ScoredTask, metric: str) -> Any:
     """Draw a metric's curve at each site, and over all sites. Return None if no site has it."""
+    by_site = {site: _metric_at(site, task, metric) for site in sites}
+    return _sites_beside(run, by_site, "all sites", lambda line: line.means(task).get(metric))
+
+
+def epsilon_per_site(run: Run, sites: Sequence[str]) -> Any:
+    """Draw each site's epsilon, and the largest. Return None unless the run has Record privacy."""
+    by_site = {site: _epsilon_at(site) for site in sites}
+    return _sites_beside(run, by_site, "largest", lambda line: line.epsilon)
+
+
+def _epsilon_at(site: str) -> Value:
+    return lambda line: (line.site_epsilons or {}).get(site)
+
+
+def _sites_beside(run: Run, by_site: dict[str, Value], name: str, overall: Value) -> Any:
+    """Draw a thin curve for each site, and a thick one for `overall`. Return None if no site has a value."""
     curves = []
-    for number, site in enumerate(sites):
+    for number, (site, value) in enumerate(by_site.items()):
         style = {**run_style(number), "width": 1}
-        curve = _curve(_by_round([run], _metric_at(site, task, metric)), site, style)
+        curve = _curve(_by_round([run], value), site, style)
         if curve.x:
             curve.update(mode="lines" if len(curve.x) > 1 else "markers")
             curves.append(curve)
     if not curves:
         return None
-    mean_style = {"color": "#111", "width": 3}
-    mean = _curve(_by_round([run], lambda line: line.means(task).get(metric)), "all sites", mean_style)
-    return figure([mean, *curves], showlegend=True, legend={"font": {"size": 10}})
+    thick = _curve(_by_round([run], overall), name, {"color": "#111", "width": 3})
+    return figure([thick, *curves], showlegend=True, legend={"font": {"size": 10}})
 
 
 def _metric_at(site: str, task: ScoredTask, metric: str) -> Value:
@@ -183,6 +199,8 @@ def _participation_in(line: HistoryLine, site: str) -> str | None:
         return None
     if result.outcome == Outcome.OK:
         return _TASK_DONE[task]
+    if result.outcome == Outcome.SPENT:
+        return "budget spent"
     return "late" if result.outcome in (Outcome.LATE, Outcome.ABORTED) else "failed"
 
 

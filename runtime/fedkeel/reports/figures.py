@@ -41,6 +41,8 @@ def figures_of(line: HistoryLine) -> Iterator[Figure]:
         costs["epsilon"] = line.epsilon
     for metric, value in costs.items():
         yield Figure(line.round, ROUND, metric=metric, value=value)
+    for site, epsilon in (line.site_epsilons or {}).items():
+        yield Figure(line.round, ROUND, site, metric="epsilon", value=epsilon)
     for site, results in line.sites.items():
         for name, result in results.items():
             yield from _figures_of_result(Figure(line.round, name, site), result)

@@ -29,6 +29,7 @@ def site_details(run: Run) -> dict[str, Any]:
         )
         for task, name in metrics_of([run])[:_MAX_SITE_METRICS]
     ]
+    curves.append(Chart("Epsilon, by site", charts.epsilon_per_site(run, drawn)))
     notes = run.statistics.notes if run.statistics else []
     content = {
         "charts": with_figures(curves),

@@ -26,7 +26,7 @@ on as if nothing had happened. Uploads are reduced in the order of site names, s
 cannot affect the result.
 """
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
@@ -108,6 +108,7 @@ class RoundMachine:
         """The run's progress at the last commit, or None before the first commit."""
         if stored:
             self.progress = self._records.apply_resets(stored)
+            self._records.epsilons.update(stored.line.site_epsilons or {})
         self.step: Exchange | Work | Commit | None = None
         """The workflow's last answer, which the machine is carrying out."""
         self.title = "Starting"
@@ -181,10 +182,18 @@ class RoundMachine:
             return self._tasks.shortfall()
         return 0
 
+    @property
+    def site_epsilons(self) -> Mapping[str, float]:
+        """Under Record privacy, what each site has spent, as of its newest report."""
+        return self._records.epsilons
+
     def workflow_status(self) -> WorkflowStatus:
         """Return the workflow's part of the status: the best model, epsilon and warnings."""
         has_ended = self.ending is not None
-        return self._workflow.status(self._setup, self.progress, self._asked_since_commit, has_ended)
+        status = self._workflow.status(self._setup, self.progress, self._asked_since_commit, has_ended)
+        if self.site_epsilons:
+            return replace(status, epsilon=max(self.site_epsilons.values()))
+        return status
 
     def _on_start(self, event: Started) -> list[Effect]:
         self._round_began_at = self._now
@@ -225,6 +234,9 @@ class RoundMachine:
         site = event.site
         report = event.report
         kind = report.order.kind
+        # Privacy is spent even by a task whose result does not count.
+        if report.epsilon is not None and self._setup.spec.record_privacy:
+            self._records.note_epsilon(site, report.epsilon)
         # A CONFIGURE report or an aborted task ends none of the phase's tasks, so any state accepts it.
         if kind is Kind.CONFIGURE or report.outcome is Outcome.ABORTED:
             if kind is Kind.CONFIGURE:

@@ -1,4 +1,4 @@
-"""Records facts about sites for any workflow: their saved state, built learners and aborted tasks."""
+"""Records facts about sites for any workflow: saved state, built learners, aborted tasks and epsilon."""
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
@@ -22,6 +22,12 @@ class SiteRecords:
         self._saved_state: dict[str, int] = {}
         self._configured: dict[str, SiteResult] = {}
         self._aborted: dict[str, Report] = {}
+        self.epsilons: dict[str, float] = {}
+        """Under Record privacy, the most that each site has reported spending, committed or not."""
+
+    def note_epsilon(self, site: str, epsilon: float) -> None:
+        # Keep the highest, because reports may come out of order, or from a site that has lost its account.
+        self.epsilons[site] = max(epsilon, self.epsilons.get(site, 0.0))
 
     def apply_resets(self, stored: Progress) -> Progress:
         """Reset the state that the manifest asks to. The next commit's history line will say so."""
@@ -39,6 +45,10 @@ class SiteRecords:
 
     def add_to(self, proposed: Progress, committed: Progress | None) -> Progress:
         proposed = replace(proposed, first_warnings=_first_warnings(proposed))
+        if self.epsilons:
+            by_site = dict(sorted(self.epsilons.items()))
+            spent = {"epsilon": max(by_site.values()), "site_epsilons": by_site}
+            proposed = replace(proposed, line=proposed.line.model_copy(update=spent))
         if committed is None:
             return after_resets(proposed, self._sites, self._state_in_pods)
         if self._resets:

@@ -58,7 +58,7 @@ _NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, 
 _HAS_SITE_CLAIMS = (
     "self.evaluation.crossSite || size(self.learner.localTensors) > 0"
     " || self.learner.optimizerState == 'ContinueLocal' || has(self.secureAggregation)"
-    " || (has(self.privacy) && self.privacy.mode == 'Local')"
+    " || (has(self.privacy) && self.privacy.mode != 'Central')"
     " || (self.compression.upload.codec != 'Lossless' && (has(self.compression.errorFeedback)"
     " ? self.compression.errorFeedback : self.compression.upload.codec != 'EDEN'))"
 )
@@ -174,7 +174,7 @@ class FederationSpec(Section):
     )
     evaluation: Evaluation = Field(Evaluation(), description="How models are scored.")
     privacy: Annotated[Privacy | None, Frozen()] = Field(
-        None, description="Differential privacy at the level of a site."
+        None, description="Differential privacy for whole sites, or for each record."
     )
     secure_aggregation: Annotated[SecureAggregation | None, Frozen(rule=SAME_SECURE_AGGREGATION)] = Field(
         None,
@@ -256,7 +256,7 @@ class FederationSpec(Section):
             or learner.local_tensors
             or learner.optimizer_state == "ContinueLocal"
             or self.secure_aggregation
-            or (self.privacy and self.privacy.mode == "Local")
+            or (self.privacy and self.privacy.mode != "Central")
         )
         if learner.state_storage is None and keeps_state:
             return StateStorage()
@@ -278,6 +278,14 @@ class FederationSpec(Section):
     @property
     def central_privacy(self) -> Privacy | None:
         return self.privacy if self.privacy and self.privacy.mode == "Central" else None
+
+    @property
+    def local_privacy(self) -> Privacy | None:
+        return self.privacy if self.privacy and self.privacy.mode == "Local" else None
+
+    @property
+    def record_privacy(self) -> Privacy | None:
+        return self.privacy if self.privacy and self.privacy.mode == "Record" else None
 
     @model_validator(mode="before")
     @classmethod

@@ -2,21 +2,34 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from fedkeel import limits
 from fedkeel.spec.fields import DIGEST_PATTERN, LABEL_PATTERN, MAX_NAME_CHARS, Entrypoint, FreeForm, Section
 from fedkeel.spec.loader import ManifestError, load, validated
+from fedkeel.spec.privacy import Disclosure
 from fedkeel.spec.statistics import ColumnName
 
 
 class RequiredPrivacy(Section):
     """The privacy that a site requires of a federation before it takes part."""
 
+    mode: Literal["Local", "Record"] = "Local"
+    """The site has to name Record itself, because that protects less than Local does at the same epsilon."""
     max_epsilon: float = Field(gt=0, allow_inf_nan=False)
     delta: float = Field(1e-5, gt=0, lt=1)
+    sample_rate: float | None = Field(None, gt=0, le=1)
+    """It replaces the federation's `privacy.sampleRate` at this site."""
+    disclose: list[Disclosure] = []
+    """What the site lets out if the federation asks for it."""
+
+    @model_validator(mode="after")
+    def _fit_the_mode(self) -> Self:
+        if self.mode != "Record" and (self.sample_rate or self.disclose):
+            raise ValueError("sampleRate and disclose are for mode Record; add mode: Record, or remove them")
+        return self
 
 
 class SiteFile(Section):

@@ -10,6 +10,7 @@ from fedkeel.spec.learner import OptimizerState
 from fedkeel.spec.privacy import Privacy
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.secure_aggregation import SecureAggregation
+from fedkeel.spec.site_file import RequiredPrivacy
 from fedkeel.spec.statistics import Statistics
 from fedkeel.spec.trees import Trees
 from fedkeel.spec.workflow import ASK_QUESTIONS
@@ -36,6 +37,10 @@ class SiteSettings(Section):
     best: BestRule | None = None
     privacy: Privacy | None = None
     """The privacy settings, which a site gets only under Local privacy."""
+    record_privacy: Privacy | None = None
+    """The same under Record privacy. It has its own field so that a site that is too old for it is told."""
+    own_budget: RequiredPrivacy | None = None
+    """The limit that replaces that of `record_privacy`. It comes from the site's own site.yaml."""
     questions: bool = False
     """Whether the site is asked a custom workflow's questions, and answers them with sums."""
     statistics: Statistics | None = None
@@ -73,7 +78,8 @@ class SiteSettings(Section):
             locally_tuned=evaluation.locally_tuned,
             cross_site=evaluation.cross_site,
             best=evaluation.best if evaluation.cross_site else None,
-            privacy=None if spec.central_privacy else spec.privacy,
+            privacy=spec.local_privacy,
+            record_privacy=spec.record_privacy,
             statistics=spec.statistics,
         )
 

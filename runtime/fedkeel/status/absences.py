@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from fedkeel.status.history import HistoryLine, Record, RecordedTask, SiteResult
 
 MAX_LISTED = 20
-_ANSWERED = ("ok", "unsupported")
+_ANSWERED = ("ok", "unsupported", "spent")
 _LATE = ("late", "aborted")
 _MANY = 10
 _WORDS: dict[RecordedTask, str] = {

@@ -113,6 +113,9 @@ class HistoryLine(Record):
     bytes_down: int = 0
     seconds: float = 0
     epsilon: float | None = None
+    """Under Record privacy, this is the largest of `site_epsilons`."""
+    site_epsilons: dict[str, float] | None = None
+    """Under Record privacy, what each site has reported spending so far."""
     note: str | None = None
     warnings: list[str] | None = None
     """Where a figure, such as a pooled metric, may not be what it would be on all sites' rows together."""

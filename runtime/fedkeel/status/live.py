@@ -37,6 +37,7 @@ class SiteStatus(Record):
     last_outcome: str | None = Field(None, description="How that task ended.")
     problem: str | None = Field(None, description="Why its last task failed.")
     device: str | None = Field(None, description="Where its torch module is, such as cpu or cuda:0.")
+    epsilon: float | None = Field(None, description="Under Record privacy, what the site has spent so far.")
 
 
 class Collaborators(Record):

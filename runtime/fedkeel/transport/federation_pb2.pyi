@@ -65,7 +65,7 @@ class Stop(_message.Message):
     def __init__(self, message: _Optional[str] = ..., failed: bool = ..., without_models: bool = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned", "input")
+    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned", "input", "known_epsilon")
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Order(_message.Message):
     SITE_COUNT_FIELD_NUMBER: _ClassVar[int]
     SCORE_TUNED_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_EPSILON_FIELD_NUMBER: _ClassVar[int]
     kind: str
     round: int
     attempt: int
@@ -86,7 +87,8 @@ class Order(_message.Message):
     site_count: int
     score_tuned: bool
     input: Reference
-    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ..., input: _Optional[_Union[Reference, _Mapping]] = ...) -> None: ...
+    known_epsilon: float
+    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ..., input: _Optional[_Union[Reference, _Mapping]] = ..., known_epsilon: _Optional[float] = ...) -> None: ...
 
 class Reference(_message.Message):
     __slots__ = ("round", "crc32", "owner")
@@ -99,7 +101,7 @@ class Reference(_message.Message):
     def __init__(self, round: _Optional[int] = ..., crc32: _Optional[int] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors", "software", "reason", "pooled")
+    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors", "software", "reason", "pooled", "epsilon", "is_budget_spent")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +130,8 @@ class Report(_message.Message):
     SOFTWARE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    IS_BUDGET_SPENT_FIELD_NUMBER: _ClassVar[int]
     order: Order
     outcome: str
     weight: float
@@ -142,7 +146,9 @@ class Report(_message.Message):
     software: Software
     reason: str
     pooled: _containers.MessageMap[str, PooledPart]
-    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ..., software: _Optional[_Union[Software, _Mapping]] = ..., reason: _Optional[str] = ..., pooled: _Optional[_Mapping[str, PooledPart]] = ...) -> None: ...
+    epsilon: float
+    is_budget_spent: bool
+    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ..., software: _Optional[_Union[Software, _Mapping]] = ..., reason: _Optional[str] = ..., pooled: _Optional[_Mapping[str, PooledPart]] = ..., epsilon: _Optional[float] = ..., is_budget_spent: bool = ...) -> None: ...
 
 class PooledPart(_message.Message):
     __slots__ = ("kind", "data")

@@ -163,6 +163,8 @@ def write_report(report: Report) -> pb.Report:
         local_tensors=report.local_tensors,
         software=pb.Software(**vars(report.software)),
         pooled={name: pb.PooledPart(kind=part.kind, data=part.data) for name, part in report.pooled.items()},
+        epsilon=report.epsilon,
+        is_budget_spent=report.is_budget_spent,
     )
 
 
@@ -193,6 +195,8 @@ def _read_report(message: pb.Report, order: Order) -> Report:
         local_tensors=tuple(message.local_tensors),
         software=Software(message.software.code, message.software.image, message.software.device),
         pooled={name: Part(part.kind, part.data) for name, part in message.pooled.items()},
+        epsilon=message.epsilon if message.HasField("epsilon") else None,
+        is_budget_spent=message.is_budget_spent,
     )
     return first_release.with_typed_fields(report)
 
@@ -223,6 +227,7 @@ def _write_order(order: Order) -> pb.Order:
         state_round=order.state_round,
         site_count=order.site_count,
         score_tuned=order.score_tuned,
+        known_epsilon=order.known_epsilon,
     )
     if order.input:
         message.model_id = order.input.id
@@ -251,4 +256,5 @@ def _read_order(message: pb.Order) -> Order:
         message.state_round,
         message.site_count,
         message.score_tuned,
+        message.known_epsilon,
     )

@@ -28,6 +28,7 @@ class Orders:
     def make(self, site: str, kind: Kind, round: int, *, score_tuned: bool = False) -> Order:
         # All kinds of scoring task get the same seed, so that they give a model the same scores.
         seed_kind = Kind.EVALUATE if kind.scores else kind
+        epsilons = self._progress.line.site_epsilons or {}
         return Order(
             kind,
             round,
@@ -37,6 +38,7 @@ class Orders:
             state_round=self._progress.state_rounds.get(site, 0),
             site_count=self._setup.sites[site].count,
             score_tuned=score_tuned,
+            known_epsilon=epsilons.get(site, 0.0) if kind is Kind.TRAIN else 0.0,
         )
 
     def scoring(self, sites: Set[str], round: int) -> Pool:

@@ -15,5 +15,9 @@ def evaluate(site: HostedSite, attempt: Attempt) -> Done:
     was_not_fetched = attempt.order.input and not attempt.received.layout.sections
     if learner._never_evaluates() or was_not_fetched:
         return Done(Report(attempt.order, Outcome.UNSUPPORTED, lacks_method=True))
+    if privacy := site.record_privacy:
+        return Done(
+            privacy.evaluate(learner, site.whole_model(attempt), site.task_for(attempt), attempt.order)
+        )
     result = learner.evaluate(site.whole_model(attempt), site.task_for(attempt))
     return Done(to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted()))

@@ -29,8 +29,7 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
         # Delete the whole model that was saved if the run has ended before. It is no longer the run's result.
         Folder(state_dir).delete(LAST)
     checkpoints = Checkpoints(state_dir, order, signals.is_interrupted, signals.announce_resumable)
-    result = site.learner.train(site.whole_model(attempt), _task(site, attempt, checkpoints))
-    report = results.to_report(order, result, is_aborted=signals.is_aborted())
+    result, report = _train_learner(site, attempt, _task(site, attempt, checkpoints))
     if not report.has_tensors:
         return Done(report)
     checkpoints.discard()
@@ -52,6 +51,13 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
         _keep_if_best(site, report, trained[Section.MODEL])
     site.learner._tidy_up()
     return replace(upload, report=report).done()
+
+
+def _train_learner(site: HostedSite, attempt: Attempt, task: Task) -> tuple[Result, Report]:
+    if site.record_privacy:
+        return site.record_privacy.train(site.learner, site.whole_model(attempt), task, attempt.order)
+    result = site.learner.train(site.whole_model(attempt), task)
+    return result, results.to_report(attempt.order, result, is_aborted=task.aborted)
 
 
 def _task(site: HostedSite, attempt: Attempt, checkpoints: Checkpoints) -> Task:

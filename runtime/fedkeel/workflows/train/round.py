@@ -34,7 +34,8 @@ def open_round(setup: Setup, position: Position, model: Reference | None) -> Exc
     round = position.round + 1
     last_round = budget.last_round(spec, position)
     orders = Orders(setup, position.progress, model, position.model_changes)
-    roles = assign_groups(spec, setup.roles, round)
+    able = budget.without_spent_sites(setup.roles, position.training)
+    roles = assign_groups(spec, able, round)
 
     scorers: Set[str] = frozenset()
     if not position.progress.is_line_finished and _is_scored(spec, position.round, last_round):
@@ -60,7 +61,7 @@ def open_round(setup: Setup, position: Position, model: Reference | None) -> Exc
 
     # Central privacy uses no reserve sites, because its accounting assumes that each site is sampled
     # independently of the others.
-    idle = frozenset() if spec.central_privacy else setup.roles.trainers - trainers
+    idle = frozenset() if spec.central_privacy else able.trainers - trainers
     quorums = {
         Kind.EVALUATE: Quorum(to_succeed=1 if requires_a_score else 0),
         Kind.TRAIN: _quorum_of_updates(spec, position),
@@ -134,6 +135,10 @@ class _Round(Stage):
         if ending_after(spec, scored):
             final = _with_all_privacy_spent(spec, scored, has_discarded_round=Kind.TRAIN in result.reports)
             return closing.begin(setup, final, self.model)
+        trained = result.reports.get(Kind.TRAIN, {})
+        scored = replace(scored, training=budget.with_spent_sites(spec, scored.training, trained))
+        if _lacks_updates_for_budget(spec, scored, trained):
+            return self._end_without_this_round(setup, scored, result)
         if failure := result.failures.get(Kind.TRAIN):
             return too_few_results(failure)
         training = budget.charge_for_round(spec, scored.training)
@@ -142,6 +147,13 @@ class _Round(Stage):
         return Work(
             UpdateModel(self.reduction, scored.model_changes), _Combining(following, self.title(setup))
         )
+
+    def _end_without_this_round(self, setup: Setup, scored: Position, result: PhaseResult) -> Next:
+        """End with the input model, which is scored first if `everyRounds` has skipped it."""
+        if Kind.EVALUATE in result.reports or self.position.progress.is_line_finished:
+            return closing.begin(setup, scored, self.model)
+        training = replace(self.position.training, spent_sites=scored.training.spent_sites)
+        return open_round(setup, replace(self.position, training=training), self.model)
 
     def _scored(self, spec: FederationSpec, result: PhaseResult) -> Position:
         """Add the scores to the input model's history line, and compare that model with the best so far."""
@@ -181,6 +193,15 @@ class _Combining(Stage):
         line = self.position.progress.line.model_copy(update={"note": note})
         training = replace(self.position.training, skipped=self.position.training.skipped + 1)
         return Position(replace(self.position.progress, line=line), training).commit()
+
+
+def _lacks_updates_for_budget(
+    spec: FederationSpec, position: Position, trained: Mapping[str, Report]
+) -> bool:
+    """Whether so many sites could not afford this round that neither it nor another can make a model."""
+    outcomes = [report.outcome for report in trained.values()]
+    has_too_few = outcomes.count(Outcome.OK) < budget.trainers_needed(spec)
+    return Outcome.SPENT in outcomes and has_too_few and budget.is_spent(spec, position.training)
 
 
 def _title(spec: FederationSpec, position: Position) -> str:

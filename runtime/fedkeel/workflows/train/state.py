@@ -38,6 +38,8 @@ class Training:
     ranking: Ranking = field(default_factory=Ranking)
     privacy_spent: list[tuple[float, int]] = field(default_factory=list)
     """Sampling rates, each with the number of rounds that were published at that rate."""
+    spent_sites: list[str] | None = None
+    """Under Record privacy, the sites that cannot afford another round, in name order."""
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ A warning is shown whenever its text is new, so none of them holds a count that 
 from collections.abc import Iterator
 
 from fedkeel.spec.goals import assumed_goal
+from fedkeel.spec.privacy import SHOWS_BATCHES
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.text import some
+from fedkeel.workflows.train import budget
 from fedkeel.workflows.train.state import Position
 
 
@@ -21,6 +23,14 @@ def about_the_spec(spec: FederationSpec) -> Iterator[str]:
         )
     if assumption := assumed_goal(spec.evaluation.best):
         yield assumption
+    if spec.record_privacy and spec.record_privacy.sample_rate is None:
+        yield SHOWS_BATCHES
+
+
+def about_spent_sites(spec: FederationSpec, position: Position) -> Iterator[str]:
+    spent = position.training.spent_sites
+    if spent and position.round < budget.last_round(spec, position):
+        yield f"The privacy budget of {some(spent)} is spent, so only the other sites go on training"
 
 
 def about_the_best_model(spec: FederationSpec, position: Position, *, has_ended: bool) -> Iterator[str]:

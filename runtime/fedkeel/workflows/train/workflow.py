@@ -36,7 +36,7 @@ class Train(Workflow):
             training = replace(training, ranking=replace(training.ranking, best=None))
         if HELD_MODEL in damage.artefacts:
             training = replace(training, ranking=replace(training.ranking, held=None))
-        if setup.spec.privacy and damage.later_rounds:
+        if setup.spec.privacy and not setup.spec.record_privacy and damage.later_rounds:
             # Charge for the lost rounds too, because their models may have been published. Their sampling
             # rate is lost with their commits, so they are charged as if every site had been sampled.
             spent = accountant.with_rounds(training.privacy_spent, 1.0, damage.later_rounds)
@@ -57,6 +57,6 @@ class Train(Workflow):
         return WorkflowStatus(
             best=training.ranking.best,
             epsilon=budget.spent_epsilon(spec, training),
-            warnings=about_the_spec,
+            warnings=[*about_the_spec, *warnings.about_spent_sites(spec, position)],
             doubts_about_best=list(warnings.about_the_best_model(spec, position, has_ended=has_ended)),
         )
