@@ -5,7 +5,11 @@ raises a flag in another sum, so that the totals tell which figures are incomple
 
     topic        the question gives          the sums are
     rows         nothing                     the number of rows
-    categories   columns                     the numbers of different values; the figures name the common ones
+    sites        columns                     1 for each column whose values the site gives out
+    variety      columns                     the numbers of different values, and of those that it may name
+    split        columns, groups             how many of those names have each next digit in their hash
+    hashes       columns, groups             the names' hashes and sizes
+    spelling     columns, groups, sizes      the names' bytes
     moments      columns, centres            counts, and the offsets from the centres and their squares
     below        columns, thresholds         how many blurred values lie below each threshold
     counts       columns, edges, categories  the counts of bins, of categories and of missing values
@@ -21,7 +25,6 @@ from fedkeel.spec.statistics import Statistics
 from fedkeel.status.history import Record
 from fedkeel.tables.blurring import Blurred
 from fedkeel.tables.figures import (
-    Categories,
     Figures,
     Histogram,
     NumberFigures,
@@ -31,9 +34,10 @@ from fedkeel.tables.figures import (
     quantiles_from,
     released,
 )
+from fedkeel.tables.hashed_names import HashedNames, add_hashes, spell, split
 from fedkeel.tables.names import BadTable
 from fedkeel.tables.survey import variety_of
-from fedkeel.tables.table import Table
+from fedkeel.tables.table import Table, Text
 from fedkeel.tensors.dtypes import Array, Model
 
 _LARGEST_VALUE = 1e140
@@ -61,14 +65,25 @@ class Describer:
         self._min_count = settings.min_count
         self._allowed = allowed
         self._blurred: dict[str, Blurred] = {}
+        self._hashed: dict[str, HashedNames] = {}
 
     def answer(self, question: Mapping[str, Any]) -> Answer:
         match question["topic"]:
             case "rows":
                 rows = released(self._table.rows, self._min_count)
                 return Answer({"rows": np.array([rows or 0], np.int64)})
-            case "categories":
-                return self._categories(question["columns"])
+            case "sites":
+                return Answer(
+                    {"sites": np.array(list(map(self._gives_values, question["columns"])), np.int64)}
+                )
+            case "variety":
+                return self._variety(question["columns"])
+            case "split":
+                return Answer(split(self._names(question["columns"]), question["groups"]))
+            case "hashes":
+                return Answer(add_hashes(self._names(question["columns"]), question["groups"]))
+            case "spelling":
+                return Answer(spell(self._names(question["columns"]), question["groups"], question["sizes"]))
             case "moments":
                 return self._moments(question["columns"], question["centres"])
             case "below":
@@ -101,14 +116,25 @@ class Describer:
         column = self._table.text(key)
         return None if variety_of(column, self._settings.max_categories) == "many" else column.counts()
 
-    def _categories(self, keys: Sequence[str]) -> Answer:
-        names = {}
-        different = np.zeros(len(keys), np.int64)
-        for place, key in enumerate(keys):
-            counts = self._category_counts(key) or {}
-            names[key] = sorted(name for name, count in counts.items() if count >= self._min_count)
-            different[place] = sum(map(bool, counts.values()))
-        return Answer({"different": different}, Categories(names=names))
+    def _names(self, keys: Sequence[str]) -> list[HashedNames]:
+        """Return, for each column, the categories that are common enough to be named."""
+        for key in keys:
+            if key not in self._hashed:
+                counts = self._category_counts(key) or {}
+                self._hashed[key] = HashedNames(name for name in counts if counts[name] >= self._min_count)
+        return [self._hashed[key] for key in keys]
+
+    def _gives_values(self, key: str) -> bool:
+        if not self._is_open(key):
+            return False
+        column = self._table.column(key)
+        count = sum(column.counts().values()) if isinstance(column, Text) else len(column.present())
+        return count >= self._min_count
+
+    def _variety(self, keys: Sequence[str]) -> Answer:
+        different = [sum(map(bool, (self._category_counts(key) or {}).values())) for key in keys]
+        names = list(map(len, self._names(keys)))
+        return Answer({"different": np.array(different, np.int64), "names": np.array(names, np.int64)})
 
     def _moments(self, keys: Sequence[str], centres: Array) -> Answer:
         counts = np.zeros(len(keys), np.int64)

@@ -28,7 +28,7 @@ class ColumnSurvey(Record):
 
 
 class Survey(Record):
-    """A site's first answer: which columns it has, and what it allows."""
+    """Which columns a site has, and what it allows. Secure aggregation does not hide this."""
 
     has_table: bool = True
     """False if the test table was asked for, and the site has none."""
@@ -38,12 +38,6 @@ class Survey(Record):
     allowed: list[str] | None = None
     """The keys of the columns that the site's site.yaml allows, if it has such a list."""
     columns: list[ColumnSurvey] = []
-
-
-class Categories(Record):
-    """By column, the categories that at least `minCount` of a site's rows have."""
-
-    names: dict[str, Annotated[list[_Name], Field(max_length=limits.MAX_CATEGORIES)]]
 
 
 class Histogram(Record):

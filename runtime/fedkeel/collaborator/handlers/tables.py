@@ -22,6 +22,8 @@ def survey_table(site: HostedSite, attempt: Attempt) -> Done:
 
 def describe_table(site: HostedSite, attempt: Attempt) -> Done:
     answer = site.tables.describer.answer(unpack_question(attempt.received))
+    if site.settings.secure_aggregation:
+        answer = Answer(answer.sums)
     return _send(site, attempt, answer, Result(weight=site.tables.weight))
 
 
@@ -30,8 +32,15 @@ def grow_tree(site: HostedSite, attempt: Attempt) -> Done:
     rows = site.tables.rows(question["plan"], of_test=False)
     rows.follow(question["forest"].tobytes())
     (tree,) = unpack_trees(question["tree"].tobytes())
-    answer = Answer({"histograms": rows.histograms(tree, question["leaves"])})
-    return _send(site, attempt, answer, Result(weight=len(rows), metrics={"loss": rows.loss()}))
+    sums = {"histograms": rows.histograms(tree, question["leaves"])}
+    metrics = {}
+    # A metric is not masked, and the first tree's loss gives the site's share of each class.
+    if not site.settings.secure_aggregation:
+        metrics["loss"] = rows.loss()
+    elif len(tree.features) == 1:
+        # Only the root's small answer has it, because a float among the sums makes all of them wider.
+        sums["loss"] = np.array([rows.loss() * len(rows)])
+    return _send(site, attempt, Answer(sums), Result(weight=len(rows), metrics=metrics))
 
 
 def score_trees(site: HostedSite, attempt: Attempt) -> Done:

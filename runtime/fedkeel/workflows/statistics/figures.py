@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from fedkeel.protocol.tasks import Kind
+from fedkeel.rounds.endings import counted
 from fedkeel.spec.statistics import Statistics
 from fedkeel.status.history import Record
 from fedkeel.tables.describer import FLAGGED
@@ -26,6 +27,7 @@ from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.text import some
 from fedkeel.workflows.inquiry import Inquiry, Panel, RunFails
 from fedkeel.workflows.statistics import totals
+from fedkeel.workflows.statistics.categories import categories_of, doubts_about_categories
 from fedkeel.workflows.statistics.columns import Column, agree_on, doubts_about, names_in, quoted
 from fedkeel.workflows.statistics.ranks import values_at
 
@@ -40,6 +42,7 @@ class Described(Record):
     notes: list[str]
     columns: dict[str, Figures]
     sites: dict[str, SiteFigures]
+    """Empty under secure aggregation."""
 
 
 def describe(panel: Panel, settings: Statistics, surveys: Mapping[str, Survey]) -> Inquiry[Described]:
@@ -47,7 +50,7 @@ def describe(panel: Panel, settings: Statistics, surveys: Mapping[str, Survey]) 
     if not columns:
         raise RunFails("NoColumns", "No site allows any of its columns; check columns in their site.yaml")
     keys = [column.key for column in columns if not column.is_text]
-    categories = yield from totals.categories_of(panel, columns, settings.max_categories)
+    categories = yield from categories_of(panel, columns, settings.max_categories)
     moments = yield from totals.moments_of(panel, keys)
     ranks = [[0, found.ranked - 1, *quantile_ranks(found.ranked)] for found in moments.values()]
     at_ranks = (yield from values_at(panel, keys, np.array(ranks))) if keys else np.empty((0, 2))
@@ -66,8 +69,9 @@ def describe(panel: Panel, settings: Statistics, surveys: Mapping[str, Survey]) 
     sites = answers.figures_as(SiteFigures)
     notes = [
         *doubts_about(columns, surveys),
-        *_what_is_left_out(columns, sites),
-        *totals.doubts_about_categories(columns, categories, "they are withheld"),
+        *_what_is_left_out(columns, surveys, counts, sites),
+        *(yield from totals.doubts_about_sites(panel, columns)),
+        *doubts_about_categories(columns, categories, "they are withheld"),
         *totals.doubts_about_ranks(columns, moments, "quantiles", tolerance=0.05),
     ]
     return Described(
@@ -107,6 +111,8 @@ class _Counts:
     withheld: list[str]
     """Those of FLAGGED that are incomplete."""
     has_every_cell: bool
+    lacking_sites: int
+    """How many sites have withheld the count, for whatever reason."""
 
 
 def _counts_in(sums: Model, cell_counts: Sequence[int], settings: Statistics) -> Iterator[_Counts]:
@@ -126,6 +132,7 @@ def _counts_in(sums: Model, cell_counts: Sequence[int], settings: Statistics) ->
             cells=list(map(_known, cells, gaps)),
             withheld=withheld,
             has_every_cell=not any(gaps),
+            lacking_sites=int(sums["count withheld"][place]),
         )
 
 
@@ -168,18 +175,29 @@ def _by_name(columns: Sequence[Column], by_key: Mapping[str, Figures]) -> dict[s
     return {column.name: by_key[column.key] for column in columns if column.key in by_key}
 
 
-def _what_is_left_out(columns: Sequence[Column], sites: Mapping[str, SiteFigures]) -> Iterator[str]:
-    """Say where the overall counts, means and deviations lack a site's rows."""
-    if small := [site for site, own in sites.items() if own.rows is None]:
+def _what_is_left_out(
+    columns: Sequence[Column],
+    surveys: Mapping[str, Survey],
+    counts: Mapping[str, _Counts],
+    sites: Mapping[str, SiteFigures],
+) -> Iterator[str]:
+    """Say where the overall counts, means and deviations lack a site's rows.
+
+    Without the sites' own figures, the totals tell only how many of them have too few values.
+    """
+    small = [site for site, survey in surveys.items() if survey.rows is None]
+    if small:
         yield f"The figures leave out {some(small)}, for having fewer rows than minCount"
     closed: dict[str, list[str]] = {}
     sparse: dict[str, list[str]] = {}
     for column in columns:
-        lacking = [site for site, own in sites.items() if own.rows and own.withholds_count_of(column.key)]
         if column.closed_at:
             closed.setdefault(some(column.closed_at), []).append(column.name)
-        if others := [site for site in lacking if site not in column.closed_at]:
-            sparse.setdefault(some(others), []).append(column.name)
+        explained = {*small, *column.closed_at}
+        if further := counts[column.key].lacking_sites - len(explained):
+            lacking = [site for site, own in sites.items() if own.withholds_count_of(column.key)]
+            who = some([site for site in lacking if site not in explained]) or counted(further, "site")
+            sparse.setdefault(who, []).append(column.name)
     for who, names in closed.items():
         yield f"The figures of {quoted(names)} leave out {who}, where site.yaml does not allow them"
     for who, names in sparse.items():

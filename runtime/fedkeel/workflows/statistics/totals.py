@@ -1,15 +1,14 @@
-"""The questions that statistics and trees share: means and deviations, and the names of categories."""
+"""The questions that statistics and trees share: means and deviations, and how many sites give values."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedkeel.protocol.tasks import Kind
-from fedkeel.tables.figures import Categories
-from fedkeel.tables.names import column_key
+from fedkeel.rounds.endings import counted
+from fedkeel.spec.secure_aggregation import FEWEST_MEMBERS
 from fedkeel.workflows.inquiry import Inquiry, Panel
 from fedkeel.workflows.statistics.columns import Column, quoted
 
@@ -48,37 +47,21 @@ def moments_of(panel: Panel, keys: Sequence[str]) -> Inquiry[dict[str, Moments]]
     return found
 
 
-def categories_of(panel: Panel, columns: Sequence[Column], most: int) -> Inquiry[dict[str, list[str] | None]]:
-    """Return the categories that are common at some site, for each column of text. Identifiers get None."""
-    found: dict[str, list[str] | None] = {column.key: None for column in columns if column.is_text}
-    if keys := [column.key for column in columns if column.is_text and not column.has_identifiers]:
-        answers = yield from panel.ask(Kind.DESCRIBE, {"topic": "categories", "columns": keys})
-        by_site = answers.figures_as(Categories).values()
-        for key, different in zip(keys, answers.totals["different"].tolist(), strict=True):
-            sites_by_name = Counter(name for site in by_site for name in site.names.get(key, ()))
-            # Identifiers of patients with many visits repeat like categories, but no two sites share one. In
-            # that case the values that were too rare to be named count too.
-            is_disjoint = max(sites_by_name.values(), default=0) == 1
-            count = different if is_disjoint else len(sites_by_name)
-            found[key] = sorted(sites_by_name) if count <= most else None
-    return found
-
-
-def doubts_about_categories(
-    columns: Sequence[Column], categories: Mapping[str, list[str] | None], consequence: str
-) -> Iterator[str]:
-    """Yield the warnings about text. `consequence` says what becomes of identifiers."""
-    text = [column for column in columns if column.key in categories]
-    if identifiers := [column.name for column in text if categories[column.key] is None]:
-        yield (
-            f"There are so many different values in {quoted(identifiers)} that they may identify people, so "
-            f"{consequence}. If they are categories, raise spec.statistics.maxCategories"
-        )
-    if spelt_twice := [column.name for column in text if _has_twins(categories[column.key] or ())]:
-        yield (
-            f"Some categories of {quoted(spelt_twice)} differ only in letter case, in spaces or in a "
-            'closing ".0", and count as different ones; have the sites spell them alike'
-        )
+def doubts_about_sites(panel: Panel, columns: Sequence[Column]) -> Inquiry[list[str]]:
+    """Under secure aggregation, warn of the columns whose totals come from too few sites to hide them."""
+    if panel.setup.spec.secure_aggregation is None:
+        return []
+    question = {"topic": "sites", "columns": [column.key for column in columns]}
+    counts = (yield from panel.ask(Kind.DESCRIBE, question)).totals["sites"].tolist()
+    names_by_count: dict[int, list[str]] = {}
+    for column, count in zip(columns, counts, strict=True):
+        if 0 < count < FEWEST_MEMBERS:
+            names_by_count.setdefault(count, []).append(column.name)
+    return [
+        f"The totals of {quoted(names)} come from only {counted(count, 'site')}, which secure aggregation "
+        "cannot hide; the other sites have fewer values than minCount, or withhold them"
+        for count, names in sorted(names_by_count.items())
+    ]
 
 
 def doubts_about_ranks(
@@ -95,7 +78,3 @@ def doubts_about_ranks(
             f"The {what} of {quoted(blurry)} may be off by more than {tolerance:.0%} of the "
             "rows, because the sites have few values beside minCount"
         )
-
-
-def _has_twins(names: Sequence[str]) -> bool:
-    return len({column_key(name).removesuffix(".0") for name in names}) < len(names)

@@ -20,7 +20,7 @@ from fedkeel.workflows.jobs import TASK_STATISTICS, Inputs
 from fedkeel.workflows.statistics.figures import Described, describe
 
 _FILE = "statistics"
-RESULT_FILES = {STATISTICS: "the figures, overall and for each site"}
+RESULT_FILES = {STATISTICS: "the figures of each column"}
 
 
 class Statistics(Workflow):
@@ -49,6 +49,8 @@ class Findings:
 
     described: Described
     line: HistoryLine
+    site_count: int
+    """How many sites have answered."""
     for_tasks: str | None = None
 
     def added_to(self, commit: Commit) -> Commit:
@@ -108,14 +110,15 @@ def _find(setup: Setup) -> Inquiry[Findings]:
     line = HistoryLine(
         round=0, software=answers.result.software(), bytes_up=panel.bytes_up, bytes_down=panel.bytes_down
     )
-    return Findings(described, line.with_results("answer", answers.result.results(Kind.DESCRIBE)))
+    line = line.with_results("answer", answers.result.results(Kind.DESCRIBE))
+    return Findings(described, line, len(panel.sites))
 
 
 def _commit(findings: Findings) -> Commit:
     described = findings.described
     summary = (
         f"Described {counted(len(described.columns), 'column')} of {described.rows:,} rows "
-        f"at {counted(len(described.sites), 'site')}"
+        f"at {counted(findings.site_count, 'site')}"
     )
     progress = Progress(line=HistoryLine(round=0), is_line_finished=True, workflow={"summary": summary})
     return findings.added_to(Commit(progress))

@@ -20,6 +20,7 @@ from fedkeel.trees.plan import Feature, Plan
 from fedkeel.trees.xgboost_file import name_in_file
 from fedkeel.workflows.inquiry import Inquiry, Panel, RunFails
 from fedkeel.workflows.statistics import totals
+from fedkeel.workflows.statistics.categories import categories_of, doubts_about_categories
 from fedkeel.workflows.statistics.columns import Column, agree_on, doubts_about, names_in, quoted
 from fedkeel.workflows.statistics.ranks import count_below, values_at
 
@@ -51,9 +52,9 @@ def make_plan(panel: Panel, trees: Trees, statistics: Statistics) -> Inquiry[Pla
     _require_allowed(columns if statistics.columns else columns[-1:])
     if closed := [column.name for column in columns if column.closed_at]:
         warnings.append(f"The trees do not use {quoted(closed)}, which a site's site.yaml does not allow")
-    columns = [column for column in columns[:-1] if not column.closed_at]
+    *columns, target_column = [column for column in columns if not column.closed_at]
 
-    categories = yield from totals.categories_of(panel, columns, statistics.max_categories)
+    categories = yield from categories_of(panel, columns, statistics.max_categories)
     keys = [column.key for column in columns if not column.is_text]
     moments = yield from totals.moments_of(panel, [*keys, target])
     if not moments[target].count:
@@ -67,7 +68,7 @@ def make_plan(panel: Panel, trees: Trees, statistics: Statistics) -> Inquiry[Pla
         if not cuts[key] and moments[key].std:
             # Blurring has hidden all values but one, as with a flag that is rare at each site.
             cuts[key] = [float(np.float32(moments[key].mean))]
-    warnings += totals.doubts_about_categories(columns, categories, "the trees do not use them")
+    warnings += doubts_about_categories(columns, categories, "the trees do not use them")
     warnings += totals.doubts_about_ranks(columns, moments, "bins", tolerance=0.25)
     if rare := [column.name for column in columns if categories.get(column.key) == []]:
         warnings.append(f"The trees do not use {quoted(rare)}, where no category has minCount rows at a site")
@@ -76,6 +77,7 @@ def make_plan(panel: Panel, trees: Trees, statistics: Statistics) -> Inquiry[Pla
 
     columns = [column for column in columns if column.key in cuts or categories[column.key]]
     warnings += _about_names(columns)
+    warnings += yield from totals.doubts_about_sites(panel, [*columns, target_column])
     features = [
         Feature(
             key=column.key,

@@ -22,7 +22,7 @@ from fedkeel.status.result_files import BEST_TREES, LAST_TREES
 from fedkeel.text import some
 from fedkeel.trees.growing import GrowingTree
 from fedkeel.trees.plan import Plan
-from fedkeel.workflows.inquiry import Inquiry, Panel, RunFails, inquire
+from fedkeel.workflows.inquiry import Answers, Inquiry, Panel, RunFails, inquire
 from fedkeel.workflows.jobs import Inputs
 from fedkeel.workflows.train.best import Ranking, compare_with_best
 from fedkeel.workflows.trees.forest import Forest, as_array
@@ -94,8 +94,7 @@ def _round(setup: Setup, progress: Progress, inputs: Inputs) -> Inquiry[Next]:
         }
         answers = yield from panel.ask(Kind.GROW, question)
         if not line.sites:
-            line = with_metrics(line, "train", answers.result.reports[Kind.GROW])
-            line = line.model_copy(update={"software": answers.result.software()})
+            line = _with_training(line, answers)
         tree.grow(answers.totals["histograms"])
     forest = forest.with_tree(tree, plan)
 
@@ -115,6 +114,16 @@ def _round(setup: Setup, progress: Progress, inputs: Inputs) -> Inquiry[Next]:
     state = _adapter().dump_python(ranking, mode="json", by_alias=True, exclude_none=True)
     progress = replace(progress.with_next_line(line).finished_as(line), workflow=state)
     return Commit(progress, artefacts, result_files=_RESULT_FILES)
+
+
+def _with_training(line: HistoryLine, root: Answers) -> HistoryLine:
+    """Add the sites that grow the tree, and their loss. Under secure aggregation the loss is a total."""
+    reports = root.result.reports[Kind.GROW]
+    line = with_metrics(line, "train", reports)
+    rows = sum(report.weight for report in reports.values())
+    if "loss" in root.totals and rows:
+        line = line.model_copy(update={"train": {"loss": float(root.totals["loss"][0]) / rows}})
+    return line.model_copy(update={"software": root.result.software()})
 
 
 def _doubts_about_first_tree(tree: GrowingTree, line: HistoryLine) -> Iterator[str]:
