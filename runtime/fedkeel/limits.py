@@ -9,6 +9,10 @@ MAX_SITES = 10_000
 MAX_CROSS_SITES = 256
 MAX_COHORT = 1000
 """How many sites may train under secure aggregation."""
+MAX_MASKED_SUMS = 1000
+"""How many named sums an answer may have under secure aggregation."""
+MAX_COHORT_BYTES = 3 * 2**20
+"""For the entries of a cohort, which travel in one message."""
 MAX_PEERS = 100
 """How many other sites a site.yaml may pin."""
 MAX_GROUPS = 16

@@ -18,7 +18,14 @@ _EVALUATE = {"sites": _SITES, "rounds": None, "workflow": {"type": "Evaluate"}}
 CUSTOM = QUESTIONS | {"sites": _SITES, "workflow": {"type": "Custom", "entrypoint": "tests.learners:explore"}}
 _TABLES = {"sites": _SITES, "learner": {"entrypoint": "learners:Tabled"}}
 _TREES = {"type": "BoostedTrees", "trees": {"target": "ill", "maxDepth": 2, "bins": 4}}
-SETTINGS = (
+_SECURE = {"secureAggregation": {}}
+_MASKED = _BASE | _SECURE | {"compression": {"download": {"codec": "KC"}}}
+_OF_FOUR = {
+    "sites": (*_SITES, "east"),
+    "secureAggregation": {"minSites": 3},
+    "participation": {"deadlineSeconds": 4},
+}
+PLAIN_SETTINGS = (
     _BASE,
     _BASE | {"participation": {"deadlineSeconds": 4}},
     _BASE | {"participation": {"sampleFraction": 0.7}, "evaluation": {"crossSite": True}, "rounds": 2},
@@ -45,6 +52,16 @@ SETTINGS = (
     _TABLES | {"workflow": _TREES, "rounds": 8},
     _TABLES | {"statistics": {}, "rounds": 4},
 )
+SECURE_SETTINGS = (
+    _MASKED,
+    _MASKED | _OF_FOUR,
+    _MASKED
+    | {"aggregation": {}, "compression": {}, "learner": STATEFUL["learner"] | {"localTensors": ["own"]}},
+    CUSTOM | _SECURE,
+    _TABLES | _SECURE | {"workflow": {"type": "Statistics"}, "rounds": None},
+    _TABLES | _SECURE | {"workflow": _TREES, "rounds": 3},
+)
+SETTINGS = (*PLAIN_SETTINGS, *SECURE_SETTINGS)
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 

@@ -11,6 +11,8 @@ from fedkeel.aggregation.reducer import Context, Contribution, Reduced, Sink
 from fedkeel.aggregation.running_sums import RunningSums
 from fedkeel.privacy.clipping import change_at, clipping_factor
 from fedkeel.privacy.entropy import add_noise
+from fedkeel.spec.privacy import Privacy
+from fedkeel.tensors.dtypes import Array
 from fedkeel.tensors.layout import TensorInfo
 
 
@@ -40,7 +42,12 @@ class PrivateMean:
         # A second call draws new noise. That costs no privacy, because the first result was never stored.
         for place, before in self._model[info].blocks():
             total = self._sums.block(info, place).copy()
-            add_noise(total, self._privacy.deviation)
-            total /= self._expected_count
-            total += before.astype(np.float64)
-            into[place] = total
+            into[place] = noised_mean(before, total, self._privacy, self._expected_count)
+
+
+def noised_mean(before: Array, total: Array, privacy: Privacy, expected_count: float) -> Array:
+    """Return one block of the next model, from the total of the clipped changes. This overwrites `total`."""
+    add_noise(total, privacy.deviation)
+    total /= expected_count
+    total += before.astype(np.float64)
+    return total

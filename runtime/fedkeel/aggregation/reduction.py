@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fedkeel.protocol.cohorts import SumInfo
+
 
 @dataclass(frozen=True)
 class Reduction:
@@ -12,3 +14,7 @@ class Reduction:
     round: int
     expected_count: float = 0
     """Under Central privacy, the mean number of sites that are sampled."""
+    in_any_order: bool = False
+    """Whether the result is the same in any order, so that no upload has to wait for another."""
+    sums: tuple[SumInfo, ...] = ()
+    """Under secure aggregation, the sums that the uploads encode."""

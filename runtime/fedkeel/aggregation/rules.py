@@ -5,6 +5,7 @@ from collections.abc import Callable
 from fedkeel.aggregation.custom import CustomRule
 from fedkeel.aggregation.geometric_median import GeometricMedian
 from fedkeel.aggregation.krum import Krum
+from fedkeel.aggregation.masked import MaskedMean, MaskedSum
 from fedkeel.aggregation.private_mean import PrivateMean
 from fedkeel.aggregation.reducer import Context, Reducer
 from fedkeel.aggregation.sum import Sum
@@ -22,4 +23,6 @@ RULES: dict[str, Callable[[Context], Reducer]] = {
     # Workflows choose these themselves.
     "PrivateMean": PrivateMean,
     "Sum": Sum,
+    "MaskedMean": MaskedMean,
+    "MaskedSum": MaskedSum,
 }

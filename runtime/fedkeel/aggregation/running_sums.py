@@ -1,4 +1,4 @@
-"""Running float64 sums of a model's tensors, which lie in a region and so may be larger than memory."""
+"""Running sums of a model's tensors, which lie in a region and so may be larger than memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -11,14 +11,15 @@ from fedkeel.tensors.layout import TensorInfo
 from fedkeel.tensors.stored import Allocate, allocate_tensors, places
 
 Term = Callable[[TensorInfo, slice], Array]
-"""Returns a new float64 array with one block of what is to be added."""
+"""Returns an array with one block of what is to be added."""
 
 
 class RunningSums:
     """One sum for each tensor. The sums start at 0, and are added to in place."""
 
-    def __init__(self, infos: Sequence[TensorInfo], allocate: Allocate) -> None:
-        wide = (replace(info, dtype_name="float64") for info in infos)
+    def __init__(self, infos: Sequence[TensorInfo], allocate: Allocate, dtype_name: str = "float64") -> None:
+        self._dtype_name = dtype_name
+        wide = (replace(info, dtype_name=dtype_name) for info in infos)
         self._sums = dict(zip(infos, allocate_tensors(wide, allocate), strict=True))
         self._is_empty = True
         self._blocks_done = 0
@@ -41,7 +42,7 @@ class RunningSums:
     def block(self, info: TensorInfo, place: slice) -> Array:
         """Return one block of a sum. The caller must not change it."""
         if self._is_empty:
-            return np.zeros(place.stop - place.start)
+            return np.zeros(place.stop - place.start, self._dtype_name)
         return self._sums[info][place]
 
     def _added(self, info: TensorInfo, place: slice, values: Array) -> Array:

@@ -12,6 +12,8 @@ from fedkeel.tensors.dtypes import Array, is_finite, is_float
 from fedkeel.tensors.layout import Section, TensorInfo
 from fedkeel.tensors.stored import StoredTensor
 
+Shapes = dict[str, tuple[int, ...]]
+
 _HALF_BITS = 32
 _LOW_HALF = 2**_HALF_BITS - 1
 
@@ -31,7 +33,9 @@ class Sum:
         if not self._first_site:
             self._first_site = contribution.site
             self._totals = {info.name: _Total(info) for info in contribution.tensors}
-        self._require_same_shapes(contribution)
+        expected = {name: total.shape for name, total in self._totals.items()}
+        found = {info.name: info.shape for info in contribution.tensors}
+        require_same_shapes(self._first_site, expected, contribution.site, found)
         for info, tensor in contribution.tensors.items():
             self._totals[info.name].add(tensor)
 
@@ -41,16 +45,16 @@ class Sum:
 
         return Reduced([total.info() for total in self._totals.values()], write)
 
-    def _require_same_shapes(self, contribution: Contribution) -> None:
-        expected = {name: total.shape for name, total in self._totals.items()}
-        found = {info.name: info.shape for info in contribution.tensors}
-        for name in sorted(expected.keys() | found.keys()):
-            if expected.get(name) != found.get(name):
-                raise CannotAdd(
-                    f"the sum {name!r:.80} {_describe(expected.get(name))} at {self._first_site}, "
-                    f"but {_describe(found.get(name))} at {contribution.site}; "
-                    "have every site return the same names and shapes, with zeros where it has nothing to add"
-                )
+
+def require_same_shapes(first_site: str, expected: Shapes, site: str, found: Shapes) -> None:
+    """Raise CannotAdd unless two sites' sums have the same names and shapes."""
+    for name in sorted(expected.keys() | found.keys()):
+        if expected.get(name) != found.get(name):
+            raise CannotAdd(
+                f"the sum {name!r:.80} {_describe(expected.get(name))} at {first_site}, "
+                f"but {_describe(found.get(name))} at {site}; "
+                "have every site return the same names and shapes, with zeros where it has nothing to add"
+            )
 
 
 class _Total:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fedkeel.aggregation.next_model import is_frozen, slot_infos
 from fedkeel.aggregation.weighted_mean import running_sum_bytes
 from fedkeel.codec.pipeline import working_dtype
+from fedkeel.masking.vectors import vector_info
 from fedkeel.privacy.clipping import is_trained
 from fedkeel.spec.members import members
 from fedkeel.spec.participation import share
@@ -51,7 +52,8 @@ def disk_needs(
         updates = _updates_in_a_round(spec)
         if at_least and (sum_bytes or spec.participation.may_close_early):
             updates = 1
-        scratch += updates * layout.nbytes + sum_bytes + slots
+        update_bytes = sum_bytes if spec.secure_aggregation else layout.nbytes
+        scratch += updates * update_bytes + sum_bytes + slots
     if is_in_bucket:
         # The last slots cannot be read from the store, and each file passes through the scratch folder.
         return DiskNeeds(store=0, scratch=scratch + slots + max(model, state), commit=model + state)
@@ -66,6 +68,8 @@ def _updates_in_a_round(spec: FederationSpec) -> int:
 
 
 def _sum_bytes(spec: FederationSpec, layout: BundleLayout) -> int:
+    if spec.secure_aggregation:
+        return vector_info(layout, ()).nbytes
     combined = [info for info in layout if not is_frozen(spec, info)]
     if spec.central_privacy:
         return sum(8 * info.size for info in combined)

@@ -1,6 +1,7 @@
 """Turns the errors that the aggregator cannot wait out into the run's ending."""
 
 from fedkeel.aggregation.custom import RuleFailed
+from fedkeel.aggregation.masked import MasksDidNotCancel
 from fedkeel.aggregation.sum import CannotAdd
 from fedkeel.limits import MAX_MESSAGE_CHARS, MAX_TRACEBACK_CHARS
 from fedkeel.rounds.endings import Ending
@@ -13,6 +14,7 @@ _ENDINGS: dict[type[Exception], tuple[str, str]] = {
     RuleFailed: ("AggregationFailed", "The aggregation rule failed"),
     UserCodeFailed: ("WorkflowFailed", "The workflow failed"),
     CannotAdd: ("SumsDoNotAdd", "The sites' sums cannot be added"),
+    MasksDidNotCancel: ("MasksDidNotCancel", "The sites' masks did not cancel"),
     SourceError: ("NoInitialModel", "spec.initialModel.url cannot be used"),
     StorageError: ("StorageFailed", "The aggregator cannot use its storage"),
     OSError: ("StorageFailed", "The aggregator cannot use its storage"),

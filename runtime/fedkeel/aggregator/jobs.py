@@ -18,7 +18,9 @@ from fedkeel.rounds.workflow import Job
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.storage.records import model_crc32
+from fedkeel.storage.seals import seal
 from fedkeel.storage.sources import fit, open_model
+from fedkeel.storage.store import Store
 from fedkeel.tensors.layout import Section
 from fedkeel.tensors.staging import Staging
 from fedkeel.tensors.stored import StoredBundle, StoredTensor
@@ -28,6 +30,7 @@ from fedkeel.workflows.jobs import (
     Inputs,
     OfferModel,
     OfferQuestion,
+    SealCohort,
     ServeModel,
     UpdateModel,
 )
@@ -37,8 +40,8 @@ from fedkeel.workflows.jobs import (
 class Jobs:
     """Runs a workflow's jobs.
 
-    A job makes model 0, makes the next model, publishes a model or a question, or calls a function.
-    One that meets a full disk has changed nothing, and can be run again.
+    A job makes model 0, makes the next model, publishes a model or a question, seals a cohort, or calls a
+    function. One that meets a full disk has changed nothing, and can be run again.
     """
 
     spec: FederationSpec
@@ -47,6 +50,7 @@ class Jobs:
     reducer: RoundReducer
     downloads: Downloads
     saver: Saver
+    store: Store
     staging: Staging
     disk_space: DiskSpace
     code: Path | None
@@ -69,6 +73,8 @@ class Jobs:
                 return self._serve(job)
             case OfferQuestion():
                 return self.downloads.offer(Download.of_question(job.question, job.round))
+            case SealCohort():
+                return seal(self.store, job.step, job.proposal)
             case Compute():
                 return self._compute(job)
         raise RuntimeError(f"the aggregator cannot run a {type(job).__name__}")
@@ -101,6 +107,8 @@ class Jobs:
         self.downloads.withdraw()
         round = job.reduction.round
         try:
+            if job.is_abandoned:
+                raise Unusable("the round was given up with abandonRound")
             self._require_enough_updates()
             with np.errstate(over="ignore", invalid="ignore"):
                 self.models.advance(round, self.reducer.finish(job.reduction), job.step)

@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from fedkeel.aggregator.disk_space import capacity_bytes
 from fedkeel.aggregator.models import Models
 from fedkeel.codec.tensor_codec import TensorCodec
+from fedkeel.masking import vectors
 from fedkeel.protocol.tasks import Kind, Order
+from fedkeel.rounds.machine import RoundMachine
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.db import TensorDB
@@ -37,7 +39,10 @@ _FREE_LAYOUTS = {
 class Receiver:
     """Decodes uploads into staging, and checks their layout and their values."""
 
-    def __init__(self, spec: FederationSpec, models: Models, db: TensorDB, staging: Staging) -> None:
+    def __init__(
+        self, spec: FederationSpec, machine: RoundMachine, models: Models, db: TensorDB, staging: Staging
+    ) -> None:
+        self._machine = machine
         self._codec = TensorCodec(spec.compression.upload)
         self._models = models
         self._db = db
@@ -47,6 +52,8 @@ class Receiver:
     def expected_layout(self, order: Order) -> BundleLayout | None:
         if order.kind in _FREE_LAYOUTS:
             return None
+        if order.kind is Kind.MASK and (reduction := self._machine.reduction):
+            return vectors.layout_of(vectors.vector_info(self._models.layout, reduction.sums))
         layout = self._models.newest.layout
         return layout.only(Section.MODEL) if order.kind is Kind.SUBMIT else layout
 

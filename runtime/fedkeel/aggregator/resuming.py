@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fedkeel.aggregator.failures import ending_for
 from fedkeel.aggregator.worker import Worker
@@ -21,6 +21,7 @@ from fedkeel.storage.bucket import Unreachable
 from fedkeel.storage.enrolments import record_revocations
 from fedkeel.storage.records import CommitRecord, StorageError
 from fedkeel.storage.restoring import StoredRun
+from fedkeel.storage.seals import sealed_steps
 from fedkeel.storage.store import Store
 from fedkeel.workflows.table import workflow_of
 
@@ -60,6 +61,8 @@ def open_run(spec: FederationSpec, store: Store, worker: Worker) -> Start:
     try:
         generations = {site: member.entry.generation for site, member in members(spec).items()}
         min_generations = record_revocations(store, generations)
+        if spec.secure_aggregation:
+            setup = replace(setup, sealed=sealed_steps(store))
         run = worker.saver.load()
         if run is None:
             return Start(setup, Started(), min_generations)

@@ -114,7 +114,7 @@ class Saver:
         return model
 
     def prune(self) -> None:
-        self._log.prune()
+        self._log.prune(with_seals=self._spec.secure_aggregation is not None)
 
     def close(self) -> None:
         try:

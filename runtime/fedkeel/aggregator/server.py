@@ -141,7 +141,7 @@ async def serve(
         stack.callback(asyncio.create_task(connections.keep_within_limit()).cancel)
         gate = Gate(access, roster, connections)
         control = ControlService(monitor, machine)
-        receiver = Receiver(spec, worker.models, worker.db, staging)
+        receiver = Receiver(spec, machine, worker.models, worker.db, staging)
         arrivals = Arrivals(roster, driver, receiver, worker.downloads, links)
         sites = site_service(
             Joins(spec, gate, driver, worker.downloads, health, changes, worker.saver.task_statistics),

@@ -35,7 +35,9 @@ def describe_run(
         return "Failed", ending.reason, ending.message
     reason, doing = _describe_wait(machine, tasks, connected, health, transfers, storage)
     message = f"{machine.title}: {doing}"
-    if machine.overdue_shortfall:
+    if reason == WAITING_FOR_SITES and machine.phase.advice:
+        message += f"; {machine.phase.advice}"
+    elif machine.overdue_shortfall:
         message += f"; the deadline has passed, and it takes {machine.overdue_shortfall} more to close"
     phase: Phase = "Running" if machine.progress else "Pending"
     return phase, reason, message

@@ -56,6 +56,7 @@ class Worker:
             reducer=self._reducer,
             downloads=self.downloads,
             saver=self.saver,
+            store=store,
             staging=staging,
             disk_space=self.disk_space,
             code=code,

@@ -62,6 +62,7 @@ def join(
         from fedkeel.cli.serving import serve_and_exit
         from fedkeel.external.manifest import manifest
         from fedkeel.external.membership import Keyring, read_invite
+        from fedkeel.external.signing_key import SigningKey
         from fedkeel.external.site import ExternalSite
         from fedkeel.spec.loader import ManifestError
         from fedkeel.spec.site_file import load_site_file
@@ -70,14 +71,19 @@ def join(
     try:
         file = load_site_file(site_file, warn)
         parsed_invite = read_invite(invite) if invite else None
+        signing_key = SigningKey(file, site_file.parent)
+        key_pem = None if check else signing_key.pem_if_needed()
         if parsed_invite and image:
-            click.echo(manifest(file, parsed_invite, image, name, is_for_openshift=openshift), nl=False)
+            objects = manifest(
+                file, parsed_invite, image, name, is_for_openshift=openshift, signing_key=key_pem
+            )
+            click.echo(objects, nl=False)
             return
         state_dir = state_dir or site_file.parent / Path(file.state_dir).expanduser()
         membership = Keyring(state_dir).membership(parsed_invite)
         proxy = Proxy.for_reaching(membership.address, file.proxy)
     except (ManifestError, ValueError, OSError) as error:
         refuse(error)
-    site = ExternalSite(file, code or site_file.parent, state_dir, membership, proxy)
+    site = ExternalSite(file, code or site_file.parent, state_dir, membership, proxy, signing_key)
     activity = site.check if check else site.work
     serve_and_exit(lambda _: activity(), [], exit_with_stdin=False)

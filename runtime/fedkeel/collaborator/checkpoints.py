@@ -18,10 +18,16 @@ class Checkpoints:
     """
 
     def __init__(
-        self, folder: Path, order: Order, is_interrupted: Callable[[], bool], on_first_use: Callable[[], None]
+        self,
+        folder: Path,
+        order: Order,
+        is_interrupted: Callable[[], bool],
+        on_first_use: Callable[[], None],
+        work: str = "",
     ) -> None:
         self._folder = Folder(folder)
         self._order = order
+        self._work = work
         self._is_interrupted = is_interrupted
         self._on_first_use = on_first_use
         self._loops = 0
@@ -66,4 +72,6 @@ class Checkpoints:
             "site_count": order.site_count,
             "score_tuned": order.score_tuned,
         }
+        if self._work:
+            fields["work"] = self._work
         return json.dumps([fields, self._loops]) + "\n"

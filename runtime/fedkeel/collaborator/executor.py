@@ -11,7 +11,10 @@ from fedkeel.collaborator.handlers.evaluate import evaluate
 from fedkeel.collaborator.handlers.initialize import configure, initialize
 from fedkeel.collaborator.handlers.tables import describe_table, grow_tree, survey_table
 from fedkeel.collaborator.handlers.train import train
+from fedkeel.collaborator.local_privacy import PolicyRefusal
 from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer, layout_from
+from fedkeel.collaborator.secure.guard import MaskingGuard
+from fedkeel.collaborator.secure.promises import Promises
 from fedkeel.collaborator.site import Attempt, HostedSite, Signals
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind
@@ -41,6 +44,10 @@ class Executor:
         self._outbox = outbox
         self._input_bytes = 0
         self._site = HostedSite(build, inbox)
+        self._handle = self._handle_plainly
+        if build.masking and (settings := build.settings.secure_aggregation):
+            promises = Promises(build, build.masking, settings)
+            self._handle = MaskingGuard(self._site, promises, self._handle_plainly).handle
         self._notices: list[str] = []
         # The learner is built before the first task starts, so that no abort can interrupt a slow build.
         with notices.collected_in(self._notices):
@@ -55,7 +62,7 @@ class Executor:
             allocator.keep_freed(2 * layout.nbytes)
         self._site.outbox = self._outbox if self._site.build.uses_outbox(request) else self._inbox
         received = Bundle(layout, self._inbox.view(layout.nbytes))
-        attempt = Attempt(request.order, received, signals, request.statistics_json)
+        attempt = Attempt(request.order, received, signals, request.statistics_json, request.cohort_json)
         with notices.collected_in(self._notices):
             done = guarded(request.order, lambda: self._handle(attempt))
         # Every report has all notices so far, because an aggregator that restarts has forgotten them.
@@ -67,7 +74,9 @@ class Executor:
     def close(self) -> None:
         self._site.close()
 
-    def _handle(self, attempt: Attempt) -> Done:
+    def _handle_plainly(self, attempt: Attempt) -> Done:
+        if attempt.order.exchange or attempt.order.kind is Kind.MASK:
+            raise PolicyRefusal("the federation's settings do not provide for secure aggregation")
         if self._site.privacy:
             self._site.privacy.admit(attempt.order)
         if self._site.record_privacy:

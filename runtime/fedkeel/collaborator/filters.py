@@ -1,6 +1,7 @@
 """The chain of filters that every upload passes. Nothing else writes tensors for sending.
 
 Each filter takes an Upload and returns the next. One that does not concern an upload returns it unchanged.
+Under secure aggregation, what the chain writes is held back and masked in a later task: see `secure/`.
 """
 
 from collections.abc import Collection, Mapping
@@ -31,6 +32,8 @@ class Upload:
     layout: BundleLayout | None = None
     """The outbox's layout, once the upload has been written there."""
     deltas: tuple[Envelope, ...] = ()
+    bound_to: str = ""
+    """At a site that pins peers: the digest of the work. Noise that was drawn for other work is not sent."""
 
     @property
     def kind(self) -> Kind:
@@ -73,6 +76,7 @@ def clip_and_add_noise(site: HostedSite, upload: Upload) -> Upload:
         received.layout.sections[Section.MODEL],
         upload.sections[Section.MODEL],
         received[Section.MODEL],
+        upload.bound_to,
     )
     # The weight is always 1, because the real number of examples would leave the site with no noise on it.
     return replace(upload, sections=sections, report=replace(upload.report, weight=1))

@@ -65,16 +65,24 @@ class LocalPrivacy:
         if order.kind.uploads and not is_harmless:
             raise PolicyRefusal(f"under Local privacy, {order} would send a model with no noise")
 
-    def noised_update(self, round: int, layout: Layout, trained: Model, received: Model) -> Model:
-        """Return the model to send in place of the trained one. Its buffers are the received ones."""
+    def noised_update(
+        self, round: int, layout: Layout, trained: Model, received: Model, bound_to: str = ""
+    ) -> Model:
+        """Return the model to send in place of the trained one. Its buffers are the received ones.
+
+        A change is sent again only with the same `bound_to`. Under secure aggregation, an aggregator could
+        otherwise have it drawn on a model that teaches nothing, and pass it off as the site's real part.
+        """
         self._require_allowed(round)
         if round not in self._sent_rounds():
             require_fit(trained, layout)
-            self._store_draw(round, self._draw(layout, trained, received))
+            self._store_draw(round, self._draw(layout, trained, received), bound_to)
         self._folder.sync_folder(_PART)
-        changes = self._state.load(_PART, round, _IF_LOST)["changes"]
+        drawn = self._state.load(_PART, round, _IF_LOST)
+        changes = drawn["changes"]
         shapes = {info.name: info.shape for info in layout if is_trained(info)}
-        if {name: change.shape for name, change in changes.items()} != shapes:
+        fits = {name: change.shape for name, change in changes.items()} == shapes
+        if not fits or drawn.get("boundTo", "") != bound_to:
             raise PolicyRefusal(f"this site has released round {round} for another model")
         return received | {
             name: received[name].astype(change.dtype) + change for name, change in changes.items()
@@ -134,8 +142,8 @@ class LocalPrivacy:
             changes[info.name] = change.reshape(info.shape).astype(dtype)
         return changes
 
-    def _store_draw(self, round: int, changes: Model) -> None:
-        drawn: dict[str, Any] = {"cost": self._cost_with_next(), "changes": changes}
+    def _store_draw(self, round: int, changes: Model, bound_to: str) -> None:
+        drawn: dict[str, Any] = {"cost": self._cost_with_next(), "changes": changes, "boundTo": bound_to}
         # If another copy of this site has stored a draw for this round first, use that one.
         with contextlib.suppress(FileExistsError):
             self._state.put(

@@ -4,13 +4,13 @@ import asyncio
 import hashlib
 import json
 import logging
-import os
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from fedkeel.collaborator import privacy_terms
+from fedkeel.collaborator.process.ipc import MaskingTerms
+from fedkeel.collaborator.sent_log import SENT_LOG, record_sent
 from fedkeel.collaborator.state import STATE_LOST_ADVICE
 from fedkeel.pooling.parts import Part
 from fedkeel.protocol.tasks import Kind, Outcome, Reason, Report, Software
@@ -21,7 +21,6 @@ from fedkeel.transport.messages import Welcome
 
 log = logging.getLogger(__name__)
 
-SENT_LOG = "sent.jsonl"
 _RETRY_SECONDS = 5
 
 
@@ -39,19 +38,29 @@ class SitePolicy:
         """Return the settings that the site works by."""
         return welcome
 
-    async def prepare_to_send(self, report: Report, tensors: Parcel | None) -> Report:
-        """Return the report in the form in which it may leave the site."""
+    def masking_terms(self, welcome: Welcome) -> MaskingTerms | None:
+        """Return the terms of secure aggregation for a Welcome that has not been adapted."""
+        if welcome.settings.secure_aggregation is None:
+            return None
+        # locallyTuned may be edited while a task runs, and changes no update.
+        shared = {"seed": welcome.seed, **_lasting_settings(welcome)}
+        shared.pop("locallyTuned", None)
+        return MaskingTerms(shared_settings=json.dumps(shared, sort_keys=True))
+
+    async def prepare_to_send(self, report: Report, tensors: Parcel | None, cohort_json: str = "") -> Report:
+        """Return the report in the form in which it may leave. Masked tensors come with their cohort."""
         return report
 
 
 class ExternalSitePolicy(SitePolicy):
     """The policy in an external site's site.yaml. It also keeps the log of everything that was sent."""
 
-    def __init__(self, file: SiteFile, state_dir: Path) -> None:
+    def __init__(self, file: SiteFile, state_dir: Path, signing_key: Path | None = None) -> None:
         self.give_up_after_seconds = file.give_up_after_seconds
         self.saved_models: set[str] = set()
         """Which of GLOBAL_BEST and GLOBAL_LAST this process has saved."""
         self._file = file
+        self._signing_key = signing_key
         self._log = state_dir / SENT_LOG
         self._withheld: set[str] = set()
         """The pooled metrics of which the site has said that `minCount` keeps them back."""
@@ -61,6 +70,14 @@ class ExternalSitePolicy(SitePolicy):
         found = settings_digest(welcome)
         if pinned and pinned != found:
             return f"the federation's settings have the digest {found}, and this site has agreed to {pinned}"
+        if masking := self._file.secure_aggregation:
+            if not welcome.settings.secure_aggregation:
+                return "this site requires spec.secureAggregation"
+            if masking.peers and not pinned:
+                return (
+                    "site.yaml pins peers, so it needs settingsDigest too: other settings could silence "
+                    "this site, and so expose its peers. `fedkeel join --check` prints the line"
+                )
         if reason := privacy_terms.objection(self._file.privacy, welcome.settings):
             return reason
         if welcome.settings.statistics and not pinned and (keys := self._chosen_by_the_federation(welcome)):
@@ -101,7 +118,11 @@ class ExternalSitePolicy(SitePolicy):
             settings = settings.model_copy(update=own_limits)
         return replace(welcome, config=welcome.config | self._file.config, settings=settings)
 
-    async def prepare_to_send(self, report: Report, tensors: Parcel | None) -> Report:
+    def masking_terms(self, welcome: Welcome) -> MaskingTerms | None:
+        terms = super().masking_terms(welcome)
+        return terms and replace(terms, own=self._file.secure_aggregation, signing_key=self._signing_key)
+
+    async def prepare_to_send(self, report: Report, tensors: Parcel | None, cohort_json: str = "") -> Report:
         """Trim the report, and log it before it is sent.
 
         The log may therefore list a report that never arrived, but it never lacks one that did.
@@ -112,7 +133,7 @@ class ExternalSitePolicy(SitePolicy):
             self.saved_models.add(order.input.owner)
         while True:
             try:
-                await asyncio.to_thread(self._record, report, tensors)
+                await asyncio.to_thread(record_sent, self._log, report, tensors, cohort_json)
             except OSError as error:
                 log.warning("Nothing is sent while %s cannot be written: %s", self._log, error.strerror)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -150,44 +171,25 @@ class ExternalSitePolicy(SitePolicy):
             )
         return False
 
-    def _record(self, report: Report, tensors: Parcel | None) -> None:
-        entry = {
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "task": report.order.kind,
-            "round": report.order.round,
-            "attempt": report.order.attempt,
-            **_content(report),
-        }
-        if tensors:
-            digest = hashlib.sha256()
-            nbytes = 0
-            for payload in tensors.content.payloads():
-                digest.update(payload.data)
-                nbytes += len(payload)
-            entry |= {"tensors": tensors.names(), "bytes": nbytes, "sha256": digest.hexdigest()}
-        with self._log.open("a+b") as file:
-            # Start a new line if a crash has left part of one.
-            size = file.tell()
-            if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
-                file.write(b"\n")
-            file.write(json.dumps(entry).encode() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-
 
 def agreed_settings(welcome: Welcome) -> dict[str, Any]:
     """Everything that a site is told except its tasks.
 
     Defaults are left out, so that an upgrade keeps the digest.
     """
-    settings = welcome.settings.model_dump(mode="json", by_alias=True, exclude_defaults=True)
     return {
         "index": welcome.index,
         "count": welcome.count,
         "seed": welcome.seed,
         "config": welcome.config,
-        **settings,
+        **_lasting_settings(welcome),
     }
+
+
+def _lasting_settings(welcome: Welcome) -> dict[str, Any]:
+    """Return the settings without `abandonRound`, which a site that pins takes from its own site.yaml."""
+    left_out = {"secure_aggregation": {"abandon_round"}}
+    return welcome.settings.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude=left_out)
 
 
 def settings_digest(welcome: Welcome) -> str:
@@ -207,28 +209,3 @@ def _without_details(report: Report) -> str:
     if not report.outcome.failed:
         return ""
     return f"{report.exception_type or 'an error'} (the details stay on the site)"
-
-
-def _describe(name: str, part: Part) -> dict[str, Any]:
-    """Describe a pooled metric for the log. Its counts are listed by size and digest, as tensors are."""
-    return {
-        "kind": part.kind,
-        "values": part.values_named(name),
-        "bytes": len(part.data),
-        "sha256": hashlib.sha256(part.data).hexdigest(),
-    }
-
-
-def _content(report: Report) -> dict[str, Any]:
-    found = {"outcome": report.outcome, "weight": report.weight, "metrics": dict(report.metrics)}
-    extras = {
-        "pooled": {name: _describe(name, part) for name, part in report.pooled.items()},
-        "epsilon": report.epsilon,
-        "budgetSpent": report.is_budget_spent,
-        "message": report.message,
-        "notFinite": report.not_finite,
-        "localTensors": report.local_tensors,
-        "code": report.software.code,
-        "locallyTuned": _content(report.tuned) if report.tuned else None,
-    }
-    return found | {name: value for name, value in extras.items() if value}

@@ -191,7 +191,7 @@ class _Session:
         # A small model comes with the assignment. It is the input of the last order.
         if assignment.model and orders[-1].input:
             self._inbox.offer(orders[-1].input, assignment.model)
-        self._assignment = Assignment(orders, assignment.aggregator_id)
+        self._assignment = Assignment(orders, assignment.aggregator_id, cohort_json=assignment.cohort_json)
         self._answered = {
             (aggregator_id, order) for aggregator_id, order in self._answered if order in orders
         }
@@ -213,6 +213,7 @@ class _Session:
             seed=welcome.seed,
             config=welcome.config,
             settings=welcome.settings,
+            masking=self._policy.masking_terms(received),
         )
 
     async def work(self) -> None:
@@ -232,7 +233,8 @@ class _Session:
     async def _serve(self, build: Build, order: Order) -> None:
         self.log.extra = {"site": self._source.site, "round": order.round}
         started = asyncio.Event()
-        outcome = await self._perform_unless_withdrawn(build, order, started)
+        cohort_json = self._assignment.cohort_json if order.kind is Kind.MASK else ""
+        outcome = await self._perform_unless_withdrawn(build, order, cohort_json, started)
         if outcome is None:
             self.log.info("Aborted %s: the aggregator no longer wants it", order)
             if started.is_set():
@@ -246,7 +248,7 @@ class _Session:
             report = without_pooled_metrics(report)
         assignment = self._assignment
         self._log_software(report.software)
-        outgoing = await self._policy.prepare_to_send(report, tensors)
+        outgoing = await self._policy.prepare_to_send(report, tensors, cohort_json)
         upload = self._with_base(build, order, tensors)
         receipt = await self._retry(lambda: self._client.submit(outgoing, upload))
         if report.is_disk_full:
@@ -298,13 +300,13 @@ class _Session:
             await self._changed.wait()
 
     async def _perform_unless_withdrawn(
-        self, build: Build, order: Order, started: asyncio.Event
+        self, build: Build, order: Order, cohort_json: str, started: asyncio.Event
     ) -> tuple[Report, Parcel | None] | None:
         withdrawal = asyncio.timeout(None)
         try:
             async with withdrawal:
                 self._running = order, withdrawal
-                return await self._perform(build, order, started)
+                return await self._perform(build, order, cohort_json, started)
         except TimeoutError:
             if withdrawal.expired():
                 return None
@@ -313,7 +315,7 @@ class _Session:
             self._running = None
 
     async def _perform(
-        self, build: Build, order: Order, started: asyncio.Event
+        self, build: Build, order: Order, cohort_json: str, started: asyncio.Event
     ) -> tuple[Report, Parcel | None]:
         """Do the order, and return its report and its upload, if any."""
         if self._refusal_reason:
@@ -333,7 +335,7 @@ class _Session:
         # Keeping the input takes memory for a second model, which pays only on a slow link.
         keeps_input = self._client.has_slow_link
         layout = received.text if reference else None
-        request = Run(self._source.site, order, layout, keeps_input, self._statistics_json)
+        request = Run(self._source.site, order, layout, keeps_input, self._statistics_json, cohort_json)
         uses_outbox = build.uses_outbox(request)
         if order.kind.uploads and not uses_outbox:
             self._inbox.forget()

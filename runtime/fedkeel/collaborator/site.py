@@ -39,6 +39,11 @@ class Attempt:
     """The order's input. The bundle has no sections if the order has no input."""
     signals: Signals
     statistics_json: str = ""
+    cohort_json: str = ""
+    work: str = ""
+    """Under secure aggregation, a digest of all that the result depends on. The order's CRC can be forged."""
+    is_pinned: bool = False
+    """Whether the site pins peers, and so may send nothing that it made for other `work`."""
 
 
 class HostedSite:

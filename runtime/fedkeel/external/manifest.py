@@ -12,14 +12,26 @@ from fedkeel.spec.site_file import SiteFile
 
 _FILES = "/etc/fedkeel/site"
 _STATE = "/var/lib/fedkeel/state"
+_SIGNING_KEY = "signing-key.pem"
 _HEAD = """\
 # The claim {name} will hold the run's models and the log of what this site has sent.
 # `kubectl delete -f` deletes it too. To take part in another run beside it, print again with --name.
 """
 
 
-def manifest(file: SiteFile, invite: Invite, image: str, name: str | None, *, is_for_openshift: bool) -> str:
-    """Return YAML for a Secret with the invite and site.yaml, a claim for the state, and the site's Job."""
+def manifest(
+    file: SiteFile,
+    invite: Invite,
+    image: str,
+    name: str | None,
+    *,
+    is_for_openshift: bool,
+    signing_key: bytes | None = None,
+) -> str:
+    """Return YAML for a Secret with the invite and site.yaml, a claim for the state, and the site's Job.
+
+    The Secret also gets the `signing_key` of a site that pins peers.
+    """
     name = name or f"fedkeel-{file.name}"[:52].rstrip("-")
     # A Job's template cannot change. With the invite's fingerprint in it, the API server refuses another
     # invite under the same name, and the annotation's name tells the user what to do.
@@ -29,7 +41,11 @@ def manifest(file: SiteFile, invite: Invite, image: str, name: str | None, *, is
         for field in FIXED_IDS:
             del pod["spec"]["securityContext"][field]
     meta = {"name": name, "labels": {"app.kubernetes.io/name": "fedkeel-site", "fedkeel.io/site": file.name}}
-    files = {"invite": invite.to_text(), "site.yaml": file.model_dump_json(by_alias=True, exclude_unset=True)}
+    files = {"invite": invite.to_text()}
+    if signing_key:
+        files[_SIGNING_KEY] = signing_key.decode()
+        file = file.model_copy(update={"signing_key": _SIGNING_KEY})
+    files["site.yaml"] = file.model_dump_json(by_alias=True, exclude_unset=True)
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "10Gi"}}}
     job = {
         "backoffLimit": 1_000_000,

@@ -15,6 +15,7 @@ from fedkeel.collaborator.process.ipc import LearnerSource
 from fedkeel.collaborator.session import GaveUp, run_session
 from fedkeel.external.membership import Keyring, Membership
 from fedkeel.external.preflight import Blocked, walk
+from fedkeel.external.signing_key import BadSigningKey, SigningKey
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit
 from fedkeel.spec.site_file import SiteFile
@@ -40,9 +41,13 @@ class ExternalSite:
     state_dir: Path
     membership: Membership
     proxy: Proxy | None
+    signing_key: SigningKey
 
     async def check(self) -> int:
-        """Try each step of joining, and print how it went. This spends no invite and writes no file."""
+        """Try each step of joining, and print how it went. This spends no invite.
+
+        The only file that it may write is the site's signing key, whose fingerprint it shows.
+        """
         membership = self.membership
         credentials_step = "certificate" if membership.is_enrolled else "token"
         try:
@@ -69,7 +74,24 @@ class ExternalSite:
                 click.echo(f"        {line}")
         click.echo(f"\nThe federation's settings are:\n{json.dumps(agreed_settings(welcome), indent=2)}")
         click.echo(f"To accept no others, put this in site.yaml:\nsettingsDigest: {settings_digest(welcome)}")
+        is_masked = welcome.settings.secure_aggregation or self.file.secure_aggregation
+        if is_masked and not self._show_fingerprint():
+            return _FAILED
         return _FAILED if refusal_reason else Exit.DONE
+
+    def _show_fingerprint(self) -> bool:
+        """Print the line by which peers pin this site, and return whether its key can be used."""
+        key = self.signing_key
+        try:
+            line = f"{self.file.name}: {key.fingerprint()}"
+            click.echo(f"\nThis site's signing key is {key.path}. Keep it: it serves for every run.")
+            click.echo("Give the other sites this line for their secureAggregation.peers, but not by way of")
+            click.echo(f"whoever runs the aggregator:\n{line}")
+            key.pem_if_needed()
+        except BadSigningKey as error:
+            click.echo(f"FAILED  signing key: {error}")
+            return False
+        return True
 
     async def work(self) -> int:
         """Take part in the run until it ends. Success means that the site has saved both final models."""
@@ -83,7 +105,7 @@ class ExternalSite:
             cache_dir=self.state_dir / "cache",
         )
         host = LearnerHost([site], ends_orphans=True)
-        policy = ExternalSitePolicy(self.file, self.state_dir)
+        policy = ExternalSitePolicy(self.file, self.state_dir, self.signing_key.path)
         if (self.state_dir / LAST).exists():
             log.info("This site has seen the run end before. There is work only if it has been continued")
         try:

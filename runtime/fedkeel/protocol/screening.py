@@ -82,6 +82,8 @@ def _one_line(text: str) -> str:
 def _find_problem(report: Report) -> str | None:
     if not 0 <= report.weight <= limits.MAX_WEIGHT:
         return f"the weight is {report.weight}; return a number from 0 to {limits.MAX_WEIGHT:g}"
+    if report.order.asks_for_an_offer and not (report.offer and report.offer.entry.weight == report.weight):
+        return "under secureAggregation a result needs an offer, with the report's weight"
     return _problem_with_names([*report.metrics, *report.pooled]) or _problem_with_pooled(report)
 
 

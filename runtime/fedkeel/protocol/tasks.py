@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from fedkeel.pooling.parts import Part
+from fedkeel.protocol.cohorts import Offer, Step
 from fedkeel.protocol.references import Reference
 
 
@@ -25,6 +26,8 @@ class Kind(StrEnum):
     """Answer a question about the site's table with sums."""
     GROW = "growTree"
     """Sum up the gradients in the newest leaves of a tree."""
+    MASK = "mask"
+    """Upload the result that the site holds, masked for a sealed cohort."""
     SAVE = "saveModel"
     """Save the last model together with the site's local tensors."""
     SUBMIT = "submitModel"
@@ -63,12 +66,17 @@ class Kind(StrEnum):
 
     @property
     def contributes(self) -> bool:
-        """Whether the task's upload is combined with the other sites'. Only such a task can keep state."""
+        """Whether the task's upload is combined with the other sites'."""
         return self is Kind.TRAIN or self.answers
 
     @property
+    def can_be_masked(self) -> bool:
+        """Whether, under secure aggregation, the site holds the task's result back for a MASK task."""
+        return self is Kind.TRAIN or self.is_summed
+
+    @property
     def uploads(self) -> bool:
-        return self.contributes or self in (Kind.INITIALIZE, Kind.SUBMIT)
+        return self.contributes or self in (Kind.INITIALIZE, Kind.SUBMIT, Kind.MASK)
 
 
 class Outcome(StrEnum):
@@ -134,6 +142,17 @@ class Order:
     """Whether the site also scores the model that it has trained."""
     known_epsilon: float = 0.0
     """Under Record privacy, the site's epsilon at the last commit. It restores an account that was lost."""
+    exchange: int = 0
+    """Under secure aggregation, the number of the masked exchange in its round. Otherwise 0."""
+
+    @property
+    def step(self) -> Step:
+        return Step(self.round, self.exchange)
+
+    @property
+    def asks_for_an_offer(self) -> bool:
+        """Whether the site keeps the result, and reports an Offer instead."""
+        return bool(self.exchange) and self.kind.can_be_masked
 
     def __str__(self) -> str:
         match self.kind:
@@ -153,6 +172,8 @@ class Order:
                 return "describing its table"
             case Kind.GROW:
                 return f"growing tree {self.round}"
+            case Kind.MASK:
+                return f"masking its result of {self.step}"
             case Kind.SAVE:
                 return "saving its own model"
             case Kind.KEEP:
@@ -209,6 +230,7 @@ class Report:
     """Under Record privacy, all that the site has spent so far, this task included."""
     is_budget_spent: bool = False
     """With training under Record privacy: whether the site cannot afford another round."""
+    offer: Offer | None = None
 
     @property
     def own_values(self) -> dict[str, float]:
@@ -220,7 +242,7 @@ class Report:
 
     @property
     def has_tensors(self) -> bool:
-        return self.outcome is Outcome.OK and self.order.kind.uploads
+        return self.outcome is Outcome.OK and self.order.kind.uploads and not self.order.asks_for_an_offer
 
     @property
     def is_disk_full(self) -> bool:

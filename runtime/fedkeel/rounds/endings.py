@@ -23,13 +23,13 @@ def no_results(failure: Failure) -> Ending:
 
 
 def too_few_results(failure: Failure) -> Ending:
-    """The ending for a phase that needed `minResults` results."""
+    """The ending for a phase that needed a least number of results."""
     if failure.needed == 1:
         return no_results(failure)
     report = next(iter(failure.reports.values()))
     left = failure.asked - len(failure.reports)
     message = (
-        f"minResults is {failure.needed}, and in round {report.order.round} at most {left} of "
+        f"{failure.setting} is {failure.needed}, and in round {report.order.round} at most {left} of "
         f"{failure.asked} sites can still succeed; {who_failed(failure)}: {report.message}"
     )
     return Ending(False, "TooFewResults", message)

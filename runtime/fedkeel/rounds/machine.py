@@ -172,6 +172,11 @@ class RoundMachine:
         return order.round <= self._cut_off.get(site, 0)
 
     @property
+    def phase(self) -> Phase:
+        """The phase that is open, or else the last one."""
+        return self._tasks.phase
+
+    @property
     def reduction(self) -> Reduction | None:
         return self._tasks.phase.reduction
 
@@ -300,7 +305,7 @@ class RoundMachine:
         tasks.skip_absent_sites(present)
         effects: list[Effect] = [TasksChanged(site) for site in tasks.call_up_reserves(present)]
         failures = tasks.failures()
-        is_over = bool(failures) or tasks.may_close(present)
+        is_over = bool(failures) or self._may_close()
         if not is_over and consult_workflow:
             is_over = self._stage().has_seen_enough(self._setup, tasks.result(failures, present, unbuilt))
         if not is_over:
@@ -313,6 +318,15 @@ class RoundMachine:
             effects += self._reduce_what_is_ready()
         result = tasks.result(failures, present, unbuilt)
         return effects + self._follow(self._stage().after_phase(self._setup, result))
+
+    def _may_close(self) -> bool:
+        tasks = self._tasks
+        present = self._presence.present
+        if not tasks.may_close(present):
+            return False
+        if not tasks.open:
+            return True
+        return not self._stage().needs_more(self._setup, tasks.result({}, present, self._presence.unbuilt))
 
     def _reduce_what_is_ready(self) -> list[Effect]:
         if self.reduction is None:

@@ -24,6 +24,8 @@ class _Tally:
     results: int = 0
     released: int = 0
     """How many sites at the start of `asked` have been passed to the reducer, or skipped by it."""
+    arrived: list[str] = field(default_factory=list)
+    """The sites that have ended their task. `released` counts these if their order does not matter."""
 
     @property
     def waiting(self) -> int:
@@ -98,6 +100,7 @@ class OpenTasks:
             return
         tally = self._tallies[order.kind]
         tally.reports[site] = report
+        tally.arrived.append(site)
         if _ended_well(report):
             tally.ended_well += 1
         if tally.is_result(report):
@@ -140,14 +143,17 @@ class OpenTasks:
     def release_contributions(self) -> Iterator[tuple[str, Report]]:
         """Yield each result that is ready to be combined, once.
 
-        A result is ready when no site that comes earlier by name can still deliver one.
+        A result is ready when no site that comes earlier by name can still deliver one, or at once if
+        the rule takes them in any order.
         """
         # Release nothing while a reserve site may still be asked, because its name could come first.
         if self.open and self._reserves and self.shortfall():
             return
+        in_any_order = self.phase.reduction and self.phase.reduction.in_any_order
         for kind, tally in self._tallies.items():
-            while kind.contributes and tally.released < len(tally.asked):
-                site = tally.asked[tally.released]
+            sites = tally.arrived if in_any_order else tally.asked
+            while (kind.contributes or kind is Kind.MASK) and tally.released < len(sites):
+                site = sites[tally.released]
                 if site not in tally.reports:
                     break
                 tally.released += 1
@@ -165,7 +171,8 @@ class OpenTasks:
                 continue
             failed = {site: report for site, report in sorted(tally.reports.items()) if report.outcome.failed}
             if failed:
-                found[kind] = Failure(failed, len(tally.asked) + tally.excused, quorum.to_succeed)
+                asked = len(tally.asked) + tally.excused
+                found[kind] = Failure(failed, asked, quorum.to_succeed, quorum.setting)
         return found
 
     def may_close(self, present: Set[str]) -> bool:

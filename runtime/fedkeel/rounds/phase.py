@@ -27,6 +27,8 @@ class Quorum:
 
     The phase does not fail until those tasks have ended, or it is overdue.
     """
+    setting: str = "minResults"
+    """The field of the manifest that `to_succeed` comes from, for messages."""
 
 
 class Absent(Enum):
@@ -78,6 +80,10 @@ class Phase:
     """Further sites, which are asked when the others cannot make up the quorum."""
     reduction: Reduction | None = None
     """How the uploads are combined, if the phase has tasks that contribute."""
+    cohort_json: str = ""
+    """What the sites get with their MASK orders."""
+    advice: str = ""
+    """What status adds while the phase waits for a site that is not connected."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,7 @@ class Failure:
     """The failed tasks, by site in name order."""
     asked: int
     needed: int
+    setting: str = "minResults"
 
 
 @dataclass(frozen=True)

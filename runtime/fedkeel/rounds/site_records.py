@@ -40,7 +40,8 @@ class SiteRecords:
             self._configured[site] = site_result(report)
         elif kind.contributes and report.outcome is Outcome.ABORTED:
             self._aborted[site] = report
-        elif kind.contributes and report.saved_state:
+        # A result that the site still holds back advances its state only once it has been uploaded.
+        elif report.saved_state and report.has_tensors:
             self._saved_state[site] = report.order.round
 
     def add_to(self, proposed: Progress, committed: Progress | None) -> Progress:

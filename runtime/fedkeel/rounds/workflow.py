@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
+from fedkeel.protocol.cohorts import Step
 from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind
 from fedkeel.rounds.artefacts import Content
@@ -37,6 +38,8 @@ class Setup:
     spec: FederationSpec
     sample_secretly: Callable[[Collection[str], float], set[str]]
     """Samples each of the sites independently with the given probability, from a secret source."""
+    sealed: Set[Step] = frozenset()
+    """The masked exchanges whose cohort was sealed before this aggregator started."""
 
     @cached_property
     def sites(self) -> dict[str, Member]:
@@ -84,6 +87,10 @@ class Stage(ABC):
 
         The machine asks when the last task of one kind ends, and whenever a deadline passes.
         """
+        return False
+
+    def needs_more(self, setup: Setup, so_far: PhaseResult) -> bool:
+        """Whether to wait for the open tasks of a phase that its own rules would close."""
         return False
 
 
@@ -152,7 +159,7 @@ class WorkflowStatus:
 class Workflow(ABC):
     """One kind of run. It has no state of its own: that is in its commits and its stages."""
 
-    result_files: ClassVar[Mapping[str, str]] = {}
+    result_files: Mapping[str, str] = {}
     """The files that a run may leave beside its history, each with a few words on what it holds."""
 
     @abstractmethod

@@ -37,6 +37,9 @@ def load_federation(
 
     def parse(documents: list[Any]) -> Federation:
         document = _only_federation(documents)
+        # A blank field counts as absent, which here would silently send every update in clear.
+        if isinstance(spec := document.get("spec"), dict) and spec.get("secureAggregation", "") is None:
+            raise ManifestError("spec.secureAggregation: it is blank; write {} to turn it on, or remove it")
         for override in overrides:
             for surprise in override.surprises:
                 warn(f"--set {surprise}")

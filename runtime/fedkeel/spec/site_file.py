@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from fedkeel import limits
 from fedkeel.spec.fields import DIGEST_PATTERN, LABEL_PATTERN, MAX_NAME_CHARS, Entrypoint, FreeForm, Section
@@ -32,14 +32,40 @@ class RequiredPrivacy(Section):
         return self
 
 
+_SiteName = Annotated[str, Field(pattern=LABEL_PATTERN, max_length=MAX_NAME_CHARS)]
+_Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
+_Round = Annotated[int, Field(ge=1, le=limits.MAX_ROUNDS)]
+
+
+class RequiredMasking(Section):
+    """The secure aggregation that a site requires, and the other sites that it hides among."""
+
+    peers: dict[_SiteName, _Digest] = Field({}, max_length=limits.MAX_PEERS)
+    """By site, the fingerprint of its signing key. The list may include the site itself."""
+    min_peers: int | None = Field(None, ge=1)
+    """How many of the other peers each sum has to include. None is all of them."""
+    study: str = Field("", max_length=MAX_NAME_CHARS)
+    """A name that the peers have agreed on, so that their entries for another run do not count here."""
+    abandon_round: list[_Round] = []
+    """The rounds that the site's owner has agreed to give up. A single one needs no list."""
+
+    @field_validator("abandon_round", mode="before")
+    @classmethod
+    def _take_one_round(cls, value: Any) -> Any:
+        return value if isinstance(value, list) else [value]
+
+    def peers_of(self, site: str) -> dict[str, str]:
+        return {peer: pin for peer, pin in self.peers.items() if peer != site}
+
+
 class SiteFile(Section):
     """The contents of site.yaml."""
 
-    name: str = Field(pattern=LABEL_PATTERN, max_length=MAX_NAME_CHARS)
+    name: _SiteName
     entrypoint: Entrypoint
     config: FreeForm = {}
     state_dir: str = Field("state", min_length=1)
-    settings_digest: Annotated[str, Field(pattern=DIGEST_PATTERN)] | None = None
+    settings_digest: _Digest | None = None
     metrics: list[str] | None = Field(None, max_length=limits.MAX_METRICS)
     """The names of the metrics that the site may send. None allows all of them."""
     columns: list[ColumnName] | None = Field(None, max_length=limits.MAX_COLUMNS)
@@ -49,8 +75,25 @@ class SiteFile(Section):
     allow_gradient_histograms: bool = False
     """Whether a site that sets `min_count` grows trees, although their histograms have smaller counts."""
     privacy: RequiredPrivacy | None = None
+    secure_aggregation: RequiredMasking | None = None
+    signing_key: str | None = Field(None, min_length=1)
+    """The file of the key by which peers know the site. None is a file in the user's configuration folder."""
     proxy: str | None = Field(None, repr=False)
     give_up_after_seconds: float = Field(86_400, gt=0, le=limits.MAX_DEADLINE_SECONDS)
+
+    @model_validator(mode="after")
+    def _have_peers_enough(self) -> Self:
+        masking = self.secure_aggregation
+        if masking is None:
+            return self
+        others = len(masking.peers_of(self.name))
+        if not others and masking != RequiredMasking():
+            raise ValueError(
+                "secureAggregation.peers names no other site; add some, or leave the section as {}"
+            )
+        if (masking.min_peers or 0) > others:
+            raise ValueError(f"secureAggregation.minPeers is above the {others} other peers; lower it")
+        return self
 
 
 def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> SiteFile:
@@ -60,11 +103,16 @@ def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> 
             raise ManifestError("it has to hold one mapping, with at least name and entrypoint")
         fields = found[0] if isinstance(found[0], dict) else {}
         # A blank field usually takes its default, but for these fields that would silently lift a rule.
-        for name in ("metrics", "columns", "minCount", "privacy", "settingsDigest"):
+        for name in ("metrics", "columns", "minCount", "privacy", "secureAggregation", "settingsDigest"):
             if fields.get(name, "") is None:
                 raise ManifestError(
                     f"{name}: it is blank; fill it in, or remove the line to have no such rule"
                 )
+        masking = fields.get("secureAggregation")
+        if isinstance(masking, dict) and masking.get("peers", "") is None:
+            raise ManifestError(
+                "secureAggregation.peers: it is blank; indent the peers below it, or remove it"
+            )
         # The usual message for a wrong type would quote the value, which may hold a password.
         if not isinstance(fields.get("proxy"), str | None):
             raise ManifestError("proxy: expected text, such as http://USER:PASSWORD@HOST:PORT")

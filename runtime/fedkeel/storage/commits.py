@@ -18,6 +18,7 @@ from fedkeel.storage.folder import DRAFT, is_disk_full
 from fedkeel.storage.history import record_name, record_numbers
 from fedkeel.storage.records import CommitRecord, Setup, StorageError, seal
 from fedkeel.storage.restoring import StoredRun, restore
+from fedkeel.storage.seals import prune_seals
 from fedkeel.storage.store import Store
 from fedkeel.tensors.layout import Layout
 
@@ -104,13 +105,15 @@ class CommitLog:
             self._round_before = head
         return record
 
-    def prune(self) -> None:
+    def prune(self, *, with_seals: bool = False) -> None:
         """Delete the files that the run no longer needs. Call this after each commit.
 
         It is not part of `append`, because the next round need not wait for it.
         """
         try:
             self._prune(below=self._next_number)
+            if with_seals and self.head:
+                prune_seals(self.store, self.head.progress.round)
         except (OSError, StorageError) as error:
             # The commit stands, and the next call deletes what this one leaves.
             log.warning("Earlier models stay in the store for now: %s", error)

@@ -85,8 +85,16 @@ class CommitRecord(Record):
 
 def seal(record: Record) -> bytes:
     """Write a record with its format's number and a checksum."""
-    body = record.to_json().encode()
+    return with_checksum(record.to_json().encode())
+
+
+def with_checksum(body: bytes) -> bytes:
     return b'{"format": %d, "crc32": %d, "body": %b}\n' % (FORMAT, _crc32(body), body)
+
+
+def checked_body(content: bytes) -> bytes:
+    """Return what `with_checksum` was given. It raises as `read_setup` does."""
+    return _unseal(content)[1]
 
 
 def read_setup(content: bytes) -> Setup:

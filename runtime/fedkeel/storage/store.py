@@ -14,6 +14,7 @@ _NAME_PREFIXES = {
     "commits": r"\d{8,}\.json",
     "models": r"\d{8,}-[0-9a-f]{12}\b",
     "setups": r"[0-9a-f]{24}\.json",
+    "seals": r"\d{8,}-\d{4,}\.json",
     "enrolments": r"[-a-z0-9]+\.\d+\.",
 }
 """For each folder, the pattern that the names of a run's files begin with."""

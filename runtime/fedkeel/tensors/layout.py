@@ -29,6 +29,8 @@ class Section(StrEnum):
     SUMS = "sums"
     FIGURES = "figures"
     """What an answer says about its own site. Unlike the sums, it is not added up."""
+    MASKED = "masked"
+    """An update or sums under secure aggregation, as one vector of words."""
 
 
 def aligned(nbytes: int) -> int:

@@ -45,14 +45,16 @@ class Welcome(_message.Message):
     def __init__(self, index: _Optional[int] = ..., count: _Optional[int] = ..., seed: _Optional[int] = ..., config_json: _Optional[str] = ..., settings_json: _Optional[str] = ..., max_unasked_bytes: _Optional[int] = ..., paces_transfers: bool = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("orders", "aggregator_id", "statistics_json")
+    __slots__ = ("orders", "aggregator_id", "statistics_json", "cohort_json")
     ORDERS_FIELD_NUMBER: _ClassVar[int]
     AGGREGATOR_ID_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_JSON_FIELD_NUMBER: _ClassVar[int]
+    COHORT_JSON_FIELD_NUMBER: _ClassVar[int]
     orders: _containers.RepeatedCompositeFieldContainer[Order]
     aggregator_id: str
     statistics_json: str
-    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., aggregator_id: _Optional[str] = ..., statistics_json: _Optional[str] = ...) -> None: ...
+    cohort_json: str
+    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., aggregator_id: _Optional[str] = ..., statistics_json: _Optional[str] = ..., cohort_json: _Optional[str] = ...) -> None: ...
 
 class Stop(_message.Message):
     __slots__ = ("message", "failed", "without_models")
@@ -65,7 +67,7 @@ class Stop(_message.Message):
     def __init__(self, message: _Optional[str] = ..., failed: bool = ..., without_models: bool = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned", "input", "known_epsilon")
+    __slots__ = ("kind", "round", "attempt", "model_id", "seed", "learning_rate", "state_round", "site_count", "score_tuned", "input", "known_epsilon", "exchange")
     KIND_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +79,7 @@ class Order(_message.Message):
     SCORE_TUNED_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
     KNOWN_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
     kind: str
     round: int
     attempt: int
@@ -88,7 +91,8 @@ class Order(_message.Message):
     score_tuned: bool
     input: Reference
     known_epsilon: float
-    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ..., input: _Optional[_Union[Reference, _Mapping]] = ..., known_epsilon: _Optional[float] = ...) -> None: ...
+    exchange: int
+    def __init__(self, kind: _Optional[str] = ..., round: _Optional[int] = ..., attempt: _Optional[int] = ..., model_id: _Optional[str] = ..., seed: _Optional[int] = ..., learning_rate: _Optional[float] = ..., state_round: _Optional[int] = ..., site_count: _Optional[int] = ..., score_tuned: bool = ..., input: _Optional[_Union[Reference, _Mapping]] = ..., known_epsilon: _Optional[float] = ..., exchange: _Optional[int] = ...) -> None: ...
 
 class Reference(_message.Message):
     __slots__ = ("round", "crc32", "owner")
@@ -101,7 +105,7 @@ class Reference(_message.Message):
     def __init__(self, round: _Optional[int] = ..., crc32: _Optional[int] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors", "software", "reason", "pooled", "epsilon", "is_budget_spent")
+    __slots__ = ("order", "outcome", "weight", "metrics", "saved_state", "message", "traceback", "tuned", "is_lasting", "notices", "local_tensors", "software", "reason", "pooled", "epsilon", "is_budget_spent", "offer_json")
     class MetricsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -132,6 +136,7 @@ class Report(_message.Message):
     POOLED_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]
     IS_BUDGET_SPENT_FIELD_NUMBER: _ClassVar[int]
+    OFFER_JSON_FIELD_NUMBER: _ClassVar[int]
     order: Order
     outcome: str
     weight: float
@@ -148,7 +153,8 @@ class Report(_message.Message):
     pooled: _containers.MessageMap[str, PooledPart]
     epsilon: float
     is_budget_spent: bool
-    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ..., software: _Optional[_Union[Software, _Mapping]] = ..., reason: _Optional[str] = ..., pooled: _Optional[_Mapping[str, PooledPart]] = ..., epsilon: _Optional[float] = ..., is_budget_spent: bool = ...) -> None: ...
+    offer_json: str
+    def __init__(self, order: _Optional[_Union[Order, _Mapping]] = ..., outcome: _Optional[str] = ..., weight: _Optional[float] = ..., metrics: _Optional[_Mapping[str, float]] = ..., saved_state: bool = ..., message: _Optional[str] = ..., traceback: _Optional[str] = ..., tuned: _Optional[_Union[Report, _Mapping]] = ..., is_lasting: bool = ..., notices: _Optional[_Iterable[str]] = ..., local_tensors: _Optional[_Iterable[str]] = ..., software: _Optional[_Union[Software, _Mapping]] = ..., reason: _Optional[str] = ..., pooled: _Optional[_Mapping[str, PooledPart]] = ..., epsilon: _Optional[float] = ..., is_budget_spent: bool = ..., offer_json: _Optional[str] = ...) -> None: ...
 
 class PooledPart(_message.Message):
     __slots__ = ("kind", "data")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedkeel.pooling.parts import Part
+from fedkeel.protocol.cohorts import Offer, offer_from_json, offer_to_json
 from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Reason, Report, Software, Verdict
 from fedkeel.spec.site_settings import SiteSettings
@@ -62,6 +63,8 @@ class Assignment:
     """The last order's input as one chunk, if it is small enough to come along."""
     statistics_json: str = field(default="", repr=False)
     """What tasks get as `task.statistics` from now on, if that is news to the site."""
+    cohort_json: str = field(default="", repr=False)
+    """The sealed cohort, if there is a MASK order."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,12 @@ def write_directive(directive: Directive) -> bytes:
     match directive:
         case Welcome():
             return pb.Directive(welcome=write_welcome(directive)).SerializeToString()
-        case Assignment(orders, aggregator_id, model, statistics_json):
+        case Assignment(orders, aggregator_id, model, statistics_json, cohort_json):
             assignment = pb.Assignment(
-                orders=map(_write_order, orders), aggregator_id=aggregator_id, statistics_json=statistics_json
+                orders=map(_write_order, orders),
+                aggregator_id=aggregator_id,
+                statistics_json=statistics_json,
+                cohort_json=cohort_json,
             )
             return frame([model], pb.Directive(assignment=assignment).SerializeToString())
         case Stop():
@@ -111,7 +117,9 @@ def read_directive(content: bytes) -> Directive:
         case "assignment":
             sent = message.assignment
             orders = tuple(map(_read_order, sent.orders))
-            return Assignment(orders, sent.aggregator_id, message.model or model, sent.statistics_json)
+            return Assignment(
+                orders, sent.aggregator_id, message.model or model, sent.statistics_json, sent.cohort_json
+            )
         case "stop":
             return Stop(message.stop.message, message.stop.failed, message.stop.without_models)
     raise ProtocolError("the aggregator sent a directive of an unknown kind")
@@ -161,6 +169,7 @@ def write_report(report: Report) -> pb.Report:
         is_lasting=report.lacks_method,
         notices=report.notices,
         local_tensors=report.local_tensors,
+        offer_json=offer_to_json(report.offer) if report.offer else "",
         software=pb.Software(**vars(report.software)),
         pooled={name: pb.PooledPart(kind=part.kind, data=part.data) for name, part in report.pooled.items()},
         epsilon=report.epsilon,
@@ -193,12 +202,20 @@ def _read_report(message: pb.Report, order: Order) -> Report:
         lacks_method=message.is_lasting,
         notices=tuple(message.notices),
         local_tensors=tuple(message.local_tensors),
+        offer=_read_offer(message.offer_json),
         software=Software(message.software.code, message.software.image, message.software.device),
         pooled={name: Part(part.kind, part.data) for name, part in message.pooled.items()},
         epsilon=message.epsilon if message.HasField("epsilon") else None,
         is_budget_spent=message.is_budget_spent,
     )
     return first_release.with_typed_fields(report)
+
+
+def _read_offer(text: str) -> Offer | None:
+    try:
+        return offer_from_json(text) if text else None
+    except ValueError:
+        raise ProtocolError("a report has an offer that cannot be read") from None
 
 
 def write_receipt(receipt: Receipt) -> pb.Receipt:
@@ -227,6 +244,7 @@ def _write_order(order: Order) -> pb.Order:
         state_round=order.state_round,
         site_count=order.site_count,
         score_tuned=order.score_tuned,
+        exchange=order.exchange,
         known_epsilon=order.known_epsilon,
     )
     if order.input:
@@ -257,4 +275,5 @@ def _read_order(message: pb.Order) -> Order:
         message.site_count,
         message.score_tuned,
         message.known_epsilon,
+        message.exchange,
     )

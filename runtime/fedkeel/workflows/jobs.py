@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from fedkeel.aggregation.reduction import Reduction
+from fedkeel.protocol.cohorts import Step
 from fedkeel.protocol.tasks import Order
 from fedkeel.rounds.workflow import Job
 from fedkeel.tensors.dtypes import Model
@@ -44,6 +45,19 @@ class UpdateModel(Job):
     reduction: Reduction
     step: int
     """How many earlier rounds changed the model."""
+    is_abandoned: bool = False
+    """Whether the round has been given up, so that the model stays as it is."""
+
+
+@dataclass(frozen=True)
+class SealCohort(Job):
+    """Store the proposal as this step's seal, unless it has one.
+
+    The job returns the step's seal, or None if that is damaged.
+    """
+
+    step: Step
+    proposal: str | None = None
 
 
 @dataclass(frozen=True)

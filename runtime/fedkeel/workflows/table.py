@@ -4,6 +4,7 @@ from fedkeel.rounds.workflow import Workflow
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.workflows.custom import Custom
 from fedkeel.workflows.evaluate import Evaluate
+from fedkeel.workflows.secure.workflow import Secured
 from fedkeel.workflows.statistics import workflow as statistics
 from fedkeel.workflows.train.workflow import Train
 from fedkeel.workflows.trees.workflow import BoostedTrees
@@ -18,7 +19,8 @@ WORKFLOWS: dict[str, Workflow] = {
 
 
 def workflow_of(spec: FederationSpec) -> Workflow:
-    return WORKFLOWS[spec.workflow.type]
+    workflow = WORKFLOWS[spec.workflow.type]
+    return Secured(workflow) if spec.secure_aggregation else workflow
 
 
 def result_files_of(spec: FederationSpec) -> dict[str, str]:

@@ -197,7 +197,8 @@ class _Stream:
         orders = self._driver.hand_out(self._site)
         news = "" if self._has_statistics else statistics
         self._has_statistics = bool(statistics)
-        assignment = messages.Assignment(orders, self._driver.id, self._chunk_to_push(orders), news)
+        cohort = self._driver.machine.phase.cohort_json if orders else ""
+        assignment = messages.Assignment(orders, self._driver.id, self._chunk_to_push(orders), news, cohort)
         if not assignment.model:
             await self._write(assignment)
             return True

@@ -28,7 +28,9 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
     if site.settings.local_tensors:
         # Delete the whole model that was saved if the run has ended before. It is no longer the run's result.
         Folder(state_dir).delete(LAST)
-    checkpoints = Checkpoints(state_dir, order, signals.is_interrupted, signals.announce_resumable)
+    checkpoints = Checkpoints(
+        state_dir, order, signals.is_interrupted, signals.announce_resumable, attempt.work
+    )
     result, report = _train_learner(site, attempt, _task(site, attempt, checkpoints))
     if not report.has_tensors:
         return Done(report)
@@ -38,7 +40,8 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
         Section.OPTIMIZER: results.optimizer_state(result, site.settings.optimizer_state),
         Section.MODEL: to_model(result.model, "Result.model"),
     }
-    upload = pass_filters(site, Upload(report, sections, attempt.received))
+    bound_to = attempt.work if attempt.is_pinned else ""
+    upload = pass_filters(site, Upload(report, sections, attempt.received, bound_to=bound_to))
     report = upload.report
     if _save_state(site, upload, result):
         report = replace(report, saved_state=True)

@@ -19,6 +19,7 @@ from pydantic import Discriminator, PlainSerializer, PlainValidator, TypeAdapter
 from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.collaborator.process.mapping import map_shared
 from fedkeel.protocol.tasks import Order, Report
+from fedkeel.spec.site_file import RequiredMasking
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.dtypes import Bytes
@@ -53,6 +54,17 @@ class LearnerSource:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MaskingTerms:
+    """What a site needs for secure aggregation, beside its settings."""
+
+    shared_settings: str
+    """The settings that all sites have to be given alike, as they were before the site adapted them."""
+    own: RequiredMasking | None = None
+    """The section of the site's site.yaml."""
+    signing_key: _AnyPath | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Build:
     """Everything that it takes to build one site's learner."""
 
@@ -62,10 +74,11 @@ class Build:
     seed: int
     config: dict[str, Any]
     settings: SiteSettings
+    masking: MaskingTerms | None = None
 
     def uses_outbox(self, request: "Run") -> bool:
         """Whether a task's upload is written to the outbox. Otherwise it overwrites the inbox."""
-        return request.keeps_input or self.settings.compression.is_lossy
+        return request.keeps_input or self.settings.compression.is_lossy or self.masking is not None
 
 
 @dataclass(frozen=True)
@@ -90,6 +103,7 @@ class Run:
     keeps_input: bool = False
     """Whether the upload may go as a difference from the input, which therefore has to stay in the inbox."""
     statistics_json: str = ""
+    cohort_json: str = ""
     type: Literal["run"] = "run"
 
 

@@ -62,7 +62,10 @@ def without_spent_sites(roles: Roles, training: Training) -> Roles:
 
 def trainers_needed(spec: FederationSpec) -> int:
     """Under Record privacy, the run goes on for as long as this many sites can afford to train."""
-    return max(spec.participation.min_results, spec.aggregation.updates_to_compare)
+    needed = max(spec.participation.min_results, spec.aggregation.updates_to_compare)
+    if spec.secure_aggregation:
+        return max(needed, spec.secure_aggregation.min_sites or len(Roles.of(members(spec)).trainers))
+    return needed
 
 
 def _are_too_few_left(spec: FederationSpec, training: Training) -> bool:
