@@ -53,6 +53,14 @@ class Seeded(Counter):
         return Result(model={**trained, "w": trained["w"] * noise})
 
 
+class Unrepeatable(Counter):
+    """No two calls give the same result."""
+
+    def train(self, model, task):
+        trained = super().train(model, task).model
+        return Result(model={**trained, "w": trained["w"] + np.random.default_rng().random(model["w"].shape)})
+
+
 class Noisy(Counter):
     """Its result depends on the task's seed, on its own state, and on the order of summing."""
 

@@ -6,15 +6,16 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from tests.simulation.faults import Faults
-from tests.simulation.schedules import simulate
+from tests.simulation.schedules import SECURE_SETTINGS, SETTINGS, simulate
 
 
-def attempt(seed):
+def attempt(settings, seed):
     faults = Faults(seed)
     try:
-        simulate(faults, seed)
+        simulate(faults, seed, settings)
         problem = None
     except Exception as error:
         problem = repr(error)
@@ -27,18 +28,20 @@ def main():
     parser.add_argument("--schedules", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run only this one, and print its trace")
+    parser.add_argument("--secure", action="store_true", help="take only runs with secure aggregation")
     options = parser.parse_args()
+    settings = SECURE_SETTINGS if options.secure else SETTINGS
     if options.replay is not None:
         faults = Faults(options.replay)
         try:
-            return simulate(faults, options.replay)
+            return simulate(faults, options.replay, settings)
         finally:
             print("\n".join(faults.trace))
     seeds, started_at = range(options.first, options.first + options.schedules), time.monotonic()
     struck, places, failed = Counter(), set(), 0
     with ProcessPoolExecutor() as pool:
         for seed, (problem, counts, crashes) in zip(
-            seeds, pool.map(attempt, seeds, chunksize=10), strict=True
+            seeds, pool.map(partial(attempt, settings), seeds, chunksize=10), strict=True
         ):
             struck.update(counts)
             places |= crashes

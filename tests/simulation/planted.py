@@ -4,9 +4,11 @@ import asyncio
 from dataclasses import replace
 from types import SimpleNamespace
 
+from fedkeel.aggregator import jobs, resuming
 from fedkeel.aggregator.downloads import Downloads
 from fedkeel.aggregator.driver import Driver
 from fedkeel.aggregator.saving import Saver
+from fedkeel.collaborator.secure.files import MaskingFiles
 from fedkeel.collaborator.state import SiteState
 from fedkeel.protocol.tasks import Verdict
 from fedkeel.storage.folder import Folder
@@ -84,3 +86,20 @@ def publish_before_the_commit(monkeypatch):
         asyncio.get_running_loop().call_later(0.001, create, self, name, content)
 
     monkeypatch.setattr(Folder, "create", planted)
+
+
+def forget_the_seals_in_a_restart(monkeypatch):
+    """A restarted aggregator chooses a cohort anew, and the sites have to refuse it."""
+    seal = jobs.seal
+
+    def planted(store, step, proposal):
+        store.delete(f"seals/{step.stem}.json")
+        return seal(store, step, proposal)
+
+    monkeypatch.setattr(resuming, "sealed_steps", lambda store: set())
+    monkeypatch.setattr(jobs, "seal", planted)
+
+
+def keep_pledges_in_memory(monkeypatch):
+    """A site uploads without having stored its pledge."""
+    monkeypatch.setattr(MaskingFiles, "make_pledge", lambda self, step, pledge: pledge)

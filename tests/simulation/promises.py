@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from fedkeel.pki.credentials import OBSERVER_NAME
+from fedkeel.protocol.cohorts import Step
 from fedkeel.protocol.references import QUESTION
 from fedkeel.status.live import FINAL_PHASES, RunStatus
 from fedkeel.status.result_files import BEST, HISTORY, LAST
@@ -25,6 +26,8 @@ class Watch:
     def __init__(self, folder, disk, faults, fail):
         self._folder, self._disk, self._faults, self._fail = folder, disk, faults, fail
         self._committed, self._published = -1, {}
+        self._masked = {}
+        self._sealed = set()
         self.status = None
 
     def answered(self, certificate, message):
@@ -36,10 +39,31 @@ class Watch:
                 is_forest = order.kind == "evaluate" and order.input.owner == QUESTION
                 if order.kind in ("train", "evaluate", "answer") and not is_forest:
                     self.publish(order.input.round, f"a task for {certificate}")
+                if order.kind == "mask":
+                    self._require_sealed(Step(order.round, order.exchange))
         elif certificate == OBSERVER_NAME:
             self.status = RunStatus.model_validate_json(message.json)
             if self.status.phase == "Running":
                 self.publish(self.status.round, "status")
+
+    def _require_sealed(self, step):
+        is_durable = self._disk.is_durable(AGGREGATOR, self._folder / f"store/seals/{step.stem}.json")
+        if step not in self._sealed and not is_durable:
+            self._fail(Broken(7, f"the sites hear of the cohort of {step} before it is sealed"))
+        self._sealed.add(step)
+
+    def uploads(self, site, order, content):
+        """Note what a site under secure aggregation is about to upload."""
+        if order.kind.can_be_masked:
+            self._fail(Broken(7, f"{site} uploads its result of {order} with no mask"))
+        if order.kind != "mask":
+            return
+        if (site, order.step) in self._masked:
+            self._faults.note("repeated mask", site)
+        elif not self._disk.is_durable(site, self._folder / site / f"state/pledges/{order.step.stem}.json"):
+            self._fail(Broken(7, f"{site} uploads for {order.step} before its pledge is on disk"))
+        if self._masked.setdefault((site, order.step), content) != content:
+            self._fail(Broken(7, f"{site} has made two different uploads for {order.step}"))
 
     def call_ended(self, certificate):
         if certificate == OBSERVER_NAME:

@@ -25,7 +25,7 @@ _OF_FOUR = {
     "secureAggregation": {"minSites": 3},
     "participation": {"deadlineSeconds": 4},
 }
-PLAIN_SETTINGS = (
+_PLAIN = (
     _BASE,
     _BASE | {"participation": {"deadlineSeconds": 4}},
     _BASE | {"participation": {"sampleFraction": 0.7}, "evaluation": {"crossSite": True}, "rounds": 2},
@@ -52,23 +52,27 @@ PLAIN_SETTINGS = (
     _TABLES | {"workflow": _TREES, "rounds": 8},
     _TABLES | {"statistics": {}, "rounds": 4},
 )
-SECURE_SETTINGS = (
+_SHORT_AND_SECURE = (
     _MASKED,
     _MASKED | _OF_FOUR,
     _MASKED
     | {"aggregation": {}, "compression": {}, "learner": STATEFUL["learner"] | {"localTensors": ["own"]}},
     CUSTOM | _SECURE,
-    _TABLES | _SECURE | {"workflow": {"type": "Statistics"}, "rounds": None},
-    _TABLES | _SECURE | {"workflow": _TREES, "rounds": 3},
 )
-SETTINGS = (*PLAIN_SETTINGS, *SECURE_SETTINGS)
+_LONG_AND_SECURE = (
+    _TABLES | _SECURE | {"workflow": {"type": "Statistics"}, "rounds": None},
+    _TABLES | _SECURE | {"workflow": _TREES, "rounds": 2},
+)
+SETTINGS = (*_PLAIN, *_SHORT_AND_SECURE, *_LONG_AND_SECURE)
+SECURE_SETTINGS = (*_SHORT_AND_SECURE * 6, *_LONG_AND_SECURE)
+"""Statistics and trees have dozens of masked exchanges in a run, so fewer of their runs are needed."""
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 
-def simulate(faults, seed):
+def simulate(faults, seed, settings=SETTINGS):
     """Raise Broken, or whatever a process raised."""
-    options = SETTINGS[seed % len(SETTINGS)]
-    found = _run(options, faults)
+    options = settings[seed % len(settings)]
+    found = run_once(options, faults)
     if may_be_late := "deadlineSeconds" in options.get("participation", {}):
         # The same sites report in the undisturbed run, because the others' learners fail.
         learner = options["learner"] | {"config": {"sitsOut": found.missed_rounds()}, "maxAttempts": 1}
@@ -79,10 +83,10 @@ def simulate(faults, seed):
 
 @lru_cache(1024)
 def undisturbed(options_json):
-    return _run(json.loads(options_json), Faults(None))
+    return run_once(json.loads(options_json), Faults(None))
 
 
-def _run(options, faults):
+def run_once(options, faults):
     with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as folder:
         status = World(federation(**options), faults, Path(folder)).run()
         if status.phase != "Succeeded":

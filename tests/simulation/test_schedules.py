@@ -10,7 +10,7 @@ from tests.builders import ROOT
 from tests.simulation import planted
 from tests.simulation.faults import Faults
 from tests.simulation.promises import Broken
-from tests.simulation.schedules import CUSTOM, SETTINGS, simulate, undisturbed
+from tests.simulation.schedules import CUSTOM, SECURE_SETTINGS, SETTINGS, run_once, simulate, undisturbed
 
 LOSSLESS = 4
 
@@ -35,6 +35,15 @@ def test_transfers_are_resumed_and_packed_in_both_directions():
         if not wanted:
             break
     assert wanted == set()
+
+
+def test_a_site_whose_learner_never_repeats_itself_still_makes_one_upload_a_round():
+    options = SECURE_SETTINGS[0] | {"learner": {"entrypoint": "learners:Unrepeatable"}}
+    repeats = 0
+    for seed in range(10):
+        run_once(options, faults := Faults(seed))
+        repeats += faults.struck["repeated mask"]
+    assert repeats >= 5
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -68,6 +77,8 @@ def test_every_workflow_is_simulated():
         (planted.forget_the_workflows_state_in_a_restart, CUSTOM, "promise 1 is broken: result.json is not"),
         (planted.trust_a_wrong_base, SETTINGS[LOSSLESS], "promise [12] is broken"),
         (planted.publish_before_the_commit, CUSTOM, "promise 2 is broken: .* before its commit"),
+        (planted.forget_the_seals_in_a_restart, SECURE_SETTINGS[1], "promise 2 is broken: the run failed"),
+        (planted.keep_pledges_in_memory, SECURE_SETTINGS[0], "promise 7 is broken: .* before its pledge"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

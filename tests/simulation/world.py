@@ -11,7 +11,7 @@ from fedkeel.aggregator import links, server
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.collaborator import session
 from fedkeel.collaborator.executor import Executor
-from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer
+from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer, layout_from
 from fedkeel.collaborator.site import Signals
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.members import members
@@ -29,8 +29,9 @@ _PATIENCE_SECONDS = 5000
 class _Host:
     """The real executor, with no process of its own."""
 
-    def __init__(self, sites):
+    def __init__(self, sites, watch):
         (site,) = sites
+        self._watch = watch
         self.inboxes, self.outboxes = {site: SharedBuffer.create()}, {site: SharedBuffer.create()}
         self._executor = None
 
@@ -43,11 +44,17 @@ class _Host:
         signals = Signals(lambda: False, lambda: False, lambda: None)
         work = asyncio.get_running_loop().run_in_executor(self, self._executor.run, request, signals)
         try:
-            return await asyncio.shield(work)
+            done = await asyncio.shield(work)
         except asyncio.CancelledError:
             # The abort comes too late for the learner to see, so its state is saved all the same.
             await asyncio.wait([work])
             raise
+        if build.masking and done.report.has_tensors:
+            nbytes = layout_from(done.layout).nbytes if done.layout else 0
+            self._watch.uploads(
+                request.site, request.order, self.outboxes[request.site].view(nbytes).tobytes()
+            )
+        return done
 
     async def close(self):
         for buffer in (*self.inboxes.values(), *self.outboxes.values()):
@@ -79,7 +86,7 @@ class World:
                 patch.object(server, "bind_server", network.bind_server),
                 patch.object(site_client, "open_channel", network.open_channel),
                 patch.object(observer, "open_channel", network.open_channel),
-                patch.object(session, "LearnerHost", _Host),
+                patch.object(session, "LearnerHost", lambda sites: _Host(sites, self._watch)),
                 patch.object(session.Renewer, "wait_while_expired", AsyncMock()),
                 patch.object(chunks, "CHUNK_BYTES", self._chunk_bytes),
                 patch.object(windows, "_FIRST_WINDOW_BYTES", self._chunk_bytes),
