@@ -68,9 +68,11 @@ bench-simulation: .venv/.dev build/simulators/.done
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation --schedules 10000
+	$(BIN)/python -m tests.simulation --schedules 10000 --secure
 
 kills: .venv/.dev
 	$(BIN)/python -m tests.faults.kills --kills 200
+	$(BIN)/python -m tests.faults.kills --kills 200 --secure
 
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris

@@ -116,6 +116,32 @@ class Stateful(Counter):
         pass
 
 
+class Contracting(Counter):
+    """It works in float64 and forgets half of the model each round, so no rounding error can grow.
+
+    Its result depends on the task's seed and its own state. It fails in the rounds that `sitsOut` gives it.
+    """
+
+    def initial_model(self):
+        return {"w": np.linspace(-1, 1, self.config.get("size", 96)), "steps": np.array(0)}
+
+    def train(self, model, task):
+        if task.round in self.config.get("sitsOut", {}).get(self.site.name, ()):
+            raise RuntimeError("sitting this round out")
+        noise = np.random.default_rng(task.seed).uniform(-1, 1, model["w"].shape)
+        momentum = task.state.get("momentum", 0) / 2 + noise
+        count = task.state.get("count", 0) + 1
+        return Result(
+            model={"w": model["w"] / 2 + momentum, "steps": model["steps"] + 1},
+            weight=sum(self.site.name.encode()) % 7 + 1,
+            metrics={"count": count},
+            state={"momentum": momentum, "count": count},
+        )
+
+    def close(self):
+        pass
+
+
 class Indiscreet(Counter):
     """It fails once, with a patient's number in the message, and has another among its metrics."""
 

@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from tests.builders import STATEFUL, wait_until
@@ -23,12 +24,23 @@ _MARKS = {
     "learner": "fedkeel.collaborator.process.worker",
 }
 _ROUNDS_PER_KILL = 4
+SECURE = {"learner": {"entrypoint": "learners:Contracting"}, "secureAggregation": {}}
 
 
-def prepared(folder, rounds):
+def prepared(folder, rounds, settings):
     # A learner's death costs an attempt, and the promises hold only while the same sites report.
-    learner = STATEFUL["learner"] | {"maxAttempts": 100, "config": {"size": 300_000}}
-    return Project(folder).write(**STATEFUL | {"learner": learner}, sites="abc", rounds=rounds)
+    learner = settings["learner"] | {"maxAttempts": 100, "config": {"size": 300_000}}
+    return Project(folder).write(**settings | {"learner": learner}, sites="abc", rounds=rounds)
+
+
+def distance_from_plain(folder, secure, rounds):
+    """Return how far a secure run's model is from a plain run's, and require that to be within the bound."""
+    plain = prepared(folder, rounds, {"learner": SECURE["learner"]})
+    plain.play()
+    distance = np.abs(secure.model()["w"] - plain.model()["w"]).max()
+    # Each round errs by at most 2^-43 a site, and the learner halves the errors of the rounds before.
+    assert distance <= 2 * 3 * 2**-43
+    return distance
 
 
 def results(project):
@@ -83,14 +95,16 @@ def disturb(project, chance, kills):
     return struck
 
 
-def trial(folder, kills, kills_per_run, seed):
+def trial(folder, kills, kills_per_run, seed, settings=STATEFUL):
     rounds, chance, struck = _ROUNDS_PER_KILL * kills_per_run, random.Random(seed), Counter()
-    calm = prepared(folder / "calm", rounds)
+    calm = prepared(folder / "calm", rounds, settings)
     calm.play()
+    if settings is SECURE:
+        print(f"A plain run differs by {distance_from_plain(folder / 'plain', calm, rounds):.1e}")
     expected, number = results(calm), 0
     assert [line[0] for line in expected[0]] == list(range(rounds + 1))
     while (left := kills - sum(n for (what, _), n in struck.items() if what == "SIGKILL")) > 0:
-        project = prepared(folder / f"disturbed-{(number := number + 1)}", rounds)
+        project = prepared(folder / f"disturbed-{(number := number + 1)}", rounds, settings)
         try:
             struck += disturb(project, chance, min(left, kills_per_run))
             assert results(project) == expected, f"{project.folder} differs from {calm.folder}"
@@ -98,6 +112,9 @@ def trial(folder, kills, kills_per_run, seed):
         finally:
             project.kill_all()
         assert len(list(project.output.glob("store/models/*"))) <= 6, "a crash has left files for good"
+        assert len(list(project.output.glob("sites/a/state/held/*"))) <= 2, (
+            "a crash has left results for good"
+        )
     return struck, number
 
 
@@ -106,11 +123,16 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--link-kills", type=int, default=40, help="in one more run, over breaking links")
     parser.add_argument("--seed", type=int, default=0, help="fixes the choices, though not the timing")
+    parser.add_argument(
+        "--secure", action="store_true", help="with secure aggregation, and no run over links"
+    )
     options, started_at = parser.parse_args(), time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="fedkeel-kills-"))
     print(f"Working in {folder}, which is kept if a run differs")
-    struck, runs = trial(folder, options.kills, 20, options.seed)
-    struck += asyncio.run(link_kills.trial(folder / "links", options.link_kills, options.seed))
+    struck, runs = trial(folder, options.kills, 20, options.seed, SECURE if options.secure else STATEFUL)
+    if not options.secure:
+        struck += asyncio.run(link_kills.trial(folder / "links", options.link_kills, options.seed))
+        runs += 1
     shutil.rmtree(folder)
     print(*(f"{count:4} {what} to the {role}" for (what, role), count in sorted(struck.items())), sep="\n")
-    print(f"All {runs + 1} runs equal the undisturbed one, in {time.monotonic() - started_at:.0f} s")
+    print(f"All {runs} runs equal the undisturbed one, in {time.monotonic() - started_at:.0f} s")

@@ -17,6 +17,7 @@ from fedkeel.spec.members import members
 from tests.examples.test_workflows import made_up_hospitals
 from tests.manual.pages import blocks, run, script, text
 from tests.study.data import HEART, HEART_COLUMNS, HOSPITALS
+from tests.study.test_secure import assert_same
 
 
 def last_scores(output):
@@ -66,6 +67,15 @@ def test_the_heart_study_gives_the_answers_of_the_pooled_rows(tmp_path, monkeypa
     logits = np.dot(features, load_file(logistic / "last.safetensors")["weights"])
     assert last_scores(logistic)["auroc"] == pytest.approx(roc_auc_score(test.num > 0, logits), abs=0.002)
     assert last_scores(logistic)["patients"] == len(test)
+
+    plain, secure = (
+        json.loads((tmp_path / f"runs/{name}/statistics.json").read_text())
+        for name in ("statistics", "secure-statistics")
+    )
+    assert_same(secure, plain)
+    assert secure["sites"] == {}
+    secure_auroc = last_scores(tmp_path / "runs/secure-trees")["auroc"]
+    assert secure_auroc == pytest.approx(last_scores(trees)["auroc"], abs=0.002)
 
     for site in HOSPITALS:
         assert f"{site} alone" in shown

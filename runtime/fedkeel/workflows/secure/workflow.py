@@ -13,6 +13,7 @@ from fedkeel.rounds.phase import Phase, PhaseResult, Quorum
 from fedkeel.rounds.progress import Progress
 from fedkeel.rounds.workflow import (
     Checkpoint,
+    Commit,
     Damage,
     Exchange,
     Next,
@@ -25,6 +26,7 @@ from fedkeel.rounds.workflow import (
 from fedkeel.spec.secure_aggregation import SecureAggregation
 from fedkeel.text import some
 from fedkeel.workflows.jobs import Compute, SealCohort, UpdateModel
+from fedkeel.workflows.secure import warnings
 from fedkeel.workflows.secure.choosing import choose_cohort
 from fedkeel.workflows.secure.seal import Seal
 
@@ -46,15 +48,7 @@ class Secured(Workflow):
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
     ) -> WorkflowStatus:
         status = self._workflow.status(setup, progress, asked, has_ended)
-        warnings = list(status.warnings)
-        if round := _settings(setup).abandon_round:
-            warnings.append(
-                f"abandonRound is {round}. Giving up a sealed round exposes the update of the missing site "
-                "to the aggregator, if its upload had already left"
-            )
-        if setup.spec.workflow.type == "Evaluate" and not setup.spec.statistics:
-            warnings.append("secureAggregation masks nothing in this run: each site's scores travel in clear")
-        return replace(status, warnings=warnings)
+        return replace(status, warnings=[*status.warnings, *warnings.about_the_spec(setup.spec)])
 
 
 def _settings(setup: Setup) -> SecureAggregation:
@@ -65,8 +59,10 @@ def _settings(setup: Setup) -> SecureAggregation:
 
 def _secured(setup: Setup, answer: Next, number: int) -> Next:
     """Pass on the workflow's answer. `number` is that of the next masked exchange since the last commit."""
-    if not isinstance(answer, Exchange | Work):
+    if isinstance(answer, Ending):
         return answer
+    if isinstance(answer, Commit):
+        return replace(answer, progress=warnings.with_any_change_of_cohort(answer.progress))
     if isinstance(answer, Exchange):
         orders = (order for orders in answer.phase.orders.values() for order in orders)
         if order := next((order for order in orders if order.kind.can_be_masked), None):
