@@ -11,7 +11,15 @@ from fedkeel.limits import MAX_COLLABORATOR_ENTRIES
 from fedkeel.spec.loader import load_federation, parse_federation
 from tests.builders import manifest, wait_until
 from tests.cluster.kube import SYSTEM, Namespace
-from tests.spec.cases import BAD_FILES, BAD_MANIFESTS, EDGE_MANIFESTS, SAVED_FORMS, YAML_SCALARS
+from tests.spec.cases import (
+    BAD_FILES,
+    BAD_MANIFESTS,
+    BAD_MASKING,
+    EDGE_MANIFESTS,
+    SAVED_FORMS,
+    YAML_SCALARS,
+    masked,
+)
 
 DRY_RUN = "--dry-run=server"
 STORED = manifest(learner={"config": {"deep": {"a": 1}}}, sites=[{"name": "a", "config": {"x": 1}}])
@@ -25,10 +33,13 @@ def namespace(kubeconfig):
     return namespace
 
 
-@pytest.mark.parametrize("document", [document for document, _ in BAD_MANIFESTS.values()], ids=BAD_MANIFESTS)
-def test_what_the_loader_refuses_the_api_server_refuses(namespace, document):
+@pytest.mark.parametrize("name", BAD_MANIFESTS)
+def test_what_the_loader_refuses_the_api_server_refuses(namespace, name):
+    document, message = BAD_MANIFESTS[name]
     error = namespace.apply(document, DRY_RUN, check=False).stderr
     assert "is invalid" in error or "unknown field" in error
+    if name in BAD_MASKING:
+        assert message in error
 
 
 @pytest.mark.parametrize("document", EDGE_MANIFESTS.values(), ids=EDGE_MANIFESTS)
@@ -117,6 +128,18 @@ def refusal_of(namespace, edit, name="stored"):
     ).stderr
 
 
+def test_secure_aggregation_is_frozen_apart_from_the_round_to_give_up(namespace):
+    namespace.apply(masked({"abandonRound": 1}, name="masked"))
+    for section in ({"abandonRound": 2}, {"abandonRound": None}, {"maxChange": 2**20}):
+        assert refusal_of(namespace, {"secureAggregation": section}, "masked") == ""
+    for section in ({"minSites": 3}, {"maxChange": 2}, None):
+        edit = {"secureAggregation": section}
+        assert "cannot change during a run" in refusal_of(namespace, edit, "masked")
+        assert refusal_of(namespace, edit | {"runId": "next"}, "masked") == ""
+    namespace.apply(manifest("plain", sites="abc"))
+    assert "cannot change during a run" in refusal_of(namespace, {"secureAggregation": {}}, "plain")
+
+
 def test_storage_cannot_shrink_within_a_run(namespace):
     assert "can grow but not shrink" in refusal_of(namespace, {"storage": {"size": "10G"}})
     assert refusal_of(namespace, {"storage": {"size": "10G"}, "runId": "next"}) == ""
@@ -133,7 +156,7 @@ def test_the_longest_list_of_sites_can_be_edited(namespace):
         {"name": f"{'s' * 58}-{number:04}", "config": {"x": number}}
         for number in range(MAX_COLLABORATOR_ENTRIES)
     ]
-    namespace.apply(manifest("many", sites))
+    namespace.apply(manifest("many", sites, secureAggregation={}))
     assert refusal_of(namespace, {"rounds": 3}, "many") == ""
 
 

@@ -49,11 +49,28 @@ def group(fraction, task):
     return {"name": task.lower(), "fraction": fraction, "tasks": [task]}
 
 
+def masked(section=None, **options):
+    return manifest(**{"sites": "abc", "secureAggregation": section or {}} | options)
+
+
 _PRIVACY = {"mode": "Central", "clipNorm": 1, "noiseMultiplier": 1}
 _EVALUATE = {"type": "Evaluate"}
 _CUSTOM = {"type": "Custom", "entrypoint": "mine:fit"}
 _TREES = {"type": "BoostedTrees", "trees": {"target": "ill"}}
+_HOLDOUT = {"name": "holdout", "tasks": ["Evaluate"]}
 EDGE_MANIFESTS = {
+    "masks with nothing set": masked(),
+    "masks at their lower bounds": masked({"minSites": 3, "maxChange": 1, "abandonRound": 1}, workflow={}),
+    "masks at their upper bounds": masked(
+        {"minSites": 1000, "maxChange": 2**52}, sites=[{"name": "s", "replicas": 1000}, _HOLDOUT]
+    ),
+    "masks with what goes with them": masked(
+        compression={"download": {"codec": "KC"}},
+        learner={"optimizerState": "ContinueLocal"},
+        participation={"sampleFraction": 1, "closeAtFraction": 1, "groups": [], "deadlineSeconds": 9},
+        privacy=_PRIVACY | {"mode": "Record"},
+    ),
+    "masked trees": masked(workflow=_TREES),
     "statistics with no rounds": manifest(workflow={"type": "Statistics"}, rounds=None),
     "statistics before training": manifest(statistics={}),
     "trees with numbers and words for class 1": manifest(
@@ -96,7 +113,29 @@ EDGE_MANIFESTS = {
     ),
 }
 
+BAD_MASKING = {
+    "masks for two": (masked(sites=["a", "b", _HOLDOUT]), "needs at least 3 sites with the task Train"),
+    "masks for fewer than minSites": (masked({"minSites": 4}), "and at least minSites; add sites"),
+    "masks for too many": (masked(sites=[{"name": "s", "replicas": 1000}, "t"]), "for at most 1000 sites"),
+    "minSites of two": (masked({"minSites": 2}), "greater than or equal to 3"),
+    "maxChange of a million": (masked({"maxChange": 10**6}), "has to be a power of two"),
+    "maxChange beyond the words": (masked({"maxChange": 2**53}), f"less than or equal to {2**52}"),
+    "masked median": (masked(aggregation={"method": "Median"}), "remove aggregation.method"),
+    "masked matrix": (masked(evaluation={"crossSite": True}), "hands it round; remove crossSite"),
+    "masked codes": (masked(compression={"upload": {"codec": "KC"}}), "remove compression.upload"),
+    "masked optimizer": (masked(learner={"optimizerState": "ContinueGlobal"}), "use Reset or ContinueLocal"),
+    "masked sample": (masked(participation={"sampleFraction": 0.9}), "remove sampleFraction"),
+    "masked share": (masked(participation={"closeAtFraction": 0.9}), "remove closeAtFraction"),
+    "masked groups": (masked(participation={"groups": [group(1, "Train")]}), "remove participation.groups"),
+    "giving up a tree": (masked({"abandonRound": 1}, workflow=_TREES), "remove abandonRound"),
+    "giving up round 0": (masked({"abandonRound": 0}), "greater than or equal to 1"),
+}
+"""The API server gives these messages too."""
+
 BAD_MANIFESTS = {
+    **BAD_MASKING,
+    "masks as a switch": (masked(True), "spec.secureAggregation: expected a mapping"),
+    "pins in the federation": (masked({"peers": {}}), "spec.secureAggregation.peers: unknown field"),
     "trees with no rounds": (manifest(workflow=_TREES, rounds=None), "rounds is required for training"),
     "trees with no settings": (manifest(workflow={"type": "BoostedTrees"}), "trees is required with type"),
     "trees for another workflow": (manifest(workflow=_TREES | _EVALUATE), "only for type BoostedTrees"),

@@ -9,6 +9,8 @@ from fedkeel.cli.inputs import load_or_exit, set_option, warn
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override
+    from fedkeel.spec.schema import FederationSpec
+    from fedkeel.spec.secure_aggregation import SecureAggregation
 
 
 @click.command()
@@ -34,6 +36,8 @@ def validate(file: Path, overrides: "list[Override]") -> None:
     if unused := spec.unused_settings_warning():
         warn(unused)
     click.echo(f"{click.format_filename(file)}: Federation {name} is valid ({spec.describe_size()})")
+    if masking := spec.secure_aggregation:
+        _describe_masking(spec, masking)
     if privacy := spec.record_privacy:
         limit = f"stops before {privacy.max_epsilon:g}" if privacy.max_epsilon else "has no limit"
         click.echo(
@@ -48,4 +52,19 @@ def validate(file: Path, overrides: "list[Override]") -> None:
         rounds, epsilon = forecast(spec)
         click.echo(
             f"It will run {rounds} of them, and spend epsilon {epsilon:.4g} at delta {spec.privacy.delta:g}"
+        )
+
+
+def _describe_masking(spec: "FederationSpec", masking: "SecureAggregation") -> None:
+    if spec.workflow.type == "Evaluate" and not spec.statistics:
+        warn("secureAggregation masks nothing in this run: each site's scores travel in clear")
+        return
+    needed = (
+        f"at least {masking.min_sites} sites" if masking.min_sites else "every site that has the task Train"
+    )
+    click.echo(f"Updates and sums are masked, and each total needs {needed}. Metrics are not masked")
+    if masking.abandon_round:
+        warn(
+            f"abandonRound gives up round {masking.abandon_round}. That exposes the update of the missing "
+            "site to the aggregator, if its upload had already left"
         )
