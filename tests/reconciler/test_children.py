@@ -1,5 +1,6 @@
 """What the operator makes for a Federation, and how it keeps that in line."""
 
+import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from fedkeel.pki.identity import Identity
 from fedkeel_operator.controller.reconcile import RESYNC
 from fedkeel_operator.manifests import secrets
+from tests.builders import manifest
 from tests.reconciler.kubelet import DIGEST, site_of
 
 KINDS = ("services", "networkpolicies", "secrets", "configmaps", "jobs")
@@ -159,6 +161,21 @@ def test_certificates_are_replaced_every_day_even_while_the_spec_is_bad(world, r
     assert "cannot end until" in world.plugin("fetch", "test", "--wait", expect=1)
     world.step(2 * 86_400)
     assert days_left(world, "a") == 9
+
+
+@pytest.mark.parametrize(
+    ("verb", "fix"),
+    [("create", {}), ("apply", {}), ("apply --server-side", {"secureAggregation": {}, "runId": "masked"})],
+    ids=str,
+)
+def test_a_blank_secure_aggregation_starts_nothing_until_it_is_put_right(world, verb, fix):
+    blank = json.dumps(manifest(sites="abc", secureAggregation=None))
+    world.namespace.kubectl(*verb.split(), "--filename=-", given=blank)
+    world.assert_reported("InvalidSpec", "spec.secureAggregation: it is blank")
+    assert world.get("jobs") == []
+    mend = "replace" if verb == "create" else verb
+    world.namespace.kubectl(*mend.split(), "--filename=-", given=json.dumps(manifest(sites="abc", **fix)))
+    world.until(lambda: world.get("jobs"))
 
 
 def test_a_secret_that_cannot_be_changed_is_reported_and_holds_up_no_other(world):

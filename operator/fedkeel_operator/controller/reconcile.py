@@ -12,6 +12,7 @@ from fedkeel.spec.schema import KIND, Federation, FederationSpec, Metadata
 from fedkeel.status.live import FINAL_PHASES
 from fedkeel_operator.controller import reporting
 from fedkeel_operator.controller.api import Api, Refused
+from fedkeel_operator.controller.blank_masking import refuse_blank_masking
 from fedkeel_operator.controller.certificates import CertificateRenewer
 from fedkeel_operator.controller.children import Children, NameTaken
 from fedkeel_operator.controller.claims import apply_reclaim_policy, note_outcome
@@ -105,6 +106,7 @@ class Reconciler:
         generation = body["metadata"]["generation"]
         published_status = FederationStatus.model_validate(body.get("status", {}))
         try:
+            refuse_blank_masking(body)
             federation = parse_federation(body)
         except ManifestError as error:
             await self._report_invalid_spec(body, published_status, error, now)

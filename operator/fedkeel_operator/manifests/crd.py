@@ -63,6 +63,8 @@ def _definition() -> Object:
     spec = _object(FederationSpec, with_defaults=True)
     status = _object(FederationStatus, with_defaults=False)
     spec[_RULES] += frozen_rules()
+    # The API server would otherwise drop a blank section, and the operator could not refuse it.
+    spec["properties"]["secureAggregation"]["nullable"] = True
     schema = {
         "type": "object",
         "description": Federation.__doc__,

@@ -37,8 +37,7 @@ def load_federation(
 
     def parse(documents: list[Any]) -> Federation:
         document = _only_federation(documents)
-        # A blank field counts as absent, which here would silently send every update in clear.
-        if isinstance(spec := document.get("spec"), dict) and spec.get("secureAggregation", "") is None:
+        if has_blank_masking(document):
             raise ManifestError("spec.secureAggregation: it is blank; write {} to turn it on, or remove it")
         for override in overrides:
             for surprise in override.surprises:
@@ -51,6 +50,15 @@ def load_federation(
         return parse_federation(document)
 
     return load(path, parse, warn)
+
+
+def has_blank_masking(document: object) -> bool:
+    """Return whether a Federation has `secureAggregation:` with no value.
+
+    Any other blank field counts as absent. For this one, that would silently send every update in clear.
+    """
+    spec = document.get("spec") if isinstance(document, dict) else None
+    return isinstance(spec, dict) and spec.get("secureAggregation", "") is None
 
 
 def load(path: Path, parse: Callable[[list[Any]], S], warn: Callable[[str], None]) -> S:
