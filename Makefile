@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS = 4
 MARKS =
 REPORT = tests
-WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py manual/test_contributing.py outside privacy reports workflows
+WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py manual/test_contributing.py outside privacy reports secure/test_pinned.py workflows
 PIP_INSTALL = $(BIN)/pip install --quiet --constraint images.lock
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 

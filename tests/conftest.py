@@ -1,5 +1,6 @@
 import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -27,6 +28,15 @@ os.environ |= {
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # They would also spend much of their short lives on idle threads, and kubectl on collecting garbage.
 os.environ |= {"OPENBLAS_NUM_THREADS": "1", "GOMAXPROCS": "1", "GOGC": "400"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def config_home(tmp_path_factory):
+    """`fedkeel join` keeps signing keys in the user's configuration folder, so the tests get another."""
+    folder = tmp_path_factory.mktemp("config")
+    # The tests that install the package still need the user's package index.
+    (folder / "pip").symlink_to(Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "pip"))
+    os.environ["XDG_CONFIG_HOME"] = str(folder)
 
 
 def pytest_addoption(parser):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import sys
 import yaml
 from safetensors.numpy import load_file
 
-from tests.builders import ROOT
+from tests.builders import ROOT, wait_until
 
 
 class Hospital:
@@ -49,6 +50,17 @@ class Hospital:
 
     def join(self, *arguments, expect=0, **variables):
         return self.finish(self.start(*arguments, **variables), expect)
+
+    def check(self, invite):
+        """Run `--check` until the aggregator answers. Return the site's settingsDigest and fingerprint."""
+        wait_until(lambda: self.start(invite, "--check").wait() == 0)
+        digest, fingerprint = re.findall(r"^[-\w]+: (sha256:\w+)$", self.log(), re.M)
+        return digest, fingerprint
+
+    def uploads(self, round):
+        """The entries of sent.jsonl for this round's masked uploads."""
+        sent = self.sent() if (self.state / "sent.jsonl").exists() else []
+        return [line for line in sent if "masked" in line and line["round"] == round]
 
     def log(self):
         return (self.folder / "log").read_text()

@@ -101,6 +101,7 @@ def test_check_spends_no_invite_and_gives_the_digest_that_pins_the_settings(proj
     [
         ({"settingsDigest": f"sha256:{'0' * 64}"}, "the federation's settings have the digest"),
         ({"privacy": {"maxEpsilon": 8}}, "this site requires spec.privacy with mode Local"),
+        ({"secureAggregation": {}}, "this site requires spec.secureAggregation, and the federation masks"),
     ],
 )
 def test_a_site_that_objects_runs_no_learner_and_the_run_says_why(project, new_hospital, terms, objection):

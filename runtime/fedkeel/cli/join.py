@@ -70,6 +70,8 @@ def join(
 
     try:
         file = load_site_file(site_file, warn)
+        if not check and (reason := file.missing_digest()):
+            refuse(reason)
         parsed_invite = read_invite(invite) if invite else None
         signing_key = SigningKey(file, site_file.parent)
         key_pem = None if check else signing_key.pem_if_needed()

@@ -15,6 +15,7 @@ from fedkeel.collaborator.state import STATE_LOST_ADVICE
 from fedkeel.pooling.parts import Part
 from fedkeel.protocol.tasks import Kind, Outcome, Reason, Report, Software
 from fedkeel.spec.site_file import SiteFile
+from fedkeel.spec.site_settings import MaskingSettings
 from fedkeel.spec.statistics import Statistics
 from fedkeel.transport.chunks import Parcel
 from fedkeel.transport.messages import Welcome
@@ -66,18 +67,12 @@ class ExternalSitePolicy(SitePolicy):
         """The pooled metrics of which the site has said that `minCount` keeps them back."""
 
     def refusal_reason(self, welcome: Welcome) -> str | None:
+        if reason := self._objection_to_masking(welcome.settings.secure_aggregation):
+            return reason
         pinned = self._file.settings_digest
         found = settings_digest(welcome)
         if pinned and pinned != found:
             return f"the federation's settings have the digest {found}, and this site has agreed to {pinned}"
-        if masking := self._file.secure_aggregation:
-            if not welcome.settings.secure_aggregation:
-                return "this site requires spec.secureAggregation"
-            if masking.peers and not pinned:
-                return (
-                    "site.yaml pins peers, so it needs settingsDigest too: other settings could silence "
-                    "this site, and so expose its peers. `fedkeel join --check` prints the line"
-                )
         if reason := privacy_terms.objection(self._file.privacy, welcome.settings):
             return reason
         if welcome.settings.statistics and not pinned and (keys := self._chosen_by_the_federation(welcome)):
@@ -88,6 +83,24 @@ class ExternalSitePolicy(SitePolicy):
         if welcome.settings.trees:
             return self._reason_to_grow_no_trees(welcome.settings.statistics or Statistics())
         return None
+
+    def _objection_to_masking(self, offered: MaskingSettings | None) -> str | None:
+        required = self._file.secure_aggregation
+        if required is None:
+            return None
+        if offered is None:
+            return (
+                "this site requires spec.secureAggregation, and the federation masks nothing; "
+                "start a new run with secureAggregation: {}, or remove that section from site.yaml"
+            )
+        # Working on would delete the earlier pledge and state, which the site needs once its owner agrees.
+        round = offered.abandon_round
+        if required.peers and round and round not in required.abandon_round:
+            return (
+                f"the federation gives up round {round}, and a site that pins peers has to agree; "
+                f"add {round} to secureAggregation.abandonRound in site.yaml, and join again"
+            )
+        return self._file.missing_digest()
 
     def _chosen_by_the_federation(self, welcome: Welcome) -> list[str]:
         """Return the reader's settings by which the federation could get at data that is not offered."""

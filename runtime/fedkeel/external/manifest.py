@@ -17,6 +17,7 @@ _HEAD = """\
 # The claim {name} will hold the run's models and the log of what this site has sent.
 # `kubectl delete -f` deletes it too. To take part in another run beside it, print again with --name.
 """
+_KEY_WARNING = "# The Secret holds the site's signing key, which serves for every run. Keep it private.\n"
 
 
 def manifest(
@@ -42,9 +43,12 @@ def manifest(
             del pod["spec"]["securityContext"][field]
     meta = {"name": name, "labels": {"app.kubernetes.io/name": "fedkeel-site", "fedkeel.io/site": file.name}}
     files = {"invite": invite.to_text()}
+    head = _HEAD.format(name=name)
     if signing_key:
         files[_SIGNING_KEY] = signing_key.decode()
-        file = file.model_copy(update={"signing_key": _SIGNING_KEY})
+        head += _KEY_WARNING
+        # A relative path would lead into a folder that the kubelet deletes when the Secret changes.
+        file = file.model_copy(update={"signing_key": f"{_FILES}/{_SIGNING_KEY}"})
     files["site.yaml"] = file.model_dump_json(by_alias=True, exclude_unset=True)
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "10Gi"}}}
     job = {
@@ -64,7 +68,7 @@ def manifest(
         {"apiVersion": "batch/v1", "kind": "Job", "metadata": meta, "spec": job},
     ]
     # The round trip through JSON copies the values that appear twice, which YAML would write as anchors.
-    return _HEAD.format(name=name) + yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
+    return head + yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
 
 
 def _fingerprint(invite: Invite) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from fedkeel.masking.signatures import fingerprint
-from fedkeel.pki.keys import new_key, public_part
+from fedkeel.pki.keys import load_public, new_key, public_part
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.storage.folder import Folder
 
@@ -33,7 +33,10 @@ class SigningKey:
         try:
             if not self.path.exists():
                 self._create()
-            return fingerprint(public_part(self.path.read_bytes()))
+            public = public_part(self.path.read_bytes())
+            # Peers accept no other curve than P-256, and this raises ValueError for one.
+            load_public(public)
+            return fingerprint(public)
         except OSError as error:
             advice = "set signingKey in site.yaml to a file that this user can write, and keep it for good"
             raise BadSigningKey(f"the signing key {self.path}: {error.strerror}; {advice}") from None

@@ -83,8 +83,9 @@ class ExternalSite:
         """Print the line by which peers pin this site, and return whether its key can be used."""
         key = self.signing_key
         try:
+            intro = "This site's signing key is" if key.path.exists() else "Made a new signing key,"
             line = f"{self.file.name}: {key.fingerprint()}"
-            click.echo(f"\nThis site's signing key is {key.path}. Keep it: it serves for every run.")
+            click.echo(f"\n{intro} {key.path}. Keep it: it serves for every run.")
             click.echo("Give the other sites this line for their secureAggregation.peers, but not by way of")
             click.echo(f"whoever runs the aggregator:\n{line}")
             key.pem_if_needed()
@@ -128,6 +129,12 @@ class ExternalSite:
         finally:
             await host.close()
         if stop.failed:
+            masking = self.file.secure_aggregation
+            if masking and masking.peers:
+                log.error(
+                    "Ask the coordinator why. If no cohort was accepted, compare secureAggregation in "
+                    "site.yaml with the peers', correct it, and join again with the same state folder"
+                )
             return _FAILED
         if stop.without_models:
             return Exit.DONE

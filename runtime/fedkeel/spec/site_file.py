@@ -81,6 +81,18 @@ class SiteFile(Section):
     proxy: str | None = Field(None, repr=False)
     give_up_after_seconds: float = Field(86_400, gt=0, le=limits.MAX_DEADLINE_SECONDS)
 
+    def missing_digest(self) -> str | None:
+        """Return why the site cannot work without a `settingsDigest`, if it has none and needs one.
+
+        The file loads all the same, because `join --check` has to read it to find the digest.
+        """
+        if self.settings_digest or not (self.secure_aggregation and self.secure_aggregation.peers):
+            return None
+        return (
+            "site.yaml pins peers, so it needs settingsDigest too: other settings could silence "
+            "this site, and so expose its peers. `fedkeel join --check` prints the line"
+        )
+
     @model_validator(mode="after")
     def _have_peers_enough(self) -> Self:
         masking = self.secure_aggregation
@@ -109,13 +121,23 @@ def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> 
                     f"{name}: it is blank; fill it in, or remove the line to have no such rule"
                 )
         masking = fields.get("secureAggregation")
-        if isinstance(masking, dict) and masking.get("peers", "") is None:
-            raise ManifestError(
-                "secureAggregation.peers: it is blank; indent the peers below it, or remove it"
-            )
+        if isinstance(masking, dict):
+            _require_well_formed_peers(masking)
         # The usual message for a wrong type would quote the value, which may hold a password.
         if not isinstance(fields.get("proxy"), str | None):
             raise ManifestError("proxy: expected text, such as http://USER:PASSWORD@HOST:PORT")
         return validated(SiteFile, found[0])
 
     return load(path, parse, warn)
+
+
+def _require_well_formed_peers(masking: dict[str, Any]) -> None:
+    """Name the slips of indentation that the schema would pass over, or explain badly."""
+    peers = masking.get("peers", {})
+    if peers is None:
+        raise ManifestError("secureAggregation.peers: it is blank; indent the peers below it, or remove it")
+    if isinstance(peers, list):
+        raise ManifestError("secureAggregation.peers: it is a list; write NAME: sha256:... with no dashes")
+    for name in ("minPeers", "abandonRound"):
+        if isinstance(peers, dict) and name in peers:
+            raise ManifestError(f"secureAggregation.peers.{name}: it is no site; indent it as far as peers")
