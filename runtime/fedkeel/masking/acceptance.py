@@ -84,6 +84,8 @@ def _objection_to_peers(own: Entry, entries: Mapping[str, Entry]) -> str | None:
     doubts = list(_doubts_about_peers(own, entries))
     if len(own.pins) - len(doubts) < own.min_peers:
         return f"{own.site} needs {own.min_peers} of its pinned peers, but {some(doubts)}"
+    if objection := _objection_to_stand_ins(own, entries):
+        return objection
     if not own.requires_every_peer:
         return None
     # Sites that require one another have all been in the same sums. If one has pledged a sum that another has
@@ -97,18 +99,38 @@ def _objection_to_peers(own: Entry, entries: Mapping[str, Entry]) -> str | None:
     return None
 
 
+def _objection_to_stand_ins(own: Entry, entries: Mapping[str, Entry]) -> str | None:
+    """Refuse a member that has a pinned peer's name and is not that peer, even if there are peers enough.
+
+    Members are compared by name. With a stand-in, two sums would seem to have the same ones, and would differ
+    by exactly the real peer's part.
+    """
+    for peer in sorted(own.pins.keys() & entries.keys()):
+        if doubt := _doubt_about_identity(own, entries[peer]):
+            return f"{own.site} cannot tell {peer} from a stand-in: {doubt}"
+    return None
+
+
 def _doubts_about_peers(own: Entry, entries: Mapping[str, Entry]) -> Iterator[str]:
     """Yield one reason for each pinned peer that the site cannot count on."""
-    for peer, pin in sorted(own.pins.items()):
+    for peer in sorted(own.pins):
         entry = entries.get(peer)
         if entry is None:
             yield f"{peer} is not in the cohort"
-        # A site without pins lets the aggregator choose its settings, and with them what it adds to the sum.
-        elif own.site not in entry.pins:
-            yield f"the site.yaml of {peer} does not pin {own.site}"
-        elif signed_by(entry) != pin:
-            yield f"{peer} has not signed with the key that {own.site} pins"
-        elif entry.study != own.study:
-            yield f"the site.yaml of {peer} names another study"
+        elif doubt := _doubt_about_identity(own, entry):
+            yield doubt
         elif not entry.weight:
             yield f"{peer} has a weight of 0"
+
+
+def _doubt_about_identity(own: Entry, entry: Entry) -> str | None:
+    """Return why an entry may not be that of the pinned peer in this study."""
+    peer = entry.site
+    # A site without pins lets the aggregator choose its settings, and with them what it adds to the sum.
+    if own.site not in entry.pins:
+        return f"the site.yaml of {peer} does not pin {own.site}"
+    if signed_by(entry) != own.pins[peer]:
+        return f"{peer} has not signed with the key that {own.site} pins"
+    if entry.study != own.study:
+        return f"the site.yaml of {peer} names another study"
+    return None

@@ -8,7 +8,7 @@ from fedkeel import limits
 from fedkeel.collaborator.local_privacy import PolicyRefusal
 from fedkeel.collaborator.process.ipc import Done, layout_from
 from fedkeel.collaborator.secure.files import Held, Note, Pledge
-from fedkeel.collaborator.secure.promises import Promises
+from fedkeel.collaborator.secure.promises import QUESTIONS, Promises
 from fedkeel.collaborator.site import Attempt, HostedSite
 from fedkeel.masking import changes, sums
 from fedkeel.masking.digests import digest, input_digest, task_digest
@@ -45,6 +45,7 @@ def hold(site: HostedSite, promises: Promises, attempt: Attempt, run: Callable[[
     if step in files.pledged_steps():
         raise PolicyRefusal(f"this site has pledged {step}, so it does not work on that again")
     promises.require_newest(step)
+    _require_questions_first(order, before)
     if promises.pins:
         _require_own_state(order, before)
     # The old result goes first, because the task is about to overwrite the state that belongs to it.
@@ -98,6 +99,12 @@ def _require_fair_order(site: HostedSite, order: Order) -> None:
         raise PolicyRefusal(f"the learner does one task in a round, so not {order.step}")
     if order.seed != task_seed(site.build.seed, order.round, site.build.source.site, order.kind):
         raise PolicyRefusal("the task's seed does not follow from the federation's")
+
+
+def _require_questions_first(order: Order, before: Pledge | None) -> None:
+    """Refuse a question after an update, whose pledge would hide who has answered the earlier questions."""
+    if order.kind.is_summed and before and before.subject != QUESTIONS:
+        raise PolicyRefusal("this site has masked an update, and no run asks questions after training")
 
 
 def _require_own_state(order: Order, before: Pledge | None) -> None:

@@ -10,7 +10,8 @@ from fedkeel.protocol.cohorts import Offer, Step
 from fedkeel.spec.site_file import RequiredMasking
 from fedkeel.spec.site_settings import MaskingSettings
 
-_QUESTIONS = "questions"
+QUESTIONS = "questions"
+"""The subject of every pledge of sums."""
 
 
 class Promises:
@@ -71,4 +72,4 @@ def subject_of(note: Note) -> str:
 
     For updates, that is the model. Answers to any two questions may hold the same count or total.
     """
-    return _QUESTIONS if note.sums else note.input
+    return QUESTIONS if note.sums else note.input
