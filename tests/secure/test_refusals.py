@@ -1,6 +1,10 @@
 """Each reason for which a site refuses a task or a cohort, and for which the aggregator seals none."""
 
 import contextlib
+import io
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +12,7 @@ import pytest
 
 from fedkeel import limits
 from fedkeel.collaborator.secure.files import MaskingFiles
+from fedkeel.collaborator.secure.turns import LOCK
 from fedkeel.masking import vectors
 from fedkeel.masking.acceptance import objection_of, objection_of_all
 from fedkeel.masking.signatures import fingerprint, signed
@@ -15,7 +20,7 @@ from fedkeel.pki.keys import new_key, public_part
 from fedkeel.protocol.cohorts import Cohort, Offer, Step, SumInfo
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.workflows.secure.choosing import choose_cohort
-from tests.builders import QUESTIONS
+from tests.builders import QUESTIONS, wait_until
 from tests.secure.arithmetic import bundle_of, cohort_of, entry_of
 from tests.secure.scripted import Aggregator, Pupil, model_for, settings_of, words_of
 
@@ -465,4 +470,49 @@ def test_two_copies_of_a_site_that_train_at_once_offer_one_result(aggregator, mo
     monkeypatch.setattr(Pupil, "train", let_a_second_copy_finish)
     aggregator.train(1, "a")
     assert offers == [aggregator.offers["a"]]
+    assert files_of(aggregator).held_steps() == [Step(1, 1)]
+
+
+TAKE_THE_LOCK = """
+import fcntl, sys
+file = open(sys.argv[1], "ab")
+fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+print("locked", flush=True)
+sys.stdin.read()
+"""
+
+
+def another_copy(aggregator):
+    """Start a process that keeps site a's lock until its input is closed. It fails if the lock is taken."""
+    command = [sys.executable, "-IS", "-c", TAKE_THE_LOCK, aggregator.sites["a"].folder / LOCK]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+@pytest.mark.parametrize(("owner", "work"), [(Pupil, "train"), (vectors, "encode_update")])
+def test_a_site_with_pins_keeps_another_copy_out_while_it_works(aggregator, monkeypatch, owner, work):
+    aggregator.start()
+    real = getattr(owner, work)
+    outputs = []
+
+    def try_the_lock_first(*arguments):
+        monkeypatch.undo()
+        outputs.append(another_copy(aggregator).communicate()[0])
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, work, try_the_lock_first)
+    aggregator.play(1)
+    assert b"BlockingIOError" in outputs[0]
+    assert another_copy(aggregator).communicate()[0] == b"locked\n"
+
+
+def test_a_site_with_pins_waits_for_another_copy_and_says_so(aggregator, monkeypatch):
+    aggregator.start("a")
+    monkeypatch.setattr("sys.stdout", output := io.StringIO())
+    with ThreadPoolExecutor(1) as thread, another_copy(aggregator) as other:
+        assert other.stdout.readline() == b"locked\n"
+        training = thread.submit(aggregator.train, 1, "a")
+        wait_until(lambda: "Waiting for another copy of this site" in output.getvalue())
+        assert files_of(aggregator).held_steps() == []
+        other.kill()
+        training.result()
     assert files_of(aggregator).held_steps() == [Step(1, 1)]

@@ -6,6 +6,7 @@ from fedkeel.collaborator.local_privacy import PolicyRefusal
 from fedkeel.collaborator.process.ipc import Done
 from fedkeel.collaborator.secure.holding import KINDS_WITH_STATE, hold
 from fedkeel.collaborator.secure.promises import Promises
+from fedkeel.collaborator.secure.turns import sole_use_of
 from fedkeel.collaborator.secure.uploading import upload
 from fedkeel.collaborator.site import Attempt, HostedSite
 from fedkeel.protocol.tasks import Kind
@@ -21,6 +22,13 @@ class MaskingGuard:
         self._has_trained = False
 
     def handle(self, attempt: Attempt) -> Done:
+        # A site without pins trusts the aggregator, so it need not wait for a frozen copy of itself.
+        if not self._promises.pins:
+            return self._handle(attempt)
+        with sole_use_of(self._site.build.source.state_dir):
+            return self._handle(attempt)
+
+    def _handle(self, attempt: Attempt) -> Done:
         order = attempt.order
         if order.kind is Kind.MASK:
             return upload(self._site, self._promises, attempt)
