@@ -14,6 +14,8 @@ from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.reports.charts import epsilon_per_site
 from fedkeel.reports.figures import figures_of
 from fedkeel.reports.runs import load_run
+from fedkeel.transport.chunks import Parcel
+from fedkeel.transport.site_transfers import Outgoing
 from fedkeel_operator.plugin.status import describe
 from tests.builders import ROOT, federation, manifest
 from tests.faults.conftest import rig  # noqa: F401
@@ -147,6 +149,16 @@ async def test_a_late_report_shows_in_the_status_the_metrics_and_the_plugin(stag
     lines = [line.split() for line in describe(resource).splitlines()]
     assert ["Largest", "epsilon:", "3"] in lines
     assert [(line[0], line[-1]) for line in lines[-3:]] == [("SITE", "EPSILON"), ("a", "1"), ("b", "3")]
+
+
+async def test_an_upload_that_is_refused_still_shows_what_it_cost(stage):
+    await stage.start({"w": np.zeros(2)}, privacy=RECORD)
+    await stage.a.evaluate(0, loss=1)
+    order = await stage.a.order(Kind.TRAIN, 1)
+    misshapen = Outgoing(Parcel.of(stage.a.encode(order, {"w": np.zeros(3)})))
+    receipt = await stage.a.client.submit(Report(order, Outcome.OK, 1, epsilon=2.0), misshapen)
+    assert receipt.refusal
+    assert (await stage.scrape())["fedkeel_privacy_epsilon", "test"] == 2
 
 
 @pytest.mark.parametrize("every_rounds", [1, 5])

@@ -83,7 +83,7 @@ class RecordPrivacy:
             return result, report
         allowance.require_covered(to_model(result.model, "Result.model"))
         is_spent = not _can_afford(self._budget, [*self._account.spent(), *allowance.charged])
-        return result, self.with_epsilon(replace(report, is_budget_spent=is_spent))
+        return result, replace(report, is_budget_spent=is_spent)
 
     def evaluate(self, learner: Learner, model: Model, task: Task, order: Order) -> Report:
         """Score a model. The scores leave, but their weight is a number of examples."""

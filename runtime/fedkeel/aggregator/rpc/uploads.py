@@ -57,7 +57,10 @@ class Uploads:
                 try:
                     upload = await self._arrivals.receive(site, report, first, transfer)
                 except (TensorError, ProtocolError) as error:
-                    report = screen(Report(report.order, Outcome.REFUSED, message=str(error)))
+                    # The epsilon stays, because the upload has left the site even so.
+                    report = screen(
+                        Report(report.order, Outcome.REFUSED, message=str(error), epsilon=report.epsilon)
+                    )
                     # The call has to end, because more chunks of this upload may be on their way.
                     stays_open = False
                 except TimeoutError:
