@@ -1,8 +1,10 @@
 """DP-SGD and the account, through a site's real executor."""
 
 import json
+import random
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import torch
 from opacus import GradSampleModule, PrivacyEngine
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run, SharedBuffer
@@ -106,6 +108,128 @@ def test_a_step_is_that_of_make_private(site, kind, capsys):
     expected = nn.utils.parameters_to_vector(module.parameters()).detach() - before
     assert expected.abs().max() > 0.2
     np.testing.assert_allclose(change, expected, atol=0.004)
+
+
+def with_penalty():
+    module = network()
+    held = list(module.parameters())
+
+    def loss(outputs, targets):
+        return nn.functional.cross_entropy(outputs, targets) + sum(tensor.abs().sum() for tensor in held)
+
+    return {"module": module, "loss": loss}
+
+
+def with_teacher():
+    module = network()
+    teacher = nn.Linear(2, 2)
+    return {"module": module, "loss": lambda outputs, y: nn.functional.cross_entropy(teacher(outputs), y)}
+
+
+def with_only_the_head_in_the_optimizer():
+    module = network()
+    return {"module": module, "optimizer": lambda _: torch.optim.SGD(module[-1].parameters(), lr=1)}
+
+
+def with_skipped_records():
+    def loss(outputs, targets):
+        return outputs.square().sum() if targets.any() else torch.tensor(0.0)
+
+    return {"module": network(), "loss": loss}
+
+
+def with_an_optional_input():
+    class Scaled(nn.Linear):
+        def forward(self, inputs, scale=1):
+            return super().forward(inputs * scale)
+
+    records = [{"inputs": inputs, "y": target} for inputs, target in loader(20, seed=1).dataset]
+    for record in records[1::2]:
+        record["scale"] = torch.tensor([-1.0])
+    torch.manual_seed(0)
+    return {"module": Scaled(4, 2), "train_data": DataLoader(records, batch_size=4)}
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        with_penalty,
+        with_teacher,
+        with_only_the_head_in_the_optimizer,
+        with_skipped_records,
+        with_an_optional_input,
+    ],
+)
+def test_a_step_is_the_sum_of_each_records_own_clipped_gradient(site, parts):
+    report, change = site(learner(**parts()), QUIET)()
+    assert report.outcome is Outcome.OK, report.traceback
+
+    options = {"train_data": loader(20, seed=1)} | parts()
+    plain = learner(**options)
+    weights = list(plain.module.parameters())
+    stepped = options["optimizer"](None).param_groups[0]["params"] if "optimizer" in options else weights
+    before = nn.utils.parameters_to_vector(weights).detach()
+    total = [torch.zeros_like(tensor) for tensor in stepped]
+    for single in DataLoader(options["train_data"].dataset):
+        plain.module.zero_grad()
+        loss = plain.training_step(single)["loss"]
+        if loss.requires_grad:
+            loss.backward()
+            nn.utils.clip_grad_norm_(stepped, 0.01)
+            total = [so_far + tensor.grad for so_far, tensor in zip(total, stepped, strict=True)]
+    for tensor, gradient in zip(stepped, total, strict=True):
+        tensor.data -= gradient / 4
+    expected = nn.utils.parameters_to_vector(weights).detach() - before
+    assert expected.abs().max() > 1e-3
+    np.testing.assert_allclose(change, expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("generator", [random, np.random])
+def test_records_share_no_draw_of_pythons_or_numpys_generator(site, generator):
+    """With shared draws, one more record would change which of the others get the same."""
+    flipping = learner(
+        loss=lambda outputs, _: outputs.sum() * (generator.random() - 0.5),
+        train_data=DataLoader(TensorDataset(torch.ones(400, 4), torch.ones(400)), batch_size=400),
+    )
+    _, change = site(flipping, QUIET | {"clipNorm": 1e-4})()
+    # Independent signs cancel to about a twentieth of the clip norm. One sign for all would leave it whole.
+    assert np.linalg.norm(change) < 0.5e-4
+
+
+def test_a_scheduler_in_a_step_hook_follows_the_steps(site):
+    schedulers = []
+
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, lr=1)
+        schedulers.append(torch.optim.lr_scheduler.ExponentialLR(made, 0.5))
+        made.register_step_post_hook(lambda *_: schedulers[-1].step())
+        return made
+
+    assert site(learner(optimizer=optimizer))()[0].outcome is Outcome.OK
+    assert schedulers[-1].get_last_lr() == [0.5**5]
+
+
+def contrastive(outputs, _):
+    return nn.functional.cross_entropy(outputs @ outputs.T, torch.arange(len(outputs)))
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({}, ""),
+        ({"loss": contrastive}, "No record had a gradient"),
+        ({"loss": lambda outputs, _: outputs.std(0).sum()}, "No record had a gradient"),
+        ({"train_data": loader(100, seed=1)}, "about 100 records, and batch_size is 4"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_only_the_sites_log_says_that_training_goes_astray(site, capsys, options, warning):
+    fitting = {"train_data": DataLoader(loader(20, seed=1).dataset, batch_size=20)}
+    report, _ = site(learner(**fitting | options), QUIET)()
+    said = capsys.readouterr().err
+    assert warning in said
+    assert ("Warning" in said) == bool(warning)
+    assert (report.outcome, report.message, report.notices) == (Outcome.OK, "", ())
 
 
 class Centred(TorchLearner):
@@ -244,7 +368,19 @@ def test_scores_leave_without_their_count_and_never_those_of_the_training_data(s
     assert (report.weight, set(report.metrics)) == (1, {"accuracy", "loss"})
     report, _ = site(learner(train_data=data, evaluate_data=DataLoader(data.dataset)))(Kind.EVALUATE)
     assert (report.outcome, report.metrics) == (Outcome.UNSUPPORTED, {})
-    assert "evaluate_data is its training data" in report.notices[0]
+    assert "evaluate_data has records of its training data" in report.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("scored", "outcome"),
+    [(range(10, 15), Outcome.OK), (range(4, 15), Outcome.UNSUPPORTED), (None, Outcome.UNSUPPORTED)],
+)
+def test_subsets_of_one_dataset_are_scored_only_if_they_share_no_record(site, scored, outcome):
+    records = loader(20, seed=1).dataset
+    trained = Subset(Subset(records, range(10)), range(5))
+    held_out = Subset(records, scored) if scored else records
+    ask = site(learner(train_data=DataLoader(trained), evaluate_data=DataLoader(held_out)))
+    assert ask(Kind.EVALUATE)[0].outcome is outcome
 
 
 def test_a_hugging_face_model_trains_on_records_of_different_lengths(site):
@@ -298,6 +434,31 @@ def with_sampler():
     return learner(train_data=DataLoader(loader(20, seed=1).dataset, sampler=SubsetRandomSampler([0, 1])))
 
 
+def with_scheduler_in_the_step():
+    """The rate would follow the number of calls, so the size of the noise would show that of the sample."""
+    schedulers = []
+
+    def optimizer(parameters):
+        made = torch.optim.SGD(parameters, lr=1)
+        made.step()
+        schedulers.append(torch.optim.lr_scheduler.ExponentialLR(made, 0.5))
+        return made
+
+    def loss(outputs, targets):
+        schedulers[-1].step()
+        return nn.functional.cross_entropy(outputs, targets)
+
+    return learner(loss=loss, optimizer=optimizer)
+
+
+def with_parameter_in_the_loss():
+    scale = nn.Parameter(torch.ones(()))
+    return learner(
+        loss=lambda outputs, targets: nn.functional.cross_entropy(outputs * scale, targets),
+        optimizer=lambda parameters: torch.optim.SGD([*parameters, scale], lr=1),
+    )
+
+
 UNFIT = {
     "BatchNorm": (
         lambda: learner(nn.Sequential(nn.BatchNorm1d(4, affine=False), nn.Linear(4, 2))),
@@ -308,7 +469,13 @@ UNFIT = {
     "LBFGS": (lambda: learner(optimizer=torch.optim.LBFGS), "such as SGD or Adam"),
     "a scaler": (lambda: learner(scaler=torch.amp.GradScaler("cpu")), "use no scaler"),
     "bfloat16": (lambda: learner(nn.Linear(4, 2).bfloat16()), "keep it as float32"),
-    "class weights": (lambda: learner(loss=nn.CrossEntropyLoss(torch.ones(2))), 'reduction="sum"'),
+    "class weights": (lambda: learner(loss=nn.CrossEntropyLoss(torch.ones(2))), 'reduction="none"'),
+    "class weights in a function": (
+        lambda: learner(loss=partial(nn.functional.cross_entropy, weight=torch.ones(2))),
+        'reduction="none"',
+    ),
+    "a scheduler in the step": (with_scheduler_in_the_step, "register_step_post_hook"),
+    "a parameter outside the module": (with_parameter_in_the_loss, "make it a parameter of the module"),
     "make_private": (lambda: learner(GradSampleModule(nn.Linear(4, 2))), "remove that call"),
     "a retouched model": (lambda: learner(kind=Retouches), "outside TorchLearner.train"),
     "a task of its own": (lambda: learner(kind=DropsTheTask), "outside TorchLearner.train"),

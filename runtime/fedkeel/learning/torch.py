@@ -218,7 +218,7 @@ class TorchLearner(Learner):
         # This module imports Opacus, which is an extra.
         from fedkeel.learning.torch_dp_sgd import DpSgd
 
-        torch_fitness.require_fit(self.module, self.__loss, descent)
+        torch_fitness.require_fit(self.module, descent)
         loader = torch_fitness.plain_loader(self.__train_data)
         loop = DpSgd(self.module, loader, allowance.privacy, descent, self.__loss_alone)
         steps = self.__steps or (self.__epochs or 1) * loop.steps_per_epoch

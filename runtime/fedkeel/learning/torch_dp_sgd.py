@@ -2,39 +2,40 @@
 
 Each step samples records, works out the gradient of each, and has Opacus clip them and add them up.
 
-Epsilon holds only if no record affects another's gradient. Opacus's hooks take that on trust from the module,
-the loss and the collate function. Here each record is collated and scored as a batch of its own instead,
-which is the way that Opacus calls "no_op". vmap does so for many records at once.
-
 The noisy sum is divided by the loader's `batch_size`. Opacus divides by the expected size of a sample, but
 the size of the noise would then give away the number of records.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+import sys
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, cast
 
 import numpy as np
 import torch
 import xxhash
 from opacus.optimizers import DPOptimizer
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 from fedkeel import randomness
 from fedkeel.api import Task
-from fedkeel.learning import torch_batches, torch_seeds
+from fedkeel.learning import torch_seeds
 from fedkeel.learning.torch_descent import Descent
 from fedkeel.learning.torch_loop import Step, Tally
+from fedkeel.learning.torch_record_gradients import Gradients, LossOf, RecordGradients
+from fedkeel.learning.torch_state import parameters_of
 from fedkeel.privacy import entropy
 from fedkeel.privacy.dp_sgd import UnfitLearner
 from fedkeel.spec.privacy import Privacy
 
-LossOf = Callable[[Any], torch.Tensor]
-_Gradients = list[torch.Tensor]
-"""For each trained parameter, the gradients of some records, with the records along the first axis."""
-
+_MAX_BATCH_MISMATCH = 4
+"""A site warns if its samples are more than this many times as large as `batch_size`, or as small."""
 _CHANGES_ITSELF = (
     "its training_step changes the module's weights or buffers, with no noise; only return the loss from it, "
     "and use no layer that learns in its forward pass, as with track_running_stats or max_norm"
+)
+_CHANGES_THE_OPTIMIZER = (
+    "its training_step changes the optimizer's settings, so they would show how many records were drawn; "
+    "step a scheduler from the optimizer's register_step_post_hook, or set learningRate in the manifest"
 )
 
 
@@ -57,8 +58,12 @@ class DpSgd:
         self._batch_size = cast(int, loader.batch_size)
         self._privacy = privacy
         self._descent = descent
-        self._gradients = _RecordGradients(module, loss_of)
-        self._trained = list(self._gradients.trained.values())
+        # A parameter that no optimizer holds counts as frozen, so that it uses up none of the clip norm.
+        held = {parameter for optimizer in descent.optimizers for parameter in parameters_of(optimizer)}
+        self._trained = [found for found in module.parameters() if found.requires_grad and found in held]
+        self._gradients = RecordGradients(module, self._trained, loss_of)
+        self._drawn_count = 0
+        self._has_had_a_gradient = False
 
     def run(self, steps: int, task: Task, score: Step) -> Tally:
         """Take the steps, unless the task is aborted. `score` gives the metrics, if those may leave."""
@@ -66,7 +71,7 @@ class DpSgd:
         # the records after it, and so change their gradients too.
         randomness.start_afresh()
         torch_seeds.follow_entropy()
-        frozen = [parameter for parameter in self._module.parameters() if not parameter.requires_grad]
+        frozen = set(self._module.parameters()).difference(self._trained)
         constants = _digest([*frozen, *self._module.buffers()])
         tally = Tally()
         for _ in range(steps):
@@ -75,13 +80,32 @@ class DpSgd:
             self._step(score, tally)
         if _digest([*frozen, *self._module.buffers()]) != constants:
             raise UnfitLearner(_CHANGES_ITSELF)
+        # These depend on the records, so they go to the site's log alone. A notice would leave the site.
+        for doubt in self._doubts():
+            print(f"Warning: {doubt}", file=sys.stderr)
         return tally
+
+    def _doubts(self) -> Iterator[str]:
+        if self._drawn_count and not self._has_had_a_gradient:
+            yield (
+                "No record had a gradient, so this round was only noise. Each record is scored alone, which "
+                "makes a loss that compares records 0 or NaN; use a loss that has a meaning for one record"
+            )
+        expected = self.sample_rate * self.record_count
+        ratio = expected / self._batch_size
+        if not 1 / _MAX_BATCH_MISMATCH <= ratio <= _MAX_BATCH_MISMATCH:
+            yield (
+                f"A sample has about {expected:.0f} records, and batch_size is {self._batch_size}, so a "
+                f"step is {ratio:.2g} times as large as a mean would make it; bring the two closer together"
+            )
 
     def _step(self, score: Step, tally: Tally) -> None:
         """Take one step. An empty sample gets its noise and its step like any other."""
         weights = _digest(self._trained)
+        settings = self._optimizer_settings()
         total = _NoisySum(self._trained, self._privacy, self._batch_size)
         sample = entropy.poisson_indices(self.record_count, self.sample_rate)
+        self._drawn_count += len(sample)
         # A sample is worked through in parts, so that `batch_size` bounds the memory.
         for start in range(0, len(sample), self._batch_size):
             records = self._fetch(sample[start : start + self._batch_size])
@@ -92,8 +116,15 @@ class DpSgd:
                     tally.add(*score(self._loader.collate_fn(records)))
         if _digest(self._trained) != weights:
             raise UnfitLearner(_CHANGES_ITSELF)
+        if self._optimizer_settings() != settings:
+            raise UnfitLearner(_CHANGES_THE_OPTIMIZER)
+        self._has_had_a_gradient = self._has_had_a_gradient or not total.is_zero()
         total.write_gradients()
         self._descent.follow_gradients()
+
+    def _optimizer_settings(self) -> str:
+        groups = [group for optimizer in self._descent.optimizers for group in optimizer.param_groups]
+        return repr([{**group, "params": None} for group in groups])
 
     def _fetch(self, indices: list[int]) -> list[Any]:
         return [self._loader.dataset[index] for index in indices]
@@ -120,13 +151,16 @@ class _NoisySum:
             parameter.grad = None
             parameter.summed_grad = torch.zeros_like(parameter)
 
-    def add(self, gradients: _Gradients) -> None:
+    def add(self, gradients: Gradients) -> None:
         for parameter, gradient in zip(self._trained, gradients, strict=True):
             # NaN and infinity count as 0. They would pass through clipping, and show that a record was drawn.
             parameter.grad_sample = gradient.nan_to_num(0.0, 0.0, 0.0)
         self._opacus.clip_and_accumulate()
         for parameter in self._trained:
             del parameter.grad_sample
+
+    def is_zero(self) -> bool:
+        return not any(parameter.summed_grad.any() for parameter in self._trained)
 
     def write_gradients(self) -> None:
         for parameter in self._trained:
@@ -135,66 +169,6 @@ class _NoisySum:
             entropy.add_noise(total, self._deviation)
             mean = torch.from_numpy(total / self._batch_size).reshape(parameter.shape)
             parameter.grad = torch.empty_like(parameter).copy_(mean)
-
-
-class _RecordGradients:
-    """Works out the gradient of each record's own loss."""
-
-    def __init__(self, module: torch.nn.Module, loss_of: LossOf) -> None:
-        self._scoring = _Scoring(module, loss_of)
-        self.trained = {
-            name: found for name, found in self._scoring.named_parameters() if found.requires_grad
-        }
-        self._device = next(module.parameters()).device
-        self._can_vectorise = True
-
-    def of(self, singles: list[Any]) -> Iterator[_Gradients]:
-        """Yield the gradients of these batches of one record each, all at once if possible."""
-        if self._can_vectorise:
-            try:
-                gradients = self._all_at_once(singles)
-            except Exception as error:
-                # vmap cannot trace everything, and records may differ in shape. The loop gives the same
-                # gradients, and raises any error that is the learner's own.
-                self._can_vectorise = False
-                print(f"DP-SGD takes one record at a time, which is slower, because of: {error!s:.200}")
-            else:
-                yield gradients
-                return
-        yield from map(self._alone, singles)
-
-    def _all_at_once(self, singles: list[Any]) -> _Gradients:
-        def loss(weights: dict[str, torch.Tensor], single: Any) -> Any:
-            return torch.func.functional_call(self._scoring, weights, (single,))
-
-        weights = {name: parameter.detach() for name, parameter in self.trained.items()}
-        stacked = torch_batches.moved(default_collate(singles), self._device)
-        of_each = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0), randomness="different")
-        return list(of_each(weights, stacked).values())
-
-    def _alone(self, single: Any) -> _Gradients:
-        trained = list(self.trained.values())
-        try:
-            loss = self._scoring(torch_batches.moved(single, self._device))
-        except Exception as error:
-            error.add_note("Under Record privacy, training_step is given batches of one record.")
-            raise
-        if any(parameter.grad is not None for parameter in trained):
-            raise UnfitLearner("its training_step runs backward itself; only return the loss from it")
-        found = torch.autograd.grad(loss, trained, materialize_grads=True)
-        return [gradient.to_dense().unsqueeze(0) for gradient in found]
-
-
-class _Scoring(torch.nn.Module):
-    """Makes a module of the learner's step, so that `functional_call` can swap its parameters."""
-
-    def __init__(self, module: torch.nn.Module, loss_of: LossOf) -> None:
-        super().__init__()
-        self.module = module
-        self._loss_of = loss_of
-
-    def forward(self, batch: Any) -> torch.Tensor:
-        return self._loss_of(batch).reshape(())
 
 
 def _digest(tensors: Iterable[torch.Tensor]) -> str:

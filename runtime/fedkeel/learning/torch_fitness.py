@@ -5,20 +5,19 @@ from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, Subset
 
 from fedkeel import notices
-from fedkeel.learning.torch_accuracy import Loss
 from fedkeel.learning.torch_descent import Descent
 from fedkeel.learning.torch_seeds import is_opacus
-from fedkeel.learning.torch_state import needs_closure
+from fedkeel.learning.torch_state import needs_closure, parameters_of
 from fedkeel.privacy.dp_sgd import UnfitLearner
 from fedkeel.spec.privacy import Privacy
 
 _MADE_PRIVATE = "it has been through Opacus's make_private, which fedkeel replaces; remove that call"
 
 
-def require_fit(module: torch.nn.Module, loss: Loss | None, descent: Descent) -> None:
+def require_fit(module: torch.nn.Module, descent: Descent) -> None:
     if any(map(is_opacus, descent.optimizers)) or hasattr(module, "autograd_grad_sample_hooks"):
         raise UnfitLearner(_MADE_PRIVATE)
     for name, layer in module.named_modules():
@@ -39,13 +38,11 @@ def require_fit(module: torch.nn.Module, loss: Loss | None, descent: Descent) ->
         raise UnfitLearner(
             "its optimizer looks at the loss itself, as LBFGS does; use one such as SGD or Adam"
         )
-    weighs_classes = (
-        isinstance(loss, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss) and loss.weight is not None
-    )
-    if weighs_classes and getattr(loss, "reduction", None) == "mean":
+    held = {parameter for optimizer in descent.optimizers for parameter in parameters_of(optimizer)}
+    if any(parameter.requires_grad for parameter in held.difference(module.parameters())):
         raise UnfitLearner(
-            "each record is scored alone, so a mean would cancel the weight of its class; "
-            'give the loss reduction="sum"'
+            "its optimizer holds a tensor that is not the module's, and so would get no gradient; "
+            "make it a parameter of the module, and name it in localTensors if it should stay on the site"
         )
 
 
@@ -73,11 +70,31 @@ def plain_loader(data: Iterable[Any]) -> DataLoader[Any]:
 
 def would_disclose(evaluate_data: Iterable[Any], train_data: Iterable[Any], privacy: Privacy) -> bool:
     """Whether the scores would be training metrics that have to stay on the site. If so, give a notice."""
-    is_same = getattr(evaluate_data, "dataset", evaluate_data) is getattr(train_data, "dataset", train_data)
-    if not is_same or privacy.discloses("TrainingMetrics"):
+    if privacy.discloses("TrainingMetrics") or not _share_a_record(evaluate_data, train_data):
         return False
     notices.give(
-        "The site gives no scores, because evaluate_data is its training data and epsilon does not cover "
-        "scores. Evaluate on other records, or add TrainingMetrics to privacy.disclose"
+        "The site gives no scores, because evaluate_data has records of its training data, and epsilon does "
+        "not cover scores. Evaluate on other records, or add TrainingMetrics to privacy.disclose"
     )
     return True
+
+
+def _share_a_record(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    first_source, first_indices = _source_of(getattr(first, "dataset", first))
+    second_source, second_indices = _source_of(getattr(second, "dataset", second))
+    if first_source is not second_source:
+        return False
+    if first_indices is None or second_indices is None:
+        return True
+    return not set(first_indices).isdisjoint(second_indices)
+
+
+def _source_of(dataset: Any) -> tuple[Any, list[int] | None]:
+    """Return the dataset beneath any Subsets, and the indices that they take from it. None means all."""
+    if not isinstance(dataset, Subset):
+        return dataset, None
+    source, inner = _source_of(dataset.dataset)
+    indices = [int(index) for index in dataset.indices]
+    if inner is None:
+        return source, indices
+    return source, [inner[index] for index in indices]
