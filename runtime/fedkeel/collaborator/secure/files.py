@@ -8,10 +8,14 @@ not even a folder from a backup can put the same mask on other values.
 """
 
 import contextlib
+import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+import xxhash
 
 from fedkeel.collaborator.process.ipc import layout_from
 from fedkeel.collaborator.state import SiteState, StateLost
@@ -20,8 +24,9 @@ from fedkeel.protocol.tasks import Report
 from fedkeel.status.history import Record
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.records import checked_body, with_checksum
-from fedkeel.storage.state_files import read_state, write_state
+from fedkeel.storage.tensor_files import open_tensors, write_tensors
 from fedkeel.tensors.bundle import Bundle
+from fedkeel.tensors.dtypes import Bytes
 
 _FILE = re.compile(r"(held|pledges)/(\d+)-(\d+)\.\w+(.*)")
 """The last group is empty, unless the file is a draft."""
@@ -82,18 +87,14 @@ class MaskingFiles:
     def held(self, step: Step) -> Held | None:
         """Return the step's result, or None if it is missing or damaged."""
         try:
-            stored = read_state(self._folder.path(_held_name(step)))
+            return _read_held(self._folder.path(_held_name(step)))
         except (FileNotFoundError, ValueError):
             return None
-        return Held(
-            Note.model_validate_json(stored["note"]), Bundle(layout_from(stored["layout"]), stored["data"])
-        )
 
     def hold(self, step: Step, held: Held) -> bool:
         """Store a result. Return False if another copy of this site has stored one first."""
-        stored = {"note": held.note.to_json(), "layout": held.result.layout.text, "data": held.result.buffer}
         try:
-            self._state.put(_held_name(step), lambda path: write_state(path, stored), only_if_absent=True)
+            self._state.put(_held_name(step), lambda path: _write_held(path, held), only_if_absent=True)
         except FileExistsError:
             return False
         return True
@@ -144,6 +145,33 @@ class MaskingFiles:
 
     def _files(self, folder: str) -> list[re.Match[str]]:
         return list(filter(None, map(_FILE.fullmatch, self._folder.names(folder))))
+
+
+def _write_held(path: Path, held: Held) -> None:
+    """Write the result as one tensor of bytes. The file's label is a checksum, and then everything else."""
+    data = held.result.buffer
+    description = json.dumps([held.note.to_json(), held.result.layout.text])
+    write_tensors(path, {"data": data}, ("held", f"{_checksum(description, data)} {description}"))
+
+
+def _read_held(path: Path) -> Held:
+    """Raise ValueError if the file is damaged."""
+    tensors, metadata = open_tensors(path)
+    if "data" not in tensors or tensors["data"].dtype != np.uint8:
+        raise ValueError(f"{path.name} holds no result")
+    data = tensors["data"].array()
+    checksum, _, description = metadata.get("held", "").partition(" ")
+    if checksum != _checksum(description, data):
+        raise ValueError(f"the checksum of {path.name} does not match")
+    note, layout = json.loads(description)
+    return Held(Note.model_validate_json(note), Bundle(layout_from(layout), data))
+
+
+def _checksum(description: str, data: Bytes) -> str:
+    """Use XXH3, because the CRC-32 of a state file would take longer than the writing and the reading."""
+    hashing = xxhash.xxh3_128(description.encode())
+    hashing.update(data.data)
+    return hashing.hexdigest()
 
 
 def _step_of(found: re.Match[str]) -> Step:
