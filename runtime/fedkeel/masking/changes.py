@@ -41,8 +41,10 @@ def share_of(weight: float, cohort: Cohort) -> float:
 def require_encodable(layout: Layout, trained: Model, received: Model, settings: MaskingSettings) -> None:
     """Raise TensorError unless every change fits. Nothing is clipped, since that would go unseen."""
     for info in layout:
+        if _is_surely_within(settings.max_change, trained[info.name], received[info.name]):
+            continue
         for change in _changes(trained[info.name], received[info.name]):
-            largest = max(change.max(), -change.min())
+            largest = _largest(change)
             if not math.isfinite(largest):
                 raise TensorError(f"tensor {info.name!r} holds NaN or infinity; try a lower learning rate")
             if largest > settings.max_change and settings.clip_norm is None:
@@ -84,6 +86,19 @@ def changed(before: Array, change: Array) -> Array:
     raised = ranks + np.minimum(steps, np.uint64(highest - lowest) - ranks)
     lowered = ranks - np.minimum(steps, ranks)
     return (np.where(change > 0, raised, lowered) - np.uint64(-lowest)).astype(before.dtype)
+
+
+def _is_surely_within(limit: float, trained: Array, received: Array) -> bool:
+    """Return whether the values are too small to differ by more than `limit`. NaN gives False.
+
+    For float32, this is several times quicker than working out each change.
+    """
+    return trained.dtype == np.float32 and _largest(trained) + _largest(received) <= limit
+
+
+def _largest(values: Array) -> float:
+    """Return the largest magnitude, or NaN if any value is NaN."""
+    return float(max(values.max(initial=0), -values.min(initial=0)))
 
 
 def _changes(trained: Array, received: Array) -> Iterator[Array]:
