@@ -9,7 +9,7 @@ PIP_INSTALL = $(BIN)/pip install --quiet --constraint images.lock
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: demo test lint local-test cluster-test cluster-demo cluster-tools generate bench
-.PHONY: quick slow-test lock bench-more bench-simulation simulate kills fuzz
+.PHONY: quick slow-test lock bench-more bench-secure bench-simulation simulate kills fuzz
 .NOTPARALLEL:
 
 demo: .venv/.demo
@@ -62,6 +62,9 @@ bench: .venv/.dev build/flower/.done
 
 bench-more: .venv/.dev
 	for name in breakdown growth long_link slow_links fine_tuning tables start_up resume_memory against_release; do $(BIN)/python benchmarks/$$name.py || exit; done
+
+bench-secure: .venv/.dev build/flower/.done
+	$(BIN)/python benchmarks/secure.py --flower-python build/flower/bin/python
 
 bench-simulation: .venv/.dev build/simulators/.done
 	$(BIN)/python benchmarks/simulation.py --peers-python build/simulators/bin/python

@@ -43,6 +43,8 @@ class Measure:
     """The server's."""
     scratch_mib: float = 0
     """The most that fedkeel's scratch files held. They lie in the page cache, which is not in `peak_mib`."""
+    largest_error: float = 0
+    """How far the worst value of fedkeel's last model lies from the exact one."""
 
 
 @contextmanager
@@ -99,7 +101,8 @@ def fedkeel(workload: Workload, *flags: str, source: Path | None = None, **spec:
         )
         peaks = peaks_until_exit(aggregator)
         require_success(launcher, folder / "launcher.log")
-        return Measure(checked_round_seconds(folder, workload), *peaks)
+        error = workload.largest_error(load_file(folder / "last.safetensors"))
+        return Measure(checked_round_seconds(folder, workload), *peaks, error)
 
 
 def checked_round_seconds(output: Path, workload: Workload) -> float:

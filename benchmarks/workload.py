@@ -78,6 +78,11 @@ class Workload:
             if not np.abs(final[name] - start - self.rounds).max() < 0.01:
                 raise AssertionError(f"{name} is not its first value plus {self.rounds}")
 
+    def largest_error(self, final: Mapping[str, np.ndarray]) -> float:
+        """Return how far the worst value lies from its first value plus the number of rounds."""
+        starts = self.initial_model().items()
+        return max(np.abs(final[name].astype(float) - start - self.rounds).max() for name, start in starts)
+
 
 WORKLOADS = {
     "S": Workload("1 MB", sites=4, rounds=100),
