@@ -51,3 +51,16 @@ def test_a_stored_run_of_format_2_ends_like_a_new_one(new_project, stored, optio
     for name, expected in load_file(new.output / result).items():
         np.testing.assert_allclose(load_file(resumed.output / result)[name], expected, rtol=1e-6)
     assert [line["round"] for line in resumed.history()] == [0, 1, 2, 3]
+
+
+def test_a_secure_run_that_was_stored_between_a_seal_and_its_commit_ends_like_a_new_one(new_project):
+    """In the stored run, a and b have pledged round 2, and c only holds its update."""
+    options = {"sites": "abc", "rounds": 3, "secureAggregation": {}}
+    resumed, new = (new_project().write("learners:Contracting", {"size": 9}, **options) for _ in range(2))
+    shutil.copytree(ROOT / "tests/storage/format-2/secure", resumed.output)
+    pledge = resumed.output / "sites/a/state/pledges/00000002-0001.json"
+    before = pledge.read_bytes()
+    assert in_process.play(resumed.folder, resumed.output).resumed_round == 1
+    new.play()
+    assert pledge.read_bytes() == before
+    assert resumed.model()["w"].tolist() == new.model()["w"].tolist()

@@ -117,7 +117,7 @@ def test_a_round_is_given_up_only_if_the_sites_agree_and_their_keys_serve_for_th
     study.start("ab", secureAggregation={"abandonRound": 2}, **options)
     study.join(dict.fromkeys(hospitals, pins))
     assert "add 2 to secureAggregation.abandonRound in site.yaml" in study.finish(1)
-    assert "the federation gives up round 2" in hospitals["basel"].log()
+    assert any("the federation gives up round 2" in hospital.log() for hospital in hospitals.values())
 
     study.start("ab", secureAggregation={"abandonRound": 2}, **options)
     study.join(dict.fromkeys(hospitals, pins | {"abandonRound": 2}))

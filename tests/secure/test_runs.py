@@ -53,11 +53,11 @@ def test_the_model_is_a_plain_runs_within_the_bound_and_the_same_every_time(new_
     assert [line["train"] for line in first.history()] == [line["train"] for line in plain.history()]
 
 
-def test_the_aggregator_and_the_sites_keep_two_rounds(project):
+def test_the_aggregator_and_the_sites_keep_only_the_last_rounds(project):
     played(project, CONTRACTING, rounds=6, **SECURE)
     state = project.output / "sites/a/state"
-    for folder in (state / "held", state / "pledges"):
-        assert [int(path.name[:8]) for path in sorted(folder.iterdir())] == [5, 6]
+    assert sorted(int(path.name[:8]) for path in state.glob("held/*")) == [5, 6]
+    assert sorted(int(path.name[:8]) for path in state.glob("pledges/*")) == [4, 5, 6]
     assert [path.name for path in (project.output / "store/seals").iterdir()] == ["00000006-0001.json"]
 
 
@@ -87,7 +87,7 @@ def test_a_round_that_early_stopping_discards_is_never_uploaded(project):
 
 def test_by_default_a_site_that_fails_fails_the_run_before_anything_is_uploaded(project):
     said = project.write(CONTRACTING, {"sitsOut": {"d": [1]}}, **SECURE | {"sites": "abcd"}).play("Failed")
-    assert "secureAggregation.minSites is 4, and in round 1 at most 3 of 4 sites" in said
+    assert "by default is every site that trains, is 4, and in round 1 at most 3 of 4 sites" in said
     assert list(project.output.glob("sites/*/state/pledges/*")) == []
 
 

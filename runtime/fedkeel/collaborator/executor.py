@@ -13,8 +13,6 @@ from fedkeel.collaborator.handlers.tables import describe_table, grow_tree, surv
 from fedkeel.collaborator.handlers.train import train
 from fedkeel.collaborator.local_privacy import PolicyRefusal
 from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer, layout_from
-from fedkeel.collaborator.secure.guard import MaskingGuard
-from fedkeel.collaborator.secure.promises import Promises
 from fedkeel.collaborator.site import Attempt, HostedSite, Signals
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind
@@ -46,6 +44,10 @@ class Executor:
         self._site = HostedSite(build, inbox)
         self._handle = self._handle_plainly
         if build.masking and (settings := build.settings.secure_aggregation):
+            # These import cryptography, which the learner's process of a plain run does without.
+            from fedkeel.collaborator.secure.guard import MaskingGuard
+            from fedkeel.collaborator.secure.promises import Promises
+
             promises = Promises(build, build.masking, settings)
             self._handle = MaskingGuard(self._site, promises, self._handle_plainly).handle
         self._notices: list[str] = []

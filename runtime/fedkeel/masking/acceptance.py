@@ -17,6 +17,10 @@ from fedkeel.text import some
 _LEAST_SHARE = 2.0**-20
 """A site that pins refuses a smaller share. An invented member could otherwise claim such a weight that the
 lighter sites' updates are rounded to zero, which leaves the heaviest one's alone in the sum."""
+_ABOUT_PINS = (
+    "Have the sites compare their site.yaml with the fingerprints that `fedkeel join --check` prints, "
+    "and correct or remove the peer there"
+)
 
 
 def objection_of_all(cohort: Cohort, min_sites: int | None) -> str | None:
@@ -83,7 +87,7 @@ def _about_other_members(own: Offer, cohort: Cohort) -> str:
 def _objection_to_peers(own: Entry, entries: Mapping[str, Entry]) -> str | None:
     doubts = list(_doubts_about_peers(own, entries))
     if len(own.pins) - len(doubts) < own.min_peers:
-        return f"{own.site} needs {own.min_peers} of its pinned peers, but {some(doubts)}"
+        return f"{own.site} needs {own.min_peers} of its pinned peers, but {some(doubts)}. {_ABOUT_PINS}"
     if objection := _objection_to_stand_ins(own, entries):
         return objection
     if not own.requires_every_peer:
@@ -107,7 +111,7 @@ def _objection_to_stand_ins(own: Entry, entries: Mapping[str, Entry]) -> str | N
     """
     for peer in sorted(own.pins.keys() & entries.keys()):
         if doubt := _doubt_about_identity(own, entries[peer]):
-            return f"{own.site} cannot tell {peer} from a stand-in: {doubt}"
+            return f"{own.site} cannot tell {peer} from a stand-in: {doubt}. {_ABOUT_PINS}"
     return None
 
 

@@ -128,16 +128,18 @@ class MaskingFiles:
     def prune(self, step: Step, abandoned: Collection[int]) -> None:
         """Delete the files that nobody can need once the site works on this step.
 
-        The round of the last pledge before stays, because the aggregator may fall back by one commit.
+        The round of the last pledge before stays, because the aggregator may fall back by one commit. Pledges
+        stay for one round more, because the site's owner may yet give that round up.
         """
         pledged = set(self.pledged_steps())
         rounds = {each.round for each in pledged if each.round < step.round and each.round not in abandoned}
-        oldest_round = max(rounds, default=0)
+        last_round = max(rounds, default=0)
+        oldest_rounds = {"held": last_round, "pledges": max(rounds - {last_round}, default=0)}
         for found in self._files("held") + self._files("pledges"):
             other = _step_of(found)
             is_unpledged = found[1] == "held" and other not in pledged
             is_unused = other < step and (is_unpledged or found[4])
-            if is_unused or other.round < oldest_round:
+            if is_unused or other.round < oldest_rounds[found[1]]:
                 self._folder.delete(found[0])
 
     def _steps(self, folder: str) -> list[Step]:

@@ -30,6 +30,8 @@ from fedkeel.workflows.secure import warnings
 from fedkeel.workflows.secure.choosing import choose_cohort
 from fedkeel.workflows.secure.seal import Seal
 
+_BY_DEFAULT = "secureAggregation.minSites, which by default is every site that trains,"
+
 
 class Secured(Workflow):
     """Runs another workflow, which then gets only the totals of masked uploads."""
@@ -120,13 +122,14 @@ class _Plan:
             for site, orders in phase.orders.items()
         }
         quorum = phase.quorums.get(self.kind, Quorum())
-        needed = _settings(setup).min_sites or len(orders)
+        min_sites = _settings(setup).min_sites
+        needed = min_sites or len(orders)
         if needed > quorum.to_succeed:
             quorum = replace(
                 quorum,
                 to_close=max(needed, quorum.to_close),
                 to_succeed=needed,
-                setting="secureAggregation.minSites",
+                setting="secureAggregation.minSites" if min_sites else _BY_DEFAULT,
             )
         quorums = {**phase.quorums, self.kind: quorum}
         phase = replace(phase, orders=orders, quorums=quorums, reserves=None, reduction=None)
