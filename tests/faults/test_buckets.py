@@ -14,7 +14,9 @@ import pytest
 from safetensors.numpy import save
 
 from fedkeel.process import Exit
+from fedkeel.protocol.cohorts import Step
 from fedkeel.storage.bucket import Bucket
+from fedkeel.storage.seals import prune_seals, seal, sealed_steps
 from tests.faults.proxy import Proxy
 from tests.faults.rig import free_port, until
 from tests.s3 import running_s3
@@ -87,6 +89,18 @@ async def test_of_two_aggregators_on_one_prefix_the_loser_exits(rig, url):
     await until(lambda: loser.poll() is not None)
     assert (loser.returncode, "another aggregator has committed" in rig.log("loser")) == (Exit.RETRY, True)
     await assert_stored_as_if_undisturbed(rig, url, port)
+
+
+def test_a_bucket_keeps_the_first_seal_of_a_round_until_a_later_round_is_committed(url, tmp_path):
+    store = Bucket(url, tmp_path)
+    first = Step(1, 1)
+    assert seal(store, first, '{"cohort": 1}') == b'{"cohort": 1}'
+    assert seal(store, first, '{"cohort": 2}') == b'{"cohort": 1}'
+    seal(store, Step(2, 1), "{}")
+    assert sealed_steps(store) == {first, Step(2, 1)}
+    prune_seals(store, 2)
+    assert sealed_steps(store) == {Step(2, 1)}
+    assert seal(store, first, None) is None
 
 
 def test_of_writers_that_race_for_a_name_exactly_one_wins(url, tmp_path):
