@@ -363,3 +363,10 @@ def test_a_sum_that_is_not_finite_is_refused(value):
 def test_too_many_sums_are_refused():
     with pytest.raises(TensorError, match="put several into one array"):
         sums.infos_of({f"x{index}": np.array(1) for index in range(1001)})
+
+
+def test_a_buffer_that_changes_too_much_is_not_blamed_on_the_learning_rate():
+    received = bundle_of({"running_var": np.ones(2, np.float32)}, buffers=["running_var"])
+    trained = {"running_var": np.full(2, 1e8, np.float32)}
+    with pytest.raises(TensorError, match="scale the inputs down, or name the tensor in localTensors"):
+        masked_update(secure_spec(), received, trained, 1, masks_of(cohort_of([1, 1, 1]))[0])

@@ -48,10 +48,17 @@ def require_encodable(layout: Layout, trained: Model, received: Model, settings:
             if not math.isfinite(largest):
                 raise TensorError(f"tensor {info.name!r} holds NaN or infinity; try a lower learning rate")
             if largest > settings.max_change and settings.clip_norm is None:
-                raise TensorError(
-                    f"a value of tensor {info.name!r} has changed by more than {settings.max_change}; try a "
-                    "lower learning rate, or raise spec.secureAggregation.maxChange in a new run"
-                )
+                raise _changed_too_much(info, settings.max_change)
+
+
+def _changed_too_much(info: TensorInfo, max_change: int) -> TensorError:
+    fix = "try a lower learning rate"
+    if info.buffer:
+        fix = "scale the inputs down, or name the tensor in localTensors"
+    return TensorError(
+        f"a value of tensor {info.name!r} has changed by more than {max_change}; {fix}, "
+        "or raise spec.secureAggregation.maxChange in a new run"
+    )
 
 
 def encode(
