@@ -105,7 +105,7 @@ def test_a_site_refuses_sums_that_do_not_hold_its_own(own, common, fits):
 )
 def test_a_site_refuses_other_members_than_it_is_bound_to(sums, given):
     objection = objection_of(Offer(X, sums, members=tuple("wxyz")), Cohort((X, Y, Z), sums))
-    assert objection == f"x {given} with other sites, so the difference of the two sums would give w away"
+    assert f"x {given} with other sites, so the difference of the two sums would give w away" in objection
 
 
 @pytest.mark.parametrize(
@@ -455,14 +455,16 @@ def test_of_two_copies_of_a_site_that_mask_at_once_only_the_first_uploads(aggreg
         aggregator.mask(1, "a", aggregator.cohort())
 
 
-def test_two_copies_of_a_site_that_train_at_once_offer_one_result(aggregator, monkeypatch):
-    aggregator.start("a", masking={}, config={"random": True})
+@pytest.mark.parametrize("weight", [10, 0])
+def test_two_copies_of_a_site_that_train_at_once_offer_one_result(aggregator, monkeypatch, weight):
+    config = {"random": True, "weight": weight}
+    aggregator.start("a", masking={}, config=config)
     train = Pupil.train
     offers = []
 
     def let_a_second_copy_finish(*arguments):
         monkeypatch.undo()
-        aggregator.start("a", masking={}, config={"random": True})
+        aggregator.start("a", masking={}, config=config)
         aggregator.train(1, "a")
         offers.append(aggregator.offers.pop("a"))
         return train(*arguments)

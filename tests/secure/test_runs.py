@@ -230,7 +230,7 @@ def test_the_sites_of_a_custom_workflow_cannot_change_between_its_questions(proj
     project.write(**QUESTIONS | SECURE | {"sites": "abcd", "rounds": 1}).play("Failed")
     said = project.write(**QUESTIONS | SECURE).play("Failed")
     assert "has answered the earlier questions with other sites" in said
-    assert "would give d away" in said
+    assert "would give d away; bring back the same sites, or start a new run" in said
 
 
 @pytest.mark.parametrize(

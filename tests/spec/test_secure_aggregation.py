@@ -28,7 +28,7 @@ PEERS = f"    basel: {KEY}\n    zurich: {KEY}\n"
     [
         (masked(), 0, "each total needs every site that has the task Train"),
         (masked({"minSites": 3}), 0, "each total needs at least 3 sites"),
-        (masked({"abandonRound": 2}), 0, "Warning: abandonRound gives up round 2"),
+        (masked({"abandonRound": 2}), 0, "Warning: abandonRound is 2. Giving up a sealed round exposes"),
         (masked(workflow={"type": "Evaluate"}, rounds=None), 0, "Warning: secureAggregation masks nothing"),
         (masked(aggregation={"method": "Median"}), 2, "remove aggregation.method"),
         (masked(secureAggregation=None), 2, "spec.secureAggregation: it is blank; write {}"),

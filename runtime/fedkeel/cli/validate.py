@@ -56,15 +56,12 @@ def validate(file: Path, overrides: "list[Override]") -> None:
 
 
 def _describe_masking(spec: "FederationSpec", masking: "SecureAggregation") -> None:
-    if spec.workflow.type == "Evaluate" and not spec.statistics:
-        warn("secureAggregation masks nothing in this run: each site's scores travel in clear")
-        return
-    needed = (
-        f"at least {masking.min_sites} sites" if masking.min_sites else "every site that has the task Train"
-    )
-    click.echo(f"Updates and sums are masked, and each total needs {needed}. Metrics are not masked")
-    if masking.abandon_round:
-        warn(
-            f"abandonRound gives up round {masking.abandon_round}. That exposes the update of the missing "
-            "site to the aggregator, if its upload had already left"
-        )
+    from fedkeel.workflows.secure import warnings
+
+    if not warnings.masks_nothing(spec):
+        needed = "every site that has the task Train"
+        if masking.min_sites:
+            needed = f"at least {masking.min_sites} sites"
+        click.echo(f"Updates and sums are masked, and each total needs {needed}. Metrics are not masked")
+    for warning in warnings.about_the_spec(spec):
+        warn(warning)

@@ -54,8 +54,8 @@ def objection_of(own: Offer, cohort: Cohort) -> str | None:
         return f"the cohort does not have the result that {site} holds"
     if not _has_room_for(own, cohort):
         return f"the cohort does not have the sums that {site} holds"
-    if own.members and own.members != cohort.members:
-        return _about_other_members(own, cohort)
+    if objection := objection_to_members(own, cohort):
+        return objection
     if not own.entry.pins:
         return None
     if not own.sums and share_of(own.entry.weight, cohort) < _LEAST_SHARE:
@@ -75,12 +75,20 @@ def _has_room_for(own: Offer, cohort: Cohort) -> bool:
     return all(widest([ours.type, common.type]) == common.type for ours, common in pairs)
 
 
-def _about_other_members(own: Offer, cohort: Cohort) -> str:
+def objection_to_members(own: Offer, cohort: Cohort) -> str | None:
+    """Return why the site refuses these members, if an earlier pledge binds it to others."""
+    if not own.members or own.members == cohort.members:
+        return None
     odd = sorted(set(own.members) ^ set(cohort.members))
-    given = "has answered the earlier questions" if own.sums else "has trained this very model"
+    if own.sums:
+        given = "has answered the earlier questions"
+        way_out = "start a new run"
+    else:
+        given = "has trained this very model"
+        way_out = "set abandonRound to the round before"
     return (
         f"{own.entry.site} {given} with other sites, so the difference of the two sums "
-        f"would give {some(odd)} away"
+        f"would give {some(odd)} away; bring back the same sites, or {way_out}"
     )
 
 

@@ -140,7 +140,8 @@ def _change_of_sites(setup: Setup, progress: Progress) -> str | None:
     """Return a warning if the manifest's sites are not those of the question before."""
     before = set(progress.workflow["sites"])
     now = set(_sites_that_answer(setup))
-    if not before or before == now:
+    # Under secure aggregation, the totals keep the sites of the first question whatever the manifest says.
+    if not before or before == now or setup.spec.secure_aggregation:
         return None
     changes = []
     if now - before:
@@ -157,10 +158,10 @@ def _failed(spec: FederationSpec, failure: Failure) -> Ending:
     if not spec.participation.totals_need_every_site:
         return too_few_results(failure)
     report = next(iter(failure.reports.values()))
-    message = (
-        f"The totals need every site, unless participation has a minResults above 1 or a deadline; "
-        f"{who_failed(failure)} at {report.order}: {report.message}"
-    )
+    rule = "The totals need every site"
+    if not spec.secure_aggregation:
+        rule += ", unless participation has a minResults above 1 or a deadline"
+    message = f"{rule}; {who_failed(failure)} at {report.order}: {report.message}"
     return Ending(False, "TooFewResults", message)
 
 

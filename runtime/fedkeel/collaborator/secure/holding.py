@@ -39,10 +39,11 @@ def hold(site: HostedSite, promises: Promises, attempt: Attempt, run: Callable[[
 
     exists = step in files.held_steps()
     held = files.held(step) if exists else None
-    if held and held.note.work == work:
+    is_pledged = step in files.pledged_steps()
+    if held and held.note.work == work and (is_pledged or not _may_be_corrected(site, held.note)):
         files.sync_held()
         return _offer(promises, order, held.note)
-    if step in files.pledged_steps():
+    if is_pledged:
         raise PolicyRefusal(f"this site has pledged {step}, so it does not work on that again")
     promises.require_newest(step)
     _require_questions_first(order, before)
@@ -72,13 +73,27 @@ def hold(site: HostedSite, promises: Promises, attempt: Attempt, run: Callable[[
         input=received,
         entry=entry,
         private_key=private_key,
-        report=done.report,
+        report=replace(done.report, software=site.software()),
         sums=() if is_update else sums.infos_of(result[Section.SUMS]),
         clipping_factor=_checked_update(promises, result, attempt.received) if is_update else None,
     )
     if not files.hold(step, Held(note, result)):
-        return hold(site, promises, attempt, run)
+        # Another copy of the site may have offered its result by now, so that stays, whatever code made it.
+        first = files.held(step)
+        if first is None or first.note.work != work:
+            return hold(site, promises, attempt, run)
+        files.sync_held()
+        note = first.note
     return _offer(promises, order, note)
+
+
+def _may_be_corrected(site: HostedSite, note: Note) -> bool:
+    """Whether the site's owner may have put something right since this result was made.
+
+    That is so if the code has changed, and for an update with no weight, whose site may have data by now.
+    """
+    is_empty_update = not note.sums and not note.entry.weight
+    return is_empty_update or note.report.software.code != site.software().code
 
 
 def _offer(promises: Promises, order: Order, note: Note) -> Done:

@@ -42,7 +42,9 @@ def upload(site: HostedSite, promises: Promises, attempt: Attempt) -> Done:
     words = site.outbox.view(layout.nbytes).view(np.uint64)
     checksum = _encode(promises, held, attempt, cohort, masks, words)
     _pledge(promises, step, note, cohort, checksum)
-    return Done(Report(order, Outcome.OK, saved_state=note.report.saved_state), layout.text)
+    # If the site was reset after the seal, the state that came with the result must not undo that.
+    is_reset = order.state_round != note.report.order.state_round
+    return Done(Report(order, Outcome.OK, saved_state=note.report.saved_state and not is_reset), layout.text)
 
 
 def _require_same_cohort(step: Step, pledge: Pledge, cohort: Cohort) -> None:

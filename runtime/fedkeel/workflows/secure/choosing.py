@@ -5,12 +5,16 @@ from dataclasses import replace
 
 from fedkeel import limits
 from fedkeel.aggregation.sum import CannotAdd, require_same_shapes
-from fedkeel.masking.acceptance import objection_of, objection_of_all
+from fedkeel.masking.acceptance import objection_of, objection_of_all, objection_to_members
 from fedkeel.masking.sums import widest
 from fedkeel.protocol.cohorts import Cohort, Offer, SumInfo, cohort_to_json
 from fedkeel.protocol.tasks import Report
 from fedkeel.rounds.endings import Ending
 from fedkeel.text import some
+
+_ANSWERS_ARE_KEPT = (
+    "If the cause is in the data, start a new run, because a site keeps its answer until its code changes"
+)
 
 
 def choose_cohort(reports: Mapping[str, Report], min_sites: int | None) -> Cohort | Ending:
@@ -38,7 +42,7 @@ def choose_cohort(reports: Mapping[str, Report], min_sites: int | None) -> Cohor
     try:
         cohort = Cohort(tuple(offer.entry for offer in members), _common_sums(members))
     except CannotAdd as error:
-        return Ending(False, "SumsDoNotAdd", f"The sites' sums cannot be added: {error}")
+        return Ending(False, "SumsDoNotAdd", f"The sites' sums cannot be added: {error}. {_ANSWERS_ARE_KEPT}")
     if objection := _objection(cohort, members, needed):
         return _refused(objection)
     return cohort
@@ -58,6 +62,10 @@ def _common_sums(offers: list[Offer]) -> tuple[SumInfo, ...]:
 
 
 def _objection(cohort: Cohort, members: list[Offer], needed: int) -> str | None:
+    # This comes first, because a missing member also makes the cohort too small, which would name no cause.
+    for offer in members:
+        if objection := objection_to_members(offer, cohort):
+            return objection
     if objection := objection_of_all(cohort, needed):
         return objection
     for offer in members:

@@ -51,6 +51,11 @@ class Seal(Record):
         )
 
 
+def left_out_of(reports: Mapping[str, Report]) -> frozenset[str]:
+    """Return the sites whose results a seal has left out."""
+    return frozenset(site for site, report in reports.items() if report.message == _LEFT_OUT)
+
+
 def _as_they_count(reports: Mapping[str, Report], cohort: Cohort) -> dict[str, Report]:
     """Drop the offers, and record as late each result that would have counted but is not in the cohort."""
     members = set(cohort.members)

@@ -28,7 +28,7 @@ from fedkeel.text import some
 from fedkeel.workflows.jobs import Compute, SealCohort, UpdateModel
 from fedkeel.workflows.secure import warnings
 from fedkeel.workflows.secure.choosing import choose_cohort
-from fedkeel.workflows.secure.seal import Seal
+from fedkeel.workflows.secure.seal import Seal, left_out_of
 
 _BY_DEFAULT = "secureAggregation.minSites, which by default is every site that trains,"
 
@@ -41,7 +41,7 @@ class Secured(Workflow):
         self.result_files = workflow.result_files
 
     def resume(self, setup: Setup, last: Checkpoint | None) -> Next:
-        return _secured(setup, self._workflow.resume(setup, last), number=1)
+        return _secured(setup, self._workflow.resume(setup, last), _SinceCommit())
 
     def repair(self, setup: Setup, progress: Progress, damage: Damage) -> Progress:
         return self._workflow.repair(setup, progress, damage)
@@ -50,7 +50,10 @@ class Secured(Workflow):
         self, setup: Setup, progress: Progress | None, asked: Set[Kind], has_ended: bool
     ) -> WorkflowStatus:
         status = self._workflow.status(setup, progress, asked, has_ended)
-        return replace(status, warnings=[*status.warnings, *warnings.about_the_spec(setup.spec)])
+        found = [*status.warnings, *warnings.about_the_spec(setup.spec)]
+        if has_ended:
+            found += warnings.about_earlier_seals(setup.sealed, progress)
+        return replace(status, warnings=found)
 
 
 def _settings(setup: Setup) -> SecureAggregation:
@@ -59,17 +62,28 @@ def _settings(setup: Setup) -> SecureAggregation:
     return setup.spec.secure_aggregation
 
 
-def _secured(setup: Setup, answer: Next, number: int) -> Next:
-    """Pass on the workflow's answer. `number` is that of the next masked exchange since the last commit."""
+@dataclass(frozen=True)
+class _SinceCommit:
+    """What the masked exchanges since the last commit have come to."""
+
+    exchanges: int = 0
+    left_out: frozenset[str] = frozenset()
+    """The sites whose sums were not added, because the others are bound to a cohort without them."""
+
+
+def _secured(setup: Setup, answer: Next, since_commit: _SinceCommit) -> Next:
+    """Pass on the workflow's answer."""
     if isinstance(answer, Ending):
         return answer
     if isinstance(answer, Commit):
-        return replace(answer, progress=warnings.with_any_change_of_cohort(answer.progress))
+        progress = warnings.with_any_change_of_cohort(answer.progress)
+        return replace(answer, progress=warnings.with_any_left_out(progress, since_commit.left_out))
     if isinstance(answer, Exchange):
         orders = (order for orders in answer.phase.orders.values() for order in orders)
         if order := next((order for order in orders if order.kind.can_be_masked), None):
-            return _Plan(answer, order.kind, order.input, Step(order.round, number)).begin(setup)
-    return replace(answer, stage=_Between(answer.stage, number))
+            step = Step(order.round, since_commit.exchanges + 1)
+            return _Plan(answer, order.kind, order.input, step, since_commit.left_out).begin(setup)
+    return replace(answer, stage=_Between(answer.stage, since_commit))
 
 
 @dataclass(frozen=True)
@@ -77,16 +91,16 @@ class _Between(Stage):
     """One of the workflow's own stages, in which nothing is masked."""
 
     stage: Stage
-    number: int
+    since_commit: _SinceCommit
 
     def title(self, setup: Setup) -> str:
         return self.stage.title(setup)
 
     def after_phase(self, setup: Setup, result: PhaseResult) -> Next:
-        return _secured(setup, self.stage.after_phase(setup, result), self.number)
+        return _secured(setup, self.stage.after_phase(setup, result), self.since_commit)
 
     def after_job(self, setup: Setup, value: Any) -> Next:
-        return _secured(setup, self.stage.after_job(setup, value), self.number)
+        return _secured(setup, self.stage.after_job(setup, value), self.since_commit)
 
     def has_seen_enough(self, setup: Setup, so_far: PhaseResult) -> bool:
         return self.stage.has_seen_enough(setup, so_far)
@@ -103,6 +117,8 @@ class _Plan:
     kind: Kind
     input: Reference | None
     step: Step
+    left_out: frozenset[str]
+    """The sites that the earlier exchanges since the last commit have left out."""
 
     def begin(self, setup: Setup) -> Next:
         if self.step in setup.sealed:
@@ -142,7 +158,7 @@ class _Plan:
         order = Order(Kind.MASK, self.step.round, input=model, exchange=self.step.number)
         everyone = len(cohort.entries)
         phase = Phase(
-            {site: [order] for site in cohort.members},
+            {site: [replace(order, state_round=self._state_round(site, seal))] for site in cohort.members},
             {Kind.MASK: Quorum(to_close=everyone, to_succeed=everyone)},
             reduction=self._masked_reduction(cohort),
             cohort_json=cohort_to_json(cohort),
@@ -155,7 +171,10 @@ class _Plan:
         answer = self.plain.stage.after_phase(setup, result)
         if self.is_abandoned(setup) and isinstance(answer, Work) and isinstance(answer.job, UpdateModel):
             answer = replace(answer, job=replace(answer.job, is_abandoned=True))
-        return _secured(setup, answer, self.step.number + 1)
+        left_out = self.left_out
+        if self.kind.is_summed:
+            left_out |= left_out_of(result.reports.get(self.kind, {}))
+        return _secured(setup, answer, _SinceCommit(self.step.number, left_out))
 
     @property
     def way_out(self) -> str:
@@ -168,6 +187,11 @@ class _Plan:
             f"The cohort of {self.step} is sealed, and {cause}. If that cannot be put right, {self.way_out}"
         )
         return Ending(False, "CohortIncomplete", message)
+
+    def _state_round(self, member: str, seal: Seal) -> int:
+        """Return the state from which the member would start now. A reset since the seal changes that."""
+        (order,) = self.plain.phase.orders.get(member, [seal.reports[self.kind][member].order])
+        return order.state_round
 
     def _masked_reduction(self, cohort: Cohort) -> Reduction:
         plain = self.plain.phase.reduction
