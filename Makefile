@@ -23,7 +23,8 @@ quick: lint
 	$(BIN)/pytest --quiet --numprocesses 3 --dist worksteal $(addprefix --ignore tests/,$(WITH_PROCESSES))
 
 slow-test: .venv/.dev
-	tools/cluster run $(BIN)/pytest --cluster --slow -m slow
+	$(BIN)/pytest --slow -m slow --ignore tests/cluster
+	tools/cluster run $(BIN)/pytest --cluster --slow -m slow tests/cluster
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
