@@ -208,10 +208,20 @@ spec:
                 type: object
                 properties:
                   entrypoint:
-                    description: module:callable. It is called with a Site and returns a Learner.
                     maxLength: 256
                     pattern: ^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
                     type: string
+                    description: module:callable. It is called with a Site and returns a Learner.
+                  command:
+                    items:
+                      maxLength: 4096
+                      pattern: ^[^\x00]*$
+                      type: string
+                    maxItems: 256
+                    minItems: 1
+                    type: array
+                    description: 'Instead of entrypoint: a program and its arguments, such as [python, train.py].
+                      Each site starts it, and it calls fedkeel.connect.'
                   image:
                     description: 'The collaborators'' image. Default: the chart''s torch image.'
                     maxLength: 512
@@ -330,9 +340,9 @@ spec:
                       type: string
                     type: object
                     description: For every collaborator's Job, such as the name of a Kueue queue.
-                required:
-                - entrypoint
                 x-kubernetes-validations:
+                - message: give either entrypoint, such as learner:build, or command, such as [python, train.py]
+                  rule: has(self.entrypoint) != has(self.command)
                 - message: a schedule needs a learningRate to start from
                   rule: '!has(self.schedule) || has(self.learningRate)'
               collaborators:
@@ -1104,6 +1114,8 @@ spec:
             - message: under Central privacy a round counts whoever was sampled, even nobody; remove minResults
               rule: '!has(self.privacy) || self.privacy.mode != ''Central'' || self.participation.minResults ==
                 1'
+            - message: Record privacy needs a TorchLearner, which takes the noisy steps; replace learner.command
+              rule: '!has(self.privacy) || self.privacy.mode != ''Record'' || !has(self.learner.command)'
             - message: secureAggregation needs at least 3 sites with the task Train, and at least minSites; add
                 sites
               rule: '!has(self.secureAggregation) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
@@ -1175,6 +1187,12 @@ spec:
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .learner.entrypoint
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.command) == has(oldSelf.learner.command) && (!has(self.learner.command) ||
+                self.learner.command == oldSelf.learner.command))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.command
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || (has(self.learner.code) == has(oldSelf.learner.code) && (!has(self.learner.code) || self.learner.code
                 == oldSelf.learner.code))'

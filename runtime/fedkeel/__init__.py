@@ -5,6 +5,19 @@ The public Python API is the names here, and those in the `__all__` of `fedkeel.
 Everything else is private and may change in any release.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from fedkeel.api import Ask, Finish, Learner, Result, Round, Site, Task, Update
 
 __all__ = ["Ask", "Finish", "Learner", "Result", "Round", "Site", "Task", "Update"]
+
+_IMPORTED_ON_USE: dict[str, str] = {}
+"""By public name, the module that defines it. Every process imports this package, and few need these."""
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")
+        return getattr(importlib.import_module(_IMPORTED_ON_USE[name]), name)

@@ -21,6 +21,15 @@ class BadEntrypoint(Exception):
     """An entrypoint does not lead to what it has to."""
 
 
+class ScriptFailed(Exception):
+    """The user's script has failed in a process of its own, so this exception's frames say nothing."""
+
+    def __init__(self, message: str, exception_type: str = "", traceback: str = "") -> None:
+        super().__init__(message)
+        self.exception_type = exception_type
+        self.traceback = traceback
+
+
 class UserCodeFailed(Exception):
     """The user's code in the aggregator has failed, which fails the run."""
 

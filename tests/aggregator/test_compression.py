@@ -10,10 +10,10 @@ from safetensors.numpy import save
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded
 from fedkeel.collaborator.inbox import Inbox
-from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.protocol.tasks import Kind, Outcome, Report
 from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.layout import Section
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from fedkeel.transport import messages
 from fedkeel.transport.channels import Incompatible
 from fedkeel.transport.chunks import CHUNK_BYTES, Parcel

@@ -16,12 +16,12 @@ from fedkeel.aggregator import links
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import TensorCodec
 from fedkeel.collaborator.inbox import Inbox
-from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.limits import MAX_CONNECTIONS_PER_SITE
 from fedkeel.protocol.tasks import Kind, Outcome, Report, Verdict
 from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.key import trained_key
 from fedkeel.tensors.layout import Layout, Section
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from fedkeel.tensors.staging import Staging
 from fedkeel.transport import federation_pb2 as pb
 from fedkeel.transport import messages, site_transfers

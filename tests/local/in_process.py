@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from fedkeel.aggregator.server import Settings, serve
 from fedkeel.collaborator.executor import Executor
-from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer
+from fedkeel.collaborator.process.ipc import LearnerSource
 from fedkeel.collaborator.session import run_sites
 from fedkeel.collaborator.site import Signals
 from fedkeel.pki.authority import Authority
@@ -20,6 +20,7 @@ from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.loader import load_federation
 from fedkeel.spec.members import members
 from fedkeel.status.live import FINAL_PHASES
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from fedkeel.transport.observer import Observer
 
 

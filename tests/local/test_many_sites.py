@@ -5,8 +5,8 @@ import os
 import psutil
 import pytest
 
-from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.launcher.workers import Machine, TooFewFiles, worker_count
+from fedkeel.tensors.shared_buffer import SharedBuffer
 
 LARGE = """
 import numpy as np

@@ -5,13 +5,14 @@ import pytest
 
 from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.outbox import Outbox
-from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run, SharedBuffer
+from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run
 from fedkeel.collaborator.site import Signals
 from fedkeel.protocol.references import Reference
 from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from tests.privacy.gaussian import assert_standard_normal, assert_unrelated
 
 SIZE = 70_000

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 from fedkeel.collaborator.executor import Executor
-from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run, SharedBuffer
+from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run
 from fedkeel.collaborator.site import Signals
 from fedkeel.learning.torch import TorchLearner
 from fedkeel.privacy.entropy import poisson_indices
@@ -23,6 +23,7 @@ from fedkeel.protocol.tasks import Kind, Order, Outcome
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from tests.privacy.gaussian import assert_standard_normal, assert_unrelated
 from tests.privacy.records import RECORD, after, by_opacus, same
 from tests.record_learners import loader

@@ -12,7 +12,7 @@ from fedkeel import Learner, Result
 from fedkeel.collaborator.executor import Executor
 from fedkeel.collaborator.failures import refusal
 from fedkeel.collaborator.policy import ExternalSitePolicy, settings_digest
-from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run, SharedBuffer, layout_from
+from fedkeel.collaborator.process.ipc import Build, LearnerSource, Run, layout_from
 from fedkeel.collaborator.site import Signals
 from fedkeel.external.signing_key import SigningKey
 from fedkeel.masking.masks import public_key_of
@@ -23,6 +23,7 @@ from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.layout import Section
 from fedkeel.tensors.questions import pack_question
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from fedkeel.transport.messages import Welcome
 from tests.builders import federation
 from tests.secure.arithmetic import bundle_of, key_of

@@ -11,11 +11,12 @@ from fedkeel.aggregator import links, server
 from fedkeel.aggregator.metrics import RunMetrics
 from fedkeel.collaborator import session
 from fedkeel.collaborator.executor import Executor
-from fedkeel.collaborator.process.ipc import LearnerSource, SharedBuffer, layout_from
+from fedkeel.collaborator.process.ipc import LearnerSource, layout_from
 from fedkeel.collaborator.site import Signals
 from fedkeel.pki.credentials import OBSERVER_NAME
 from fedkeel.spec.members import members
 from fedkeel.status.live import FINAL_PHASES
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from fedkeel.transport import budget, chunks, observer, site_client, windows
 from fedkeel.transport.channels import CallFailed
 from tests.simulation.clock import Life, VirtualLoop

@@ -208,7 +208,9 @@ def _collaborator(
         "command": ["fedkeel", "collaborator"],
         "args": [
             *("--site", site, "--aggregator", network.aggregator_address(federation)),
-            *("--credentials", _CREDENTIALS_PATH, "--entrypoint", learner.entrypoint),
+            *("--credentials", _CREDENTIALS_PATH),
+            # The site expands $(NAME) in a command itself, so $$ hides that from the kubelet.
+            *(argument.replace("$", "$$") for argument in learner.code_arguments),
             *("--state-dir", _STATE_PATH, "--cache-dir", "/tmp/cache"),
             *code_arguments,
         ],

@@ -17,7 +17,8 @@ from fedkeel.cli.inputs import ABSOLUTE_PATH
     multiple=True,
     help="A folder with ca.crt, tls.crt and tls.key.",
 )
-@click.option("--entrypoint", required=True, metavar="MODULE:CALLABLE")
+@click.option("--entrypoint", default="", metavar="MODULE:CALLABLE")
+@click.option("--command", default="[]", type=json.loads, metavar="JSON", help="A script to run instead.")
 @click.option("--code", type=ABSOLUTE_PATH, help="A folder to import from and to work in.")
 @click.option("--state-dir", type=ABSOLUTE_PATH, multiple=True)
 @click.option("--cache-dir", type=ABSOLUTE_PATH, multiple=True)
@@ -35,6 +36,7 @@ def collaborator(
     aggregator: str,
     credentials: tuple[Path, ...],
     entrypoint: str,
+    command: list[str],
     code: Path | None,
     state_dir: tuple[Path, ...],
     cache_dir: tuple[Path, ...],
@@ -45,6 +47,8 @@ def collaborator(
     """Work as one site, or as several. The operator and `fedkeel run` start this."""
     if not len(site) == len(credentials) == len(state_dir) == len(cache_dir):
         raise click.UsageError("give --credentials, --state-dir and --cache-dir once for each --site")
+    if bool(entrypoint) == bool(command):
+        raise click.UsageError("give either --entrypoint or --command")
     hosted = list(zip(site, credentials, state_dir, cache_dir, strict=True))
     if sites_file:
         hosted += _sites_in(sites_file)
@@ -62,7 +66,14 @@ def collaborator(
         from fedkeel.transport.chores import expect_connections
 
     sources = [
-        LearnerSource(site=name, entrypoint=entrypoint, code=code, state_dir=state, cache_dir=cache)
+        LearnerSource(
+            site=name,
+            entrypoint=entrypoint,
+            command=tuple(command),
+            code=code,
+            state_dir=state,
+            cache_dir=cache,
+        )
         for name, _, state, cache in hosted
     ]
     allow_many_files()

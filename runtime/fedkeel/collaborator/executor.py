@@ -12,11 +12,12 @@ from fedkeel.collaborator.handlers.initialize import configure, initialize
 from fedkeel.collaborator.handlers.tables import describe_table, grow_tree, survey_table
 from fedkeel.collaborator.handlers.train import train
 from fedkeel.collaborator.local_privacy import PolicyRefusal
-from fedkeel.collaborator.process.ipc import Build, Done, Run, SharedBuffer, layout_from
+from fedkeel.collaborator.process.ipc import Build, Done, Run, layout_from
 from fedkeel.collaborator.site import Attempt, HostedSite, Signals
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Kind
 from fedkeel.tensors.bundle import Bundle, BundleLayout
+from fedkeel.tensors.shared_buffer import SharedBuffer
 
 HANDLERS: dict[Kind, Callable[[HostedSite, Attempt], Done]] = {
     Kind.CONFIGURE: configure,

@@ -14,7 +14,7 @@ from fedkeel.protocol.tasks import Order, Outcome, Reason, Report
 from fedkeel.tables.names import BadTable
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.trees import UnsavableState
-from fedkeel.usercode import BadEntrypoint, describe_exception, users_traceback
+from fedkeel.usercode import BadEntrypoint, ScriptFailed, describe_exception, users_traceback
 
 
 def guarded(order: Order, work: Callable[[], Done]) -> Done:
@@ -46,6 +46,14 @@ def _report_of(order: Order, error: BaseException) -> Report:
             reason = Reason.STATE_LOST if error.can_be_reset else None
             return Report(
                 order, Outcome.EXCEPTION, reason=reason, message=message, exception_type="StateLost"
+            )
+        case ScriptFailed():
+            return Report(
+                order,
+                Outcome.EXCEPTION,
+                message=message,
+                exception_type=error.exception_type,
+                traceback=error.traceback,
             )
         case BadEntrypoint():
             return Report(order, Outcome.EXCEPTION, message=message)

@@ -4,12 +4,13 @@ import logging
 from dataclasses import dataclass
 
 from fedkeel.codec.tensor_codec import TensorCodec
-from fedkeel.collaborator.process.ipc import SharedBuffer, layout_from
+from fedkeel.collaborator.process.ipc import layout_from
 from fedkeel.protocol.references import Reference
 from fedkeel.storage.records import model_crc32
 from fedkeel.tensors.bundle import Bundle, BundleLayout
 from fedkeel.tensors.key import model_key
 from fedkeel.tensors.layout import Section
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.chunks import parse
 from fedkeel.transport.content import Content

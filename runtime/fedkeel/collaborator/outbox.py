@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 from fedkeel.codec.deltas import send_delta
 from fedkeel.codec.tensor_codec import Encoded, Envelope, TensorCodec
-from fedkeel.collaborator.process.ipc import SharedBuffer
 from fedkeel.tensors.bundle import Bundle, BundleLayout
 from fedkeel.tensors.dtypes import Array, Model
 from fedkeel.tensors.key import TensorKey, trained_key
 from fedkeel.tensors.layout import Section, TensorInfo
+from fedkeel.tensors.shared_buffer import SharedBuffer
 
 
 class Outbox:

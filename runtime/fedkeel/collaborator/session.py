@@ -17,7 +17,7 @@ from fedkeel.collaborator.inbox import Inbox
 from fedkeel.collaborator.outbox import Outbox
 from fedkeel.collaborator.policy import SitePolicy
 from fedkeel.collaborator.process.host import LearnerHost
-from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run, SharedBuffer, layout_from
+from fedkeel.collaborator.process.ipc import Build, Done, LearnerSource, Run, layout_from
 from fedkeel.pki.credentials import CredentialsSource
 from fedkeel.process import Exit, first_finished
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report, Software, Verdict
@@ -25,6 +25,7 @@ from fedkeel.rounds.scoring import remarks_on
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE
 from fedkeel.tensors.bundle import BundleLayout
 from fedkeel.tensors.key import trained_key
+from fedkeel.tensors.shared_buffer import SharedBuffer
 from fedkeel.tensors.stored import MemoryRegion, StoredBundle
 from fedkeel.transport.channels import CallFailed, Incompatible, Rejected, Uncertified
 from fedkeel.transport.chunks import Parcel

@@ -8,7 +8,7 @@ from functools import cached_property
 from fedkeel.api import Learner, Task
 from fedkeel.collaborator.building import build_learner
 from fedkeel.collaborator.local_privacy import LocalPrivacy
-from fedkeel.collaborator.process.ipc import Build, SharedBuffer
+from fedkeel.collaborator.process.ipc import Build
 from fedkeel.collaborator.record_privacy import RecordPrivacy
 from fedkeel.collaborator.sharing import Sharing
 from fedkeel.collaborator.software import code_hash, software_of
@@ -18,6 +18,7 @@ from fedkeel.protocol.tasks import Order, Software
 from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.dtypes import Model
 from fedkeel.tensors.layout import Section
+from fedkeel.tensors.shared_buffer import SharedBuffer
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,8 @@ class ExternalSite:
         site = self.file.name
         source = LearnerSource(
             site=site,
-            entrypoint=self.file.entrypoint,
+            entrypoint=self.file.entrypoint or "",
+            command=tuple(self.file.command or ()),
             code=self.code,
             state_dir=self.state_dir,
             cache_dir=self.state_dir / "cache",

@@ -107,7 +107,7 @@ class Commands:
 
     def _worker(self, name: str, hosted: Sequence[str], address: str) -> Command:
         arguments: list[object] = ["collaborator", "--aggregator", address, "--code", self._plan.code]
-        arguments += ["--entrypoint", self._plan.federation.spec.learner.entrypoint]
+        arguments += self._plan.federation.spec.learner.code_arguments
         participation = self._plan.federation.spec.participation
         if participation.may_close_early:
             arguments += ["--build-seconds", participation.deadline_seconds or _BUILD_SECONDS]

@@ -99,6 +99,7 @@ _PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2]
 ADDRESS_PATTERN = rf"^{LABEL}(\.{LABEL})*:{_PORT}$|^\[[0-9a-f:]+\]:{_PORT}$"
 DIGEST_PATTERN = r"^sha256:[0-9a-f]{64}$"
 RUN_ID_PATTERN = r"^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$"
+WORD_PATTERN = r"^[^\x00]*$"
 IMAGE_PATTERN = r"^[^\s]*$"
 BUCKET_PATTERN = r"^(s3|gs|az)://[a-z0-9][-a-z0-9._]*(/[A-Za-z0-9_=][-A-Za-z0-9_.=]*)*/?$"
 
@@ -113,10 +114,14 @@ PATTERN_HINTS = {
     ENTRYPOINT_PATTERN: "module:callable, such as digits:build for the function build in digits.py",
     SIZE_PATTERN: "a size with a unit, such as 500Mi or 10Gi",
     RUN_ID_PATTERN: "letters, digits and -_., starting and ending with a letter or digit",
+    WORD_PATTERN: "text with no NUL character",
     IMAGE_PATTERN: "an image name with no spaces",
 }
 
 Entrypoint = Annotated[str, Field(pattern=ENTRYPOINT_PATTERN, max_length=256)]
+CommandWords = Annotated[
+    list[Annotated[str, Field(pattern=WORD_PATTERN, max_length=4096)]], Field(min_length=1, max_length=256)
+]
 ObjectName = Annotated[str, Field(pattern=SUBDOMAIN_PATTERN, max_length=253)]
 Size = Annotated[str, Field(pattern=SIZE_PATTERN, max_length=32)]
 Image = Annotated[str, Field(pattern=IMAGE_PATTERN, max_length=512)]

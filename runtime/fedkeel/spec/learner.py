@@ -1,5 +1,6 @@
 """The `learner` section of a Federation: the code that runs at every site, and its pods."""
 
+import json
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -7,6 +8,7 @@ from pydantic import ConfigDict, Field, model_validator
 from fedkeel import limits
 from fedkeel.spec.aggregation import Schedule
 from fedkeel.spec.fields import (
+    CommandWords,
     Entrypoint,
     FreeForm,
     Frozen,
@@ -23,6 +25,7 @@ OptimizerState = Literal["Reset", "ContinueLocal", "ContinueGlobal"]
 _Pattern = Annotated[str, Field(min_length=1, max_length=limits.MAX_TENSOR_NAME_BYTES)]
 
 _NO_RATE = "a schedule needs a learningRate to start from"
+ONE_KIND_OF_CODE = "give either entrypoint, such as learner:build, or command, such as [python, train.py]"
 _ONCE_SET = Frozen(shapes_result=False, rule=f"!has(oldSelf.stateStorage) || ({unchanged('stateStorage')})")
 
 
@@ -36,11 +39,19 @@ class LearnerSpec(Section):
     """The code that runs at every site, and its pods."""
 
     model_config = ConfigDict(
-        json_schema_extra=cel(("!has(self.schedule) || has(self.learningRate)", _NO_RATE))
+        json_schema_extra=cel(
+            ("has(self.entrypoint) != has(self.command)", ONE_KIND_OF_CODE),
+            ("!has(self.schedule) || has(self.learningRate)", _NO_RATE),
+        )
     )
 
-    entrypoint: Annotated[Entrypoint, Frozen()] = Field(
-        description="module:callable. It is called with a Site and returns a Learner.",
+    entrypoint: Annotated[Entrypoint | None, Frozen()] = Field(
+        None, description="module:callable. It is called with a Site and returns a Learner."
+    )
+    command: Annotated[CommandWords | None, Frozen()] = Field(
+        None,
+        description="Instead of entrypoint: a program and its arguments, such as [python, train.py]. "
+        "Each site starts it, and it calls fedkeel.connect.",
     )
     image: Image = Field("", description="The collaborators' image. Default: the chart's torch image.")
     code: Annotated[Code | None, Frozen(shapes_result=False)] = Field(
@@ -78,6 +89,19 @@ class LearnerSpec(Section):
     job_labels: JobLabels = Field(
         None, description="For every collaborator's Job, such as the name of a Kueue queue."
     )
+
+    @model_validator(mode="after")
+    def _have_one_kind_of_code(self) -> Self:
+        if (self.entrypoint is None) == (self.command is None):
+            raise ValueError(ONE_KIND_OF_CODE)
+        return self
+
+    @property
+    def code_arguments(self) -> list[str]:
+        """The arguments by which `fedkeel collaborator` is told what to run."""
+        if self.entrypoint:
+            return ["--entrypoint", self.entrypoint]
+        return ["--command", json.dumps(self.command)]
 
     @model_validator(mode="after")
     def _give_the_schedule_a_rate(self) -> Self:

@@ -106,6 +106,10 @@ PRIVACY_RULES = [
         _CENTRAL + "self.participation.minResults == 1",
         "under Central privacy a round counts whoever was sampled, even nobody; remove minResults",
     ),
+    (
+        _ANY + "self.privacy.mode != 'Record' || !has(self.learner.command)",
+        "Record privacy needs a TorchLearner, which takes the noisy steps; replace learner.command",
+    ),
 ]
 
 
@@ -123,6 +127,7 @@ def check_privacy(spec: "FederationSpec") -> None:
         protects_sites and spec.evaluation.cross_site,
         is_central and spec.participation.may_close_early,
         is_central and spec.participation.min_results != 1,
+        not protects_sites and spec.learner.command is not None,
     )
     for is_breached, (_, message) in zip(breaches, PRIVACY_RULES, strict=True):
         if is_breached:

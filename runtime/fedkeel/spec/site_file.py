@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from fedkeel import limits
-from fedkeel.spec.fields import DIGEST_PATTERN, LABEL_PATTERN, MAX_NAME_CHARS, Entrypoint, FreeForm, Section
+from fedkeel.spec.fields import (
+    DIGEST_PATTERN,
+    LABEL_PATTERN,
+    MAX_NAME_CHARS,
+    CommandWords,
+    Entrypoint,
+    FreeForm,
+    Section,
+)
+from fedkeel.spec.learner import ONE_KIND_OF_CODE
 from fedkeel.spec.loader import ManifestError, load, validated
 from fedkeel.spec.privacy import Disclosure
 from fedkeel.spec.statistics import ColumnName
@@ -62,7 +71,8 @@ class SiteFile(Section):
     """The contents of site.yaml."""
 
     name: _SiteName
-    entrypoint: Entrypoint
+    entrypoint: Entrypoint | None = None
+    command: CommandWords | None = None
     config: FreeForm = {}
     state_dir: str = Field("state", min_length=1)
     settings_digest: _Digest | None = None
@@ -94,6 +104,12 @@ class SiteFile(Section):
         )
 
     @model_validator(mode="after")
+    def _have_one_kind_of_code(self) -> Self:
+        if (self.entrypoint is None) == (self.command is None):
+            raise ValueError(ONE_KIND_OF_CODE)
+        return self
+
+    @model_validator(mode="after")
     def _have_peers_enough(self) -> Self:
         masking = self.secure_aggregation
         if masking is None:
@@ -112,7 +128,7 @@ def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> 
     def parse(documents: list[Any]) -> SiteFile:
         found = [document for document in documents if document is not None]
         if len(found) != 1:
-            raise ManifestError("it has to hold one mapping, with at least name and entrypoint")
+            raise ManifestError("it has to hold one mapping, with at least name, and entrypoint or command")
         fields = found[0] if isinstance(found[0], dict) else {}
         # A blank field usually takes its default, but for these fields that would silently lift a rule.
         for name in ("metrics", "columns", "minCount", "privacy", "secureAggregation", "settingsDigest"):

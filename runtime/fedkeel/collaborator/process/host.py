@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from fedkeel.collaborator.process import orphans
 from fedkeel.collaborator.process.child import Child
-from fedkeel.collaborator.process.ipc import ABORT_GRACE_SECONDS, Abort, Build, Done, Run, SharedBuffer, Start
+from fedkeel.collaborator.process.ipc import ABORT_GRACE_SECONDS, Abort, Build, Done, Run, Start
 from fedkeel.process import describe_exit
 from fedkeel.protocol.tasks import Kind, Outcome, Report
+from fedkeel.tensors.shared_buffer import SharedBuffer
 
 log = logging.getLogger(__name__)
 

@@ -4,28 +4,20 @@ Messages are lines on a socket pair. Tensors lie in a site's shared buffers: an 
 used only if the received model is still needed after training.
 """
 
-import ctypes
 import functools
 import os
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 from urllib.parse import quote, unquote_to_bytes
 
-import numpy as np
 from pydantic import Discriminator, PlainSerializer, PlainValidator, TypeAdapter
 
 from fedkeel.codec.tensor_codec import Envelope
-from fedkeel.collaborator.process.mapping import map_shared
 from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_file import RequiredMasking
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.tensors.bundle import BundleLayout
-from fedkeel.tensors.dtypes import Bytes
-
-_LIBC = ctypes.CDLL(None)
-_MFD_CLOEXEC = 1
 
 ABORT_GRACE_SECONDS = 3
 """How long a learner has to return from an aborted task, or to close."""
@@ -47,7 +39,9 @@ class LearnerSource:
     """Where a site finds its learner and keeps its files. None of it comes over the wire."""
 
     site: str
-    entrypoint: str
+    entrypoint: str = ""
+    command: tuple[str, ...] = ()
+    """The user's script. A site has either this or an entrypoint."""
     code: _AnyPath | None
     state_dir: _AnyPath
     cache_dir: _AnyPath
@@ -140,30 +134,3 @@ def layout_from(text: str) -> BundleLayout:
     A layout is slow to build, and keeps what it has worked out. So a process's tasks and sites share one.
     """
     return BundleLayout.from_text(text)
-
-
-class SharedBuffer:
-    """A nameless file that both processes map. It is reused, and grows when it has to."""
-
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self._mapped: Bytes = np.empty(0, np.uint8)
-
-    @classmethod
-    def create(cls) -> Self:
-        # Ask the C library, because some builds of Python, such as conda-forge's, lack os.memfd_create.
-        create = getattr(_LIBC, "memfd_create", None)
-        if create and (descriptor := create(b"fedkeel", _MFD_CLOEXEC)) >= 0:
-            return cls(descriptor)
-        with tempfile.TemporaryFile() as file:
-            return cls(os.dup(file.fileno()))
-
-    def view(self, nbytes: int) -> Bytes:
-        if len(self._mapped) < nbytes:
-            if os.fstat(self.descriptor).st_size < nbytes:
-                os.ftruncate(self.descriptor, nbytes)
-            self._mapped = map_shared(self.descriptor, nbytes)
-        return self._mapped[:nbytes]
-
-    def close(self) -> None:
-        os.close(self.descriptor)

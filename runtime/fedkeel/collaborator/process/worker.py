@@ -24,12 +24,12 @@ from fedkeel.collaborator.process.ipc import (
     Abort,
     LearnerSource,
     Run,
-    SharedBuffer,
     Start,
 )
 from fedkeel.collaborator.process.site_isolation import SiteIsolation
 from fedkeel.collaborator.site import Signals
 from fedkeel.storage.folder import is_disk_full
+from fedkeel.tensors.shared_buffer import SharedBuffer
 
 _SITE_PROCESS_ID = os.getppid()
 
