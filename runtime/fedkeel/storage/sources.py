@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from fedkeel.spec.storage import BUCKET_SCHEMES
 from fedkeel.storage.bucket import Bucket
 from fedkeel.storage.records import StorageError
-from fedkeel.storage.tensor_files import open_tensors
+from fedkeel.storage.tensor_files import in_written_order, open_tensors
 from fedkeel.tensors.dtypes import TensorError, can_stand_for
 from fedkeel.tensors.layout import Layout
 from fedkeel.tensors.stored import StoredTensor
@@ -107,7 +107,7 @@ def _open(path: Path) -> dict[str, StoredTensor]:
                 f"the aggregator finds no file {path}; give an absolute path, or one that starts from the "
                 "code's folder, which for fedkeel run is the manifest's folder"
             )
-        model, _ = open_tensors(path)
+        model = in_written_order(*open_tensors(path))
         Layout(tensor.info for tensor in model.values())
     except TensorError as error:
         raise SourceError(str(error)) from None

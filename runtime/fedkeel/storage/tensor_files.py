@@ -1,8 +1,11 @@
 """Reads and writes safetensors files.
 
-The writer is our own, and gives the same bytes as the library's. Every round waits for a file to be written,
+The writer is our own, and lays a file out as the library does. Every round waits for a file to be written,
 and the library is slower: it builds the header anew each time, and leaves the disk idle until the whole file
 is synced. The library reads only whole tensors into memory, so `open_tensors` just has it check the header.
+
+The format forgets the order of the tensors, which a learner may rely on. So unless they are in the order of
+their names, the writer records their order in the metadata.
 """
 
 import json
@@ -39,15 +42,18 @@ _CODES = {
 _DTYPE_NAMES = {code: name for name, code in _CODES.items()}
 _LENGTH_BYTES = 8
 """A file starts with the length of its header, in this many bytes."""
+_ORDER_KEY = "fedkeel.order"
+"""The metadata entry that lists, for each tensor in its own order, its place among the sorted names."""
 _BUFFER_BYTES = 2**18
 _FLUSH_BYTES = 2**23
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], label: tuple[str, str]) -> None:
-    """Write the tensors as a safetensors file. `label` is the key and value of its one metadata entry."""
+    """Write the tensors as a safetensors file. `label` is the key and value of a metadata entry."""
     layout = tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     names, entries = _entries(layout)
-    header = f'{{"__metadata__":{_compact(dict([label]))}{entries}}}'.encode()
+    metadata = dict([label]) | _order_entry(tuple(tensors))
+    header = f'{{"__metadata__":{_compact(metadata)}{entries}}}'.encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb", buffering=_BUFFER_BYTES) as file:
         file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
@@ -77,6 +83,28 @@ def _entries(tensors: tuple[tuple[str, DType, tuple[int, ...]], ...]) -> tuple[l
         offset = end
     text = "".join(f",{_compact(name)}:{_compact(entry)}" for name, entry in entries.items())
     return list(entries), text
+
+
+@lru_cache(4)
+def _order_entry(names: tuple[str, ...]) -> dict[str, str]:
+    places = {name: place for place, name in enumerate(sorted(names))}
+    if tuple(places) == names:
+        return {}
+    return {_ORDER_KEY: ",".join(str(places[name]) for name in names)}
+
+
+def in_written_order(
+    tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]
+) -> dict[str, StoredTensor]:
+    """Return a file's tensors in the order that `write_tensors` was given, or else in that of their names.
+
+    An entry that does not fit is ignored. A tool that adds or removes tensors may have copied it.
+    """
+    by_place = {str(place): name for place, name in enumerate(sorted(tensors))}
+    places = metadata.get(_ORDER_KEY, "").split(",")
+    if sorted(places) != sorted(by_place):
+        places = list(by_place)
+    return {by_place[place]: tensors[by_place[place]] for place in places}
 
 
 def _compact(content: object) -> str:
