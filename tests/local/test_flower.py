@@ -69,8 +69,14 @@ def test_a_contexts_state_outlives_the_learner(project):
     assert project.history()[1]["sites"]["a"]["evaluate"]["outcome"] == "unsupported"
 
 
-def test_a_client_app_is_refused_with_the_fix(project):
-    assert "name its client_fn instead" in project.write("flower_clients:app", sites="a").play("Failed")
+def test_a_client_fn_gives_the_same_run_inside_its_app(project):
+    runs = []
+    for entrypoint in ("flower_clients:client_fn", "flower_clients:app"):
+        project.write(entrypoint, sites=[{"name": "s", "replicas": 2}]).play()
+        model = {name: tensor.tolist() for name, tensor in project.model().items()}
+        runs.append((model, [(line.get("train"), line["evaluate"]) for line in project.history()]))
+        shutil.rmtree(project.output)
+    assert runs[0] == runs[1]
 
 
 def test_an_older_client_fn_gets_its_index_as_text(project):

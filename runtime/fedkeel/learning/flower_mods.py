@@ -1,6 +1,7 @@
-"""Tells the user when a Flower client would run without the mods of its ClientApp.
+"""Makes sure that no Flower mod is dropped in silence.
 
-fedkeel does not run mods. Losing one that protects privacy is an error, and losing any other gives a notice.
+A ClientApp runs its own mods, but a few of Flower's are one half of a protocol whose other half is in
+Flower's server. Those are refused. A client that is named without its app would lose every mod.
 """
 
 import gc
@@ -13,22 +14,27 @@ from typing import Any
 from fedkeel import notices
 from fedkeel.usercode import BadEntrypoint
 
+_MASKING = "Flower's server to exchange its keys. Set spec.secureAggregation"
+_CLIPPING = "Flower's server to send its norm and to add the noise. Set spec.privacy, with a fixed clipNorm"
+_NEEDS = {
+    "secagg_mod": _MASKING,
+    "secaggplus_mod": _MASKING,
+    "fixedclipping_mod": _CLIPPING,
+    "adaptiveclipping_mod": _CLIPPING,
+}
+"""For each of Flower's mods that cannot run here, what it needs and what replaces it."""
 _PRIVACY_MOD_NAME = re.compile(r"dp(?![a-z])|dpmod|clip|nois|priva|secagg|secure|encrypt|mask", re.IGNORECASE)
 
 
 def is_client_app(found: object) -> bool:
     """Recognise a ClientApp by its class's name, because the learner's Flower may have no such class."""
-    return type(found).__name__ == "ClientApp"
+    return any(kind.__name__ == "ClientApp" for kind in type(found).__mro__)
 
 
-def refusal_of(app: Any) -> BadEntrypoint:
-    """Return the error to raise for an entrypoint that is a ClientApp."""
-    what = "spec.learner.entrypoint is a ClientApp"
-    if mods := _mod_names(app):
-        return BadEntrypoint(f"{what}, and {_mods_advice(mods)}")
-    if getattr(app, "_registered_funcs", None):
-        return BadEntrypoint(f"{what} of the message API, which is not supported; write a fedkeel.Learner")
-    return BadEntrypoint(f"{what}; name its client_fn instead")
+def require_runnable(function: Callable[..., Any]) -> None:
+    """Raise BadEntrypoint if this function of an app is wrapped in mods that need Flower's server."""
+    if refusals := _refusals(_mods_around(function)):
+        raise BadEntrypoint(f"the ClientApp cannot run with all of its mods. {refusals}")
 
 
 def check_apps_of(client: object) -> None:
@@ -37,34 +43,51 @@ def check_apps_of(client: object) -> None:
     Raise BadEntrypoint if each of them has a privacy mod. Otherwise name their mods in a notice.
     """
     gc.collect()
-    apps = list(filter(is_client_app, gc.get_objects()))
+    apps = [app for app in gc.get_objects() if is_client_app(app) and app._call]
     if inspect.isfunction(client):
         wrapping = [app for app in apps if _wraps(app._call, client, set())]
         # An app may reach the client in a way that cannot be followed. If none is seen to, all of them count.
         if wrapping:
             apps = wrapping
-    mods = sorted({mod for app in apps for mod in _mod_names(app)})
+    mods = [_unwrapped(mod) for app in apps for mod in app._mods]
+    names = ", ".join(sorted(set(map(_name, mods))))
+    advice = _refusals(mods) or "Name the app in spec.learner.entrypoint, and they run"
     if apps and all(map(_has_privacy_mod, apps)):
-        raise BadEntrypoint(f"the code runs this client in a ClientApp, and {_mods_advice(mods)}")
+        raise BadEntrypoint(
+            f"the code runs this client in a ClientApp with mods ({names}), and the client alone would train "
+            f"without their clipping, noise or masking. {advice}"
+        )
     if mods:
-        notices.give(f"The client runs without the mods of its ClientApp: {', '.join(mods)}")
+        notices.give(f"The client runs without the mods of its ClientApp: {names}. {advice}")
+
+
+def _refusals(mods: list[Any]) -> str:
+    """Say what replaces each of the mods that cannot run. A user's own mod may have any name."""
+    names = {_name(mod) for mod in mods if str(getattr(mod, "__module__", "")).startswith("flwr.")}
+    refused = sorted(names & _NEEDS.keys())
+    return ". ".join(f"{name} needs {_NEEDS[name]}, and then take the mod out" for name in refused)
+
+
+def _mods_around(function: Callable[..., Any]) -> list[Any]:
+    """Return a function's mods, outermost first. Flower keeps them only in the closures that it builds."""
+    mods = []
+    while inspect.isfunction(function) and function.__code__.co_freevars == ("_ffn", "_mod"):
+        held = inspect.getclosurevars(function).nonlocals
+        mods.append(_unwrapped(held["_mod"]))
+        function = held["_ffn"]
+    return mods
 
 
 def _has_privacy_mod(app: Any) -> bool:
-    return any(_PRIVACY_MOD_NAME.search(name) for name in _mod_names(app))
+    return any(_PRIVACY_MOD_NAME.search(_name(_unwrapped(mod))) for mod in app._mods)
 
 
-def _mod_names(app: Any) -> list[str]:
-    mods = [mod.func if isinstance(mod, partial) else mod for mod in getattr(app, "_mods", ())]
-    return [getattr(mod, "__name__", type(mod).__name__) for mod in mods]
+def _unwrapped(mod: Any) -> Any:
+    return mod.func if isinstance(mod, partial) else mod
 
 
-def _mods_advice(mods: list[str]) -> str:
-    return (
-        f"fedkeel cannot run its mods ({', '.join(mods)}). The client alone would train without whatever "
-        "clipping, noise or masking they add. Before you take a mod out, replace it: spec.privacy clips and "
-        "adds noise, with mode Local on the site. There is no secure aggregation"
-    )
+def _name(mod: Any) -> str:
+    return getattr(mod, "__name__", type(mod).__name__)
 
 
 def _wraps(function: Callable[..., Any] | None, client: object, seen: set[int]) -> bool:
