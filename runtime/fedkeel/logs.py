@@ -7,9 +7,12 @@ import json
 import logging
 import os
 from datetime import UTC, datetime
+from pathlib import Path
 
 FORMAT_VARIABLE = "FEDKEEL_LOG_FORMAT"
 FEDERATION_VARIABLE = "FEDKEEL_FEDERATION"
+PRINTED_VARIABLE = "FEDKEEL_PRINTED_FOLDER"
+"""Under `--logs`, the folder in which each site has a file for what its learner prints."""
 _FIELDS = ("namespace", "federation", "site", "round")
 
 context: dict[str, object] = {}
@@ -28,6 +31,10 @@ class _JsonFormatter(logging.Formatter):
             "traceback": self.formatException(record.exc_info) if record.exc_info else None,
         }
         return json.dumps({name: value for name, value in line.items() if value is not None}, default=str)
+
+
+def printed_file(folder: Path, site: str) -> Path:
+    return folder / f"printed-{site}.log"
 
 
 def configure(text_format: str = "%(asctime)s %(levelname)s %(message)s") -> None:

@@ -33,14 +33,18 @@ class Project:
         (self.folder / "federation.yaml").write_text(yaml.safe_dump(document))
         return self
 
-    def start(self, *arguments, **streams):
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | streams
+    def environment(self):
+        """The variables for a process of this project, by which `processes` finds it and its descendants."""
         environment = psutil.Process().environ() | {"FEDKEEL_TEST": self._mark, "TERM": "xterm"}
         environment |= {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         # A launcher that is killed cannot remove its temporary folder.
         environment["TMPDIR"] = str(self.folder.parent)
+        return environment
+
+    def start(self, *arguments, **streams):
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | streams
         return subprocess.Popen(
-            [*self.command, *arguments], cwd=self.folder, env=environment, text=True, **streams
+            [*self.command, *arguments], cwd=self.folder, env=self.environment(), text=True, **streams
         )
 
     def run(self, expect=0, *arguments):

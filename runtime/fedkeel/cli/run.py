@@ -12,6 +12,7 @@ from fedkeel.cli.inputs import load_or_exit, refuse, require_packages, set_optio
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override
+    from fedkeel.spec.schema import FederationSpec
 
 _MAX_SEEDS = 1000
 
@@ -42,6 +43,16 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int]
         if len(seeds) > _MAX_SEEDS:
             raise click.BadParameter(f"each seed is a whole run, so give at most {_MAX_SEEDS:,}")
     return sorted(seeds)
+
+
+def _require_local_site(site: str, spec: "FederationSpec") -> None:
+    from fedkeel.spec.members import members
+    from fedkeel.text import some
+
+    local = [name for name, member in members(spec).items() if not member.entry.external]
+    if site not in local:
+        choices = f"name one of {some(local, 10)}" if local else "all of them are external"
+        refuse(f"--debug: no site called {site!r} runs on this machine; {choices}")
 
 
 @click.command()
@@ -84,6 +95,12 @@ def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int]
     callback=_host_and_port,
     help="Where the aggregator listens.  [default: loopback; with external sites, externalAddress's port]",
 )
+@click.option("--logs", is_flag=True, help="Show what the learners print, with their sites' names.")
+@click.option(
+    "--debug",
+    metavar="SITE",
+    help="Give this site's learner the terminal, for breakpoint() and a debugger after an exception.",
+)
 def run(
     file: Path,
     output: Path | None,
@@ -95,6 +112,8 @@ def run(
     metrics_port: int | None,
     workers: int | None,
     listen: tuple[str, int] | None,
+    logs: bool,
+    debug: str | None,
 ) -> None:
     """Run a federation as local processes.
 
@@ -106,6 +125,7 @@ def run(
       fedkeel run federation.yaml
       fedkeel run federation.yaml --set learner.learningRate=0.01 --fresh
       fedkeel run federation.yaml --seeds 0-4 --baselines
+      fedkeel run federation.yaml --debug site-0
     """
     if seeds and any(override.path == "seed" for override in overrides):
         raise click.UsageError("--seeds and --set seed both choose the seed; remove one")
@@ -122,6 +142,8 @@ def run(
         federation = load_or_exit(file, overrides)
         if tensorboard:
             require_packages("--tensorboard", "tensorboard", "tensorboard")
+        if debug is not None:
+            _require_local_site(debug, federation.spec)
         plan = Plan(
             federation=federation,
             code=file.absolute().parent,
@@ -131,6 +153,8 @@ def run(
             metrics_port=metrics_port,
             workers=workers,
             listen=listen,
+            logs=logs,
+            debug=debug,
         )
         if not (seeds or baselines):
             if fresh:

@@ -1,5 +1,6 @@
 """Turns whatever goes wrong in a task into a report."""
 
+from bdb import BdbQuit
 from collections.abc import Callable
 
 from fedkeel.api import _MissingMethod, _NoEvaluation
@@ -8,6 +9,7 @@ from fedkeel.collaborator.local_privacy import PolicyRefusal
 from fedkeel.collaborator.process.ipc import Done
 from fedkeel.collaborator.results import BadResult
 from fedkeel.collaborator.state import DiskFull, StateLost
+from fedkeel.debugging import post_mortem
 from fedkeel.privacy.dp_sgd import UnfitLearner
 from fedkeel.protocol.screening import screen
 from fedkeel.protocol.tasks import Order, Outcome, Reason, Report
@@ -15,6 +17,8 @@ from fedkeel.tables.names import BadTable
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.trees import UnsavableState
 from fedkeel.usercode import BadEntrypoint, ScriptFailed, describe_exception, users_traceback
+
+_NO_TERMINAL = "it reached a breakpoint, but has no terminal; remove that, or use fedkeel run --debug SITE"
 
 
 def guarded(order: Order, work: Callable[[], Done]) -> Done:
@@ -57,10 +61,11 @@ def _report_of(order: Order, error: BaseException) -> Report:
             )
         case BadEntrypoint():
             return Report(order, Outcome.EXCEPTION, message=message)
+    post_mortem(error)
     return Report(
         order,
         Outcome.EXCEPTION,
-        message=describe_exception(error),
+        message=_NO_TERMINAL if isinstance(error, BdbQuit) else describe_exception(error),
         exception_type=type(error).__name__,
         traceback=users_traceback(error),
     )

@@ -4,12 +4,13 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedkeel.launcher.certificates import Certificates
+from fedkeel.launcher.debugger import LentTerminal
 from fedkeel.launcher.workers import Machine
-from fedkeel.logs import FEDERATION_VARIABLE
+from fedkeel.logs import FEDERATION_VARIABLE, PRINTED_VARIABLE
 from fedkeel.spec.schema import Federation
 from fedkeel.storage.results import STORE
 from fedkeel.transport import addresses
@@ -30,6 +31,9 @@ class Plan:
     metrics_port: int | None
     workers: int | None
     listen: tuple[str, int] | None
+    logs: bool = False
+    debug: str | None = None
+    """The site whose learner gets the terminal."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Command:
     log: Path
     lock: int
     """A descriptor that the process inherits, so that the folder stays locked until the last has ended."""
+    streams: tuple[int, ...] = ()
+    """More descriptors that it inherits, which are for its learner."""
 
 
 class Commands:
@@ -51,13 +57,16 @@ class Commands:
         self._plan = plan
         self._output = plan.output.absolute()
         self._certificates = certificates
-        self._sites = sites
         self._lock = lock
         # Sites that each took every core would slow one another down many times over. The cores are divided
         # by sites and not by workers, because floating-point results depend on the number of threads.
         threads = max(1, Machine.this().cores // max(1, len(sites)))
         self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
         self._environment[FEDERATION_VARIABLE] = plan.federation.metadata.name
+        if plan.logs:
+            self._environment[PRINTED_VARIABLE] = str(self._output / "logs")
+            # A script's output would otherwise appear only once its buffer is full.
+            self._environment["PYTHONUNBUFFERED"] = "1"
 
     def aggregator(self, manifest: Path, listen: str, authority_dir: Path | None) -> Command:
         plan = self._plan
@@ -71,34 +80,31 @@ class Commands:
             arguments += ["--metrics-listen", addresses.loopback(), plan.metrics_port]
         return self._command("the aggregator", "aggregator.log", arguments)
 
-    def workers(self, address: str, count: int, folder: Path) -> list[Command]:
-        """Spread the sites evenly over `count` workers.
+    def workers(self, address: str, sites: Sequence[str], count: int, folder: Path) -> list[Command]:
+        """Spread the sites evenly over at most `count` workers.
 
         A worker that may have several sites reads them from a file in `folder`, because thousands of sites do
         not fit on a command line.
         """
-        sites = self._sites
+        if count >= len(sites):
+            return [self._worker_of(site, address) for site in sites]
         commands = []
-        if count == len(sites):
-            for site in sites:
-                _, credentials, state, cache = self._places_of(site)
-                hosted = [
-                    "--site",
-                    site,
-                    "--credentials",
-                    credentials,
-                    "--state-dir",
-                    state,
-                    "--cache-dir",
-                    cache,
-                ]
-                commands.append(self._worker(f"site {site}", hosted, address))
-            return commands
         for number in range(count):
             file = folder / f"worker-{number}.json"
             file.write_text(json.dumps([self._places_of(site) for site in sites[number::count]]), "utf-8")
             commands.append(self._worker(f"worker {number}", ["--sites-file", str(file)], address))
         return commands
+
+    def debugged_worker(self, address: str, terminal: LentTerminal) -> Command:
+        """Return the worker of the site that has the terminal. Its learner prints there, not to a file."""
+        command = self._worker_of(terminal.site, address)
+        environment = {**command.environment, **terminal.environment, PRINTED_VARIABLE: ""}
+        return replace(command, environment=environment, streams=terminal.streams)
+
+    def _worker_of(self, site: str, address: str) -> Command:
+        _, credentials, state, cache = self._places_of(site)
+        hosted = ["--site", site, "--credentials", credentials, "--state-dir", state, "--cache-dir", cache]
+        return self._worker(f"site {site}", hosted, address)
 
     def _places_of(self, site: str) -> tuple[str, str, str, str]:
         """Return the site's name, and the folders of its credentials, its state and its cache."""

@@ -1,4 +1,4 @@
-"""Shows a run: a line per scored model, and on a terminal a live line below them."""
+"""Shows a run: a line per scored model, and its progress between them."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -7,17 +7,8 @@ from types import TracebackType
 from typing import Self
 
 from pydantic import ValidationError
-from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
-    Progress,
-    SpinnerColumn,
-    TextColumn,
-    TimeElapsedColumn,
-)
-from rich.table import Column
 
-from fedkeel.launcher.printing import Printer
+from fedkeel.launcher.screens import Screen, screen_of_this_process
 from fedkeel.launcher.summaries import show_notes, show_statistics
 from fedkeel.reports.metric_names import ranked
 from fedkeel.reports.runs import BadRun, read_statistics
@@ -29,8 +20,6 @@ from fedkeel.status.result_files import BEST, BEST_TREES, HISTORY, LAST, LAST_TR
 from fedkeel.workflows.table import result_files_of
 
 _METRICS_PER_LINE = 4
-_GAUGE_COLUMNS = 44
-"""The width that the live line keeps for its spinner, bar, count and clock."""
 _QUIET_SECONDS = 60
 """Plain output says what the run waits for after this long without a line."""
 
@@ -47,6 +36,7 @@ class Display:
         federation: Federation,
         output: Path,
         *,
+        screen: Screen | None = None,
         is_brief: bool = False,
         warned_of: set[str] | None = None,
     ) -> None:
@@ -54,20 +44,7 @@ class Display:
         self._output = output
         self._trains = federation.spec.workflow.type in WITH_ROUNDS
         self._is_brief = is_brief
-        self._printer = Printer()
-        console = self._printer.out
-        message = Column(no_wrap=True, overflow="ellipsis", max_width=max(10, console.width - _GAUGE_COLUMNS))
-        self._live = Progress(
-            SpinnerColumn(),
-            BarColumn(bar_width=16),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.description}", markup=False, table_column=message),
-            console=console,
-            transient=True,
-            disable=not console.is_interactive,
-        )
-        self._task = self._live.add_task("Starting", total=federation.spec.planned_rounds)
+        self.screen = screen or screen_of_this_process()
         self._started_at = self._printed_at = time.monotonic()
         self._seen = set() if warned_of is None else warned_of
         self._history_bytes_read = 0
@@ -81,15 +58,13 @@ class Display:
         spec = self._federation.spec
         if not self._is_brief:
             self.say(f"Federation {self._federation.metadata.name} ({spec.describe_size()})")
-        if not self._live.disable:
-            self._live.start()
+        self.screen.show_progress(0, spec.planned_rounds, "Starting")
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if not self._live.disable:
-            self._live.stop()
+        self.screen.end_progress()
 
     def update(self, status: RunStatus) -> None:
         if self.status is None and status.resumed_round is not None:
@@ -102,7 +77,7 @@ class Display:
                     "To start again, add --fresh or choose another --output."
                 )
         self.status = status
-        self._live.update(self._task, completed=status.round, description=status.message)
+        self.screen.show_progress(status.round, self._federation.spec.planned_rounds, status.message)
         for line in self._new_history():
             self.on_history([line])
             if line.evaluate:
@@ -126,18 +101,14 @@ class Display:
     def break_silence(self) -> None:
         """Print what the run waits for, if there is no live line and the output has long been quiet."""
         quiet_seconds = time.monotonic() - self._printed_at
-        if self._live.disable and self.status and quiet_seconds >= _QUIET_SECONDS:
+        if not self.screen.shows_progress and self.status and quiet_seconds >= _QUIET_SECONDS:
             self.say(self.status.message)
 
     def warn(self, text: str) -> None:
-        # While the live line is up, only its own console can print without tearing it.
-        if self._live.live.is_started:
-            self._printer.say(text, "yellow")
-        else:
-            self._printer.warn(text)
+        self.screen.warn(text)
 
     def fail(self, text: str) -> None:
-        self._printer.fail(text)
+        self.screen.fail(text)
 
     def summarize(self, status: RunStatus) -> None:
         if status.phase != "Succeeded":
@@ -151,7 +122,7 @@ class Display:
         else:
             seconds = time.monotonic() - self._started_at
             style = "yellow" if status.absences else "green"
-            self._printer.say(f"{status.message} in {seconds:.1f} s", style)
+            self.screen.say(f"{status.message} in {seconds:.1f} s", style)
         self._show_absences(status)
         for doubt in status.doubts_about_best:
             self.warn(doubt)
@@ -175,8 +146,8 @@ class Display:
         if statistics is None:
             return
         if not self._trains:
-            show_statistics(statistics, self._printer)
-        show_notes([note for note in statistics.notes if note not in self._seen], self._printer)
+            show_statistics(statistics, self.screen)
+        show_notes([note for note in statistics.notes if note not in self._seen], self.screen)
 
     def _show_result_files(self, status: RunStatus) -> None:
         spec = self._federation.spec
@@ -249,7 +220,7 @@ class Display:
 
     def say(self, text: str) -> None:
         self._printed_at = time.monotonic()
-        self._printer.say(text)
+        self.screen.say(text)
 
 
 def _describe_value(line: HistoryLine, task: ScoredTask, name: str) -> str:

@@ -41,7 +41,13 @@ _RUN_PATTERNS = (
     TO_REPLACE,
 )
 _CA_PATTERNS = ("ca/tls.crt", "ca/tls.key")
-_SITE_PATTERNS = ("sites/{}/state", "sites/{}/cache", "logs/site-{}.log", "invites/{}.invite")
+_SITE_PATTERNS = (
+    "sites/{}/state",
+    "sites/{}/cache",
+    "logs/site-{}.log",
+    "logs/printed-{}.log",
+    "invites/{}.invite",
+)
 
 
 class CannotReplace(Exception):

@@ -14,13 +14,18 @@ class Printer:
         self._err = _console(stderr=True)
 
     def say(self, text: str, style: str | None = None) -> None:
-        self.out.print(_encodable(text, self.out), style=style)
+        self.write(text, style, False)
 
     def warn(self, text: str) -> None:
-        self._err.print(_encodable(text, self._err), style="yellow")
+        self.write(text, "yellow", True)
 
     def fail(self, text: str) -> None:
-        self._err.print(_encodable(text, self._err), style="red")
+        self.write(text, "red", True)
+
+    def write(self, text: str, style: str | None, is_error: bool) -> None:
+        """Print a line. All other methods print through this one."""
+        console = self._err if is_error else self.out
+        console.print(_encodable(text, console), style=style)
 
     def table(self, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         """Print aligned columns. No cell is cut or wrapped, however narrow the terminal is."""
@@ -32,7 +37,10 @@ class Printer:
 
 def _console(*, stderr: bool) -> Console:
     # Markup is off because names and messages are the user's text.
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    # In a notebook, rich would otherwise make a block of HTML of each line.
+    return Console(
+        stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True, force_jupyter=False
+    )
 
 
 def _encodable(text: str, console: Console) -> str:

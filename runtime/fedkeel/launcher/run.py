@@ -3,12 +3,15 @@
 import asyncio
 import contextlib
 import signal
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from fedkeel.launcher.commands import Plan
+from fedkeel.launcher.debugger import LentTerminal, waiting_for_every_site
 from fedkeel.launcher.display import Display
 from fedkeel.launcher.fresh import FAILED_LOGS, CannotReplace, OldRun
+from fedkeel.launcher.printed import Printed
 from fedkeel.launcher.supervisor import KeepsDying, supervise
 from fedkeel.launcher.workers import TooFewFiles
 from fedkeel.launcher.workspace import LaunchError, Workspace, open_workspace
@@ -27,6 +30,8 @@ _CLOSE_GRACE_SECONDS = 5
 
 def launch(plan: Plan, display: Display) -> int:
     """Run the federation until it ends or is stopped, and return the command's exit code."""
+    if plan.debug:
+        plan = replace(plan, federation=waiting_for_every_site(plan.federation, display.warn_once))
     try:
         with open_workspace(plan, display.warn) as workspace:
             try:
@@ -45,7 +50,13 @@ def launch(plan: Plan, display: Display) -> int:
 
 def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int | None:
     """Start the processes and follow the run. Return the number of the signal that stopped it, if one did."""
+    terminal = workspace.terminal
+    display.screen = terminal or display.screen
     with display, contextlib.ExitStack() as stack:
+        printed = Printed(plan.output / "logs", workspace.local_sites if plan.logs else [], display.say)
+        stack.callback(printed.show_new, has_ended=True)
+        if terminal:
+            stack.callback(terminal.take_back)
         if plan.tensorboard:
             display.on_history = stack.enter_context(Events(plan.output)).add
         if plan.workers is None and workspace.sites_per_process > 1:
@@ -53,7 +64,12 @@ def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int
             display.say(f"The sites take turns in {workers}. To choose another number, add --workers N.")
         if workspace.sites_per_process > 1 and plan.federation.spec.participation.may_close_early:
             display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
-        return asyncio.run(first_finished(_until_signalled(), _run(workspace, display, plan.output)))
+        activities = [_until_signalled(terminal), _run(workspace, display, plan.output, printed)]
+        if terminal:
+            activities.append(_until_quit(terminal))
+        if plan.logs:
+            activities.append(printed.follow())
+        return asyncio.run(first_finished(*activities))
 
 
 def _conclude(signal_number: int | None, old_run: OldRun, display: Display, output: Path) -> int:
@@ -84,28 +100,40 @@ def _put_back(old_run: OldRun, display: Display, output: Path) -> bool:
     return is_back
 
 
-async def _until_signalled() -> int | None:
+async def _until_signalled(terminal: LentTerminal | None) -> int | None:
     numbers: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
         if not is_under_nohup:
             asyncio.get_running_loop().add_signal_handler(number, numbers.put_nowait, number)
-    return await numbers.get()
+    while True:
+        received = await numbers.get()
+        if not (received == signal.SIGINT and terminal and terminal.pass_interrupt()):
+            return received
 
 
-async def _run(workspace: Workspace, display: Display, output: Path) -> int | None:
+async def _until_quit(terminal: LentTerminal) -> int | None:
+    """Wait for the user to quit the debugger, which stops the run as Ctrl-C does."""
+    await terminal.until_quit()
+    return signal.SIGINT
+
+
+async def _run(workspace: Workspace, display: Display, output: Path, printed: Printed) -> int | None:
+    terminal = workspace.terminal
     observer = Observer(workspace.address, workspace.certificates.observer)
     aggregator = asyncio.create_task(supervise(workspace.aggregator, display))
     sites = [asyncio.create_task(supervise(command, display)) for command in workspace.sites]
     try:
         await first_finished(
-            _follow(observer, display, output, workspace.old_run),
+            _follow(observer, display, output, workspace.old_run, printed),
             _raise_first_error([aggregator, *sites]),
             _do_housekeeping(workspace, display),
         )
         # Connected sites have been told to stop, and are closing their learners.
-        if sites:
+        while sites:
             await asyncio.wait(sites, timeout=_CLOSE_GRACE_SECONDS * workspace.sites_per_process)
+            if not (terminal and terminal.is_in_use()):
+                break
         with contextlib.suppress(CallFailed):
             await observer.release()
             await aggregator
@@ -113,18 +141,25 @@ async def _run(workspace: Workspace, display: Display, output: Path) -> int | No
         _record_failure(output, error.summary)
         raise
     finally:
+        if terminal:
+            terminal.allow_ending()
         for task in (aggregator, *sites):
             task.cancel()
         await asyncio.gather(aggregator, *sites, return_exceptions=True)
     return None
 
 
-async def _follow(observer: Observer, display: Display, output: Path, old_run: OldRun) -> None:
+async def _follow(
+    observer: Observer, display: Display, output: Path, old_run: OldRun, printed: Printed
+) -> None:
     """Show each status that the aggregator sends, and return once the run has ended."""
     while True:
         with contextlib.suppress(CallFailed):
             async for status in observer.watch():
                 is_first_or_last = display.status is None or status.phase in FINAL_PHASES
+                if is_first_or_last or (display.status and display.status.round != status.round):
+                    # What the learners printed in a round belongs above that round's line.
+                    printed.show_new()
                 display.update(status)
                 if status.round or status.phase == "Succeeded":
                     old_run.discard()

@@ -56,7 +56,7 @@ async def _run_once(command: Command) -> int:
             stdout=log,
             stderr=log,
             start_new_session=True,
-            pass_fds=[command.lock],
+            pass_fds=[command.lock, *command.streams],
         )
     try:
         return await process.wait()

@@ -15,6 +15,7 @@ from pathlib import Path
 from fedkeel.launcher import invites
 from fedkeel.launcher.certificates import Certificates
 from fedkeel.launcher.commands import Command, Commands, Plan
+from fedkeel.launcher.debugger import LentTerminal
 from fedkeel.launcher.fresh import OldRun
 from fedkeel.launcher.ports import reserve_port
 from fedkeel.launcher.workers import Machine, worker_count
@@ -47,6 +48,9 @@ class Workspace:
     sites: list[Command]
     sites_per_process: int
     old_run: OldRun
+    local_sites: list[str]
+    terminal: LentTerminal | None
+    """Under `--debug`, the terminal that one site's learner shares."""
 
 
 @contextmanager
@@ -92,10 +96,17 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
                 )
         commands = Commands(plan, certificates, sites, lock)
         address = addresses.join(local_host, port)
-        workers = commands.workers(address, count, private)
+        undebugged = [site for site in sites if site != plan.debug]
+        workers = commands.workers(address, undebugged, count, private)
+        sites_per_process = max(1, math.ceil(len(undebugged) / max(1, len(workers))))
+        terminal = None
+        if plan.debug:
+            terminal = LentTerminal(plan.debug, private / "debugger", stack)
+            workers.append(commands.debugged_worker(address, terminal))
         aggregator = commands.aggregator(manifest, addresses.join(host, port), authority_dir)
-        sites_per_process = math.ceil(len(sites) / max(1, len(workers)))
-        yield Workspace(address, certificates, aggregator, workers, sites_per_process, old_run)
+        yield Workspace(
+            address, certificates, aggregator, workers, sites_per_process, old_run, sites, terminal
+        )
 
 
 def is_under_way(output: Path) -> bool:

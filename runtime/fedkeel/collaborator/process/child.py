@@ -11,10 +11,23 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from fedkeel.collaborator.process.ipc import DONE, REQUEST, RESUMABLE, Build, Done, Request, Start
+from fedkeel.debugging import folder as debugger
 
 _MAX_LINE_BYTES = 2**28
 _IN_A_POD = {"OMP_WAIT_POLICY": "PASSIVE"}
 """Variables that stop idle threads from spinning. A pod sees all its node's cores, but has to share them."""
+
+
+def _streams() -> list[int | None]:
+    """Return the process's standard input, output and error. Under `--debug`, they are the launcher's."""
+    if lent := os.environ.get(debugger.STREAMS_VARIABLE):
+        return [int(descriptor) for descriptor in lent.split()]
+    return [asyncio.subprocess.DEVNULL, None, None]
+
+
+async def _wait_for_debugger() -> None:
+    while debugger.is_in_use():
+        await asyncio.sleep(debugger.POLL_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -48,6 +61,7 @@ class Child:
     @classmethod
     async def spawn(cls, buffer_descriptors: Sequence[int]) -> Self:
         ours, theirs = socket.socketpair()
+        stdin, stdout, stderr = _streams()
         with theirs:
             descriptors = (theirs.fileno(), *buffer_descriptors)
             process = await asyncio.create_subprocess_exec(
@@ -61,18 +75,23 @@ class Child:
                     *map(str, descriptors),
                 ),
                 env={**_IN_A_POD, **os.environ} if "KUBERNETES_SERVICE_HOST" in os.environ else None,
-                stdin=asyncio.subprocess.DEVNULL,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
                 pass_fds=descriptors,
             )
         reader, writer = await asyncio.open_connection(sock=ours, limit=_MAX_LINE_BYTES)
         return cls(process, reader, writer)
 
     async def stop(self, grace_seconds: float) -> None:
+        """End the process, but never while the user is in its debugger."""
         self.writer.close()
         try:
+            await _wait_for_debugger()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.process.wait(), grace_seconds)
         finally:
+            await _wait_for_debugger()
             with contextlib.suppress(ProcessLookupError):
                 self.process.kill()
         await self.process.wait()

@@ -3,18 +3,19 @@
 import atexit
 import contextlib
 import faulthandler
-import io
 import os
 import queue
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TextIO
+from typing import BinaryIO
 
 from fedkeel.collaborator.executor import Executor
+from fedkeel.collaborator.process import streams
 from fedkeel.collaborator.process.ipc import (
     ABORT_GRACE_SECONDS,
     BUILT,
@@ -28,7 +29,7 @@ from fedkeel.collaborator.process.ipc import (
 )
 from fedkeel.collaborator.process.site_isolation import SiteIsolation
 from fedkeel.collaborator.site import Signals
-from fedkeel.storage.folder import is_disk_full
+from fedkeel.debugging import folder as debugger
 from fedkeel.tensors.shared_buffer import SharedBuffer
 
 _SITE_PROCESS_ID = os.getppid()
@@ -42,26 +43,8 @@ class _Work:
     abort: Abort | None = None
 
 
-class _Log(io.FileIO):
-    """A standard stream that drops output when the disk is full, rather than failing the learner's task."""
-
-    def write(self, content: Any, /) -> int:
-        try:
-            return super().write(content)
-        except OSError as error:
-            if not is_disk_full(error):
-                raise
-            return len(content)
-
-
-def _as_log(stream: TextIO) -> TextIO:
-    file = _Log(stream.fileno(), "w", closefd=False)
-    return io.TextIOWrapper(file, stream.encoding, stream.errors, write_through=True)
-
-
 def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
-    sys.stdout = _as_log(sys.stdout)
-    sys.stderr = _as_log(sys.stderr)
+    streams.set_up()
     faulthandler.enable()
     atexit.register(_end_children_if_abandoned)
     # Ignore SIGINT, because the site's process decides when this one ends. An empty handler is used, because
@@ -75,20 +58,29 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
     threading.Thread(target=_listen, args=(channel.makefile("rb"), pending, closed_one), daemon=True).start()
     sites: dict[str, tuple[LearnerSource, Executor]] = {}
     isolation = SiteIsolation()
+
+    def switch_to(source: LearnerSource) -> None:
+        isolation.switch_to(source)
+        streams.switch_to(source.site)
+
     while work := pending.get():
         request = work.request
         if isinstance(request, Start):
             source = request.build.source
-            isolation.switch_to(source)
+            switch_to(source)
             buffers = SharedBuffer(request.inbox), SharedBuffer(request.outbox)
             sites[source.site] = source, Executor(request.build, *buffers)
             _send(channel, BUILT)
         else:
             source, executor = sites[request.site]
-            isolation.switch_to(source)
-            _send(channel, DONE.dump_json(executor.run(request, _signals(work, channel))) + b"\n")
+            switch_to(source)
+            done = executor.run(request, _signals(work, channel))
+            # Quitting the debugger stops the run. A report before that would count as a failed attempt.
+            while debugger.has_quit() and not work.abort:
+                time.sleep(debugger.POLL_SECONDS)
+            _send(channel, DONE.dump_json(done) + b"\n")
     for source, executor in sites.values():
-        isolation.switch_to(source)
+        switch_to(source)
         try:
             executor.close()
         except Exception:
@@ -127,7 +119,7 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
         if work:
             work.abort = work.abort or Abort()
         pending.put(None)
-        while closed_one.wait(ABORT_GRACE_SECONDS):
+        while closed_one.wait(ABORT_GRACE_SECONDS) or debugger.is_in_use():
             closed_one.clear()
         _end_children_if_abandoned()
         os._exit(1)
