@@ -9,6 +9,7 @@ every seed that a task has.
 
 import hashlib
 import time
+import traceback
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,15 +17,21 @@ from dataclasses import replace
 from flwr.app import DEFAULT_TTL, Context, Message, MessageType, Metadata, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import Code, GetParametersIns, parameters_to_ndarrays
-from flwr.common.constant import SUPERLINK_NODE_ID, MessageTypeLegacy
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode, MessageTypeLegacy
 from flwr.compat.common import recorddict_compat as compat
 
 from fedkeel import notices
-from fedkeel.api import Learner, Result, Site, Task
+from fedkeel.api import Learner, Result, Site, Task, _NoEvaluation
 from fedkeel.learning import flower_mods
 from fedkeel.learning.flower_arrays import numbered
 from fedkeel.learning.flower_node import Node
-from fedkeel.learning.flower_records import ClientFnRecords, ErrorReply, MessageApiRecords, Records
+from fedkeel.learning.flower_records import (
+    ClientFnRecords,
+    ErrorReply,
+    MessageApiRecords,
+    ModRefusal,
+    Records,
+)
 from fedkeel.learning.flower_settings import read_settings
 from fedkeel.tensors.dtypes import Array, Model, TensorError
 from fedkeel.usercode import BadEntrypoint
@@ -78,11 +85,26 @@ class AppLearner(Learner):
 
     def evaluate(self, model: Model, task: Task) -> Result:
         if self._never_evaluates():
-            return super().evaluate(model, task)
+            raise _NoEvaluation
         context = self._node.context(task.state)
         request = self._records.to_evaluate(model, task)
-        with self._node.dropping_changes(context):
-            reply = self._send(request, MessageType.EVALUATE, task.round, context)
+        # Flower trains on when every evaluation fails, and a run here does not. So two failures that working
+        # apps have count as having no score.
+        try:
+            with self._node.dropping_changes(context):
+                reply = self._send(request, MessageType.EVALUATE, task.round, context)
+        except ModRefusal:
+            mods = flower_mods.names_around(self._functions[_EVALUATE])
+            notices.give(
+                f"The site has no scores, because one of the mods around evaluate ({mods}) refuses to pass "
+                "them. Give a mod that needs trained arrays to @app.train(mods=...) instead of the whole app"
+            )
+            raise _NoEvaluation from None
+        except KeyError as error:
+            if task.state or not _is_from_lookup_in(context.state, error):
+                raise
+            notices.give("The site has no scores until it has trained, because evaluate needs context.state")
+            raise _NoEvaluation from None
         return self._records.read_evaluation(reply)
 
     def _never_evaluates(self) -> bool:
@@ -107,6 +129,8 @@ class AppLearner(Learner):
                 f"the ClientApp answered a {kind} message with a {type(reply).__name__}; "
                 "return Message(content, reply_to=message) from the function and from every mod"
             )
+        if reply.has_error() and reply.error.code == ErrorCode.MOD_FAILED_PRECONDITION:
+            raise ModRefusal(reply.error.reason)
         if reply.has_error():
             raise ErrorReply(f"{reply.error.reason} (code {reply.error.code})")
         return reply.content
@@ -122,6 +146,12 @@ def _check_functions(registered: set[str]) -> None:
         )
     if unused:
         notices.give(f"fedkeel calls only @app.train() and @app.evaluate(), and never the app's {unused}")
+
+
+def _is_from_lookup_in(state: RecordDict, error: KeyError) -> bool:
+    """Return whether the error was raised by `state`, or by a view of it such as `state.array_records`."""
+    owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(owner is state or getattr(owner, "recorddict", None) is state for owner in owners)
 
 
 def _decorator(key: str) -> str:

@@ -28,7 +28,7 @@ _PRIVACY_MOD_NAME = re.compile(r"dp(?![a-z])|dpmod|clip|nois|priva|secagg|secure
 
 def is_client_app(found: object) -> bool:
     """Recognise a ClientApp by its class's name, because the learner's Flower may have no such class."""
-    return any(kind.__name__ == "ClientApp" for kind in type(found).__mro__)
+    return _is_app_class(type(found))
 
 
 def require_runnable(function: Callable[..., Any]) -> None:
@@ -37,13 +37,17 @@ def require_runnable(function: Callable[..., Any]) -> None:
         raise BadEntrypoint(f"the ClientApp cannot run with all of its mods. {refusals}")
 
 
+def names_around(function: Callable[..., Any]) -> str:
+    """List the mods that wrap this function of an app."""
+    return ", ".join(map(_name, _mods_around(function)))
+
+
 def check_apps_of(client: object) -> None:
     """Look for ClientApps that the user's code has made, and that would have run this client with mods.
 
     Raise BadEntrypoint if each of them has a privacy mod. Otherwise name their mods in a notice.
     """
-    gc.collect()
-    apps = [app for app in gc.get_objects() if is_client_app(app) and app._call]
+    apps = _apps_with_a_client_fn()
     if inspect.isfunction(client):
         wrapping = [app for app in apps if _wraps(app._call, client, set())]
         # An app may reach the client in a way that cannot be followed. If none is seen to, all of them count.
@@ -59,6 +63,17 @@ def check_apps_of(client: object) -> None:
         )
     if mods:
         notices.give(f"The client runs without the mods of its ClientApp: {names}. {advice}")
+
+
+def _is_app_class(kind: type) -> bool:
+    return any(base.__name__ == "ClientApp" for base in inspect.getmro(kind))
+
+
+def _apps_with_a_client_fn() -> list[Any]:
+    gc.collect()
+    alive = gc.get_objects()
+    classes = set(filter(_is_app_class, set(map(type, alive))))
+    return [found for found in alive if type(found) in classes and getattr(found, "_call", None)]
 
 
 def _refusals(mods: list[Any]) -> str:

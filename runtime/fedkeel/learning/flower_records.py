@@ -22,6 +22,10 @@ class ErrorReply(Exception):
     """The ClientApp replied that it has failed."""
 
 
+class ModRefusal(ErrorReply):
+    """A mod replied that it cannot handle the message, or the reply to it."""
+
+
 class Records(Protocol):
     """One format of the content of messages."""
 
@@ -50,9 +54,9 @@ class MessageApiRecords:
     def read_training(self, reply: RecordDict, model: Model) -> Result:
         record = _only(reply.array_records, "ArrayRecord", "train")
         trained = {name: array.numpy() for name, array in record.items()}
-        if are_positions(trained) and trained.keys() != model.keys():
-            # The app made its record from a list, which lost the names.
-            trained = named_like(model, by_position(trained))
+        if trained.keys() != model.keys() and (are_positions(trained) or are_positions(model)):
+            # One of the two records was made from a list, so only their order relates them.
+            trained = named_like(model, list(in_order(trained).values()))
         weight, metrics = self._read_metrics(reply, "train")
         return Result(model=trained, weight=weight, metrics=metrics)
 
