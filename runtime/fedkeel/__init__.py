@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING
 
 from fedkeel.api import Ask, Finish, Learner, Result, Round, Site, Task, Update
 
-__all__ = ["Ask", "Finish", "Learner", "Result", "Round", "Site", "Task", "Update"]
+if TYPE_CHECKING:
+    from fedkeel.scripts.site import connect
 
-_IMPORTED_ON_USE: dict[str, str] = {}
+__all__ = ["Ask", "Finish", "Learner", "Result", "Round", "Site", "Task", "Update", "connect"]
+
+_IMPORTED_ON_USE: dict[str, str] = {"connect": "fedkeel.scripts.site"}
 """By public name, the module that defines it. Every process imports this package, and few need these."""
 
 if not TYPE_CHECKING:

@@ -19,6 +19,8 @@ MAX_GROUPS = 16
 MAX_PATTERNS = 256
 MAX_DEADLINE_SECONDS = 365 * 86_400
 MAX_URL_CHARS = 8192
+MAX_SCRIPT_CLOSE_SECONDS = 60
+"""How long the code after a script's loop over the tasks may run."""
 
 MAX_TENSORS = 100_000
 MAX_TENSOR_NAME_BYTES = 1024

@@ -1,4 +1,4 @@
-"""Turns the manifest's entrypoint into a Learner."""
+"""Turns the manifest's entrypoint or command into a Learner."""
 
 import sys
 
@@ -9,7 +9,7 @@ from fedkeel.usercode import BadEntrypoint, resolve
 
 
 def build_learner(build: Build) -> Learner:
-    """Import the entrypoint and make the site's Learner. A Flower client is wrapped in one."""
+    """Import the entrypoint and make the site's Learner. A script or Flower code is wrapped in one."""
     source = build.source
     source.cache_dir.mkdir(parents=True, exist_ok=True)
     config, index, count = without_place(build.config, build.index, build.count)
@@ -21,6 +21,10 @@ def build_learner(build: Build) -> Learner:
         config=config,
         cache_dir=source.cache_dir,
     )
+    if source.command:
+        from fedkeel.scripts.learner import ScriptLearner
+
+        return ScriptLearner(source.command, source.code, site)
     entry = resolve(source.entrypoint, source.code, "spec.learner.entrypoint, or site.yaml")
     built = _from_flower(entry, site) or entry(site)
     learner = built if isinstance(built, Learner) else _from_flower(built, site)

@@ -12,7 +12,7 @@ from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.scalars import as_number
 from fedkeel.spec.learner import OptimizerState
 from fedkeel.tensors.dtypes import Model
-from fedkeel.tensors.returned import to_model
+from fedkeel.tensors.returned import to_arrays
 
 
 class BadResult(ValueError):
@@ -63,7 +63,7 @@ def to_sums(sums: object) -> Model:
         if isinstance(value, int) and not -(2**63) <= value < 2**63:
             raise BadResult(f"the sum {name!r:.80} is too large for int64; return it as a float")
         arrays[name] = np.array(value) if isinstance(value, int | float) else value
-    return to_model(arrays, "Result.sums")
+    return to_arrays(arrays, "Result.sums")
 
 
 def optimizer_state(result: Result, mode: OptimizerState) -> Model:
@@ -73,7 +73,7 @@ def optimizer_state(result: Result, mode: OptimizerState) -> Model:
         raise BadResult(
             f"optimizerState is {mode}, and train returned no optimizer_state; add it to the Result"
         )
-    return to_model(result.optimizer_state, "Result.optimizer_state")
+    return to_arrays(result.optimizer_state, "Result.optimizer_state")
 
 
 def _require_dict(value: object, field: str) -> Mapping[Any, Any]:

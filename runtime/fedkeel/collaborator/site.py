@@ -4,7 +4,11 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import numpy as np
+
+from fedkeel import randomness
 from fedkeel.api import Learner, Task
 from fedkeel.collaborator.building import build_learner
 from fedkeel.collaborator.local_privacy import LocalPrivacy
@@ -18,6 +22,7 @@ from fedkeel.protocol.tasks import Order, Software
 from fedkeel.tensors.bundle import Bundle
 from fedkeel.tensors.dtypes import Model
 from fedkeel.tensors.layout import Section
+from fedkeel.tensors.nesting import SEPARATOR, Form
 from fedkeel.tensors.shared_buffer import SharedBuffer
 
 
@@ -96,7 +101,7 @@ class HostedSite:
             learner = build_learner(self.build)
             self._built = (learner, Sharing(self.settings, learner))
             # The hash is taken now, because the files may change under a running pod.
-            code_hash(self.build.source.entrypoint, self.build.source.code)
+            code_hash(self.build.source)
         return self._built
 
     def software(self) -> Software:
@@ -116,6 +121,28 @@ class HostedSite:
             statistics=json.loads(attempt.statistics_json or "{}"),
             _is_aborted=attempt.signals.is_aborted,
         )
+
+    def model_for_learner(self, attempt: Attempt) -> dict[str, Any]:
+        """The whole model, nested as the learner's initial model is. A script does its own nesting."""
+        model = self.whole_model(attempt)
+        may_be_nested = not self.build.source.command and any(SEPARATOR in name for name in model)
+        if may_be_nested and self._nesting:
+            return self._nesting.fill(model)
+        return model
+
+    @cached_property
+    def _nesting(self) -> Form | None:
+        """The form of the learner's initial model, if that is nested."""
+        # A flat model may have the separator in its names too. Its learner must not notice being asked.
+        generators = randomness.capture()
+        try:
+            initial = self.learner.initial_model()
+        except Exception:
+            return None
+        finally:
+            randomness.restore(generators)
+        form = Form(initial, lambda _: np.asarray)
+        return None if form.names == list(initial) else form
 
     def whole_model(self, attempt: Attempt) -> Model:
         """A copy of the received model, with this site's local tensors."""

@@ -19,22 +19,27 @@ _IMAGE_IS_DUE_AT = time.monotonic() + 5
 
 
 def software_of(learner: Learner, source: LearnerSource) -> Software:
-    return Software(code_hash(source.entrypoint, source.code), _image_digest(), _device_of(learner))
+    return Software(code_hash(source), _image_digest(), _device_of(learner))
+
+
+def code_hash(source: LearnerSource) -> str:
+    """Return a hash of the learner's source files, or "" if they cannot be found or read.
+
+    Call this once the learner is built. The result is cached, because a process goes on running the code that
+    it imported even if the files change.
+    """
+    return _hash(source.entrypoint, source.command, source.code)
 
 
 @functools.cache
-def code_hash(entrypoint: str, code: Path | None) -> str:
-    """Return a hash of the entrypoint's source files, or "" if they cannot be found or read.
-
-    Call this once the entrypoint is imported. The result is cached, because a process goes on running the
-    code that it imported even if the files change.
-    """
-    module_name = entrypoint.partition(":")[0]
-    top_level_name = module_name.partition(".")[0]
-    module = sys.modules.get(top_level_name)
+def _hash(entrypoint: str, command: tuple[str, ...], code: Path | None) -> str:
+    top_level_name = entrypoint.partition(":")[0].partition(".")[0]
     digest = hashlib.sha256()
     try:
-        files = sorted(_source_files(module, code).items())
+        if command:
+            files = sorted(_script_files(command, code or Path()).items())
+        else:
+            files = sorted(_source_files(sys.modules.get(top_level_name), code).items())
         for name, path in files:
             content = path.read_bytes().replace(b"\r\n", b"\n")
             digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
@@ -70,6 +75,13 @@ def _source_files(module: object, code: Path | None) -> dict[str, Path]:
     if code and own.parent.resolve() == code.resolve():
         files.update(_modules_in(own.parent))
     return {file.relative_to(own.parent).as_posix(): file for file in files}
+
+
+def _script_files(command: tuple[str, ...], code: Path) -> dict[str, Path]:
+    """Return the modules in the code's folder, and the scripts that the command names."""
+    files = {file.relative_to(code).as_posix(): file for file in _modules_in(code)}
+    scripts = [word for word in command if word.endswith((".py", ".sh"))]
+    return files | {name: code / name for name in scripts if (code / name).is_file()}
 
 
 def _modules_in(folder: Path) -> Iterator[Path]:

@@ -63,6 +63,8 @@ class Commands:
         threads = max(1, Machine.this().cores // max(1, len(sites)))
         self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
         self._environment[FEDERATION_VARIABLE] = plan.federation.metadata.name
+        # Sites that start torchrun would otherwise all take its default port.
+        self._environment.setdefault("PET_STANDALONE", "1")
         if plan.logs:
             self._environment[PRINTED_VARIABLE] = str(self._output / "logs")
             # A script's output would otherwise appear only once its buffer is full.

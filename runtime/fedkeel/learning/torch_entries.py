@@ -10,8 +10,9 @@ import torch
 from fedkeel import notices
 from fedkeel.learning.torch_seeds import is_opacus
 from fedkeel.learning.torch_shapes import has_extra_state
-from fedkeel.learning.torch_state import is_plain_tensor, to_numpy, to_torch
+from fedkeel.learning.torch_state import is_plain_tensor
 from fedkeel.tensors.dtypes import Array, Model, TensorError
+from fedkeel.tensors.frameworks import to_numpy, to_torch
 from fedkeel.tensors.trees import UnsavableState, flatten
 from fedkeel.text import some
 

@@ -15,11 +15,12 @@ from fedkeel.learning.torch_accuracy import Ratio
 from fedkeel.learning.torch_descent import Descent, Scored
 from fedkeel.learning.torch_entries import Entries
 from fedkeel.learning.torch_seeds import generators_of
-from fedkeel.learning.torch_state import live_tensors, load_slots, read_slots, to_numpy, to_torch
+from fedkeel.learning.torch_state import live_tensors, load_slots, read_slots
 from fedkeel.learning.trainer import Event, Input, Output, Trainer
 from fedkeel.pooling.parts import Part
 from fedkeel.scalars import as_number
 from fedkeel.tensors.dtypes import Model
+from fedkeel.tensors.frameworks import to_numpy, to_torch
 
 Step = Callable[[Any], Scored]
 

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedkeel.tensors.dtypes import BFLOAT16, DTYPE_NAMES, Array, Model, dtype_named
+from fedkeel.tensors.dtypes import DTYPE_NAMES, Array, Model
+from fedkeel.tensors.frameworks import to_numpy, to_torch
 
 Optimizers = Sequence[torch.optim.Optimizer]
 
@@ -24,21 +25,6 @@ _NUMBER = "#number"
 _LENGTH = "#length"
 _ITEM = "#item"
 """A slot that is a list is stored as SLOT#length, and its items as SLOT#item0, SLOT#item1 and so on."""
-
-
-def to_numpy(tensor: torch.Tensor) -> Array:
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:
-        # torch cannot hand this type to numpy, so its bits go across as integers.
-        return tensor.view(torch.int16).numpy().view(dtype_named(BFLOAT16))
-    return tensor.numpy()
-
-
-def to_torch(array: Array) -> torch.Tensor:
-    # numpy works out a type's name anew each time, which takes longer than the conversion.
-    if array.dtype.type.__name__ == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 class FreshStates:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedkeel.tensors.dtypes import Array, Model, TensorError, can_stand_for
+from fedkeel.tensors.frameworks import is_tensor, to_array
 from fedkeel.tensors.layout import Layout
+from fedkeel.tensors.nesting import by_path
 
 
 def require_fit(model: Model, layout: Layout) -> None:
@@ -27,9 +29,19 @@ def require_fit(model: Model, layout: Layout) -> None:
 
 
 def to_model(value: object, source: str) -> Model:
-    """Return the value as a dict of plain numpy arrays, or raise TensorError. `source` names it in errors."""
+    """Return a model, which may be nested, as a flat dict of plain numpy arrays. Otherwise as `to_arrays`."""
+    if isinstance(value, Mapping) and not all(map(is_tensor, value.values())):
+        value = by_path(value)
+    return to_arrays(value, source)
+
+
+def to_arrays(value: object, source: str) -> Model:
+    """Return a dict of any framework's tensors as plain numpy arrays, or raise TensorError.
+
+    `source` names the value in errors.
+    """
     if not isinstance(value, Mapping):
-        raise TensorError(f"{source} is a {type(value).__name__}; return a dict of name -> numpy array")
+        raise TensorError(f"{source} is a {type(value).__name__}; return a dict of name -> array")
     model = {}
     for name, tensor in value.items():
         if type(tensor) is np.ndarray and type(name) is str:
@@ -42,7 +54,8 @@ def to_model(value: object, source: str) -> Model:
 def _tensor(name: object, value: object) -> Array:
     if not isinstance(name, str):
         raise TensorError(f"a tensor is named {name!r}; use text for names")
-    if not isinstance(value, np.ndarray | np.generic):
-        hint = " (for torch, .detach().cpu().numpy())" if hasattr(value, "detach") else ""
-        raise TensorError(f"tensor {name!r} is a {type(value).__name__}; return a numpy array{hint}")
-    return np.asarray(value)
+    if not is_tensor(value):
+        raise TensorError(
+            f"tensor {name!r} is a {type(value).__name__}; return an array of numpy, torch or JAX"
+        )
+    return to_array(name, value)

@@ -19,5 +19,5 @@ def evaluate(site: HostedSite, attempt: Attempt) -> Done:
         return Done(
             privacy.evaluate(learner, site.whole_model(attempt), site.task_for(attempt), attempt.order)
         )
-    result = learner.evaluate(site.whole_model(attempt), site.task_for(attempt))
+    result = learner.evaluate(site.model_for_learner(attempt), site.task_for(attempt))
     return Done(to_report(attempt.order, result, is_aborted=attempt.signals.is_aborted()))

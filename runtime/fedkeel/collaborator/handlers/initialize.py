@@ -7,7 +7,7 @@ from fedkeel.collaborator.site import Attempt, HostedSite
 from fedkeel.protocol.tasks import Outcome, Report
 from fedkeel.tensors.dtypes import Model
 from fedkeel.tensors.layout import Section
-from fedkeel.tensors.returned import to_model
+from fedkeel.tensors.returned import to_arrays, to_model
 from fedkeel.usercode import describe_exception
 
 
@@ -30,7 +30,7 @@ def initialize(site: HostedSite, attempt: Attempt) -> Done:
             raise BadResult(
                 "optimizerState is ContinueGlobal, so the learner needs initial_optimizer_state()"
             )
-        sections[Section.OPTIMIZER] = to_model(slots, "the initial optimizer state")
+        sections[Section.OPTIMIZER] = to_arrays(slots, "the initial optimizer state")
     report = Report(attempt.order, Outcome.OK, local_tensors=tuple(site.sharing.local_among(offered)))
     return pass_filters(site, Upload(report, sections, attempt.received, buffers)).done()
 

@@ -59,7 +59,7 @@ def train(site: HostedSite, attempt: Attempt) -> Done:
 def _train_learner(site: HostedSite, attempt: Attempt, task: Task) -> tuple[Result, Report]:
     if site.record_privacy:
         return site.record_privacy.train(site.learner, site.whole_model(attempt), task, attempt.order)
-    result = site.learner.train(site.whole_model(attempt), task)
+    result = site.learner.train(site.model_for_learner(attempt), task)
     return result, results.to_report(attempt.order, result, is_aborted=task.aborted)
 
 

@@ -27,6 +27,11 @@ class _ProcessSlot:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while a site uses the process, so that it runs one task at a time."""
 
+    def close_seconds(self) -> float:
+        """Return how long the process has to close its learners, one after another."""
+        builds = self.child.builds.values() if self.child else ()
+        return sum(build.source.close_seconds for build in builds)
+
 
 def abort_grace(seconds_left: float, build_seconds: float) -> float:
     """Return how many seconds an aborted task may go on before its process is killed.
@@ -99,8 +104,7 @@ class LearnerHost:
                     return await self._wait_for_result(slot, child, request, is_wanted)
 
     async def close(self) -> None:
-        grace_seconds = ABORT_GRACE_SECONDS * len(self.inboxes)
-        await asyncio.gather(*(self._stop(slot, grace_seconds) for slot in set(self._slots.values())))
+        await asyncio.gather(*(self._stop(slot, slot.close_seconds()) for slot in set(self._slots.values())))
         for buffer in self._buffers():
             buffer.close()
 

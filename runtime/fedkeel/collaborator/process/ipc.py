@@ -13,6 +13,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from pydantic import Discriminator, PlainSerializer, PlainValidator, TypeAdapter
 
+from fedkeel import limits
 from fedkeel.codec.tensor_codec import Envelope
 from fedkeel.protocol.tasks import Order, Report
 from fedkeel.spec.site_file import RequiredMasking
@@ -45,6 +46,11 @@ class LearnerSource:
     code: _AnyPath | None
     state_dir: _AnyPath
     cache_dir: _AnyPath
+
+    @property
+    def close_seconds(self) -> float:
+        """How long the learner has to close when the site stops."""
+        return ABORT_GRACE_SECONDS + (limits.MAX_SCRIPT_CLOSE_SECONDS if self.command else 0)
 
 
 @dataclass(frozen=True, kw_only=True)

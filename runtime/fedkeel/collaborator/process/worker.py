@@ -54,8 +54,10 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
         os.set_inheritable(descriptor, False)
     channel = socket.socket(fileno=socket_descriptor)
     pending: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
-    closed_one = threading.Event()
-    threading.Thread(target=_listen, args=(channel.makefile("rb"), pending, closed_one), daemon=True).start()
+    is_closing_one = threading.Event()
+    threading.Thread(
+        target=_listen, args=(channel.makefile("rb"), pending, is_closing_one), daemon=True
+    ).start()
     sites: dict[str, tuple[LearnerSource, Executor]] = {}
     isolation = SiteIsolation()
 
@@ -80,12 +82,12 @@ def main(socket_descriptor: int, *buffer_descriptors: int) -> None:
                 time.sleep(debugger.POLL_SECONDS)
             _send(channel, DONE.dump_json(done) + b"\n")
     for source, executor in sites.values():
+        is_closing_one.set()
         switch_to(source)
         try:
             executor.close()
         except Exception:
             traceback.print_exc()
-        closed_one.set()
 
 
 def _signals(work: _Work, channel: socket.socket) -> Signals:
@@ -102,11 +104,16 @@ def _send(channel: socket.socket, line: bytes) -> None:
         channel.sendall(line)
 
 
-def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_one: threading.Event) -> None:
+def _listen(
+    lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", is_closing_one: threading.Event
+) -> None:
     work = None
+    close_seconds: float = ABORT_GRACE_SECONDS
     try:
         for line in lines:
             request = REQUEST.validate_json(line)
+            if isinstance(request, Start):
+                close_seconds = request.build.source.close_seconds
             if not isinstance(request, Abort):
                 work = _Work(request)
                 pending.put(work)
@@ -119,8 +126,10 @@ def _listen(lines: BinaryIO, pending: "queue.SimpleQueue[_Work | None]", closed_
         if work:
             work.abort = work.abort or Abort()
         pending.put(None)
-        while closed_one.wait(ABORT_GRACE_SECONDS) or debugger.is_in_use():
-            closed_one.clear()
+        seconds: float = ABORT_GRACE_SECONDS
+        while is_closing_one.wait(seconds) or debugger.is_in_use():
+            is_closing_one.clear()
+            seconds = close_seconds
         _end_children_if_abandoned()
         os._exit(1)
 
