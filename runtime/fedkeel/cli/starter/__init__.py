@@ -12,6 +12,11 @@ _REQUIREMENTS = {"numpy": "numpy>=1.26", "torch": "torch>=2.2", "flower": "flwr>
 _MAX_NAME_CHARS = 40
 
 
+def project_name(folder_name: str) -> str:
+    """Make a name that Kubernetes accepts."""
+    return re.sub("[^a-z0-9]+", "-", folder_name.lower())[:_MAX_NAME_CHARS].strip("-") or "project"
+
+
 def project_files(folder_name: str, learner: str) -> dict[str, str]:
     """Return the text of each file of a new project, by file name."""
     # At the top of the module, this import would make every command a quarter slower to start.
@@ -19,7 +24,7 @@ def project_files(folder_name: str, learner: str) -> dict[str, str]:
 
     from fedkeel.spec.json_schema import FILE_NAME, schema_text
 
-    name = re.sub("[^a-z0-9]+", "-", folder_name.lower())[:_MAX_NAME_CHARS].strip("-") or "project"
+    name = project_name(folder_name)
     # Neither of the chart's images has Flower, so its learner needs the project's own from the start.
     has_image = learner == "flower"
     base_image = "fedkeel-torch" if learner == "torch" else "fedkeel"
