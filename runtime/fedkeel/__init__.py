@@ -11,11 +11,31 @@ from typing import TYPE_CHECKING
 from fedkeel.api import Ask, Finish, Learner, Result, Round, Site, Task, Update
 
 if TYPE_CHECKING:
+    from fedkeel.launcher.calling.call import run
+    from fedkeel.launcher.calling.results import Run, RunFailed
     from fedkeel.scripts.site import connect
 
-__all__ = ["Ask", "Finish", "Learner", "Result", "Round", "Site", "Task", "Update", "connect"]
+__all__ = [
+    "Ask",
+    "Finish",
+    "Learner",
+    "Result",
+    "Round",
+    "Run",
+    "RunFailed",
+    "Site",
+    "Task",
+    "Update",
+    "connect",
+    "run",
+]
 
-_IMPORTED_ON_USE: dict[str, str] = {"connect": "fedkeel.scripts.site"}
+_IMPORTED_ON_USE: dict[str, str] = {
+    "Run": "fedkeel.launcher.calling.results",
+    "RunFailed": "fedkeel.launcher.calling.results",
+    "connect": "fedkeel.scripts.site",
+    "run": "fedkeel.launcher.calling.call",
+}
 """By public name, the module that defines it. Every process imports this package, and few need these."""
 
 if not TYPE_CHECKING:

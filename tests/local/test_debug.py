@@ -114,6 +114,11 @@ def test_a_site_stops_at_its_breakpoint_and_after_its_exception_and_quitting_sto
     assert "Failed at" not in log_of(project, "site-a.log")
 
 
+@pytest.mark.slow(
+    "runtime/fedkeel/launcher/*.py",
+    "runtime/fedkeel/debugging/*.py",
+    "runtime/fedkeel/collaborator/process/*.py",
+)
 def test_a_learner_in_the_debugger_outlives_a_run_that_fails_but_not_its_launcher(project, at_terminal):
     (project.folder / "mine.py").write_text(FAILING_TOGETHER)
     workflow = {"type": "Custom", "entrypoint": "learners:explore"}

@@ -142,7 +142,7 @@ def python_names():
                     f"{owner}{DEMAND}define {method}" for method in getattr(found, "__abstractmethods__", ())
                 )
                 for member in {*dir(found), *inspect.get_annotations(found)}:
-                    if not member.startswith("_"):
+                    if not (member.startswith("_") or hasattr(Exception, member)):
                         yield from signature(getattr(found, member, None), f"{owner}.{member}")
 
 

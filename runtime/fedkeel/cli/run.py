@@ -133,8 +133,8 @@ def run(
         from fedkeel.process import importing_for_good
 
         with importing_for_good():
-            from fedkeel.launcher.commands import Plan
             from fedkeel.launcher.display import Display
+            from fedkeel.launcher.plan import Plan
             from fedkeel.launcher.run import launch
             from fedkeel.launcher.series import NoSeries, launch_series, warn_of_runs_left
             from fedkeel.spec.overrides import folder_name

@@ -9,31 +9,14 @@ from pathlib import Path
 
 from fedkeel.launcher.certificates import Certificates
 from fedkeel.launcher.debugger import LentTerminal
+from fedkeel.launcher.plan import Plan
 from fedkeel.launcher.workers import Machine
 from fedkeel.logs import FEDERATION_VARIABLE, PRINTED_VARIABLE
-from fedkeel.spec.schema import Federation
 from fedkeel.storage.results import STORE
 from fedkeel.transport import addresses
 
 _BUILD_SECONDS = 60
 """How long a worker's sites wait for one learner to be built, if rounds close early with no deadline."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """The manifest and the options that `fedkeel run` was given."""
-
-    federation: Federation
-    code: Path
-    output: Path
-    fresh: bool
-    tensorboard: bool
-    metrics_port: int | None
-    workers: int | None
-    listen: tuple[str, int] | None
-    logs: bool = False
-    debug: str | None = None
-    """The site whose learner gets the terminal."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +52,11 @@ class Commands:
             self._environment[PRINTED_VARIABLE] = str(self._output / "logs")
             # A script's output would otherwise appear only once its buffer is full.
             self._environment["PYTHONUNBUFFERED"] = "1"
+
+    def import_from(self, folder: Path) -> None:
+        """Put this folder on the import path of the processes."""
+        places = [str(folder), self._environment.get("PYTHONPATH", "")]
+        self._environment["PYTHONPATH"] = os.pathsep.join(filter(None, places))
 
     def aggregator(self, manifest: Path, listen: str, authority_dir: Path | None) -> Command:
         plan = self._plan

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedkeel.launcher.given_learner import FINGERPRINT_FILE
 from fedkeel.reports.runs import TO_REPLACE
 from fedkeel.reports.tensorboard import EVENT_FILES, FOLDER
 from fedkeel.spec.members import members
@@ -39,6 +40,7 @@ _RUN_PATTERNS = (
     "logs/worker-[0-9]*.log",
     FAILED_LOGS,
     TO_REPLACE,
+    FINGERPRINT_FILE,
 )
 _CA_PATTERNS = ("ca/tls.crt", "ca/tls.key")
 _SITE_PATTERNS = (
@@ -51,7 +53,7 @@ _SITE_PATTERNS = (
 
 
 class CannotReplace(Exception):
-    """`--fresh` cannot safely replace the run, and has deleted nothing. The message says why."""
+    """The stored run cannot safely be replaced, and nothing has been deleted. The message says why."""
 
 
 class OldRun:

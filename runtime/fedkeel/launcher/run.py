@@ -7,10 +7,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fedkeel.launcher.commands import Plan
 from fedkeel.launcher.debugger import LentTerminal, waiting_for_every_site
 from fedkeel.launcher.display import Display
 from fedkeel.launcher.fresh import FAILED_LOGS, CannotReplace, OldRun
+from fedkeel.launcher.plan import Plan
 from fedkeel.launcher.printed import Printed
 from fedkeel.launcher.supervisor import KeepsDying, supervise
 from fedkeel.launcher.workers import TooFewFiles
@@ -53,7 +53,9 @@ def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int
     terminal = workspace.terminal
     display.screen = terminal or display.screen
     with display, contextlib.ExitStack() as stack:
-        printed = Printed(plan.output / "logs", workspace.local_sites if plan.logs else [], display.say)
+        printed = Printed(
+            plan.output / "logs", workspace.local_sites if plan.logs else [], display.screen.quote
+        )
         stack.callback(printed.show_new, has_ended=True)
         if terminal:
             stack.callback(terminal.take_back)

@@ -25,6 +25,10 @@ class Screen(Printer):
 
     shows_progress = False
 
+    def quote(self, text: str) -> None:
+        """Show lines that learners have printed."""
+        self.say(text)
+
     def show_progress(self, done: int, total: int | None, message: str) -> None:
         """Show how many rounds are done, and what the run is doing."""
 
@@ -58,6 +62,9 @@ class _TerminalScreen(Screen):
             TextColumn("{task.description}", markup=False, table_column=message),
             console=self.out,
             transient=True,
+            # Under fedkeel.run, the streams are the user's program's.
+            redirect_stdout=False,
+            redirect_stderr=False,
         )
         self._task = self._live.add_task("", total=None)
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedkeel.launcher.commands import Plan
 from fedkeel.launcher.display import Display
+from fedkeel.launcher.plan import Plan
 from fedkeel.launcher.printing import Printer
 from fedkeel.launcher.run import launch
 from fedkeel.launcher.summaries import show_comparison

@@ -14,9 +14,11 @@ from pathlib import Path
 
 from fedkeel.launcher import invites
 from fedkeel.launcher.certificates import Certificates
-from fedkeel.launcher.commands import Command, Commands, Plan
+from fedkeel.launcher.changed_learner import make_way_for_learner
+from fedkeel.launcher.commands import Command, Commands
 from fedkeel.launcher.debugger import LentTerminal
 from fedkeel.launcher.fresh import OldRun
+from fedkeel.launcher.plan import Plan
 from fedkeel.launcher.ports import reserve_port
 from fedkeel.launcher.workers import Machine, worker_count
 from fedkeel.pki.authority import Authority
@@ -79,6 +81,7 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         old_run.tidy_up()
         if plan.fresh:
             old_run.set_aside(plan.code)
+        make_way_for_learner(plan, old_run)
         # The run that starts or goes on here is no longer one that a stopped series may replace.
         (output / TO_REPLACE).unlink(missing_ok=True)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))
@@ -95,6 +98,10 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
                     f"It works once, for {DEFAULT_LIFETIME.days} days."
                 )
         commands = Commands(plan, certificates, sites, lock)
+        if plan.learner:
+            plan.learner.note_in(output)
+            plan.learner.write(private / "learner")
+            commands.import_from(private / "learner")
         address = addresses.join(local_host, port)
         undebugged = [site for site in sites if site != plan.debug]
         workers = commands.workers(address, undebugged, count, private)

@@ -34,22 +34,25 @@ def load_federation(
     path: Path, overrides: Sequence[Override] = (), warn: Callable[[str], None] = lambda _: None
 ) -> Federation:
     """Read the one Federation in a file; documents of other kinds are passed over."""
+    return load(path, lambda documents: federation_in(documents, str(path), overrides, warn), warn)
 
-    def parse(documents: list[Any]) -> Federation:
-        document = _only_federation(documents)
-        if has_blank_masking(document):
-            raise ManifestError("spec.secureAggregation: it is blank; write {} to turn it on, or remove it")
-        for override in overrides:
-            for surprise in override.surprises:
-                warn(f"--set {surprise}")
-            for lacking in override.apply(document):
-                if override.value is None:
-                    warn(f"{path} has no {lacking}, so nothing is removed")
-                else:
-                    warn(f"{path} has no {lacking}, so check that the learner reads it")
-        return parse_federation(document)
 
-    return load(path, parse, warn)
+def federation_in(
+    documents: list[Any], name: str, overrides: Sequence[Override], warn: Callable[[str], None]
+) -> Federation:
+    """Edit and check the one Federation among the documents. Warnings call their source by `name`."""
+    document = _only_federation(documents)
+    if has_blank_masking(document):
+        raise ManifestError("spec.secureAggregation: it is blank; write {} to turn it on, or remove it")
+    for override in overrides:
+        for surprise in override.surprises:
+            warn(f"--set {surprise}")
+        for lacking in override.apply(document):
+            if override.value is None:
+                warn(f"{name} has no {lacking}, so nothing is removed")
+            else:
+                warn(f"{name} has no {lacking}, so check that the learner reads it")
+    return parse_federation(document)
 
 
 def has_blank_masking(document: object) -> bool:

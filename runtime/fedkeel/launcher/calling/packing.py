@@ -1,0 +1,182 @@
+"""Pickles a learner that is defined in the calling program, and works out its fingerprint.
+
+A hash of the pickle would not do as a fingerprint. It changes whenever a cell is run again, and a run has to
+resume then, even in a new kernel. The fingerprint therefore comes from a second pickling, which leaves out
+file names, line numbers, addresses and the order of sets.
+"""
+
+import contextlib
+import hashlib
+import io
+import linecache
+import marshal
+import os
+import pickle
+import sys
+import sysconfig
+from dataclasses import dataclass, field
+from enum import EnumType
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+
+from fedkeel.launcher.given_learner import GivenLearner
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_CODE_PARTS = (
+    *("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable"),
+    *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
+)
+_INCIDENTAL = {"__doc__", "__firstlineno__", "__slotnames__", "_cloudpickle_submodules"}
+"""What cloudpickle keeps of a class or a function, and what differs although the two do the same."""
+
+
+@dataclass
+class _Found:
+    """What a learner has been found to refer to."""
+
+    files: set[str] = field(default_factory=set)
+    """The files and cells that its code comes from."""
+    modules: set[ModuleType | None] = field(default_factory=set)
+    """The modules that the sites will import, rather than get a copy of."""
+    globals: list[tuple[str, object]] = field(default_factory=list)
+
+
+def pack(learner: object) -> GivenLearner:
+    """Raise TypeError if `learner` is of no use to the sites."""
+    if not callable(learner):
+        raise TypeError(
+            f"learner is an instance of {type(learner).__name__}, but each site builds its own; "
+            "pass the class, or a function that takes a Site and returns a Learner"
+        )
+    found = _Found()
+    pickled = io.BytesIO()
+    try:
+        digest = _digest(learner, found)
+        _Copier(pickled).dump(learner)
+    except Exception as error:
+        name = next((name for name, value in reversed(found.globals) if _is_to_blame(value)), None)
+        what = f"the global {name!r}" if name else "something"
+        raise TypeError(
+            f"learner refers to {what}, which cannot be copied to the sites' processes ({error}); "
+            "create that inside the learner instead"
+        ) from None
+    fingerprint = hashlib.sha256(digest + b"".join(_digests_of_own_files(found.modules))).hexdigest()
+    import_path = [str(Path(folder).absolute()) for folder in sys.path]
+    sources = {name: linecache.getlines(name) for name in found.files}
+    return GivenLearner(pickle.dumps((import_path, sources)) + pickled.getvalue(), fingerprint)
+
+
+class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of code, which cloudpickle drops. A traceback finds its lines by them."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is CodeType:
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _is_to_blame(value: object) -> bool:
+    if isinstance(value, type | FunctionType):
+        return False
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return True
+    return False
+
+
+def _digest(value: object, found: _Found) -> bytes:
+    digest = hashlib.sha256()
+    # A large array arrives as it lies in memory, which may be in Fortran's order.
+    file = SimpleNamespace(write=lambda data: digest.update(pickle.PickleBuffer(data).raw()))
+    _Describer(file, found).dump(value)
+    return digest.digest()
+
+
+class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes what a value is made of, in a form that is only hashed. It notes what it meets in `found`."""
+
+    def __init__(self, file: object, found: _Found) -> None:
+        super().__init__(file)
+        self._found = found
+
+    def persistent_id(self, value: Any) -> object:
+        """Return a stand-in for a value whose own pickle would vary, or None."""
+        kind = type(value)
+        if kind is str:
+            # A pickle also records whether equal strings are one object.
+            return value.encode(errors="surrogatepass")
+        if kind in (set, frozenset):
+            return sorted(_digest(member, self._found) for member in value)
+        if kind is CodeType:
+            self._found.files.add(value.co_filename)
+            return [getattr(value, part) for part in _CODE_PARTS]
+        if issubclass(kind, ModuleType):
+            self._found.modules.add(value)
+        torch = sys.modules.get("torch")
+        if torch and issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
+            # torch's own pickle has the storage's address.
+            storage = getattr(value, "_untyped_storage", value).cpu()
+            content = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+            return [str(getattr(value, "dtype", "")), hashlib.sha256(content).digest()]
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if not isinstance(value, type | FunctionType):
+            return reduced
+        if reduced is NotImplemented:
+            self._found.modules.add(sys.modules.get(value.__module__))
+        if reduced is NotImplemented or len(reduced) < 3:
+            return reduced
+        attributes, slots = reduced[2]
+        state = {name: part for name, part in {**attributes, **slots}.items() if name not in _INCIDENTAL}
+        if isinstance(value, FunctionType):
+            state["__code__"] = value.__code__
+            state["__globals__"] = sorted(state["__globals__"].items())
+            self._found.globals += state["__globals__"]
+        else:
+            state["__bases__"] = value.__bases__
+        if isinstance(value, EnumType):
+            state["__members__"] = [(member.name, member.value) for member in list[Any](value)]
+        # The state is written after the value has been remembered, so a value may refer to itself.
+        return str, (value.__name__,), sorted(state.items())
+
+
+def _digests_of_own_files(modules: set[ModuleType | None]) -> list[bytes]:
+    """Hash the files of the user's own modules among these, and of those that they have imported."""
+    digests = []
+    seen = set()
+    waiting = list(modules)
+    while waiting:
+        module = waiting.pop()
+        if module is None or module in seen or not (file := _own_file(module)):
+            continue
+        seen.add(module)
+        with contextlib.suppress(OSError):
+            digests.append(hashlib.sha256(file.read_bytes()).digest())
+        waiting += map(_module_of, list(vars(module).values()))
+    return sorted(digests)
+
+
+def _module_of(value: object) -> ModuleType | None:
+    if isinstance(value, ModuleType):
+        return value
+    owner = value if isinstance(value, type | FunctionType) else type(value)
+    return sys.modules.get(owner.__module__)
+
+
+def _own_file(module: ModuleType) -> Path | None:
+    """Return the module's file, unless it is Python's, fedkeel's or an installed package's."""
+    name = vars(module).get("__file__")
+    if not isinstance(name, str | os.PathLike) or module.__name__.partition(".")[0] in (
+        "fedkeel",
+        "__main__",
+    ):
+        return None
+    file = Path(name)
+    is_installed = {"site-packages", "dist-packages"} & set(file.parts)
+    return None if is_installed or file.is_relative_to(_STANDARD_LIBRARY) else file

@@ -1,0 +1,332 @@
+"""`fedkeel.run`, in a real Jupyter kernel and in a program."""
+
+import asyncio
+import os
+import re
+import signal
+import stat
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass, field
+
+import numpy as np
+import pexpect
+import pytest
+from jupyter_client import KernelManager
+from jupyter_client.kernelspec import KernelSpecManager
+
+import fedkeel
+from fedkeel.launcher.calling.packing import pack
+from tests.builders import QUESTIONS, manifest, wait_until
+from tests.manual.pages import blocks
+
+slow = pytest.mark.slow("runtime/fedkeel/launcher/**/*.py", "runtime/fedkeel/collaborator/pickled.py")
+
+HELD = """
+import fedkeel
+from learners import Counter
+
+class Held(Counter):
+    pass
+
+run = fedkeel.run("federation.yaml", learner=Held, output="out")
+"""
+
+
+@dataclass
+class Cell:
+    """What a cell has shown."""
+
+    text: str = ""
+    bars: list = field(default_factory=list)
+    error: str = ""
+
+
+class Notebook:
+    """A kernel in the project's folder."""
+
+    def __init__(self, project):
+        # With no folders to search, the kernel is this interpreter's, whatever the user has installed.
+        self.manager = KernelManager(
+            ip="127.0.0.1",
+            connection_file=str(project.folder / "kernel.json"),
+            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
+        )
+        environment = project.environment() | {"IPYTHONDIR": str(project.folder / ".ipython")}
+        self.manager.start_kernel(cwd=str(project.folder), env=environment)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+
+    def start(self, code):
+        return self.client.execute(code, stop_on_error=False)
+
+    def finish(self, request):
+        cell = Cell()
+        while True:
+            message = self.client.get_iopub_msg(timeout=120)
+            content = message["content"]
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            match message["msg_type"]:
+                case "stream":
+                    cell.text += content["text"]
+                case "display_data" | "update_display_data":
+                    cell.bars.append(content["data"]["text/html"])
+                case "error":
+                    cell.error = f"{content['ename']}: {content['evalue']}"
+                case "status" if content["execution_state"] == "idle":
+                    return cell
+
+    def run(self, code):
+        return self.finish(self.start(code))
+
+
+@pytest.fixture
+def notebook(project):
+    started = Notebook(project)
+    yield started
+    started.client.stop_channels()
+    started.manager.shutdown_kernel(now=True)
+
+
+def private_files(project):
+    return list(project.folder.parent.glob("fedkeel-*/**/*.pickle"))
+
+
+def test_the_manuals_learner_fails_is_mended_runs_and_is_edited_in_a_notebook(project, notebook):
+    (example,) = blocks("docs/python.md", "python")
+    example = example.replace("learner=Mean,", "learner=Mean, workers=1,")
+
+    failed = notebook.run(example.replace("self.values.mean()", "self.values.maen()"))
+    assert failed.error.startswith("RunFailed: ")
+    assert "At basel, bern:\nTraceback" in failed.error
+    assert 'step = task.learning_rate * (self.values.maen() - model["mean"])' in failed.error
+
+    mended = notebook.run(example)
+    assert not mended.error
+    assert "[3.5] [28.5, 16.5, 13.5, 12.75]" in mended.text
+    assert "round 3/3" in mended.text
+    assert "\x1b[?25l" not in mended.text
+    assert any(bar.startswith('<progress value="3" max="3">') for bar in mended.bars)
+    assert mended.bars[-1] == ""
+
+    edited = notebook.run(example.replace("[10.0]", "[11.0]"))
+    assert "the learner, or something that it refers to, has changed" in edited.error
+    assert "pass fresh=True or choose another output" in edited.error
+
+    assert len(project.processes()) == 1
+    assert private_files(project) == []
+    assert notebook.run("import sys; print('grpc' in sys.modules)").text == "False\n"
+
+
+@slow
+def test_an_interrupted_or_killed_kernel_leaves_nothing_and_a_new_one_resumes(project, notebook):
+    project.write(config={"holdAt": 2}, sites="a")
+    state = (
+        "import os, signal; print(os.getcwd(), dict(os.environ), signal.getsignal(2), signal.getsignal(15))"
+    )
+    before = notebook.run(state).text
+
+    request = notebook.start(HELD)
+    project.wait_until_held("a")
+    (file,) = private_files(project)
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (file, file.parent, file.parent.parent)]
+    assert modes == [0o600, 0o700, 0o700]
+    notebook.manager.interrupt_kernel()
+    interrupted = notebook.finish(request)
+    assert interrupted.error.startswith("KeyboardInterrupt")
+    assert "the same call resumes the run" in interrupted.text
+    assert len(project.processes()) == 1
+    assert private_files(project) == []
+    assert notebook.run(state).text == before
+
+    (project.folder / "held-a").unlink()
+    notebook.start(HELD)
+    project.wait_until_held("a")
+    notebook.manager.signal_kernel(signal.SIGKILL)
+    wait_until(lambda: project.processes() == [])
+    assert private_files(project) == []
+
+    project.let_go()
+    notebook.manager.restart_kernel(now=True)
+    notebook.client.wait_for_ready(120)
+    resumed = notebook.run(f"# The lines have moved.\n{HELD}print(run.last['steps'])")
+    assert "Resuming from model 1" in resumed.text
+    assert resumed.text.endswith("\n2\n")
+
+
+@slow
+def test_a_program_in_a_terminal_gets_a_live_line_and_ctrl_c(project):
+    project.write(config={"holdAt": 2}, sites="a")
+    terminal = pexpect.spawn(sys.executable, ["-c", HELD], cwd=project.folder, env=project.environment())
+    terminal.expect_exact(b"Round 2 of 2: waiting for results", timeout=120)
+    terminal.sendintr()
+    shown = terminal.read()
+    terminal.close()
+    assert shown.index(b"\x1b[?25h") < shown.index(b"KeyboardInterrupt")
+    assert project.processes() == []
+
+
+@slow
+async def test_sites_that_share_a_worker_get_their_own_globals_in_a_thread_beside_a_loop(project, capsys):
+    calls = []
+
+    class Counting(fedkeel.Learner):
+        def initial_model(self):
+            return {"calls": np.zeros(1)}
+
+        def train(self, model, task):
+            calls.append(task.round)
+            print("[bold]add --fresh", calls)
+            return fedkeel.Result(model={"calls": np.array([float(len(calls))])})
+
+    project.write(learner={"entrypoint": None, "command": ["false"]})
+    options = {"output": project.output, "set": {"rounds": np.int64(3)}, "workers": 1, "logs": True}
+    file = project.folder / "federation.yaml"
+    run = await asyncio.to_thread(fedkeel.run, file, learner=lambda site: Counting(), **options)
+    assert run.last["calls"] == [3]
+    assert [line["round"] for line in run.history] == [0, 1, 2, 3]
+    assert "b | [bold]add --fresh [1, 2, 3]\n" in capsys.readouterr().out
+    assert calls == []
+
+
+@slow
+def test_other_workflows_return_their_results(project, monkeypatch):
+    import xgboost
+
+    monkeypatch.chdir(project.folder)
+    (project.folder / "flow.py").write_text(
+        "import fedkeel, numpy\n"
+        "def finish(round): return fedkeel.Finish({'n': 1, 'fit': {'w': numpy.ones(2)}})"
+    )
+    workflow = {"type": "Custom", "entrypoint": "flow:finish"}
+    custom = fedkeel.run(manifest(sites="a", **QUESTIONS), set={"workflow": workflow}, output="custom")
+    assert custom.result["n"] == 1
+    assert custom.result["fit.w"].tolist() == [1, 1]
+    assert custom.last is None
+
+    class Table(fedkeel.Learner):
+        def table(self):
+            return {"x": np.arange(100.0), "y": np.arange(100) // 50}
+
+    workflow = {"type": "BoostedTrees", "trees": {"target": "y", "objective": "Logistic"}}
+    trees = fedkeel.run(manifest(sites="a", workflow=workflow), learner=lambda site: Table())
+    assert xgboost.Booster(model_file=trees.best).num_boosted_rounds() == 2
+    assert re.fullmatch("test-[0-9a-f]{8}", trees.output.name)
+
+    described = manifest(sites="a", workflow={"type": "Statistics"}, rounds=None)
+    statistics = fedkeel.run(described, learner=lambda site: Table(), output="described").statistics
+    assert statistics["columns"]["x"]["mean"] == 49.5
+    with pytest.raises(fedkeel.RunFailed, match="has changed since the run in described"):
+        fedkeel.run(described, learner=Table, output="described")
+
+
+EXTERNAL = {"sites": [{"name": "z", "external": True}], "aggregator": {"externalAddress": "localhost:1"}}
+
+
+@pytest.mark.parametrize(
+    ("document", "options", "error", "message"),
+    [
+        ("absent.yaml", {}, ValueError, "absent.yaml: cannot be read"),
+        ({"rounds": 1}, {}, ValueError, "one starts with 'apiVersion"),
+        (manifest(), {"set": {"round": 1}}, ValueError, "spec.round: unknown field; did you mean rounds"),
+        (manifest(), {"set": {"a..b": 1}}, ValueError, "'a..b' is not a field's path"),
+        (manifest(), {"set": {"rounds": {1}}}, ValueError, r"set\['rounds'\]: JSON cannot hold a set"),
+        (manifest(), {"set": {"seed": float("nan")}}, ValueError, "JSON cannot hold nan"),
+        (manifest(), {"workers": 0}, ValueError, "give a whole number from 1"),
+        (manifest(), {"learner": fedkeel.Learner()}, TypeError, "each site builds its own"),
+        (manifest(), {"learner": print, "set": {"learner.entrypoint": "a:b"}}, ValueError, "not both"),
+        (manifest(**EXTERNAL), {"learner": print}, ValueError, "every site is external"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_starts(tmp_path, document, options, error, message):
+    with pytest.raises(error, match=message):
+        fedkeel.run(document, output=tmp_path / "out", **options)
+    assert os.listdir(tmp_path) == []  # noqa: PTH208
+
+
+CELL = """
+import enum
+from dataclasses import dataclass
+import numpy as np
+import fedkeel
+
+class Loss(enum.Enum):
+    SQUARED = 1
+
+@dataclass
+class Settings:
+    rate: float = 0.1
+
+SETTINGS = Settings()
+COLUMNS = {"age", "sex", "chol", "pain", "slope"}
+rows = np.asfortranarray(np.ones((300, 300)))
+unused = 1
+
+def scale(x, by=2):
+    return scale(x - 1) if x else by
+
+class Mine(fedkeel.Learner):
+    def train(self, model, task):
+        return super().train(rows * scale(SETTINGS.rate), [name for name in COLUMNS if name != Loss.SQUARED])
+"""
+
+
+def fingerprint(cell):
+    names = {"__name__": "__main__"}
+    exec(compile(cell, f"<cell {len(cell)}>", "exec"), names)
+    return pack(names["Mine"]).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "matters"),
+    [
+        ("class Mine", "# A comment\n\nclass Mine", False),
+        ("unused = 1", "unused = 2", False),
+        ("rows * scale", "rows + scale", True),
+        ("by=2", "by=3", True),
+        ("x - 1", "x - 2", True),
+        ("Settings()", "Settings(0.2)", True),
+        ("SQUARED = 1", "SQUARED = 2", True),
+        ('"slope"', '"thal"', True),
+        ("np.ones", "np.zeros", True),
+    ],
+)
+def test_the_fingerprint_follows_what_a_learner_does(old, new, matters):
+    assert (fingerprint(CELL.replace(old, new)) != fingerprint(CELL)) == matters
+
+
+def test_the_fingerprint_is_the_same_in_another_process_and_follows_the_users_modules(tmp_path):
+    (tmp_path / "nets.py").write_text("from layers import width\ndef net(): return width()")
+    cell = CELL.replace("import enum", "import enum; from nets import net").replace(
+        "rows *", "net() * rows *"
+    )
+    code = f"{cell}\nfrom {pack.__module__} import pack\nprint(pack(Mine).fingerprint)"
+
+    def in_new_process(width, seed):
+        (tmp_path / "layers.py").write_text(f"def width(): return {width}")
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
+
+    assert in_new_process(1, "1") == in_new_process(1, "2") != in_new_process(2, "1")
+
+
+def test_the_fingerprint_follows_a_torch_modules_values_and_not_their_address():
+    import torch
+
+    def of_network(seed):
+        torch.manual_seed(seed)
+        network = torch.nn.Linear(2, 2).bfloat16()
+        return network, pack(lambda site: network).fingerprint
+
+    (_, first), (_, second), (_, other) = map(of_network, (0, 0, 1))
+    assert first == second != other
+
+
+def test_a_global_that_cannot_be_pickled_is_named():
+    names = {"__name__": "__main__", "guard": threading.Lock(), "size": 1}
+    exec("def helper(): return guard, size\ndef build(site): return helper()", names)
+    with pytest.raises(TypeError, match="refers to the global 'guard', which cannot be copied"):
+        pack(names["build"])
