@@ -4,7 +4,7 @@ BIN := .venv/bin
 WORKERS = 4
 MARKS =
 REPORT = tests
-WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py manual/test_contributing.py outside privacy reports secure/test_pinned.py workflows
+WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py manual/test_contributing.py outside privacy reports scripts secure/test_pinned.py workflows
 PIP_INSTALL = $(BIN)/pip install --quiet --constraint images.lock
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
@@ -77,6 +77,7 @@ simulate: .venv/.dev
 kills: .venv/.dev
 	$(BIN)/python -m tests.faults.kills --kills 200
 	$(BIN)/python -m tests.faults.kills --kills 200 --secure
+	$(BIN)/python -m tests.faults.kills --kills 60 --script
 
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet atheris

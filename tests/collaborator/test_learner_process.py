@@ -61,11 +61,17 @@ def train(host, tmp_path):
     [
         ("pass", "train returned None; return a fedkeel.Result"),
         ("return model", "train returned a dict; return a fedkeel.Result"),
-        ("return Result()", "Result.model is a NoneType; return a dict of name -> numpy array"),
+        ("return Result()", "Result.model is a NoneType; return a dict of name -> array"),
         ("return Result(model={'w': model['w']})", "tensor 'n' is missing"),
         ("return Result(model={**model, 'v': model['w']})", "tensor 'v' is not in the model"),
-        ("import torch\nreturn Result(model={**model, 'w': torch.zeros(2)})", ".detach().cpu().numpy()"),
-        ("return Result(model={**model, 'w': [1, 2]})", "tensor 'w' is a list; return a numpy array"),
+        (
+            "import torch\nreturn Result(model={**model, 'w': torch.eye(2).to_sparse()})",
+            "'w' has no numpy form",
+        ),
+        (
+            "return Result(model={**model, 'w': [1, 2]})",
+            "tensor 'w' is a list; return an array of numpy, torch or JAX",
+        ),
         (
             "return Result(model={**model, 'w': np.zeros(1)})",
             "tensor 'w' has shape (1,), but the model's has (2,)",

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.builders import STATEFUL, wait_until
+from tests.builders import ROOT, STATEFUL, wait_until
 from tests.faults import link_kills
 from tests.local.conftest import Project
 
@@ -22,15 +22,25 @@ _MARKS = {
     "aggregator": "aggregator",
     "site": "collaborator",
     "learner": "fedkeel.collaborator.process.worker",
+    "script": "train.py",
 }
 _ROUNDS_PER_KILL = 4
 SECURE = {"learner": {"entrypoint": "learners:Contracting"}, "secureAggregation": {}}
+_SHARE = ["--share=$(FEDKEEL_SITE_INDEX)", "--shares=$(FEDKEEL_SITE_COUNT)"]
+SCRIPT = {
+    "learner": {"entrypoint": None, "command": ["python", "train.py", *_SHARE]},
+    "sites": [{"name": "site", "replicas": 2}],
+}
+"""The example of a plain script, which has Adam, dropout, BatchNorm and a shuffling loader."""
 
 
 def prepared(folder, rounds, settings):
     # A learner's death costs an attempt, and the promises hold only while the same sites report.
     learner = settings["learner"] | {"maxAttempts": 100, "config": {"size": 300_000}}
-    return Project(folder).write(**settings | {"learner": learner}, sites="abc", rounds=rounds)
+    project = Project(folder).write(**{"sites": "abc"} | settings | {"learner": learner}, rounds=rounds)
+    if settings is SCRIPT:
+        shutil.copy(ROOT / "examples/script/train.py", folder)
+    return project
 
 
 def distance_from_plain(folder, secure, rounds):
@@ -64,6 +74,9 @@ def _commits(project):
 def disturb(project, chance, kills):
     """Run to the end, and return what was done to whom. Only signals that found their process count."""
     struck = Counter()
+    roles = ["launcher", "aggregator", "aggregator", "site", "site", "learner"]
+    if (project.folder / "train.py").exists():
+        roles += ["script", "script", "script"]
     with (project.folder / "launchers.log").open("a") as log:
         launcher = project.start(stdout=log)
         while (
@@ -76,7 +89,7 @@ def disturb(project, chance, kills):
                 time.sleep(chance.uniform(0, 0.15))
             else:
                 time.sleep(chance.uniform(0, 1.5))
-            role = chance.choice(["launcher", "aggregator", "aggregator", "site", "site", "learner"])
+            role = chance.choice(roles)
             with suppress(psutil.NoSuchProcess, IndexError):
                 victim = chance.choice(project.processes(_MARKS[role]))
                 if chance.random() < 0.3:
@@ -98,7 +111,11 @@ def disturb(project, chance, kills):
 def trial(folder, kills, kills_per_run, seed, settings=STATEFUL):
     rounds, chance, struck = _ROUNDS_PER_KILL * kills_per_run, random.Random(seed), Counter()
     calm = prepared(folder / "calm", rounds, settings)
-    calm.play()
+    if settings is SCRIPT:
+        # Only the launcher gives torch the number of threads that the disturbed runs will have.
+        calm.run()
+    else:
+        calm.play()
     if settings is SECURE:
         print(f"A plain run differs by {distance_from_plain(folder / 'plain', calm, rounds):.1e}")
     expected, number = results(calm), 0
@@ -123,14 +140,14 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--link-kills", type=int, default=40, help="in one more run, over breaking links")
     parser.add_argument("--seed", type=int, default=0, help="fixes the choices, though not the timing")
-    parser.add_argument(
-        "--secure", action="store_true", help="with secure aggregation, and no run over links"
-    )
+    # Neither of these has a run over links.
+    parser.add_argument("--secure", dest="settings", action="store_const", const=SECURE, default=STATEFUL)
+    parser.add_argument("--script", dest="settings", action="store_const", const=SCRIPT)
     options, started_at = parser.parse_args(), time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="fedkeel-kills-"))
     print(f"Working in {folder}, which is kept if a run differs")
-    struck, runs = trial(folder, options.kills, 20, options.seed, SECURE if options.secure else STATEFUL)
-    if not options.secure:
+    struck, runs = trial(folder, options.kills, 20, options.seed, options.settings)
+    if options.settings is STATEFUL:
         struck += asyncio.run(link_kills.trial(folder / "links", options.link_kills, options.seed))
         runs += 1
     shutil.rmtree(folder)

@@ -75,7 +75,8 @@ async def _play(federation, code, output):
     def source_of(site):
         return LearnerSource(
             site=site,
-            entrypoint=federation.spec.learner.entrypoint,
+            entrypoint=federation.spec.learner.entrypoint or "",
+            command=tuple(federation.spec.learner.command or ()),
             code=code,
             state_dir=output / "sites" / site / "state",
             cache_dir=output / "sites" / site / "cache",

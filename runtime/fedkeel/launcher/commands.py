@@ -46,8 +46,11 @@ class Commands:
         threads = max(1, Machine.this().cores // max(1, len(sites)))
         self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
         self._environment[FEDERATION_VARIABLE] = plan.federation.metadata.name
-        # Sites that start torchrun would otherwise all take its default port.
-        self._environment.setdefault("PET_STANDALONE", "1")
+        if plan.federation.spec.learner.command:
+            # Sites that start torchrun would otherwise all take its default port.
+            self._environment.setdefault("PET_STANDALONE", "1")
+            # Each rank has all its site's threads, which must not spin while the rank waits for the others.
+            self._environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         if plan.logs:
             self._environment[PRINTED_VARIABLE] = str(self._output / "logs")
             # A script's output would otherwise appear only once its buffer is full.

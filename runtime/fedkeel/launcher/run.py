@@ -132,8 +132,9 @@ async def _run(workspace: Workspace, display: Display, output: Path, printed: Pr
             _do_housekeeping(workspace, display),
         )
         # Connected sites have been told to stop, and are closing their learners.
+        close_seconds = _CLOSE_GRACE_SECONDS + workspace.script_close_seconds
         while sites:
-            await asyncio.wait(sites, timeout=_CLOSE_GRACE_SECONDS * workspace.sites_per_process)
+            await asyncio.wait(sites, timeout=close_seconds * workspace.sites_per_process)
             if not (terminal and terminal.is_in_use()):
                 break
         with contextlib.suppress(CallFailed):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+from fedkeel import limits
 from fedkeel.launcher import invites
 from fedkeel.launcher.certificates import Certificates
 from fedkeel.launcher.changed_learner import make_way_for_learner
@@ -49,6 +50,8 @@ class Workspace:
     aggregator: Command
     sites: list[Command]
     sites_per_process: int
+    script_close_seconds: float
+    """The time for the code after a script's loop over its tasks, or 0 if the sites run no script."""
     old_run: OldRun
     local_sites: list[str]
     terminal: LentTerminal | None
@@ -112,7 +115,15 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
             workers.append(commands.debugged_worker(address, terminal))
         aggregator = commands.aggregator(manifest, addresses.join(host, port), authority_dir)
         yield Workspace(
-            address, certificates, aggregator, workers, sites_per_process, old_run, sites, terminal
+            address=address,
+            certificates=certificates,
+            aggregator=aggregator,
+            sites=workers,
+            sites_per_process=sites_per_process,
+            script_close_seconds=limits.MAX_SCRIPT_CLOSE_SECONDS if spec.learner.command else 0,
+            old_run=old_run,
+            local_sites=sites,
+            terminal=terminal,
         )
 
 

@@ -20,6 +20,8 @@ from fedkeel.scripts.messages import SOCKET_VARIABLE, Channel, Message, unpack
 from fedkeel.usercode import BadEntrypoint, ScriptFailed
 
 _POLL_SECONDS = 0.05
+_MAX_SOCKET_FOLDER_BYTES = 80
+"""A socket's whole path has to fit in 104 bytes."""
 _EXIT_SECONDS = 2
 """How long a command gets to exit by itself once its script has gone, and again once it has been told to."""
 
@@ -34,7 +36,8 @@ class RunningCommand:
         self._is_one_of_several = False
         self._last_errors = b""
         # Only this user can enter the folder, and so connect.
-        self._socket_folder = tempfile.TemporaryDirectory(prefix="fedkeel-")
+        has_room = len(os.fsencode(tempfile.gettempdir())) <= _MAX_SOCKET_FOLDER_BYTES
+        self._socket_folder = tempfile.TemporaryDirectory(prefix="fedkeel-", dir=None if has_room else "/tmp")
         address = f"{self._socket_folder.name}/site"
         self._listener = socket.create_server(address, family=socket.AF_UNIX)
         try:
@@ -52,7 +55,9 @@ class RunningCommand:
                 f"{self._name} cannot be started: {error.strerror}; begin it with a program, and give each "
                 "argument as an item of its own, as in [python, train.py]"
             ) from None
-        self._copier = threading.Thread(target=self._copy_errors, args=[self._process.stderr], daemon=True)
+        self._copier = threading.Thread(
+            target=self._copy_errors, args=[self._process.stderr, os.dup(2)], daemon=True
+        )
         self._copier.start()
 
     def send(self, message: Message) -> None:
@@ -136,10 +141,11 @@ class RunningCommand:
         self._listener.close()
         self._socket_folder.cleanup()
 
-    def _copy_errors(self, errors: IO[bytes]) -> None:
-        with errors:
+    def _copy_errors(self, errors: IO[bytes], log_descriptor: int) -> None:
+        """Pass the command's errors on to the log. Descriptor 2 may by now be another site's."""
+        with errors, open(log_descriptor, "wb", buffering=0) as log:
             while chunk := errors.read(2**16):
                 self._last_errors = (self._last_errors + chunk)[-limits.MAX_TRACEBACK_CHARS :]
                 # A log that cannot be written must not block the script.
                 with contextlib.suppress(OSError):
-                    os.write(2, chunk)
+                    log.write(chunk)

@@ -1,0 +1,124 @@
+"""Scripts that use torch, in one process and in several."""
+
+import asyncio
+import shutil
+
+import numpy as np
+import pytest
+
+from fedkeel.protocol.tasks import Kind, Outcome
+from tests.builders import ROOT, assert_identical, wait_until
+from tests.scripts.conftest import write_script
+
+MODEL = {"weight": np.zeros((1, 2), np.float32)}
+TORCHRUN = ("torchrun", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--standalone", "train.py")
+OF_SCRIPTS = ("runtime/fedkeel/scripts/*.py", "runtime/fedkeel/tensors/*.py", "tests/scripts/conftest.py")
+
+
+async def test_a_script_is_told_of_what_would_make_its_results_wrong(hosted):
+    write_script(
+        hosted.folder,
+        """
+        import torch
+        net = torch.nn.Linear(2, 1, bias=False)
+        kept, unkept = (torch.optim.Adam(net.parameters()) for _ in "ab")
+        stateless = torch.optim.SGD(net.parameters())
+        site = fedkeel.connect(net.state_dict)
+        for task in site.tasks(keep=[kept]):
+            if task.round < 5:
+                net.load_state_dict(task.model)
+            net(torch.ones(2)).backward()
+            for optimizer in [kept, stateless] if task.round < 3 else [unkept]:
+                optimizer.step()
+            site.finish(Result(model=net.state_dict()))
+        """,
+    )
+    notices = [(await hosted.train(MODEL, round, state_round=round - 1))[0].notices for round in range(1, 6)]
+    assert [len(given) for given in notices] == [0, 0, 0, 1, 2]
+    assert "site.tasks(keep=[optimizer, scheduler])" in notices[-1][0]
+    assert "without reading task.model" in notices[-1][1]
+    scored, _ = await hosted.do(Kind.EVALUATE, MODEL)
+    assert "takes steps in a task that evaluates" in scored.notices[-1]
+
+
+RANKS = """
+import torch, torch.distributed as dist
+site = fedkeel.connect(lambda: net.state_dict())
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1, bias=False))
+optimizer = torch.optim.SGD(net.parameters(), lr=1)
+with open("starts", "a") as file: file.write("x")
+for task in site.tasks():
+    net.load_state_dict(task.model)
+    if task.round == 2:
+        pathlib.Path("busy").touch()
+        while not task.aborted:
+            dist.barrier()
+        continue
+    if rank == 1 and task.round == 4:
+        raise ValueError("a bad batch")
+    if task.round == 5 + rank:
+        os.kill(os.getpid(), 9)
+    optimizer.zero_grad()
+    net(torch.full((2,), 1.0 + 2 * rank)).backward()
+    optimizer.step()
+    if rank == 0 or task.round == 1:
+        site.finish(Result(model=net.state_dict(), weight=1 + 2 * rank, metrics={"rank": rank, "same": 0.1}))
+    dist.barrier()
+"""
+
+
+async def test_ranks_share_one_task_and_one_result_and_stop_together(hosted):
+    hosted.command = TORCHRUN
+    write_script(hosted.folder, RANKS)
+    report, trained = await hosted.train({"weight": np.full((1, 2), 10, np.float32)})
+    assert trained["weight"].tolist() == [[8, 8]]
+    assert report.metrics == {"rank": 0.75, "same": 0.1}
+    assert report.weight == 1
+    assert "different weights" in report.notices[0]
+
+    running = asyncio.create_task(hosted.train(MODEL, 2))
+    await asyncio.to_thread(wait_until, (hosted.folder / "busy").exists)
+    running.cancel()
+    await asyncio.wait([running])
+    report, _ = await hosted.train(MODEL, 3)
+    assert report.metrics == {"rank": 0, "same": 0.1}
+    assert (hosted.folder / "starts").read_text() == "xx"
+
+    report, _ = await hosted.train(MODEL, 4)
+    assert report.message.startswith("rank 1 on ")
+    assert report.exception_type == "ValueError"
+    assert 'raise ValueError("a bad batch")' in report.traceback
+
+
+@pytest.mark.slow(*OF_SCRIPTS)
+async def test_a_rank_that_dies_is_named_and_the_group_starts_again(hosted):
+    hosted.command = TORCHRUN
+    write_script(hosted.folder, RANKS)
+    for rank in (0, 1):
+        report, _ = await hosted.train(MODEL, 5 + rank)
+        assert report.message.startswith(f"rank {rank} on ")
+        assert "died" in report.message
+    report, _ = await hosted.train(MODEL, 7)
+    assert report.outcome is Outcome.OK
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.slow("examples/distributed/*", *OF_SCRIPTS)
+def test_ddp_fsdp_and_accelerate_agree_and_a_sharded_optimizer_survives_a_restart(new_project):
+    def trained(*words, stops=(3,)):
+        project = new_project()
+        shutil.copy(ROOT / "examples/distributed/train.py", project.folder)
+        for rounds in stops:
+            said = project.write(None, learner={"command": list(words)}, sites="a", rounds=rounds).run()
+            assert "Warning" not in said
+        assert project.history()[-1]["evaluate"]["accuracy"] > 0.8
+        return project.model()
+
+    ddp = trained(*TORCHRUN)
+    fsdp = trained(*TORCHRUN, "--fsdp")
+    for name in ddp:
+        np.testing.assert_allclose(fsdp[name], ddp[name], atol=1e-5)
+    assert_identical(trained(*TORCHRUN, "--fsdp", stops=(1, 3)), fsdp)
+    assert_identical(trained("accelerate", "launch", "--multi_gpu", "--num_processes=2", "train.py"), ddp)
