@@ -140,3 +140,14 @@ def test_the_initial_model_may_be_an_object(project, s3):
     assert "has no object 'absent'" in project.write(initialModel={"url": "s3://runs/absent"}).play("Failed")
     project.write(initialModel={"url": "s3://runs/start here/é.safetensors"}, sites="a").run()
     assert project.model()["w"].tolist() == [9, 9, 9]
+
+
+def test_a_file_is_streamed_in_pieces(url, tmp_path):
+    store = Bucket(url, tmp_path)
+    content = os.urandom(12 * 2**20)
+    store.put("models/large", lambda path: path.write_bytes(content))
+    size, stream = store.stream("models/large")
+    pieces = list(stream)
+    assert size == len(content)
+    assert b"".join(pieces) == content
+    assert max(map(len, pieces)) < 4 * 2**20

@@ -196,7 +196,7 @@ def _load(name: str, folder: Path, warn: Callable[[str], None]) -> Run:
     with contextlib.suppress(ValidationError):
         spec = FederationSpec.model_validate(stored)
         stored = spec.model_dump(mode="json", by_alias=True, exclude=_OPERATOR_ONLY_FIELDS)
-    settings = None if stored is None else dict(_flattened(stored, ""))
+    settings = None if stored is None else dict(flattened(stored, ""))
     matrix = _read_json(folder / CROSS_SITE, TypeAdapter(Matrix)) or {}
     failure = None
     if (folder / FAILURE).exists():
@@ -249,17 +249,17 @@ def _problem(error: ValidationError) -> str:
     return f"not as fedkeel writes it ({what}); run or fetch again, which writes it anew"
 
 
-def _flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def flattened(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yield each setting with its path, in the notation of --set. An empty value counts only in a config."""
     if isinstance(value, dict):
         for key, inner in value.items():
             escaped = key.replace(".", "\\.")
-            yield from _flattened(inner, f"{path}.{escaped}" if path else escaped)
+            yield from flattened(inner, f"{path}.{escaped}" if path else escaped)
     elif path in ("collaborators", "participation.groups") and isinstance(value, list):
         for entry in value:
             if isinstance(entry, dict):
                 rest = {key: inner for key, inner in entry.items() if key != "name"}
-                yield from _flattened(rest, f"{path}[{entry.get('name')}]")
+                yield from flattened(rest, f"{path}[{entry.get('name')}]")
     elif value not in (None, "", []) or ".config." in path:
         is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
         yield path, int(value) if is_whole else value

@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fedkeel.storage.folder import PIECE_BYTES
 from fedkeel.storage.records import StorageError
 
 _PARTS_AT_ONCE = 4
@@ -91,6 +92,16 @@ class Bucket:
     def read(self, name: str) -> bytes:
         with self._reading(name):
             return bytes(self._store.get(name).bytes())
+
+    def stream(self, name: str) -> tuple[int, Iterator[bytes]]:
+        with self._reading(name):
+            found = self._store.get(name)
+
+        def pieces() -> Iterator[bytes]:
+            with self._reading(name):
+                yield from map(bytes, found.stream(PIECE_BYTES))
+
+        return found.meta["size"], pieces()
 
     @contextmanager
     def local(self, name: str) -> Iterator[Path]:

@@ -10,6 +10,7 @@ import logging
 import re
 import uuid
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from fedkeel.rounds.workflow import Commit
 from fedkeel.spec.schema import FederationSpec
@@ -29,6 +30,14 @@ _DATA_FILE = re.compile(r"models/(\d+)-.*")
 
 class Superseded(Exception):
     """Another aggregator has committed to this store."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """The newest commit of a run, and how many commits the store has."""
+
+    record: CommitRecord
+    count: int
 
 
 class CommitLog:
@@ -117,6 +126,11 @@ class CommitLog:
         except (OSError, StorageError) as error:
             # The commit stands, and the next call deletes what this one leaves.
             log.warning("Earlier models stay in the store for now: %s", error)
+
+    def newest(self) -> Head | None:
+        """Return the newest commit. Another thread may call this, and may then count one commit more."""
+        record = self.head
+        return Head(record, self._next_number) if record else None
 
     def is_superseded(self) -> bool:
         return self.store.exists(record_name(self._next_number))

@@ -6,6 +6,7 @@ import urllib.request
 from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import urllib3
@@ -52,7 +53,8 @@ def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable
         backoff_factor=_BACKOFF_SECONDS,
     )
     try:
-        with _pool_for(url) as pool:
+        _check(url)
+        with pool_for(url, timeout=_SILENCE_SECONDS) as pool:
             while True:
                 response = pool.request("GET", url, retries=retries, preload_content=False)
                 try:
@@ -71,23 +73,26 @@ def download(url: str, path: Path, stopping: threading.Event, is_whole: Callable
         raise DownloadFailed(f"the download failed, and so did its retries: {error.reason}") from None
 
 
-def _pool_for(url: str) -> urllib3.PoolManager:
-    """Return a pool that uses the environment's proxy for this URL, which urllib3 does not look up."""
+def _check(url: str) -> None:
     has_whitespace = url.split() != [url]
     if has_whitespace:
         raise DownloadFailed("it is not a valid URL; write spaces and the like as %XX")
-    target = urllib3.util.parse_url(url)
-    if target.auth:
+    if urllib3.util.parse_url(url).auth:
         raise DownloadFailed("a user name in the URL is not supported; use a signed URL, or mount the file")
+
+
+def pool_for(url: str, **options: Any) -> urllib3.PoolManager:
+    """Return a pool that uses the environment's proxy for this URL, which urllib3 does not look up."""
+    target = urllib3.util.parse_url(url)
     address = urllib.request.getproxies().get(target.scheme or "")
     if not address or urllib.request.proxy_bypass(target.netloc or ""):
-        return urllib3.PoolManager(timeout=_SILENCE_SECONDS)
+        return urllib3.PoolManager(**options)
     if "://" not in address:
         address = f"http://{address}"
     proxy = urllib3.util.parse_url(address)
     user_and_password = None if proxy.auth is None else unquote(proxy.auth)
     headers = urllib3.make_headers(proxy_basic_auth=user_and_password)
-    return urllib3.ProxyManager(proxy.url, proxy_headers=headers, timeout=_SILENCE_SECONDS)
+    return urllib3.ProxyManager(proxy.url, proxy_headers=headers, **options)
 
 
 def _save(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 DRAFT = ".draft"
+PIECE_BYTES = 2**20
 
 
 class Folder:
@@ -49,6 +50,14 @@ class Folder:
             except FileNotFoundError:
                 content = None
             yield content
+
+    def stream(self, name: str) -> tuple[int, Iterator[bytes]]:
+        def pieces() -> Iterator[bytes]:
+            with self.path(name).open("rb") as file:
+                while piece := file.read(PIECE_BYTES):
+                    yield piece
+
+        return self.path(name).stat().st_size, pieces()
 
     def local(self, name: str) -> contextlib.AbstractContextManager[Path]:
         return contextlib.nullcontext(self.path(name))

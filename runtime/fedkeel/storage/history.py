@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,6 +49,14 @@ def readable_records(store: Store, numbers: Sequence[int]) -> Iterator[tuple[int
         yield number, record
 
 
+class DatedLine(NamedTuple):
+    """A finished history line, with the number and the time of the first commit that has it."""
+
+    line: HistoryLine
+    commit: int
+    time: float
+
+
 class History:
     """The finished history lines up to one commit. Each call of `lines` reads them from the store anew."""
 
@@ -60,8 +69,15 @@ class History:
         self.last_round = last.round if last else -1
 
     def lines(self, warn: Callable[[str], None] = lambda _: None) -> Iterator[HistoryLine]:
-        newest_round = -1
         found = 0
+        for dated in self.dated_lines():
+            found += 1
+            yield dated.line
+        if found <= self.last_round:
+            warn(f"damaged or missing commits have cost the history of {self.last_round + 1 - found} rounds")
+
+    def dated_lines(self) -> Iterator[DatedLine]:
+        newest_round = -1
         for number, record in readable_records(self._store, self._numbers):
             if number in self._abandoned:
                 continue
@@ -69,7 +85,4 @@ class History:
             for line in (record.progress.previous, record.progress.last_finished):
                 if line and line.round > newest_round:
                     newest_round = line.round
-                    found += 1
-                    yield line
-        if found <= self.last_round:
-            warn(f"damaged or missing commits have cost the history of {self.last_round + 1 - found} rounds")
+                    yield DatedLine(line, number, record.time)

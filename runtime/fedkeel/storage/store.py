@@ -45,6 +45,9 @@ class Store(Protocol):
     def read_each(self, names: Iterable[str]) -> Iterator[bytes | None]:
         """Yield each file's content in turn, or None for a missing file. Only a few are held at a time."""
 
+    def stream(self, name: str) -> tuple[int, Iterator[bytes]]:
+        """Return a file's size, and its content in pieces of about a megabyte."""
+
     def local(self, name: str) -> AbstractContextManager[Path]:
         """Give a local path from which the file can be read. It is valid only inside the `with` block."""
 
