@@ -82,6 +82,7 @@ EDGE_MANIFESTS = {
     "a custom workflow with no rounds": manifest(workflow=_CUSTOM, rounds=None),
     "the default workflow spelled out": manifest(workflow={}),
     "privacy": manifest(privacy=_PRIVACY, aggregation={"optimizer": {"name": "Yogi"}}),
+    "tracking": manifest(tracking={"mlflow": {"uri": "https://[2001:db8::1]:5000/ml/", "experiment": "é"}}),
     "record privacy with what site privacy rules out": manifest(
         privacy=_PRIVACY | {"mode": "Record", "sampleRate": 0.1, "disclose": ["TrainingMetrics"]},
         aggregation={"method": "Median"},
@@ -135,6 +136,11 @@ BAD_MASKING = {
 BAD_MANIFESTS = {
     **BAD_MASKING,
     "masks as a switch": (masked(True), "spec.secureAggregation: expected a mapping"),
+    "a password for MLflow": (
+        manifest(tracking={"mlflow": {"uri": "http://a:b@c"}}),
+        "with no user",
+    ),
+    "MLflow in a folder": (manifest(tracking={"mlflow": {"uri": "./mlruns"}}), "uri has to be an http://"),
     "pins in the federation": (masked({"peers": {}}), "spec.secureAggregation.peers: unknown field"),
     "trees with no rounds": (manifest(workflow=_TREES, rounds=None), "rounds is required for training"),
     "trees with no settings": (manifest(workflow={"type": "BoostedTrees"}), "trees is required with type"),

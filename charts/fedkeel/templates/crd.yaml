@@ -934,6 +934,33 @@ spec:
                     4398046511104, 8796093022208, 17592186044416, 35184372088832, 70368744177664, 140737488355328,
                     281474976710656, 562949953421312, 1125899906842624, 2251799813685248, 4503599627370496]
                 nullable: true
+              tracking:
+                description: Sends each round's metrics, the settings and the result files to MLflow.
+                type: object
+                properties:
+                  mlflow:
+                    description: An MLflow server. Its credentials are never in the manifest.
+                    type: object
+                    properties:
+                      uri:
+                        description: The server's address, such as http://mlflow:5000.
+                        maxLength: 2048
+                        type: string
+                      experiment:
+                        maxLength: 256
+                        minLength: 1
+                        type: string
+                        description: 'The experiment, which is created if it is missing. Default: the Federation''s
+                          name.'
+                    required:
+                    - uri
+                    x-kubernetes-validations:
+                    - message: uri has to be an http:// or https:// address with no user, password or query, such
+                        as http://mlflow:5000; put credentials in MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME
+                        and MLFLOW_TRACKING_PASSWORD
+                      rule: self.uri.matches(r'^https?://([-A-Za-z0-9_.]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[-A-Za-z0-9_.~%/]*)?$')
+                required:
+                - mlflow
               storage:
                 description: Where the results are. They outlive the Federation.
                 type: object

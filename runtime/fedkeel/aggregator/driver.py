@@ -61,6 +61,9 @@ class Driver:
         self.id = uuid.uuid4().hex
         """A random id of this process. When it changes, a site knows that uncommitted reports are lost."""
         self.machine = machine
+        self.ended = asyncio.Event()
+        """Set when the machine has ended."""
+        self.announced = monitor.announced
         self._worker = worker
         self._roster = roster
         self._monitor = monitor
@@ -157,6 +160,7 @@ class Driver:
                     listener()
             case Ended(ending):
                 self.stop_deadline()
+                self.ended.set()
                 self._monitor.ended(ending)
                 for site in self._roster.connected():
                     self._roster.wake(site)

@@ -17,7 +17,7 @@ from fedkeel.rounds.endings import Ending
 from fedkeel.rounds.machine import RoundMachine
 from fedkeel.spec.members import members
 from fedkeel.spec.schema import Federation
-from fedkeel.status.live import Metrics, RunStatus
+from fedkeel.status.live import TRAINING, Metrics, RunStatus
 from fedkeel.storage.records import CommitRecord
 from fedkeel.tensors.key import AGGREGATOR
 from fedkeel.text import printable
@@ -68,6 +68,8 @@ class Monitor:
         self._warnings = warnings
         self._has_committed = False
         self.changes = changes
+        self.announced = asyncio.Event()
+        """Set once the status shows the run's ending. With `tracking`, that waits for the last report."""
         self.metrics = RunMetrics(
             federation,
             roster.connected,
@@ -118,6 +120,13 @@ class Monitor:
         if ending.traceback:
             log.error("%s", ending.traceback)
         log.log(logging.INFO if ending.succeeded else logging.ERROR, "%s", ending.message)
+        if not self._federation.spec.tracking:
+            self.announced.set()
+        self.changes.announce()
+
+    def reported(self) -> None:
+        """Show the ending, because MLflow has the whole run or has been waited for long enough."""
+        self.announced.set()
         self.changes.announce()
 
     def status(self) -> RunStatus:
@@ -130,6 +139,10 @@ class Monitor:
         phase, reason, message = describe_run(
             machine, tasks, connected, self._health, transfers, self._storage_wait.reason
         )
+        had_ended = phase == "Succeeded" and not self._has_committed
+        # The launcher and the operator read no status after a final one, and may then stop the aggregator.
+        if machine.ending and not self.announced.is_set():
+            phase, reason, message = "Running", TRAINING, "The run has ended: sending its results to MLflow"
         collaborators, tracebacks = describe_sites(
             self._sites, tasks, connected, self._health, transfers, machine.site_epsilons
         )
@@ -142,7 +155,7 @@ class Monitor:
             message=message,
             round=machine.progress.round if machine.progress else 0,
             resumed_round=past.resumed_from.progress.round if past.resumed_from else None,
-            had_ended=phase == "Succeeded" and not self._has_committed,
+            had_ended=had_ended,
             seconds_per_round=statistics.median(past.round_seconds) if past.round_seconds else None,
             metrics=self._newest_metrics(),
             best=workflow_status.best,

@@ -1,6 +1,7 @@
 """Saves the run: it commits what the workflow asks for, and keeps the result files up to date.
 
-The methods block, and the worker calls them one at a time. The gRPC handlers only call `task_statistics`.
+The methods block, and the worker calls them one at a time. Others only call `task_statistics` and
+`newest_commit`.
 """
 
 import logging
@@ -18,7 +19,7 @@ from fedkeel.rounds.artefacts import ModelOfRound, Tree
 from fedkeel.rounds.workflow import Commit
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.storage.artefacts import NewModel, Storable, read_artefact
-from fedkeel.storage.commits import CommitLog
+from fedkeel.storage.commits import CommitLog, Head
 from fedkeel.storage.folder import Folder
 from fedkeel.storage.history import DAMAGE
 from fedkeel.storage.records import CommitRecord, StorageError
@@ -94,6 +95,9 @@ class Saver:
         """Return the JSON that tasks get as `task.statistics`. It is empty until that has been committed."""
         text: str = self.trees.get(TASK_STATISTICS, {}).get("json", "")
         return text
+
+    def newest_commit(self) -> Head | None:
+        return self._log.newest()
 
     def export(self) -> None:
         """Bring the result files up to the newest commit."""

@@ -28,6 +28,7 @@ from fedkeel.aggregator.rpc.service import site_service
 from fedkeel.aggregator.rpc.uploads import Uploads
 from fedkeel.aggregator.site_health import SiteHealth
 from fedkeel.aggregator.storage_wait import StorageWait
+from fedkeel.aggregator.tracker import Tracker
 from fedkeel.aggregator.worker import Worker
 from fedkeel.pki.authority import Authority, hosts_in
 from fedkeel.pki.credentials import Credentials, CredentialsSource
@@ -38,6 +39,9 @@ from fedkeel.storage.commits import Superseded
 from fedkeel.storage.enrolments import Enrolments
 from fedkeel.storage.store import open_store
 from fedkeel.tensors.staging import Staging
+from fedkeel.tracking.client import Client
+from fedkeel.tracking.entries import run_name
+from fedkeel.tracking.mirror import Mirror
 from fedkeel.transport import addresses
 from fedkeel.transport.channels import bind_server
 from fedkeel.workflows.table import workflow_of
@@ -108,9 +112,20 @@ async def serve(
         links = Links(on_progress=changes.announce, on_slow=worker.downloads.keep_bases)
         unused_settings = spec.unused_settings_warning()
 
+        tracker = None
+        if spec.tracking:
+            # The tracker's thread gets a store of its own, because a store is not made for two threads.
+            own_store = open_store(settings.store, settings.scratch)
+            name = run_name(federation, settings.export)
+            experiment = spec.tracking.mlflow.experiment or federation.metadata.name
+            mirror = Mirror(Client(spec.tracking.mlflow.uri), experiment, name, own_store, settings.scratch)
+            tracker = Tracker(mirror, machine, worker.saver.newest_commit, changes.announce)
+
         def general_warnings() -> Iterator[str]:
             if unused_settings:
                 yield unused_settings
+            if tracker and tracker.warning:
+                yield tracker.warning
             yield from access.warnings()
             yield from worker.disk_space.warnings
             yield from warnings.about_frozen_buffers(spec, worker.models.layout)
@@ -151,6 +166,8 @@ async def serve(
         )
         server.add_generic_rpc_handlers([sites, control.handler()])
         await driver.start(start.first_event)
+        if tracker:
+            stack.callback(asyncio.create_task(tracker.follow(driver.ended, monitor.reported)).cancel)
         await server.start()
         stack.push_async_callback(server.stop, _STOP_GRACE_SECONDS)
         log.info("Federation %s is listening on port %d", federation.metadata.name, port)

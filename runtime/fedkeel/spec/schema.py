@@ -37,6 +37,7 @@ from fedkeel.spec.secure_aggregation import (
 )
 from fedkeel.spec.statistics import Statistics
 from fedkeel.spec.storage import STORAGE_RULES, InitialModel, StateStorage, Storage
+from fedkeel.spec.tracking import Tracking
 from fedkeel.spec.workflow import SAME_WORKFLOW, UNUSED_SETTINGS, WITH_ROUNDS, WorkflowSpec, workflow_type
 
 GROUP = "fedkeel.io"
@@ -180,6 +181,9 @@ class FederationSpec(Section):
         None,
         description="Masks each site's update and sums, so that the aggregator can read only their total.",
     )
+    tracking: Tracking | None = Field(
+        None, description="Sends each round's metrics, the settings and the result files to MLflow."
+    )
     storage: Storage = Field(Storage(), description="Where the results are. They outlive the Federation.")
     aggregator: AggregatorSpec = Field(AggregatorSpec(), description="The aggregator's pod.")
     suspend: bool = Field(
@@ -193,11 +197,11 @@ class FederationSpec(Section):
     )
 
     def for_storing(self) -> Self:
-        """Return the spec without what may change inside its frozen fields.
+        """Return the spec without `tracking`, and without what may change inside its frozen fields.
 
         That is `abandonRound`, and the query of `initialModel.url`, which may be a token that gets renewed.
         """
-        changes: dict[str, Section] = {}
+        changes: dict[str, Section | None] = {"tracking": None, "run_id": None}
         if self.secure_aggregation:
             changes["secure_aggregation"] = self.secure_aggregation.model_copy(update={"abandon_round": None})
         source = self.initial_model
@@ -375,10 +379,13 @@ class Federation(Section):
     def to_json(self) -> str:
         """The manifest that an aggregator is given. Defaults are left out, so an older image can read it."""
         only_for_the_operator: dict[str, Any] = {
-            **dict.fromkeys(("run_id", "storage", "suspend", "ttl_seconds_after_finished"), True),
+            **dict.fromkeys(("storage", "suspend", "ttl_seconds_after_finished"), True),
             "learner": {"job_labels"},
             "aggregator": {"job_labels"},
             "collaborators": {"__all__": {"job_labels"}},
         }
+        # An aggregator needs `runId` only to name its MLflow run.
+        if not self.spec.tracking:
+            only_for_the_operator["run_id"] = True
         left_out: dict[str, Any] = {"metadata": {"labels", "annotations"}, "spec": only_for_the_operator}
         return self.model_dump_json(by_alias=True, exclude_defaults=True, exclude=left_out)

@@ -182,6 +182,9 @@ class _Stream:
                 return False
             if not await session.until(session.wake, self._silence_seconds):
                 return False
+        # A site that exited before the status shows the ending would be taken for lost, and be restarted.
+        if not await session.until(self._driver.announced, self._silence_seconds):
+            return False
         await self._write(self._stop(machine.ending))
         return True
 

@@ -1,0 +1,1 @@
+"""Copies a stored run to an MLflow server, over its REST API."""
