@@ -1,6 +1,7 @@
 """`fedkeel.run`, in a real Jupyter kernel and in a program."""
 
 import asyncio
+import functools
 import os
 import re
 import signal
@@ -8,7 +9,9 @@ import stat
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pexpect
@@ -19,7 +22,10 @@ from jupyter_client.kernelspec import KernelSpecManager
 import fedkeel
 from fedkeel.launcher.calling.packing import pack
 from tests.builders import QUESTIONS, manifest, wait_until
+from tests.faults.rig import free_port
+from tests.learners import Counter
 from tests.manual.pages import blocks
+from tests.outside.hospital import Hospital
 
 slow = pytest.mark.slow("runtime/fedkeel/launcher/**/*.py", "runtime/fedkeel/collaborator/pickled.py")
 
@@ -173,9 +179,13 @@ def test_a_program_in_a_terminal_gets_a_live_line_and_ctrl_c(project):
 async def test_sites_that_share_a_worker_get_their_own_globals_in_a_thread_beside_a_loop(project, capsys):
     calls = []
 
+    @functools.cache
+    def zeros(size):
+        return np.zeros(size) if size > 0 else zeros(1)
+
     class Counting(fedkeel.Learner):
         def initial_model(self):
-            return {"calls": np.zeros(1)}
+            return {"calls": zeros(0)}
 
         def train(self, model, task):
             calls.append(task.round)
@@ -223,6 +233,39 @@ def test_other_workflows_return_their_results(project, monkeypatch):
         fedkeel.run(described, learner=Table, output="described")
 
 
+def stepping(step):
+    return lambda site: Counter(replace(site, config={"step": step}))
+
+
+@slow
+def test_a_changed_learner_goes_on_or_starts_again_only_when_told_to(project):
+    def run(step, rounds, **options):
+        document = manifest(sites="a", rounds=rounds)
+        return fedkeel.run(document, learner=stepping(step), output=project.output, **options)
+
+    first = run(1, rounds=1)
+    (project.output / "learner.sha256").unlink()
+    went_on = run(10, rounds=2)
+    assert went_on.last["w"][0] == 11
+    assert went_on.history[1]["software"][0]["code"] != went_on.history[2]["software"][0]["code"]
+    assert run(100, rounds=1, fresh=True).last["w"][0] == 100
+    assert first.last["w"][0] == 1
+
+
+@slow
+def test_an_external_site_runs_its_own_learner_and_not_the_given_one(project, tmp_path, capsys):
+    sites = ["a", {"name": "zurich", "external": True}]
+    document = manifest(sites=sites, rounds=1, aggregator={"externalAddress": f"127.0.0.1:{free_port()}"})
+    invite = project.output / "invites/zurich.invite"
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor())
+        run = pool.submit(fedkeel.run, document, learner=stepping(9), output=project.output)
+        wait_until(lambda: invite.exists() or run.done())
+        Hospital(tmp_path / "zurich", stack).write(entrypoint="learners:Counter").join(invite)
+    assert run.result().last["w"][0] == (9 + 1) / 2
+    assert "site.yaml has to name the learner at zurich" in capsys.readouterr().err
+
+
 EXTERNAL = {"sites": [{"name": "z", "external": True}], "aggregator": {"externalAddress": "localhost:1"}}
 
 
@@ -248,7 +291,7 @@ def test_bad_input_is_refused_before_anything_starts(tmp_path, document, options
 
 
 CELL = """
-import enum
+import enum, functools
 from dataclasses import dataclass
 import numpy as np
 import fedkeel
@@ -265,6 +308,7 @@ COLUMNS = {"age", "sex", "chol", "pain", "slope"}
 rows = np.asfortranarray(np.ones((300, 300)))
 unused = 1
 
+@functools.cache
 def scale(x, by=2):
     return scale(x - 1) if x else by
 
@@ -300,9 +344,7 @@ def test_the_fingerprint_follows_what_a_learner_does(old, new, matters):
 
 def test_the_fingerprint_is_the_same_in_another_process_and_follows_the_users_modules(tmp_path):
     (tmp_path / "nets.py").write_text("from layers import width\ndef net(): return width()")
-    cell = CELL.replace("import enum", "import enum; from nets import net").replace(
-        "rows *", "net() * rows *"
-    )
+    cell = "from nets import net" + CELL.replace("rows *", "net() * rows *")
     code = f"{cell}\nfrom {pack.__module__} import pack\nprint(pack(Mine).fingerprint)"
 
     def in_new_process(width, seed):

@@ -1,8 +1,10 @@
 """Loads the learner that `fedkeel.run` was given. The launcher has written it to a private folder."""
 
+import functools
 import linecache
 import pickle
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,3 +24,8 @@ def load_beside(module_file: str) -> Any:
             # With no time of modification, an entry is kept although there is no such file.
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
         return pickle.load(file)
+
+
+def with_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """Rebuild a function that had `functools.lru_cache`. The pickle calls this."""
+    return functools.lru_cache(**parameters)(function)

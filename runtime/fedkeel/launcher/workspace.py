@@ -84,7 +84,8 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         old_run.tidy_up()
         if plan.fresh:
             old_run.set_aside(plan.code)
-        make_way_for_learner(plan, old_run)
+        else:
+            make_way_for_learner(plan, old_run)
         # The run that starts or goes on here is no longer one that a stopped series may replace.
         (output / TO_REPLACE).unlink(missing_ok=True)
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedkeel-")))

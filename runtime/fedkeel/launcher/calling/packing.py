@@ -6,6 +6,7 @@ file names, line numbers, addresses and the order of sets.
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import linecache
@@ -22,9 +23,12 @@ from typing import Any
 
 import cloudpickle
 
+from fedkeel.collaborator.pickled import with_cache
 from fedkeel.launcher.given_learner import GivenLearner
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_CACHED: Any = type(functools.cache(print))
+_DEFINITIONS = (type, FunctionType, _CACHED)
 _CODE_PARTS = (
     *("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_cellvars", "co_exceptiontable"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount"),
@@ -70,19 +74,22 @@ def pack(learner: object) -> GivenLearner:
 
 
 class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names of code, which cloudpickle drops. A traceback finds its lines by them."""
+    """Pickles two things better than cloudpickle does: code, and the program's own cached functions."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
+            # This keeps the file's name, by which a traceback finds its lines.
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is _CACHED and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
+            return with_cache, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
 def _is_to_blame(value: object) -> bool:
-    if isinstance(value, type | FunctionType):
+    if isinstance(value, _DEFINITIONS):
         return False
     try:
-        cloudpickle.dumps(value)
+        _Copier(io.BytesIO()).dump(value)
     except Exception:
         return True
     return False
@@ -96,7 +103,7 @@ def _digest(value: object, found: _Found) -> bytes:
     return digest.digest()
 
 
-class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Describer(_Copier):
     """Writes what a value is made of, in a form that is only hashed. It notes what it meets in `found`."""
 
     def __init__(self, file: object, found: _Found) -> None:
@@ -116,6 +123,8 @@ class _Describer(cloudpickle.Pickler):  # type: ignore[misc]
             return [getattr(value, part) for part in _CODE_PARTS]
         if issubclass(kind, ModuleType):
             self._found.modules.add(value)
+        if kind is _CACHED:
+            self._found.modules.add(sys.modules.get(value.__module__))
         torch = sys.modules.get("torch")
         if torch and issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
             # torch's own pickle has the storage's address.
@@ -165,7 +174,7 @@ def _digests_of_own_files(modules: set[ModuleType | None]) -> list[bytes]:
 def _module_of(value: object) -> ModuleType | None:
     if isinstance(value, ModuleType):
         return value
-    owner = value if isinstance(value, type | FunctionType) else type(value)
+    owner = value if isinstance(value, _DEFINITIONS) else type(value)
     return sys.modules.get(owner.__module__)
 
 
