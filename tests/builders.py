@@ -28,6 +28,7 @@ QUESTIONS = {
 
 
 def manifest(name="test", sites=("a", "b"), learner=None, **spec):
+    code = {} if "command" in (learner or {}) else {"entrypoint": "learners:Counter"}
     return copy.deepcopy(
         {
             "apiVersion": "fedkeel.io/v1alpha1",
@@ -35,7 +36,7 @@ def manifest(name="test", sites=("a", "b"), learner=None, **spec):
             "metadata": {"name": name},
             "spec": {
                 "rounds": 2,
-                "learner": {"entrypoint": "learners:Counter", **(learner or {})},
+                "learner": code | (learner or {}),
                 "collaborators": [site if isinstance(site, dict) else {"name": site} for site in sites],
                 **spec,
             },

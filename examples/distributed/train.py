@@ -1,4 +1,4 @@
-"""Trains on the digits in several processes, with DDP or FSDP. On GPUs it uses mixed precision."""
+"""Trains on the digits in several processes, with DDP or FSDP, on GPUs if there is one for each."""
 
 import argparse
 import os
@@ -15,12 +15,14 @@ import fedkeel
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--fsdp", action="store_true")
+parser.add_argument("--mixed-precision", action="store_true")
 arguments = parser.parse_args()
 has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpus else "cpu")
 if has_gpus:
     torch.cuda.set_device(device)
 dist.init_process_group("nccl" if has_gpus else "gloo")
+print(f"Training on {device}")
 
 torch.manual_seed(0)
 net = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)).to(device)
@@ -45,7 +47,7 @@ for task in site.tasks(keep=[optimizer]):
             if task.aborted:
                 break
             optimizer.zero_grad()
-            with torch.autocast(device.type, torch.bfloat16, enabled=has_gpus):
+            with torch.autocast(device.type, torch.bfloat16, enabled=arguments.mixed_precision):
                 loss = nn.functional.cross_entropy(wrapped(inputs), targets)
             loss.backward()
             optimizer.step()

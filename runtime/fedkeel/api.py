@@ -1,4 +1,4 @@
-"""What users implement. A model is a dict of name -> numpy array."""
+"""What users implement. A model is a dict of name -> array, which may be nested."""
 
 from __future__ import annotations
 
@@ -88,8 +88,11 @@ class Task:
 class Result:
     """What a task returns."""
 
-    model: Mapping[str, NDArray[Any]] | None = None
-    """The trained model, with the names and shapes that were received. Required from `train`."""
+    model: Mapping[str, Any] | None = None
+    """The trained model, with the names and shapes that were received. Required from `train`.
+
+    It may be nested, and hold tensors of numpy, torch or JAX.
+    """
     weight: float = 1.0
     """This site's share in the means, usually its number of examples."""
     metrics: Mapping[str, SupportsFloat | Part] = field(default_factory=dict)
@@ -172,8 +175,8 @@ class Learner(ABC):  # noqa: B024
     Define the methods that your workflow needs. It owns the arrays that it is given.
     """
 
-    def initial_model(self) -> Mapping[str, NDArray[Any]]:
-        """Return model 0. One site is asked, once. With `localTensors`, every site is asked."""
+    def initial_model(self) -> Mapping[str, Any]:
+        """Return model 0. One site is asked, once. With `localTensors` or nesting, every site is asked."""
         raise _MissingMethod(self, "initial_model()")
 
     def train(self, model: dict[str, NDArray[Any]], task: Task) -> Result:

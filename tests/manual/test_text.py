@@ -80,7 +80,7 @@ def test_every_command_is_understood(page):
 def test_every_manifest_is_valid(page):
     for block in blocks(page, "yaml"):
         (found,) = read_documents(block.encode())
-        if "entrypoint" in found:
+        if "entrypoint" in found or "command" in found:
             validated(SiteFile, found)
         elif "kind" in found:
             parse_federation(found)

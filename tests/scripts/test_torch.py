@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from fedkeel.protocol.tasks import Kind, Outcome
 from tests.builders import ROOT, assert_identical, wait_until
@@ -122,3 +123,19 @@ def test_ddp_fsdp_and_accelerate_agree_and_a_sharded_optimizer_survives_a_restar
         np.testing.assert_allclose(fsdp[name], ddp[name], atol=1e-5)
     assert_identical(trained(*TORCHRUN, "--fsdp", stops=(1, 3)), fsdp)
     assert_identical(trained("accelerate", "launch", "--multi_gpu", "--num_processes=2", "train.py"), ddp)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("cpu", marks=pytest.mark.slow("examples/distributed/*", *OF_SCRIPTS)),
+        pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+    ],
+)
+def test_a_script_trains_in_mixed_precision(project, device):
+    shutil.copy(ROOT / "examples/distributed/train.py", project.folder)
+    hiding = ["env", "CUDA_VISIBLE_DEVICES="] if device == "cpu" else []
+    command = [*hiding, "torchrun", "--nproc-per-node=1", "train.py", "--mixed-precision"]
+    said = project.write(None, learner={"command": command}, sites="a", rounds=3).run(0, "--logs")
+    assert f"Training on {device}" in said
+    assert project.history()[-1]["evaluate"]["accuracy"] > 0.8

@@ -155,6 +155,17 @@ BAD_MANIFESTS = {
         manifest(workflow=_TREES | {"trees": {"target": "ill", "positive": [True]}}),
         "spec.workflow.trees.positive[0]",
     ),
+    "no code": (manifest(learner={"entrypoint": None}), "give either entrypoint"),
+    "two kinds of code": (
+        manifest(learner={"entrypoint": "a:b", "command": ["c"]}),
+        "give either entrypoint",
+    ),
+    "an empty command": (manifest(learner={"command": []}), "spec.learner.command"),
+    "a command in one string": (manifest(learner={"command": "python train.py"}), "spec.learner.command"),
+    "a script under Record privacy": (
+        manifest(learner={"command": ["c"]}, privacy=_PRIVACY | {"mode": "Record"}),
+        "Record privacy needs a TorchLearner",
+    ),
     "private statistics": (manifest(statistics={}, privacy=_PRIVACY), "statistics have no noise"),
     "training with no rounds": (manifest(rounds=None), "rounds is required for training"),
     "unknown workflow": (manifest(workflow={"type": "Dream"}), "spec.workflow.type"),

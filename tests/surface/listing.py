@@ -23,6 +23,8 @@ from fedkeel.process import Exit
 from fedkeel.protocol.tasks import Kind, Order, Outcome, Report
 from fedkeel.reports.figures import Figure
 from fedkeel.rounds.progress import Progress
+from fedkeel.scripts.serving import ScriptTask
+from fedkeel.scripts.site import ScriptSite
 from fedkeel.spec.schema import VERSION
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.status.history import HistoryLine
@@ -135,15 +137,19 @@ def kubernetes_names(crd):
 def python_names():
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
-            found, owner = getattr(module, name), f"python {module.__name__}.{name}"
-            yield from signature(found, owner)
-            if inspect.isclass(found):
-                yield from (
-                    f"{owner}{DEMAND}define {method}" for method in getattr(found, "__abstractmethods__", ())
-                )
-                for member in {*dir(found), *inspect.get_annotations(found)}:
-                    if not (member.startswith("_") or hasattr(Exception, member)):
-                        yield from signature(getattr(found, member, None), f"{owner}.{member}")
+            yield from python_object(getattr(module, name), f"python {module.__name__}.{name}")
+    # Users are handed these without importing them.
+    yield from python_object(ScriptSite, "python fedkeel.connect()")
+    yield from python_object(ScriptTask, "python fedkeel.connect().tasks()")
+
+
+def python_object(found, owner):
+    yield from signature(found, owner)
+    if inspect.isclass(found):
+        yield from (f"{owner}{DEMAND}define {method}" for method in getattr(found, "__abstractmethods__", ()))
+        for member in {*dir(found), *inspect.get_annotations(found)}:
+            if not (member.startswith("_") or hasattr(Exception, member)):
+                yield from signature(getattr(found, member, None), f"{owner}.{member}")
 
 
 def signature(function, owner):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 
@@ -118,9 +118,18 @@ PATTERN_HINTS = {
     IMAGE_PATTERN: "an image name with no spaces",
 }
 
+
+def _refuse_a_line(command: Any) -> Any:
+    if isinstance(command, str):
+        raise ValueError("no shell splits a command; write it as a list, such as [python, train.py]")
+    return command
+
+
 Entrypoint = Annotated[str, Field(pattern=ENTRYPOINT_PATTERN, max_length=256)]
 CommandWords = Annotated[
-    list[Annotated[str, Field(pattern=WORD_PATTERN, max_length=4096)]], Field(min_length=1, max_length=256)
+    list[Annotated[str, Field(pattern=WORD_PATTERN, max_length=4096)]],
+    Field(min_length=1, max_length=256),
+    BeforeValidator(_refuse_a_line),
 ]
 ObjectName = Annotated[str, Field(pattern=SUBDOMAIN_PATTERN, max_length=253)]
 Size = Annotated[str, Field(pattern=SIZE_PATTERN, max_length=32)]
