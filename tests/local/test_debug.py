@@ -1,5 +1,6 @@
 """`--debug` and `--logs`, on a real terminal."""
 
+import sys
 import termios
 
 import pexpect
@@ -48,6 +49,28 @@ class Printing(Counter):
             breakpoint()
         return super().train(model, task)
 """
+
+SCRIPT = """
+import sys
+from pathlib import Path
+import numpy as np
+import fedkeel
+
+site = fedkeel.connect(initial_model=lambda: {"w": np.zeros(1)})
+for task in site.tasks():
+    if task.kind != "train":
+        continue
+    if task.round == 2:
+        breakpoint()
+        raise ValueError("no such patient")
+    Path(f"began-{site.name}").touch()
+    site.finish(fedkeel.Result(model=task.model))
+    while not (Path("began-a").exists() and Path("began-b").exists()):
+        pass
+    print(f"{site.name} has finished", file=sys.stderr)
+"""
+SCRIPTED = {"entrypoint": None, "learner": {"command": [sys.executable, "train.py"]}}
+slow_with_scripts = pytest.mark.slow("runtime/fedkeel/scripts/*.py", "runtime/fedkeel/debugging/*.py")
 
 
 @pytest.fixture
@@ -147,6 +170,16 @@ def test_logs_name_the_site_in_a_shared_worker_and_a_breakpoint_without_debug_sa
         assert f"{site:2} | a child of {site}" in lines
         assert f"{site:2} | the learner was closed" in lines
     assert "use fedkeel run --debug SITE" in shown
+
+
+@slow_with_scripts
+def test_a_scripts_errors_keep_its_name_while_another_site_has_its_turn(project):
+    (project.folder / "train.py").write_text(SCRIPT)
+    lines = project.write(**SCRIPTED, rounds=1).run(0, "--logs", "--workers", "1").splitlines()
+    assert sorted(line for line in lines if "has finished" in line) == [
+        "a | a has finished",
+        "b | b has finished",
+    ]
 
 
 def test_only_a_local_site_can_be_debugged(project):
