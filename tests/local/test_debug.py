@@ -182,6 +182,21 @@ def test_a_scripts_errors_keep_its_name_while_another_site_has_its_turn(project)
     ]
 
 
+@slow_with_scripts
+def test_a_script_stops_at_its_breakpoint_and_once_after_its_exception(project, at_terminal):
+    (project.folder / "train.py").write_text(SCRIPT)
+    (project.folder / "began-b").touch()
+    project.write(**SCRIPTED, sites="a")
+    terminal = at_terminal("--debug", "a")
+    terminal.expect_exact("(Pdb) ")
+    assert ask(terminal, "continue").count("ValueError: no such patient") == 1
+    assert ask(terminal, "p task.round").split() == ["p", "task.round", "2"]
+    terminal.sendline("quit")
+    assert "Traceback" not in terminal.read()
+    assert terminal.wait() == 130
+    assert project.processes() == []
+
+
 def test_only_a_local_site_can_be_debugged(project):
     sites = ["a", {"name": "zurich", "external": True}]
     project.write(sites=sites, aggregator={"externalAddress": "localhost:1"})

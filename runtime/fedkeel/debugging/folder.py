@@ -11,6 +11,7 @@ processes agree through three files in it. Two of them are locks, which end with
 
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,6 +75,12 @@ def is_in_use() -> bool:
     """Return whether the user is in the debugger of this process's site."""
     folder = DebugFolder.of_this_process()
     return folder is not None and folder.is_in_use()
+
+
+def wait_until_left() -> None:
+    """Block while the user is in the debugger of this process's site."""
+    while is_in_use():
+        time.sleep(POLL_SECONDS)
 
 
 def has_quit() -> bool:

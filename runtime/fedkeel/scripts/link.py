@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from fedkeel import debugging
+from fedkeel.debugging.folder import has_quit
 from fedkeel.scripts.messages import SOCKET_VARIABLE, Channel, Message, unpack
 from fedkeel.tensors.dtypes import Bytes
 from fedkeel.usercode import describe_exception, users_traceback
@@ -115,8 +116,10 @@ class Link:
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, frames: TracebackType | None
     ) -> None:
-        self._earlier_hook(kind, error, frames)
+        # Standard error reaches the terminal late, so a traceback that came first would land on the prompt.
         debugging.post_mortem(error)
+        if not has_quit():
+            self._earlier_hook(kind, error, frames)
         failure = {
             "message": describe_exception(error),
             "exception_type": kind.__name__,

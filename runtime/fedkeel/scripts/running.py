@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from fedkeel import limits
+from fedkeel.debugging.folder import is_in_use, wait_until_left
 from fedkeel.process import describe_exit
 from fedkeel.scripts.command import Command
 from fedkeel.scripts.messages import SOCKET_VARIABLE, Channel, Message, unpack
@@ -98,12 +99,18 @@ class RunningCommand:
             if code := self._process.wait(seconds):
                 print(f"After its last task, {self._name} {describe_exit(code)}", file=sys.stderr)
         except subprocess.TimeoutExpired:
+            if is_in_use():
+                wait_until_left()
+                self.close(seconds)
+                return
             print(
                 f"Stopping {self._name}, which has not ended {seconds} s after its last task", file=sys.stderr
             )
         self.kill()
 
     def kill(self) -> None:
+        # One rank may fail while another is in the debugger.
+        wait_until_left()
         # SIGTERM comes first because torchrun then ends its ranks, which have sessions of their own.
         self._process.send_signal(signal.SIGTERM)
         self._wait_for_exit()
