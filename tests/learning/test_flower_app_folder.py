@@ -25,6 +25,11 @@ def test_a_pinned_flower_is_replaced_with_a_note(tmp_path):
     assert "flwr[simulation]==1.28" in app.notes[0]
 
 
+def test_a_client_from_elsewhere_is_named(tmp_path):
+    app = read_app_folder(write_app(tmp_path, pyproject=PYPROJECT.replace("drift.client", "shared.client")))
+    assert "shared/client.py is not among the app's files" in app.notes[0]
+
+
 @pytest.mark.parametrize(
     ("good", "bad", "complaint"),
     [
@@ -33,6 +38,7 @@ def test_a_pinned_flower_is_replaced_with_a_note(tmp_path):
         ("clientapp =", "client =", 'needs clientapp = "MODULE:NAME"'),
         ("drift.server:app", "drift/server.py", 'needs serverapp = "MODULE:NAME"'),
         ("supernodes = 5", 'supernodes = "5"', "num-supernodes is '5'; make it a whole number"),
+        ('default = "local"', 'default = "Local"', "default federation is 'Local'"),
         ("supernodes = 5", "supernodes = 0", "at least 1"),
     ],
 )

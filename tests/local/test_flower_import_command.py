@@ -113,6 +113,10 @@ def server_fn(context):
     return ServerAppComponents(strategy=strategy, config=ServerConfig(num_rounds=7))
 
 app = ServerApp(server_fn=server_fn)
+
+@app.lifespan()
+def lifespan(context):
+    yield
 """
     said = fedkeel("init", app, "--from-flower", write_app(app, server=server))
     spec = load_federation(app / "federation.yaml").spec
@@ -121,6 +125,7 @@ app = ServerApp(server_fn=server_fn)
     assert spec.initial_model is None
     assert spec.learner.config["flower"] == {"trainConfig": {"rate": 0.1, "epochs": 2}}
     assert "on_fit_config_fn changes rate from round to round" in said
+    assert "lifespan does not run" in said
 
 
 @pytest.mark.slow(IMPORTER)
@@ -150,9 +155,12 @@ def test_a_strategy_in_a_loop_is_named(app):
         ("pass", "returned without starting a strategy"),
         (f"grid.send_and_receive([])\n{START}", "sends messages of its own"),
         ("while len(grid.get_node_ids()) < 9: pass", "waits for more than 5 nodes"),
+        ("from flwr.app import Gone", "written for another Flower"),
         ("import not_installed", "install the app's dependencies"),
         ("context.run_config['lacking']", 'server.py", line 12'),
         ("import os; os._exit(7)", "ended with code 7"),
+        ("FedAvg().start(grid, ArrayRecord())", "initial_arrays is empty"),
+        ("FedAvg().start(grid, ArrayRecord([np.ones(2, complex)]))", "Error: tensor '0'"),
         ("FedXgbBagging().start(grid, ARRAYS)", "BoostedTrees"),
     ],
 )

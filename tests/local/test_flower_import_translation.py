@@ -219,3 +219,14 @@ def test_what_is_left_out_is_listed(app):
         "fraction_evaluate",
         "max",
     ]
+
+
+class Prepared(flower.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        return self.set_up_by_start
+
+
+def test_a_strategy_that_cannot_be_tried_keeps_the_config_that_it_was_given(app):
+    made = draft(app, Prepared())
+    assert made.load().learner.config["flower"] == {"trainConfig": {"rate": 0.9}}
+    assert "configure_train failed when tried (AttributeError" in made.notes

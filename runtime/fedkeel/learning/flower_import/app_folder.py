@@ -47,14 +47,21 @@ def read_app_folder(folder: Path) -> AppFolder:
 
 def _from_document(folder: Path, document: dict[str, Any]) -> AppFolder:
     notes: list[str] = []
+    client_app = _component(document, "clientapp")
+    files = get_filtered_fab_paths(filter_paths_for_publish(collect_files(folder)), document)
+    module = client_app.partition(":")[0].replace(".", "/")
+    if not {f"{module}.py", f"{module}/__init__.py"} & set(files):
+        notes.append(
+            f"{module}.py is not among the app's files. Add the package that has it to requirements.txt."
+        )
     return AppFolder(
         folder=folder,
         server_app=_component(document, "serverapp"),
-        client_app=_component(document, "clientapp"),
+        client_app=client_app,
         run_config=flatten_dict(_value(document, dict, "tool", "flwr", "app", "config")),
         supernodes=_supernodes(document),
         requirements=_requirements(document, notes),
-        files=get_filtered_fab_paths(filter_paths_for_publish(collect_files(folder)), document),
+        files=files,
         notes=notes,
     )
 
@@ -81,6 +88,10 @@ def _supernodes(document: dict[str, Any]) -> int | None:
     default = _value(document, str, *federations, "default")
     if default is None:
         return None
+    if _value(document, dict, *federations, default) is None:
+        raise ValueError(
+            f"the default federation is {default!r}, which [tool.flwr.federations] lacks; correct it"
+        )
     count = _value(document, int, *federations, default, "options", "num-supernodes")
     if count is not None and count < 1:
         raise ValueError(f"num-supernodes is {count}; make it at least 1")

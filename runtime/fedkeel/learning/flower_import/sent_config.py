@@ -10,6 +10,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedkeel.learning.flower_import.interception import IdleGrid, Start
 from fedkeel.learning.flower_import.strategies import setting
+from fedkeel.usercode import describe_exception
 
 _KEYS = {
     "arraysKey": ("arrayrecord_key", "arrays"),
@@ -45,7 +46,14 @@ def _first_messages(
 ) -> dict[str, Any]:
     """Return the config in the messages that the strategy's `method` makes for round 1."""
     arrays = ArrayRecord({name: Array(tensor) for name, tensor in start.model.items()})
-    messages = list(getattr(start.strategy, method)(1, arrays, ConfigRecord(config), IdleGrid(sites)))
+    try:
+        messages = list(getattr(start.strategy, method)(1, arrays, ConfigRecord(config), IdleGrid(sites)))
+    except Exception as error:
+        # The app's own method may need nodes that answer, or something that its own `start` sets up.
+        notes.append(
+            f"{method} failed when tried ({describe_exception(error)}), so its additions are left out."
+        )
+        return config
     if not messages:
         return config
     content = messages[0].content
