@@ -9,6 +9,7 @@ from fedkeel.cli.erase import erase
 from fedkeel.cli.export import export
 from fedkeel.cli.init import init
 from fedkeel.cli.join import join
+from fedkeel.cli.pod import pod
 from fedkeel.cli.report import report
 from fedkeel.cli.run import run
 from fedkeel.cli.schema import schema
@@ -16,7 +17,10 @@ from fedkeel.cli.validate import validate
 
 
 @click.group(
-    commands=[init, run, report, validate, join, schema, completion, aggregator, collaborator, export, erase],
+    commands=[
+        *(init, run, report, validate, join, schema, completion),
+        *(aggregator, collaborator, pod, export, erase),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="fedkeel")

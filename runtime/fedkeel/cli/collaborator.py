@@ -2,10 +2,14 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from fedkeel.cli.inputs import ABSOLUTE_PATH
+
+if TYPE_CHECKING:
+    from fedkeel.pki.credentials import CredentialsFolder
 
 
 @click.command(hidden=True)
@@ -19,6 +23,11 @@ from fedkeel.cli.inputs import ABSOLUTE_PATH
 )
 @click.option("--entrypoint", default="", metavar="MODULE:CALLABLE")
 @click.option("--command", default="[]", type=json.loads, metavar="JSON", help="A script to run instead.")
+@click.option(
+    "--pods",
+    type=click.IntRange(1),
+    help="Give the command torch.distributed's variables, as the first of this many pods.",
+)
 @click.option("--code", type=ABSOLUTE_PATH, help="A folder to import from and to work in.")
 @click.option("--state-dir", type=ABSOLUTE_PATH, multiple=True)
 @click.option("--cache-dir", type=ABSOLUTE_PATH, multiple=True)
@@ -37,6 +46,7 @@ def collaborator(
     credentials: tuple[Path, ...],
     entrypoint: str,
     command: list[str],
+    pods: int | None,
     code: Path | None,
     state_dir: tuple[Path, ...],
     cache_dir: tuple[Path, ...],
@@ -55,14 +65,18 @@ def collaborator(
     if not hosted:
         raise click.UsageError("give --site or --sites-file")
 
-    from fedkeel.process import allow_many_files, exit_when_terminated, importing_for_good
+    from fedkeel.process import Exit, allow_many_files, exit_when_terminated, importing_for_good
 
     exit_when_terminated()
     with importing_for_good():
+        import asyncio
+
+        from fedkeel import logs
         from fedkeel.cli.serving import serve_and_exit
         from fedkeel.collaborator.process.host import LearnerHost
         from fedkeel.collaborator.process.ipc import LearnerSource
         from fedkeel.collaborator.session import run_sites
+        from fedkeel.scripts.pods.first import dismiss_other_pods, wait_for_other_pods
         from fedkeel.transport.chores import expect_connections
 
     sources = [
@@ -70,6 +84,7 @@ def collaborator(
             site=name,
             entrypoint=entrypoint,
             command=tuple(command),
+            pods=pods,
             code=code,
             state_dir=state,
             cache_dir=cache,
@@ -79,11 +94,17 @@ def collaborator(
     allow_many_files()
     expect_connections(len(sources))
     host = LearnerHost([source.site for source in sources], build_seconds=build_seconds, ends_orphans=True)
-    serve_and_exit(
-        lambda keys: run_sites(aggregator, list(zip(keys, sources, strict=True)), host),
-        [folder for _, folder, _, _ in hosted],
-        exit_with_stdin,
-    )
+
+    async def work(keys: "list[CredentialsFolder]") -> Exit:
+        outcome = await run_sites(aggregator, list(zip(keys, sources, strict=True)), host)
+        if pods and outcome == Exit.DONE:
+            await asyncio.to_thread(dismiss_other_pods, pods)
+        return outcome
+
+    if pods and pods > 1:
+        logs.configure()
+        wait_for_other_pods(pods)
+    serve_and_exit(work, [folder for _, folder, _, _ in hosted], exit_with_stdin)
 
 
 def _sites_in(file: Path) -> list[tuple[str, Path, Path, Path]]:

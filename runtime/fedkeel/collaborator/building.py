@@ -24,7 +24,7 @@ def build_learner(build: Build) -> Learner:
     if source.command:
         from fedkeel.scripts.learner import ScriptLearner
 
-        return ScriptLearner(source.command, source.code, site)
+        return ScriptLearner(source.command, source.code, site, source.pods)
     entry = resolve(source.entrypoint, source.code, "spec.learner.entrypoint, or site.yaml")
     built = _from_flower(entry, site) or entry(site)
     learner = built if isinstance(built, Learner) else _from_flower(built, site)

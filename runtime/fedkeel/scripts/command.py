@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _REFERENCE = re.compile(r"\$\$(?=\()|\$\((\w+)\)")
@@ -13,7 +13,9 @@ _REFERENCE = re.compile(r"\$\$(?=\()|\$\((\w+)\)")
 class Command:
     """The user's command, made ready for one site."""
 
-    def __init__(self, words: Sequence[str], *, site: str, index: int, count: int) -> None:
+    def __init__(
+        self, words: Sequence[str], *, site: str, index: int, count: int, variables: Mapping[str, str] = {}
+    ) -> None:
         self.environment = {
             # The script's prints have to reach the log before its process is killed.
             "PYTHONUNBUFFERED": "1",
@@ -23,6 +25,7 @@ class Command:
             "FEDKEEL_SITE": site,
             "FEDKEEL_SITE_INDEX": str(index),
             "FEDKEEL_SITE_COUNT": str(count),
+            **variables,
         }
         self.arguments = [_REFERENCE.sub(self._expand, word) for word in words]
 

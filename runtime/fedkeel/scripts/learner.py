@@ -9,6 +9,8 @@ from fedkeel.api import Learner, Result, Site, Task, _NoEvaluation
 from fedkeel.pooling.parts import Part
 from fedkeel.scripts.command import Command
 from fedkeel.scripts.messages import Message
+from fedkeel.scripts.pods.first import OtherPods
+from fedkeel.scripts.pods.running import RunningOnPods
 from fedkeel.scripts.running import RunningCommand
 from fedkeel.tensors.dtypes import Model, TensorError
 from fedkeel.usercode import BadEntrypoint, ScriptFailed
@@ -20,8 +22,9 @@ _NO_STATE: Message = {"own": {}, "kept": None}
 class ScriptLearner(Learner):
     """Forwards each call to the user's command. After a failure, the next call starts the command again."""
 
-    def __init__(self, words: Sequence[str], code: Path | None, site: Site) -> None:
-        self._command = Command(words, site=site.name, index=site.index, count=site.count)
+    def __init__(self, words: Sequence[str], code: Path | None, site: Site, pods: int | None = None) -> None:
+        self._words = words
+        self._pods = pods
         self._code = code
         self._site = site
         self._running: RunningCommand | None = None
@@ -91,14 +94,21 @@ class ScriptLearner(Learner):
     def _start(self, is_aborted: Callable[[], bool]) -> bool:
         """Have the script ready for a call, and return whether it is. An abort leaves it starting."""
         if self._running is None:
-            greeting = vars(self._site) | {"cache_dir": str(self._site.cache_dir)}
-            self._running = RunningCommand(self._command, self._code, {"type": "site", "site": greeting})
+            self._running = self._start_command()
             self._is_ready = False
         while not (self._is_ready or is_aborted()):
             if ready := self._receive():
                 self._buffers = ready["buffers"]
                 self._is_ready = True
         return self._is_ready
+
+    def _start_command(self) -> RunningCommand:
+        site = self._site
+        greeting = {"type": "site", "site": vars(site) | {"cache_dir": str(site.cache_dir)}}
+        if self._pods:
+            return RunningOnPods(self._words, self._code, greeting, site, OtherPods.gather(self._pods))
+        command = Command(self._words, site=site.name, index=site.index, count=site.count)
+        return RunningCommand(command, self._code, greeting)
 
     def _call(self, request: Message, is_aborted: Callable[[], bool]) -> Message:
         """Send a request, and return the script's answer. That may come in parts, of which `done` is last."""

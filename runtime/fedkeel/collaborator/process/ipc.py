@@ -43,6 +43,8 @@ class LearnerSource:
     entrypoint: str = ""
     command: tuple[str, ...] = ()
     """The user's script. A site has either this or an entrypoint."""
+    pods: int | None = None
+    """How many pods run the command. With None, it gets none of torch.distributed's variables."""
     code: _AnyPath | None
     state_dir: _AnyPath
     cache_dir: _AnyPath
