@@ -360,6 +360,12 @@ spec:
                       minimum: 1
                       type: integer
                       description: Makes this many sites, named NAME-0, NAME-1, ...
+                    pods:
+                      maximum: 256
+                      minimum: 1
+                      type: integer
+                      description: 'The site runs learner.command on this many pods, as one torch.distributed group.
+                        Default: 1.'
                     tasks:
                       description: What the site may be asked to do.
                       items:
@@ -409,6 +415,9 @@ spec:
                     rule: '!has(self.replicas) || size(self.name) <= 58'
                   - message: 'credentialGeneration is only for a site with external: true; remove it'
                     rule: '!has(self.credentialGeneration) || (has(self.external) && self.external)'
+                  - message: pods is only for a site in the cluster; remove it, and give an external site's command
+                      in its site.yaml
+                    rule: '!has(self.pods) || !has(self.external) || !self.external'
                   - message: credentialGeneration cannot go down, which would undo a revocation; keep it
                     rule: '!has(oldSelf.credentialGeneration) || !has(self.external) || !self.external || (has(self.credentialGeneration)
                       ? self.credentialGeneration : 1) >= oldSelf.credentialGeneration'
@@ -1180,6 +1189,9 @@ spec:
               rule: '!(!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId)))
                 || !has(self.storage.existingClaim) || !(has(self.storage.existingClaim) == has(oldSelf.storage.existingClaim)
                 && (!has(self.storage.existingClaim) || self.storage.existingClaim == oldSelf.storage.existingClaim))'
+            - message: a site with several pods needs learner.command, such as [torchrun, train.py]; an entrypoint
+                runs in one process
+              rule: has(self.learner.command) || self.collaborators.all(c, !has(c.pods) || c.pods == 1)
             - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
               rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
                 has(c.replicas) ? c.replicas : 1).sum() <= 256)'

@@ -6,6 +6,8 @@ MAX_MANIFEST_VALUES = 200_000
 MAX_COLLABORATOR_ENTRIES = 256
 MAX_ROUNDS = 1_000_000
 MAX_SITES = 10_000
+MAX_PODS = 256
+"""How many pods one site may have."""
 MAX_CROSS_SITES = 256
 MAX_COHORT = 1000
 """How many sites may train under secure aggregation."""

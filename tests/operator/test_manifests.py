@@ -221,3 +221,18 @@ def test_the_aggregator_listens_on_both_ip_families():
     arguments = container["args"]
     assert arguments[arguments.index("--listen") + 1].startswith("[::]:")
     assert arguments[arguments.index("--metrics-listen") + 1] == "0.0.0.0"
+
+
+def test_a_state_volume_of_the_users_own_stays_with_the_first_pod_and_other_volumes_reach_all():
+    mounts = [{"name": "mine", "mountPath": "/var/lib/fedkeel/state"}, {"name": "data", "mountPath": "/data"}]
+    volumes = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in ("mine", "data")]
+    template = {
+        "spec": {"containers": [{"name": "collaborator", "volumeMounts": mounts}], "volumes": volumes}
+    }
+    learner = {"command": ["torchrun", "train.py"], "podTemplate": template}
+    # The other pods' workload comes last, so it is the one that `build` keeps.
+    job = build(learner=learner, sites=[{"name": "a", "pods": 2}])["a"].job
+    assert job["spec"]["completionMode"] == "Indexed"
+    pod = job["spec"]["template"]["spec"]
+    assert [volume["name"] for volume in pod["volumes"] if "persistentVolumeClaim" in volume] == ["data"]
+    assert "mine" not in [mount["name"] for mount in pod["containers"][0]["volumeMounts"]]

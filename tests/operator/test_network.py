@@ -4,12 +4,14 @@ import pytest
 
 from fedkeel.spec.loader import parse_federation
 from fedkeel_operator.manifests import names
-from fedkeel_operator.manifests.network import network_policies
+from fedkeel_operator.manifests.network import network_policies, site_policy
 from tests.builders import manifest
 
 PODS = {
     "aggregator": names.labels("test", names.AGGREGATOR),
     "site": names.labels("test", names.COLLABORATOR),
+    "pod of a": names.labels("test", names.COLLABORATOR, "a"),
+    "pod of b": names.labels("test", names.COLLABORATOR, "b"),
     "operator": {names.APP_LABEL: names.APP, names.COMPONENT_LABEL: "operator"},
     "stranger": names.labels("other", names.COLLABORATOR),
 }
@@ -22,12 +24,15 @@ def selects(peer, pod):
 def is_allowed(source, target, port, isolation="ingress", **options):
     meta = {"name": "test", "namespace": "ns", "uid": "uid"}
     federation = parse_federation(manifest(**options) | {"metadata": meta})
-    specs = [policy["spec"] for policy in network_policies(federation, isolation)]
+    policies = [*network_policies(federation, isolation), site_policy(federation, "a", isolation)]
+    specs = [policy["spec"] for policy in policies]
+
+    wanted = {"port": port, "protocol": "TCP"}
 
     def passes(pod, direction, key, other):
         own = [spec for spec in specs if selects(spec, pod) and direction in spec["policyTypes"]]
         rules = [rule for spec in own for rule in spec.get(direction.lower(), ())]
-        open_rules = [rule for rule in rules if {"port": port, "protocol": "TCP"} in rule["ports"]]
+        open_rules = [rule for rule in rules if "ports" not in rule or wanted in rule["ports"]]
         return not own or any(key not in r or any(selects(p, other) for p in r[key]) for r in open_rules)
 
     return passes(source, "Egress", "to", target) and passes(target, "Ingress", "from", source)
@@ -46,6 +51,11 @@ def is_allowed(source, target, port, isolation="ingress", **options):
         ("site", "stranger", 443, True, False),
         ("site", "stranger", 7443, True, False),
         ("aggregator", "stranger", 443, True, True),
+        ("pod of a", "pod of a", 40000, True, True),
+        ("pod of b", "pod of a", 40000, False, False),
+        ("pod of a", "pod of b", 40000, False, False),
+        ("aggregator", "pod of a", 40000, False, False),
+        ("stranger", "pod of a", 40000, False, False),
     ],
 )
 def test_who_reaches_whom(source, target, port, usually, with_limited_egress):

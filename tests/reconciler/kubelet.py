@@ -63,11 +63,13 @@ class Kubelet:
                     self.end(pod, Exit.TERMINATED)
                 self._client.delete(f"pods/{pod['metadata']['name']}", gracePeriodSeconds=0)
             elif pod["status"]["phase"] == "Pending" and site_of(pod) not in self.left_pending:
-                if not self.bind(pod):
-                    continue
-                running = [container(spec["name"], running={}) for spec in pod["spec"]["containers"]]
-                ready = conditions(Ready=True, ContainersReady=True)
-                self.write(pod, phase="Running", conditions=ready, containerStatuses=running)
+                self.start(pod)
+
+    def start(self, pod):
+        if self.bind(pod):
+            running = [container(spec["name"], running={}) for spec in pod["spec"]["containers"]]
+            ready = conditions(Ready=True, ContainersReady=True)
+            self.write(pod, phase="Running", conditions=ready, containerStatuses=running)
 
     def bind(self, pod):
         """Return whether it has a node now."""

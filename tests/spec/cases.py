@@ -201,6 +201,11 @@ BAD_MANIFESTS = {
     "sampled records of a site": (manifest(privacy=_PRIVACY | {"sampleRate": 0.1}), "are for mode Record"),
     "disclosures of a site": (manifest(privacy=_PRIVACY | {"disclose": []}), "are for mode Record"),
     "no noise": (manifest(privacy=_PRIVACY | {"noiseMultiplier": 0}), "spec.privacy.noiseMultiplier"),
+    "pods for an entrypoint": (manifest(sites=[{"name": "a", "pods": 2}]), "needs learner.command"),
+    "pods elsewhere": (
+        manifest(sites=[{"name": "a", "external": True, "pods": 1}]),
+        "pods is only for a site in the cluster",
+    ),
     "revoking a pod": (manifest(sites=[{"name": "a", "credentialGeneration": 2}]), "only for a site with"),
     "a URL as address": (
         manifest(aggregator={"externalAddress": "https://fl:443"}),

@@ -14,7 +14,7 @@ from fedkeel_operator.controller.states import (
     has_failed,
     is_being_deleted,
     is_queued,
-    site_of,
+    role_of,
 )
 from fedkeel_operator.manifests import claims, names, network, secrets
 from fedkeel_operator.manifests.defaults import Isolation
@@ -80,13 +80,15 @@ class Children:
     async def apply_network(self, isolation: Isolation) -> None:
         """Apply the NetworkPolicies and the Services. With no isolation, delete the policies instead."""
         for policy in network.network_policies(self.federation, isolation):
-            if isolation == "none":
-                await self._delete_if_owned(policy["kind"], policy["metadata"]["name"])
-            else:
-                await self._apply(policy)
+            await self._apply_policy(policy, isolation)
         await self._apply(network.service(self.federation))
         if external := network.external_service(self.federation):
             await self._apply(external)
+
+    async def apply_site_network(self, site: str, isolation: Isolation) -> None:
+        """Apply the NetworkPolicy and the Service of a site that has several pods."""
+        await self._apply_policy(network.site_policy(self.federation, site, isolation), isolation)
+        await self._apply(network.first_pod_service(self.federation, site))
 
     async def delete_services(self) -> None:
         await self._delete_if_owned("Service", names.aggregator_name(self.federation))
@@ -129,17 +131,21 @@ class Children:
                 raise NameTaken(_taken("Job", workload.job["metadata"]["name"])) from None
             raise
 
-    async def delete_job(self, job: Object, keep_manifest: str | None = None) -> None:
-        """Delete a Job, and the ConfigMap with its manifest unless that is named `keep_manifest`.
+    async def delete_job(self, job: Object, replacement: Workload | None = None) -> None:
+        """Delete a Job, and the objects that serve only it and that its replacement does not need.
 
         The Job stays until its pods have gone, so its replacement never runs beside them.
         """
+        if is_being_deleted(job):
+            return
         meta = job["metadata"]
-        if not is_being_deleted(job):
-            manifest = meta.get("annotations", {}).get(MANIFEST_ANNOTATION)
-            if manifest not in (None, keep_manifest):
-                await self.api.delete("ConfigMap", meta["namespace"], manifest)
-            await self.api.delete("Job", meta["namespace"], meta["name"], after_its_pods=True)
+        manifest = _manifest_of(job)
+        if manifest and not (replacement and _manifest_of(replacement.job) == manifest):
+            await self.api.delete("ConfigMap", meta["namespace"], manifest)
+        if role_of(job).is_other_pods and not replacement:
+            await self._delete_if_owned("Service", meta["name"])
+            await self._delete_if_owned("NetworkPolicy", meta["name"])
+        await self.api.delete("Job", meta["namespace"], meta["name"], after_its_pods=True)
 
     async def stop_job(self, job: Object) -> None:
         """Delete a Job, and keep its last failed pod.
@@ -162,7 +168,7 @@ class Children:
     async def keep_pod(self, pod: Object) -> None:
         """Make the Federation the owner of a failed pod, so that its log outlives its Job.
 
-        This replaces the pod that was last kept for the same site.
+        This replaces the pod that was last kept for the same role.
         """
         await self.delete_kept_pods(like=pod)
         changes = {
@@ -175,9 +181,9 @@ class Children:
         await self.patch_pod(pod, {"metadata": changes})
 
     async def delete_kept_pods(self, like: Object | None = None) -> None:
-        """Delete the pods kept for their logs: all, or those of the same site as the Job or pod `like`."""
+        """Delete the pods kept for their logs: all, or those of the same role as the Job or pod `like`."""
         for pod in await self.pods(names.KEPT_LABEL):
-            if names.is_owned(pod, self.federation) and (like is None or site_of(pod) == site_of(like)):
+            if names.is_owned(pod, self.federation) and (like is None or role_of(pod) == role_of(like)):
                 await self.api.delete("Pod", pod["metadata"]["namespace"], pod["metadata"]["name"])
 
     async def patch_pod(self, pod: Object, changes: Object) -> None:
@@ -254,6 +260,12 @@ class Children:
         if not _contains(found, wanted):
             await self.api.apply(wanted)
 
+    async def _apply_policy(self, policy: Object, isolation: Isolation) -> None:
+        if isolation == "none":
+            await self._delete_if_owned(policy["kind"], policy["metadata"]["name"])
+        else:
+            await self._apply(policy)
+
     async def _delete_if_owned(self, kind: str, name: str) -> None:
         found = await self._get(kind, name)
         if found and names.is_owned(found, self.federation):
@@ -265,6 +277,11 @@ class Children:
 
     async def _get(self, kind: str, name: str) -> Object | None:
         return await self.api.get(kind, self.federation.metadata.namespace, name)
+
+
+def _manifest_of(job: Object) -> str | None:
+    annotations: dict[str, str] = job["metadata"].get("annotations", {})
+    return annotations.get(MANIFEST_ANNOTATION)
 
 
 def _contains(found: object, wanted: object) -> bool:

@@ -1,7 +1,7 @@
 """Finds out why a Job has no working pod, and says so in terms of the site."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from fedkeel.process import Exit
@@ -34,10 +34,12 @@ class Cause:
     detail: str
     pod_uid: str | None = None
     """The UID of the pod that failed or is stranded, if that is the cause."""
+    pod_number: int = 0
+    """Which of the site's pods this is about."""
 
     def finding(self, site: str | None) -> Finding:
         detail = printable(" ".join(self.detail.split()))[:_DETAIL_CHARS]
-        return Finding(self.reason, f"{who(site)} {self.what}: {detail}")
+        return Finding(self.reason, f"{who(site, self.pod_number)} {self.what}: {detail}")
 
 
 class Diagnosis:
@@ -54,20 +56,35 @@ class Diagnosis:
             return _queued(job)
         if stranded := self._survey.stranded_pod(job):
             if stranded["spec"]["nodeName"] in self._survey.answering_nodes:
-                return _stuck(stranded)
-            return _node_lost(stranded)
-        pods = [pod for pod in self._survey.pods(job) if not states.is_being_deleted(pod)]
-        if live := [pod for pod in pods if states.is_live(pod)]:
-            newest = live[-1]
-            if states.exit_masked_by_sidecar(newest):
-                return _why_ended(newest)
-            if newest["status"]["phase"] == "Pending":
-                return await self._why_pending(newest, self._survey.pod_left_behind(job))
+                return _about(stranded, _stuck(stranded))
+            return _about(stranded, _node_lost(stranded))
+        places = [
+            [pod for pod in pods if not states.is_being_deleted(pod)] for pods in self._survey.places(job)
+        ]
+        filled = 0
+        ended = []
+        for pods in places:
+            live = [pod for pod in pods if states.is_live(pod)]
+            if not live:
+                ended += pods
+                continue
+            filled += 1
+            if cause := await self._why_not_working(job, live[-1]):
+                return _about(live[-1], cause)
+        if filled >= states.pods_wanted(job):
             return None
-        if refusal := await self._why_not_created(job, pods):
+        ended.sort(key=states.created_at)
+        if refusal := await self._why_not_created(job, ended):
             return refusal
-        if pods and states.has_failed(pods[-1]):
-            return _why_ended(pods[-1])
+        if ended and states.has_failed(ended[-1]):
+            return _about(ended[-1], _why_ended(ended[-1]))
+        return None
+
+    async def _why_not_working(self, job: Object, live_pod: Object) -> Cause | None:
+        if states.exit_masked_by_sidecar(live_pod):
+            return _why_ended(live_pod)
+        if live_pod["status"]["phase"] == "Pending":
+            return await self._why_pending(live_pod, self._survey.pod_left_behind(job))
         return None
 
     async def _why_not_created(self, job: Object, pods: list[Object]) -> Cause | None:
@@ -144,6 +161,10 @@ class Diagnosis:
 
     def _age(self, child: Object) -> timedelta:
         return self._now - states.created_at(child)
+
+
+def _about(pod: Object, cause: Cause | None) -> Cause | None:
+    return cause and replace(cause, pod_number=states.pod_number(pod))
 
 
 def _queued(job: Object) -> Cause:

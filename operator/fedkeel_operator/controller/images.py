@@ -55,6 +55,8 @@ class ImageAnnotator:
     async def _annotate_pod(self, children: Children, pod: Object) -> None:
         digest = states.our_container(pod).get("imageID", "").rpartition("@")[2]
         is_annotated = IMAGE_ANNOTATION in pod["metadata"].get("annotations", {})
-        if digest and states.site_of(pod) and states.is_live(pod) and not is_annotated:
+        role = states.role_of(pod)
+        reports_its_image = role.site and not role.is_other_pods
+        if digest and reports_its_image and states.is_live(pod) and not is_annotated:
             await children.patch_pod(pod, {"metadata": {"annotations": {IMAGE_ANNOTATION: digest}}})
             self._reminders.append((children.now + _REMINDER_DELAY, pod))

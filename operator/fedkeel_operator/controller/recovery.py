@@ -10,6 +10,9 @@ and so do its failed pods.
 A pod that was deleted or is stranded is not at fault, so its Job is replaced a few times even without a
 commit.
 
+The Job of a site's other pods has several places, and is replaced whole when any of them loses its pod.
+That costs no training, because the site's command has to start again on every pod anyway.
+
 A Survey holds the Jobs' pods. From it, a Diagnosis gives a Cause for each Job. A Finding is that cause as
 the status shows it. The Assessment holds the findings and the decisions of one pass.
 """
@@ -22,7 +25,8 @@ from fedkeel_operator.controller import states
 from fedkeel_operator.controller.children import OUTCOME_DELAY, Children
 from fedkeel_operator.controller.diagnosis import EVICTED, PULL_FAILED, Cause, Diagnosis
 from fedkeel_operator.controller.reporting import MAX_FINDINGS, Finding
-from fedkeel_operator.controller.survey import Survey
+from fedkeel_operator.controller.states import Role
+from fedkeel_operator.controller.survey import Survey, with_pods_recounted
 from fedkeel_operator.manifests.names import Object
 
 _SURVEY_INTERVAL = timedelta(seconds=4)
@@ -49,7 +53,7 @@ _KEEPS_LOSING = Cause(
 
 @dataclass
 class _PodHistory:
-    """The pods that one site, or the aggregator, has lost. It spans the Jobs that replace each other."""
+    """The pods that one role has lost. It spans the Jobs that replace each other."""
 
     round: int
     """The last committed round at the time of the latest loss."""
@@ -59,7 +63,7 @@ class _PodHistory:
     """The UIDs of the pods that were lost since that round's commit."""
     last_loss: tuple[Cause, datetime] | None = None
     started_job_uid: str = ""
-    """The UID of the Job, once it has had a pod. A Job that is still starting has lost nothing."""
+    """The UID of the Job, once it has had its pods. A Job that is still starting has lost nothing."""
     handled_job_version: str = ""
     """The Job's resourceVersion when a missing pod was last dealt with."""
 
@@ -97,7 +101,7 @@ class Assessment:
     cannot_pull: set[str]
     """The UIDs of the Jobs whose pod cannot pull an image."""
     to_replace: dict[str, Object | None]
-    """The UID of each Job to replace, with its last pod.
+    """The UID of each Job to replace, with the pod that it has lost, if that still exists.
 
     If that pod has failed, it is kept for its log. If it has not ended, it is stranded.
     """
@@ -110,8 +114,7 @@ class Recovery:
     """
 
     def __init__(self) -> None:
-        self._histories: dict[str | None, _PodHistory] = {}
-        """The history of each site by its name, and the aggregator's under None."""
+        self._histories: dict[Role, _PodHistory] = {}
         self._causes: dict[str, Cause] = {}
         """The latest diagnosis of each Job that is not ready, by the Job's UID."""
         self._surveyed_at: datetime | None = None
@@ -124,6 +127,7 @@ class Recovery:
         jobs = sorted(jobs, key=lambda job: states.site_of(job) is not None)
         for job in jobs:
             self._track(job, round)
+        jobs = await with_pods_recounted(children, jobs)
         unready = [job for job in jobs if not (states.is_ready(job) or states.is_being_deleted(job))]
         to_replace: dict[str, Object | None] = {}
         if unready and self._needs_survey(unready, children.now):
@@ -131,25 +135,25 @@ class Recovery:
         unready_uids = set(map(_uid, unready))
         self._causes = {uid: cause for uid, cause in self._causes.items() if uid in unready_uids}
 
-        cause_by_site = {states.site_of(job): self._causes.get(_uid(job)) for job in jobs}
-        findings = [self._finding(site, cause, round) for site, cause in cause_by_site.items() if cause]
+        cause_by_role = {states.role_of(job): self._causes.get(_uid(job)) for job in jobs}
+        findings = [self._finding(role, cause, round) for role, cause in cause_by_role.items() if cause]
         recent_losses = []
         # Loop over the histories, not the Jobs, because a site briefly has no Job during a replacement.
-        for site, history in self._histories.items():
-            if cause_by_site.get(site):
+        for role, history in self._histories.items():
+            if cause_by_role.get(role):
                 continue
             if loss := history.loss_to_report(round, children.now):
-                recent_losses.append(self._finding(site, loss, round))
+                recent_losses.append(self._finding(role, loss, round))
         cannot_pull = {uid for uid, cause in self._causes.items() if cause.reason == PULL_FAILED}
         return Assessment(findings, recent_losses, cannot_pull, to_replace)
 
     def _track(self, job: Object, round: int) -> None:
         # A history starts one round back, so that the first loss counts as the first since a commit.
-        history = self._histories.setdefault(states.site_of(job), _PodHistory(round - 1))
+        history = self._histories.setdefault(states.role_of(job), _PodHistory(round - 1))
         status = job.get("status", {})
         if states.is_queued(job):
             history.started_job_uid = ""
-        elif status.get("active") or status.get("failed"):
+        elif status.get("active", 0) >= states.pods_wanted(job) or status.get("failed"):
             history.started_job_uid = _uid(job)
 
     def _needs_survey(self, unready: list[Object], now: datetime) -> bool:
@@ -158,7 +162,7 @@ class Recovery:
         return any(map(self._has_just_lost_its_pod, unready))
 
     def _has_just_lost_its_pod(self, job: Object) -> bool:
-        history = self._histories[states.site_of(job)]
+        history = self._histories[states.role_of(job)]
         has_changed = history.handled_job_version != job["metadata"]["resourceVersion"]
         return has_changed and history.is_missing_its_pod(job)
 
@@ -171,10 +175,9 @@ class Recovery:
         await self._diagnose(Diagnosis(children.api, survey, children.now), jobs, children.now)
         to_replace = {}
         for job in jobs:
-            pods = survey.pods(job)
-            await _end_pods_held_by_sidecars(children, pods)
+            await _end_pods_held_by_sidecars(children, survey.pods(job))
             if self._decide_to_replace(job, survey, round, aggregator_status, children.now):
-                to_replace[_uid(job)] = pods[-1] if pods else None
+                to_replace[_uid(job)] = _lost_pod(job, survey)
         return to_replace
 
     async def _diagnose(self, diagnosis: Diagnosis, jobs: list[Object], now: datetime) -> None:
@@ -186,20 +189,19 @@ class Recovery:
             if cause := await diagnosis.of(job):
                 self._causes[_uid(job)] = cause
                 if cause.pod_uid:
-                    self._histories[states.site_of(job)].last_loss = (cause, now)
+                    self._histories[states.role_of(job)].last_loss = (cause, now)
 
     def _decide_to_replace(
         self, job: Object, survey: Survey, round: int, aggregator_status: RunStatus | None, now: datetime
     ) -> bool:
         """If the Job has lost its pod, record that loss and say whether to replace the Job."""
-        history = self._histories[states.site_of(job)]
-        pods = survey.pods(job)
+        history = self._histories[states.role_of(job)]
         stranded = survey.stranded_pod(job)
         if stranded:
             is_pinned_to_node = "nodeName" in job["spec"]["template"]["spec"]
             if is_pinned_to_node or _still_works(stranded, aggregator_status):
                 return False
-        elif not history.is_missing_its_pod(job) or any(map(states.is_live, pods)):
+        elif not history.is_missing_its_pod(job) or survey.is_full(job):
             return False
 
         has_new_commit = round > history.round
@@ -208,30 +210,31 @@ class Recovery:
             history.lost_pods = set()
         history.round = round
         history.handled_job_version = job["metadata"]["resourceVersion"]
-        if pods:
-            history.lost_pods.add(_uid(pods[-1]))
+        lost_pod = _lost_pod(job, survey)
+        if lost_pod:
+            history.lost_pods.add(_uid(lost_pod))
 
         age = now - states.created_at(job)
         has_quick_replacement = history.replacements < _QUICK_REPLACEMENTS
         if stranded:
             should_replace = has_quick_replacement or age >= _STRANDED_AGAIN_PAUSE
-        elif any(map(states.has_failed, pods)):
+        elif any(map(states.has_failed, survey.ended_pods(job))):
             should_replace = has_new_commit and age >= _MIN_AGE_AFTER_FAILURE
         else:
             should_replace = has_quick_replacement
         if should_replace:
             history.replacements += 1
-        if not pods:
+        if not lost_pod:
             # Report a deleted pod only once the quick replacements are used up. It leaves nothing to
             # diagnose, and a single deletion is no problem.
             history.last_loss = None if should_replace else (_KEEPS_LOSING, now)
         return should_replace
 
-    def _finding(self, site: str | None, cause: Cause, round: int) -> Finding:
-        losses = self._histories[site].losses(round)
+    def _finding(self, role: Role, cause: Cause, round: int) -> Finding:
+        losses = self._histories[role].losses(round)
         if cause.pod_uid and losses > 1:
             cause = replace(cause, detail=f"it has lost {losses} pods since round {round}; {cause.detail}")
-        return cause.finding(site)
+        return cause.finding(role.site)
 
 
 async def abandon_jobs_with_stranded_pods(children: Children, jobs: list[Object]) -> None:
@@ -243,6 +246,14 @@ async def abandon_jobs_with_stranded_pods(children: Children, jobs: list[Object]
     for job in waiting:
         if survey.stranded_pod(job):
             await children.abandon_job(job)
+
+
+def _lost_pod(job: Object, survey: Survey) -> Object | None:
+    """Return the Job's stranded pod, or else the newest that has ended. A deleted pod may have gone."""
+    if stranded := survey.stranded_pod(job):
+        return stranded
+    ended = survey.ended_pods(job)
+    return ended[-1] if ended else None
 
 
 def _deletion_is_slow(job: Object, now: datetime) -> bool:
@@ -273,6 +284,9 @@ def _still_works(pod: Object, aggregator_status: RunStatus | None) -> bool:
     A site may go on training if only its node's kubelet is unreachable.
     """
     if not aggregator_status or states.is_being_deleted(pod):
+        return False
+    if states.role_of(pod).is_other_pods:
+        # The site's connection says nothing about these pods, because only its first pod has one.
         return False
     name = states.site_of(pod)
     if name is None:

@@ -56,7 +56,9 @@ class Event:
     message: str
 
 
-def who(site: str | None) -> str:
+def who(site: str | None, pod_number: int = 0) -> str:
+    if pod_number:
+        return f"Pod {pod_number} of site {site}"
     return f"Site {site}" if site else "The aggregator"
 
 

@@ -1,14 +1,41 @@
 """Reads the state of a Job or a pod from its fields. It makes no API calls."""
 
 from datetime import datetime
+from typing import NamedTuple
 
-from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, SITE_LABEL, Object
+from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, OTHER, POD_LABEL, SITE_LABEL, Object
+
+_INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+
+
+class Role(NamedTuple):
+    """What a Job and its pods are for. A run has one Job for each role."""
+
+    site: str | None
+    """The site's name, or None for the aggregator."""
+    is_other_pods: bool
+    """Whether these are the pods that a site has besides its first."""
 
 
 def site_of(child: Object) -> str | None:
     """Return the site that a Job or a pod belongs to, or None for the aggregator."""
     labels: dict[str, str] = child["metadata"]["labels"]
     return labels.get(SITE_LABEL)
+
+
+def role_of(child: Object) -> Role:
+    return Role(site_of(child), child["metadata"]["labels"].get(POD_LABEL) == OTHER)
+
+
+def pod_number(pod: Object) -> int:
+    """Return a pod's place in its site. The first pod is number 0, and the others' Job counts from there."""
+    if not role_of(pod).is_other_pods:
+        return 0
+    return int(pod["metadata"]["annotations"][_INDEX_ANNOTATION]) + 1
+
+
+def pods_wanted(job: Object) -> int:
+    return int(job["spec"]["completions"])
 
 
 def created_at(child: Object) -> datetime:
@@ -31,7 +58,8 @@ def holds(child: Object, kind: str) -> bool:
 
 
 def is_ready(job: Object | None) -> bool:
-    return bool(job and job.get("status", {}).get("ready"))
+    """Say whether all of the Job's pods are ready."""
+    return bool(job and job.get("status", {}).get("ready", 0) >= pods_wanted(job))
 
 
 def has_ended(job: Object) -> bool:
@@ -44,12 +72,14 @@ def is_queued(job: Object) -> bool:
 
 
 def lacks_a_pod(job: Object) -> bool:
-    """Say whether the Job should have a pod and has none, with all its earlier pods accounted for."""
+    """Say whether the Job has fewer pods than it should, with all its earlier pods accounted for."""
     if has_ended(job) or holds(job, "FailureTarget") or is_queued(job):
         return False
     status = job.get("status", {})
-    pod_counts = ("active", "terminating", "succeeded", "uncountedTerminatedPods")
-    return not any(status.get(count) for count in pod_counts)
+    if status.get("uncountedTerminatedPods"):
+        return False
+    present = sum(status.get(count, 0) for count in ("active", "terminating", "succeeded"))
+    return bool(present < pods_wanted(job))
 
 
 def is_live(pod: Object) -> bool:

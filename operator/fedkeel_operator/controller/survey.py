@@ -12,14 +12,17 @@ from typing import Self
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.controller.children import Children
 from fedkeel_operator.controller.states import (
+    Role,
     condition,
     created_at,
     holds,
     is_being_deleted,
     is_live,
-    site_of,
+    pod_number,
+    pods_wanted,
+    role_of,
 )
-from fedkeel_operator.manifests.names import COMPONENT_LABEL, Object
+from fedkeel_operator.manifests.names import COMPONENT_LABEL, OTHER, POD_LABEL, Object
 
 _OVERDUE = timedelta(seconds=15)
 """A deleted pod counts as stranded this long after its grace period, if its node cannot be read.
@@ -34,15 +37,15 @@ _STUCK = timedelta(seconds=45)
 class Survey:
     """The pods of some Jobs at one moment, and the state of their nodes."""
 
-    _pods: dict[tuple[str, str | None], list[Object]]
-    """The pods by component and site, oldest first. Those of earlier Jobs are included."""
+    _pods: dict[tuple[str, Role], list[Object]]
+    """The pods by component and role, oldest first. Those of earlier Jobs are included."""
     _stranded: set[str]
     """The UIDs of the pods that no kubelet answers for, or that their kubelet cannot end."""
     answering_nodes: set[str]
 
     @classmethod
     async def of(cls, children: Children, jobs: Collection[Object]) -> Self:
-        by_role: dict[tuple[str, str | None], list[Object]] = {_role(job): [] for job in jobs}
+        by_role: dict[tuple[str, Role], list[Object]] = {_role(job): [] for job in jobs}
         scheduled = []
         for pod in sorted(await children.pods(), key=created_at):
             if _role(pod) not in by_role:
@@ -67,15 +70,32 @@ class Survey:
     def is_stranded(self, pod: Object) -> bool:
         return pod["metadata"]["uid"] in self._stranded
 
+    def places(self, job: Object) -> list[list[Object]]:
+        """Return the Job's own pods, oldest first, in a list for each place that has had one."""
+        by_number: dict[int, list[Object]] = {}
+        for pod in self.pods(job):
+            by_number.setdefault(pod_number(pod), []).append(pod)
+        return [by_number[number] for number in sorted(by_number)]
+
     def stranded_pod(self, job: Object) -> Object | None:
-        """Return the Job's newest live pod if all its live pods are stranded.
+        """Return the newest live pod of a place in which all live pods are stranded.
 
         The Job controller would wait for such a pod for ever.
         """
-        live = [pod for pod in self.pods(job) if is_live(pod)]
-        if live and all(map(self.is_stranded, live)):
-            return live[-1]
+        for pods in self.places(job):
+            live = [pod for pod in pods if is_live(pod)]
+            if live and all(map(self.is_stranded, live)):
+                return live[-1]
         return None
+
+    def ended_pods(self, job: Object) -> list[Object]:
+        """Return the pods of the Job's places that have no live pod now, oldest first."""
+        vacant = [pods for pods in self.places(job) if not any(map(is_live, pods))]
+        return sorted((pod for pods in vacant for pod in pods), key=created_at)
+
+    def is_full(self, job: Object) -> bool:
+        """Say whether each of the Job's places has a live pod."""
+        return len({pod_number(pod) for pod in self.pods(job) if is_live(pod)}) >= pods_wanted(job)
 
     def pod_left_behind(self, job: Object) -> Object | None:
         """Return a stranded pod that an earlier Job of the same site has left, if there is one."""
@@ -83,8 +103,32 @@ class Survey:
         return next(filter(self.is_stranded, reversed(earlier)), None)
 
 
-def _role(child: Object) -> tuple[str, str | None]:
-    return child["metadata"]["labels"].get(COMPONENT_LABEL, ""), site_of(child)
+async def with_pods_recounted(children: Children, jobs: list[Object]) -> list[Object]:
+    """Return the Jobs, with the status of each that has several pods corrected from the pods themselves.
+
+    Kubernetes 1.34 fails to update a Job's status while one pod waits for its back-off and others are ready.
+    The status then shows the lost pod as ready, for up to minutes.
+    """
+    if all(pods_wanted(job) == 1 for job in jobs):
+        return jobs
+    live = list(filter(is_live, await children.pods(f"{POD_LABEL}={OTHER}")))
+    return [_recounted(job, live) if pods_wanted(job) > 1 else job for job in jobs]
+
+
+def _recounted(job: Object, live_pods: list[Object]) -> Object:
+    own = [pod for pod in live_pods if _belongs(pod, job)]
+    active = [pod for pod in own if not is_being_deleted(pod)]
+    counts = {
+        "active": len(active),
+        "terminating": len(own) - len(active),
+        "ready": sum(holds(pod, "Ready") for pod in active),
+    }
+    return job | {"status": job.get("status", {}) | counts}
+
+
+def _role(child: Object) -> tuple[str, Role]:
+    """Return the component too, because a pod of the plugin's has no site, like the aggregator's."""
+    return child["metadata"]["labels"].get(COMPONENT_LABEL, ""), role_of(child)
 
 
 def _belongs(pod: Object, job: Object) -> bool:

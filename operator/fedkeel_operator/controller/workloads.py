@@ -12,7 +12,7 @@ from fedkeel_operator.controller.claims import find_origin, grow_results
 from fedkeel_operator.controller.recovery import Assessment
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests.defaults import Defaults
-from fedkeel_operator.manifests.jobs import MANIFEST_ANNOTATION, PULL_ANNOTATION, Workload, workloads
+from fedkeel_operator.manifests.jobs import PULL_ANNOTATION, Workload, workloads
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.status import JOB_FAILED, job_failed
 
@@ -73,7 +73,10 @@ class WorkloadReconciler:
         blockers = []
         for workload in workloads(children.federation, check.authority, defaults, check.origin):
             job = unwanted.pop(workload.job["metadata"]["name"], None)
+            role = states.role_of(workload.job)
             try:
+                if role.site and role.is_other_pods and (job is None or is_fresh):
+                    await children.apply_site_network(role.site, defaults.isolation)
                 if job is None:
                     await _start(children, check.authority, workload)
                     continue
@@ -151,8 +154,7 @@ async def _delete_for_replacement(
     await children.validate_job(workload)
     if last_pod and states.has_failed(last_pod):
         await children.keep_pod(last_pod)
-    manifest = workload.job["metadata"]["annotations"].get(MANIFEST_ANNOTATION)
-    await children.delete_job(job, keep_manifest=manifest)
+    await children.delete_job(job, replacement=workload)
     if last_pod and states.is_live(last_pod):
         await children.abandon_job(job)
 

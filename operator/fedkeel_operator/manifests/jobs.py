@@ -9,6 +9,7 @@ from fedkeel.pki.authority import Authority
 from fedkeel.process import Exit
 from fedkeel.spec.learner import LearnerSpec
 from fedkeel.spec.members import Member, members
+from fedkeel.spec.parties import sets_pods
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE, WITHOUT_STORAGE_VARIABLE
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import claims, names, network
@@ -43,7 +44,7 @@ _CODE_PATH = "/opt/fedkeel/code"
 
 @dataclass(frozen=True)
 class Workload:
-    """The Job of one site or of the aggregator, with the objects that have to exist before it."""
+    """A Job of one site or of the aggregator, with the objects that have to exist before it."""
 
     site: str | None
     """The site's name, or None for the aggregator."""
@@ -55,8 +56,9 @@ class Workload:
 def workloads(
     federation: Federation, authority: Authority, defaults: Defaults, origin: str
 ) -> list[Workload]:
-    """Build the aggregator's workload, and then one for each site that is not external.
+    """Build the aggregator's workload, and then those of the sites that are not external.
 
+    A site of several pods has two: the usual one for its first pod, and one for the others.
     `origin` is the identity under which the run began.
     """
     inside = [member for member in members(federation.spec).values() if not member.entry.external]
@@ -66,7 +68,8 @@ def workloads(
         for member, site in zip(inside, sites, strict=True)
         if keeps_state_in_its_pod(site.job)
     }
-    return [_aggregator(federation, authority, defaults, origin, without_storage), *sites]
+    other_pods = [_other_pods(federation, defaults, member) for member in inside if member.entry.other_pods]
+    return [_aggregator(federation, authority, defaults, origin, without_storage), *sites, *other_pods]
 
 
 def keeps_state_in_its_pod(job: Object) -> bool:
@@ -202,15 +205,14 @@ def _collaborator(
     }
     code_arguments, code_mount = _code(learner)
     mounts |= code_mount
-    container = {
+    container: Object = {
         "name": COLLABORATOR,
         "image": learner.image or defaults.images.collaborator,
         "command": ["fedkeel", "collaborator"],
         "args": [
             *("--site", site, "--aggregator", network.aggregator_address(federation)),
             *("--credentials", _CREDENTIALS_PATH),
-            # The site expands $(NAME) in a command itself, so $$ hides that from the kubelet.
-            *(argument.replace("$", "$$") for argument in learner.code_arguments),
+            *_learner_arguments(learner),
             *("--state-dir", _STATE_PATH, "--cache-dir", "/tmp/cache"),
             *code_arguments,
         ],
@@ -218,11 +220,77 @@ def _collaborator(
     overlays = [learner.pod_template, member.entry.pod_template]
     variable = {"name": IMAGE_FILE_VARIABLE, "value": f"{_IMAGE_PATH}/digest"}
     own = {"spec": {"containers": [{"name": COLLABORATOR, "env": [variable]}]}}
-    template = _template(federation, defaults, site, container, mounts, [own, *overlays])
-    inputs = [authority.fingerprint, learner.image, overlays]
-    labels = (learner.job_labels or {}) | (member.entry.job_labels or {})
-    job = _job(federation, names.child_name(federation, site, COLLABORATOR), site, template, inputs, labels)
+    layers = [own, *overlays]
+    inputs: list[object] = [authority.fingerprint, learner.image, overlays]
+    if sets_pods(federation.spec.collaborators):
+        container["args"] += ["--pods", str(member.entry.pods or 1)]
+    if member.entry.other_pods:
+        layers.append({"metadata": {"labels": {names.POD_LABEL: names.FIRST}}})
+        inputs.append(member.entry.pods)
+    template = _template(federation, defaults, site, container, mounts, layers)
+    name = names.child_name(federation, site, COLLABORATOR)
+    job = _job(federation, name, site, template, inputs, _job_labels(learner, member))
     return Workload(site, job, [claim] if claim else [])
+
+
+def _other_pods(federation: Federation, defaults: Defaults, member: Member) -> Workload:
+    """Build the Indexed Job of the pods that a site has besides its first.
+
+    The first pod cannot be in this Job, because all pods of a Job have the same volumes. Its certificate
+    would reach every node, and its state would need a claim that several nodes can mount.
+    """
+    learner = federation.spec.learner
+    site = member.name
+    code_arguments, mounts = _code(learner)
+    container = {
+        "name": COLLABORATOR,
+        "image": learner.image or defaults.images.collaborator,
+        "command": ["fedkeel", "pod"],
+        "args": [
+            *("--site", site, "--first-pod", network.first_pod_host(federation, site)),
+            *("--index", "$(JOB_COMPLETION_INDEX)"),
+            *_learner_arguments(learner),
+            *code_arguments,
+        ],
+    }
+    overlays = [learner.pod_template, member.entry.pod_template]
+    label = {names.POD_LABEL: names.OTHER}
+    # A user's sidecar may mount the first pod's own volumes, so their names have to exist here too.
+    first_only = ("fedkeel-tls", "fedkeel-state", "fedkeel-image")
+    blanks: list[Object] = [{"name": name, "emptyDir": {}} for name in first_only]
+    own = {"metadata": {"labels": label}, "spec": {"volumes": blanks}}
+    template = _template(federation, defaults, site, container, mounts, [*overlays, own])
+    _remove_state_mount(template)
+    inputs = [learner.image, overlays, member.entry.pods]
+    name = names.other_pods_name(federation, site)
+    job = _job(federation, name, site, template, inputs, _job_labels(learner, member) | label)
+    count = member.entry.other_pods
+    job["spec"] |= {"completionMode": "Indexed", "completions": count, "parallelism": count}
+    return Workload(site, job, [])
+
+
+def _remove_state_mount(template: Object) -> None:
+    """Remove a mount that the user has given for the site's state, and its volume if nothing else uses that.
+
+    A malformed template stays as it is, and is left for the API server to reject.
+    """
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        spec = template["spec"]
+        ours = container_named(COLLABORATOR, template)
+        unused = {mount["name"] for mount in ours["volumeMounts"] if mount["mountPath"] == _STATE_PATH}
+        ours["volumeMounts"] = [mount for mount in ours["volumeMounts"] if mount["mountPath"] != _STATE_PATH]
+        for container in (*spec["containers"], *spec.get("initContainers", ())):
+            unused -= {mount["name"] for mount in container.get("volumeMounts", ())}
+        spec["volumes"] = [volume for volume in spec["volumes"] if volume["name"] not in unused]
+
+
+def _learner_arguments(learner: LearnerSpec) -> list[str]:
+    # The site expands $(NAME) in a command itself, so $$ hides that from the kubelet.
+    return [argument.replace("$", "$$") for argument in learner.code_arguments]
+
+
+def _job_labels(learner: LearnerSpec, member: Member) -> dict[str, str]:
+    return (learner.job_labels or {}) | (member.entry.job_labels or {})
 
 
 def _template(

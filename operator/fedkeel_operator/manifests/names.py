@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+from fedkeel.limits import MAX_PODS
 from fedkeel.spec.fields import MAX_NAME_CHARS
 from fedkeel.spec.schema import API_VERSION, GROUP, KIND, Federation
 
@@ -12,6 +13,10 @@ Object = dict[str, Any]
 
 FEDERATION_LABEL = f"{GROUP}/federation"
 SITE_LABEL = f"{GROUP}/site"
+POD_LABEL = f"{GROUP}/pod"
+"""In a site of several pods, this tells the first pod from the others. The others' Job has it too."""
+FIRST = "first"
+OTHER = "other"
 KEPT_LABEL = f"{GROUP}/kept"
 """Marks a pod that has ended, and that is kept for its log after its Job has been replaced."""
 APP_LABEL = "app.kubernetes.io/name"
@@ -28,7 +33,7 @@ def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:_DIGEST_CHARS]
 
 
-def child_name(federation: Federation, role: str, *unique_to: object) -> str:
+def child_name(federation: Federation, role: str, *unique_to: object, max_chars: int = MAX_NAME_CHARS) -> str:
     """Return NAME-ROLE-DIGEST, shortened to be a valid name for any kind of object.
 
     The digest keeps role `c` of Federation `a-b` apart from role `b-c` of Federation `a`.
@@ -38,7 +43,7 @@ def child_name(federation: Federation, role: str, *unique_to: object) -> str:
     if not name[0].isalpha():
         # A Service's name has to start with a letter.
         readable = f"f{readable}"
-    shortened = readable[: MAX_NAME_CHARS - _DIGEST_CHARS - 1].rstrip("-")
+    shortened = readable[: max_chars - _DIGEST_CHARS - 1].rstrip("-")
     return f"{shortened}-{digest(name, role, *unique_to)}"
 
 
@@ -56,6 +61,12 @@ def plain_name(federation: Federation, role: str) -> str:
 def aggregator_name(federation: Federation) -> str:
     """Return the name of the aggregator's Job, Service and NetworkPolicy."""
     return plain_name(federation, AGGREGATOR)
+
+
+def other_pods_name(federation: Federation, site: str) -> str:
+    """Return the name of the Job of a site's other pods, and of the site's Service and NetworkPolicy."""
+    # The hostname of an Indexed Job's pod is JOB-INDEX, which has to be a valid name too.
+    return child_name(federation, f"{site}-pods", max_chars=MAX_NAME_CHARS - len(f"-{MAX_PODS}"))
 
 
 def labels(federation_name: str, component: str, site: str | None = None) -> dict[str, str]:

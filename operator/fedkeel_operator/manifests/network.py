@@ -1,4 +1,4 @@
-"""Builds the aggregator's Services, and the NetworkPolicies that block other traffic to a run's pods."""
+"""Builds a run's Services, and the NetworkPolicies that block other traffic to a run's pods."""
 
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import names
@@ -102,11 +102,45 @@ def network_policies(federation: Federation, isolation: Isolation) -> list[Objec
     ]
 
 
-def _policy(federation: Federation, name: str, spec: Object) -> Object:
+def first_pod_host(federation: Federation, site: str) -> str:
+    return f"{names.other_pods_name(federation, site)}.{federation.metadata.namespace}.svc"
+
+
+def first_pod_service(federation: Federation, site: str) -> Object:
+    """Build the headless Service through which a site's other pods find its first."""
+    own = names.labels(federation.metadata.name, names.COLLABORATOR, site)
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": names.metadata(federation, names.other_pods_name(federation, site), site),
+        "spec": {
+            "clusterIP": "None",
+            "selector": own | {names.POD_LABEL: names.FIRST},
+            # A readiness probe of the user's may not pass until the group has formed.
+            "publishNotReadyAddresses": True,
+        },
+    }
+
+
+def site_policy(federation: Federation, site: str, isolation: Isolation) -> Object:
+    """Build the policy that lets a site's pods reach each other. It adds to the policy of all sites.
+
+    It names no ports, because gloo and NCCL listen on random ones.
+    """
+    own = {"matchLabels": names.labels(federation.metadata.name, names.COLLABORATOR, site)}
+    peers = [{"podSelector": own}]
+    spec: Object = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": [{"from": peers}]}
+    if isolation == "egress":
+        spec["policyTypes"].append("Egress")
+        spec["egress"] = [{"to": peers}]
+    return _policy(federation, names.other_pods_name(federation, site), spec, site)
+
+
+def _policy(federation: Federation, name: str, spec: Object, site: str | None = None) -> Object:
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": names.metadata(federation, name),
+        "metadata": names.metadata(federation, name, site),
         "spec": spec,
     }
 

@@ -12,6 +12,7 @@ from fedkeel.launcher.debugger import LentTerminal
 from fedkeel.launcher.plan import Plan
 from fedkeel.launcher.workers import Machine
 from fedkeel.logs import FEDERATION_VARIABLE, PRINTED_VARIABLE
+from fedkeel.spec.parties import sets_pods
 from fedkeel.storage.results import STORE
 from fedkeel.transport import addresses
 
@@ -107,6 +108,8 @@ class Commands:
     def _worker(self, name: str, hosted: Sequence[str], address: str) -> Command:
         arguments: list[object] = ["collaborator", "--aggregator", address, "--code", self._plan.code]
         arguments += self._plan.federation.spec.learner.code_arguments
+        if sets_pods(self._plan.federation.spec.collaborators):
+            arguments += ["--pods", 1]
         participation = self._plan.federation.spec.participation
         if participation.may_close_early:
             arguments += ["--build-seconds", participation.deadline_seconds or _BUILD_SECONDS]

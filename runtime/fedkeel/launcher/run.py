@@ -18,6 +18,7 @@ from fedkeel.launcher.workspace import LaunchError, Workspace, open_workspace
 from fedkeel.process import first_finished
 from fedkeel.reports.tensorboard import Events, NoPlace
 from fedkeel.rounds.endings import counted
+from fedkeel.spec.parties import one_machine_warning
 from fedkeel.status.live import FINAL_PHASES, FROZEN_FIELD_CHANGED
 from fedkeel.storage.results import note_failure
 from fedkeel.transport.channels import CallFailed
@@ -66,6 +67,8 @@ def _start_and_follow(plan: Plan, workspace: Workspace, display: Display) -> int
             display.say(f"The sites take turns in {workers}. To choose another number, add --workers N.")
         if workspace.sites_per_process > 1 and plan.federation.spec.participation.may_close_early:
             display.warn("Sites in one worker take turns, so the same ones may be late in every round.")
+        if warning := one_machine_warning(plan.federation.spec.collaborators):
+            display.warn_once(warning)
         activities = [_until_signalled(terminal), _run(workspace, display, plan.output, printed)]
         if terminal:
             activities.append(_until_quit(terminal))

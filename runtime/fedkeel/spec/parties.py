@@ -1,6 +1,7 @@
 """The part of the schema that describes the sites, the aggregator, and how external sites reach it."""
 
 import ipaddress
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -18,10 +19,22 @@ from fedkeel.spec.fields import (
     cel,
 )
 from fedkeel.spec.participation import Tasks
+from fedkeel.text import some
 
 _MAX_REPLICATED_NAME_CHARS = MAX_NAME_CHARS - len(f"-{limits.MAX_SITES - 1}")
 _NAME_TOO_LONG = f"a name with replicas has at most {_MAX_REPLICATED_NAME_CHARS} characters"
 _ONLY_EXTERNAL = "credentialGeneration is only for a site with external: true; remove it"
+_PODS_INSIDE = (
+    "pods is only for a site in the cluster; remove it, and give an external site's command in its site.yaml"
+)
+PODS_NEED_A_COMMAND = (
+    "a site with several pods needs learner.command, such as [torchrun, train.py]; "
+    "an entrypoint runs in one process"
+)
+PODS_RULE = (
+    "has(self.learner.command) || self.collaborators.all(c, !has(c.pods) || c.pods == 1)",
+    PODS_NEED_A_COMMAND,
+)
 _NOT_IPV6 = "externalAddress has no IPv6 address in its brackets; write one such as [2001:db8::1]:7443"
 
 
@@ -32,6 +45,7 @@ class Collaborator(Section):
         json_schema_extra=cel(
             (f"!has(self.replicas) || size(self.name) <= {_MAX_REPLICATED_NAME_CHARS}", _NAME_TOO_LONG),
             ("!has(self.credentialGeneration) || (has(self.external) && self.external)", _ONLY_EXTERNAL),
+            ("!has(self.pods) || !has(self.external) || !self.external", _PODS_INSIDE),
             (
                 "!has(oldSelf.credentialGeneration) || !has(self.external) || !self.external"
                 " || (has(self.credentialGeneration) ? self.credentialGeneration : 1)"
@@ -48,6 +62,13 @@ class Collaborator(Section):
     )
     replicas: int | None = Field(
         None, ge=1, le=limits.MAX_SITES, description="Makes this many sites, named NAME-0, NAME-1, ..."
+    )
+    pods: int | None = Field(
+        None,
+        ge=1,
+        le=limits.MAX_PODS,
+        description="The site runs learner.command on this many pods, as one torch.distributed group. "
+        "Default: 1.",
     )
     tasks: Tasks = Field(["Train", "Evaluate"], description="What the site may be asked to do.")
     config: Annotated[FreeForm, Frozen()] = Field({}, description="Overlaid, key by key, on learner.config.")
@@ -73,10 +94,21 @@ class Collaborator(Section):
             return 0
         return self.credential_generation or 1
 
+    @property
+    def other_pods(self) -> int:
+        """How many pods the site has besides its first."""
+        return (self.pods or 1) - 1
+
     @model_validator(mode="after")
     def _check_credential_generation(self) -> Self:
         if self.credential_generation and not self.external:
             raise ValueError(_ONLY_EXTERNAL)
+        return self
+
+    @model_validator(mode="after")
+    def _check_pods(self) -> Self:
+        if self.pods and self.external:
+            raise ValueError(_PODS_INSIDE)
         return self
 
     @model_validator(mode="after")
@@ -87,6 +119,25 @@ class Collaborator(Section):
 
     def site_names(self) -> list[str]:
         return [f"{self.name}-{i}" for i in range(self.replicas)] if self.replicas else [self.name]
+
+
+def sets_pods(entries: Iterable[Collaborator]) -> bool:
+    """Say whether any entry has `pods`.
+
+    All sites run the same command, so it then gets torch.distributed's variables even on a single pod.
+    """
+    return any(entry.pods for entry in entries)
+
+
+def one_machine_warning(entries: Iterable[Collaborator]) -> str | None:
+    """Say what `fedkeel run` does with the sites that have several pods, if there are any."""
+    names = [entry.name for entry in entries if entry.other_pods]
+    if not names:
+        return None
+    return (
+        f"A local run has one machine, so it ignores `pods` and starts the command once for {some(names)}. "
+        "With fewer ranks, the result differs from a cluster's."
+    )
 
 
 class Service(Section):

@@ -27,7 +27,7 @@ from fedkeel.spec.fields import (
 )
 from fedkeel.spec.learner import LearnerSpec
 from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_head_count
-from fedkeel.spec.parties import AggregatorSpec, Collaborator
+from fedkeel.spec.parties import PODS_NEED_A_COMMAND, PODS_RULE, AggregatorSpec, Collaborator
 from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
 from fedkeel.spec.secure_aggregation import (
     SAME_SECURE_AGGREGATION,
@@ -98,6 +98,7 @@ class FederationSpec(Section):
             *PRIVACY_RULES,
             *SECURE_AGGREGATION_RULES,
             *STORAGE_RULES,
+            PODS_RULE,
             (
                 "!self.evaluation.crossSite || (self.collaborators.exists(c, 'Evaluate' in c.tasks)"
                 f" && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
@@ -319,6 +320,12 @@ class FederationSpec(Section):
     @model_validator(mode="after")
     def _fit_secure_aggregation(self) -> Self:
         check_secure_aggregation(self)
+        return self
+
+    @model_validator(mode="after")
+    def _give_pods_a_command(self) -> Self:
+        if not self.learner.command and any(entry.other_pods for entry in self.collaborators):
+            raise ValueError(PODS_NEED_A_COMMAND)
         return self
 
     @model_validator(mode="after")

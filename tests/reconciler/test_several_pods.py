@@ -1,0 +1,104 @@
+"""A site with `pods`. tests/cluster/test_pods.py trains one."""
+
+import json
+
+from fedkeel_operator.manifests.names import POD_LABEL
+from tests.reconciler.kubelet import site_of
+
+SCRIPT = {"command": ["torchrun", "train.py"]}
+
+
+def others_job(world):
+    return next((job for job in world.get("jobs") if POD_LABEL in job["metadata"]["labels"]), None)
+
+
+def others_uid(world):
+    return (job := others_job(world)) and job["metadata"]["uid"]
+
+
+def other_pod(world, number):
+    """Wait for that pod of the present Job."""
+
+    def is_it(pod):
+        meta = pod["metadata"]
+        is_owned = meta["ownerReferences"][0]["uid"] == others_uid(world)
+        return is_owned and meta["labels"]["batch.kubernetes.io/job-completion-index"] == str(number - 1)
+
+    return world.until(lambda: next(filter(is_it, world.get("pods")), None))
+
+
+def first_pod(world):
+    (pod,) = (pod for pod in world.get("pods") if pod["metadata"]["labels"].get(POD_LABEL) == "first")
+    return pod
+
+
+def own_network(world):
+    found = [*world.get("services"), *world.get("networkpolicies")]
+    return [child for child in found if site_of(child)]
+
+
+def wait_for_new_others(world, old_uid, count, seconds=0):
+    world.until(lambda: others_uid(world) not in (None, old_uid), seconds)
+    world.until(lambda: others_job(world)["status"].get("ready") == count)
+
+
+def test_only_the_first_pod_has_the_certificate_and_the_state_and_edits_leave_nothing_behind(world):
+    site = "s" * 63
+    world.start([{"name": site, "pods": 3}], learner=SCRIPT | {"stateStorage": {}})
+    first = first_pod(world)
+    assert "secretName" in json.dumps(first["spec"])
+    assert "claimName" in json.dumps(first["spec"])
+    for number in (1, 2):
+        assert "secretName" not in json.dumps(other_pod(world, number)["spec"])
+        assert "claimName" not in json.dumps(other_pod(world, number)["spec"])
+    service, _ = own_network(world)
+    assert service["spec"]["clusterIP"] == "None"
+    selector = service["spec"]["selector"].items()
+    selected = [pod for pod in world.get("pods") if selector <= pod["metadata"]["labels"].items()]
+    assert [pod["metadata"]["uid"] for pod in selected] == [first["metadata"]["uid"]]
+
+    uid = others_uid(world)
+    world.edit(collaborators=[{"name": site, "pods": 2}])
+    wait_for_new_others(world, uid, count=1)
+    world.until(lambda: first["metadata"]["name"] not in world.uids("pods"))
+
+    world.edit(collaborators=[{"name": site}])
+    world.until(lambda: others_job(world) is None)
+    assert own_network(world) == []
+
+
+def test_a_pod_that_crashes_or_loses_its_node_is_named_and_replaced_while_the_first_stays(world):
+    world.start([{"name": "a", "pods": 3}], learner=SCRIPT)
+    first = first_pod(world)
+    uid = others_uid(world)
+    world.kubelet.node = world.kubelet.add_node("second")
+    crashed = other_pod(world, 2)
+    world.step(10)
+    world.kubelet.end(crashed, 137, reason="OOMKilled")
+    wait_for_new_others(world, uid, count=2)
+    assert "Pod 2 of site a was killed for lack of memory" in world.degradation()
+    assert crashed["metadata"]["name"] in world.uids("pods")
+
+    uid = others_uid(world)
+    dead = world.kubelet.kill_node()
+    # The site is still connected, which would spare a first pod.
+    wait_for_new_others(world, uid, count=2, seconds=1)
+    assert f"Pod 1 of site a lost its node {dead}" in world.degradation()
+    assert first_pod(world)["metadata"]["uid"] == first["metadata"]["uid"]
+
+
+def test_one_pod_that_cannot_be_scheduled_is_named_and_suspending_removes_all(world):
+    world.start([{"name": "a", "pods": 3}], learner=SCRIPT)
+    uid = others_uid(world)
+    world.kubelet.left_pending.add("a")
+    world.client.delete(f"pods/{other_pod(world, 1)['metadata']['name']}")
+    world.until(lambda: others_uid(world) not in (None, uid))
+    world.kubelet.cannot_place(other_pod(world, 2), "Insufficient nvidia.com/gpu")
+    world.kubelet.start(other_pod(world, 1))
+    world.until(lambda: others_job(world)["status"].get("ready") == 1)
+    world.assert_reported("Unschedulable", "Pod 2 of site a cannot be scheduled: Insufficient nvidia.com/gpu")
+
+    world.edit(suspend=True)
+    world.until(lambda: world.status()["phase"] == "Suspended")
+    assert world.get("pods") == []
+    assert own_network(world) == []
