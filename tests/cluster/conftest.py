@@ -25,6 +25,14 @@ def turn(request):
 
 
 @pytest.fixture
+def second_node():
+    """The tests that use the second node take turns, because one of them kills it."""
+    with Path(__file__).with_name("nodes.py").open() as node:
+        fcntl.flock(node, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture
 def namespace(request, system):
     with restricted_namespace() as namespace:
         failures = request.session.testsfailed

@@ -25,6 +25,7 @@ def s3(tmp_path_factory):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.usefixtures("second_node")
 def test_runs_go_on_to_the_same_tensors_unless_a_claim_holds_them_to_the_dead_node(namespace, s3, tmp_path):
     a, b = {"name": "a", "config": HELD}, {"name": "b", "podTemplate": PREFERS_THE_WORKER}
     on_s3 = {
