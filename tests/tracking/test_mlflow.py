@@ -144,12 +144,15 @@ def test_lost_answers_make_no_second_run_and_no_second_value(counting, mlflow, r
 async def test_a_server_that_comes_back_gets_what_it_missed(stage, mlflow, relay, experiment, tracking):
     relay.before = lambda request: 503
     model = {"w": np.zeros(1, np.float32)}
-    await stage.start(model, sites=[{"name": "a", "tasks": ["Train"]}], rounds=9, tracking=tracking)
-    # With those of the site, a round has more metrics than one request takes.
+    entries = [{"name": name, "tasks": ["Train"]} for name in "abc"]
+    await stage.start(model, sites=entries, rounds=9, tracking=tracking)
+    sites = [stage.a, stage.site("b"), stage.site("c")]
+    # With those of the sites, a round has more metrics than one request takes.
     odd = ["a@1", "a#1", "a_1", "../up", "a//b", "end/", "ünï 1"]
     metrics = dict.fromkeys([*odd, *(f"m{number}" for number in range(249))], 0.0)
     for round in (1, 2, 3, 4):
-        await stage.a.train(round, model, **metrics | {"m0": float(round)})
+        for site in sites:
+            await site.train(round, model, **metrics | {"m0": float(round)})
     status = await stage.status_when(lambda status: status.round == 4 and status.warnings)
     assert status.warnings == [
         f"MLflow at {relay.uri} fails with HTTP 503; see its log. "
@@ -160,7 +163,7 @@ async def test_a_server_that_comes_back_gets_what_it_missed(stage, mlflow, relay
     await stage.status_when(lambda status: not status.warnings)
     (run,) = mlflow.runs(experiment)
     assert mlflow.series(run, "train/m0") == [(1, 1), (2, 2), (3, 3)]
-    assert len([key for key in run.data.metrics if key.startswith("train/")]) == 256
+    assert len([key for key in run.data.metrics if "train/" in key]) == 4 * 256
 
 
 def test_a_hanging_server_delays_only_the_ending_and_the_same_command_catches_up(
