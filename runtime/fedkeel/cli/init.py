@@ -29,7 +29,7 @@ _RUN = "fedkeel run federation.yaml"
     "--from-flower",
     "flower_app",
     metavar="APP",
-    type=click.Path(path_type=Path, exists=True, file_okay=False, resolve_path=True),
+    type=click.Path(path_type=Path, file_okay=False, resolve_path=True),
     help="Make the project from the Flower app in this folder, which may be DIR. "
     "This runs its ServerApp until that starts its strategy.",
 )
