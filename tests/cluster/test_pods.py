@@ -67,9 +67,8 @@ def test_a_site_that_loses_one_of_two_pods_says_which_and_ends_in_the_same_tenso
     wait_until(lambda: "Holding round 2" in namespace.kubectl("logs", first_name).stdout, 300)
 
     namespace.kubectl("delete", "pod", other["metadata"]["name"], "--force", "--grace-period=0")
-    said = wait_until(lambda: namespace.degradation("killed"))
-    assert "a failed at" in said
-    assert f"rank 1 on {other['spec']['hostname']} died" in said
+    wait_until(lambda: "a failed at training in round 2" in namespace.degradation("killed"))
+    assert other["spec"]["hostname"] in namespace.degradation("killed")
     call("kubectl", "exec", "-n", namespace.name, first_name, "--", "touch", "/tmp/go-2")
 
     for name in ("killed", "calm"):
@@ -78,6 +77,8 @@ def test_a_site_that_loses_one_of_two_pods_says_which_and_ends_in_the_same_tenso
     assert {pod["status"]["phase"] for pod in pods} == {"Succeeded"}
     assert len(pods) == 6
     assert first["metadata"]["uid"] in [pod["metadata"]["uid"] for pod in pods]
+    logged = namespace.kubectl("fedkeel", "logs", "killed", "a").stdout
+    assert f"[pod/{first_name}/collaborator] Holding round 2" in logged
     for name in ("killed", "calm"):
         namespace.fetch(tmp_path / name, name)
     assert (tmp_path / "killed/last.safetensors").read_bytes() == (

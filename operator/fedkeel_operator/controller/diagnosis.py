@@ -176,7 +176,8 @@ def _queued(job: Object) -> Cause:
 
 def _node_lost(pod: Object) -> Cause:
     node = pod["spec"]["nodeName"]
-    advice = "the pod is replaced unless it still works or is pinned there; bring the node back, or delete it"
+    exception = "is pinned there" if states.pod_number(pod) else "still works or is pinned there"
+    advice = f"the pod is replaced unless it {exception}; bring the node back, or delete it"
     return Cause(NODE_LOST, f"lost its node {node}", advice, pod["metadata"]["uid"])
 
 

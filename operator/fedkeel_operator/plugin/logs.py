@@ -49,4 +49,6 @@ def logs(
         "--all-containers",
         "--ignore-errors",
     ]
-    kubectl.become("logs", selector(labels), f"--prefix={not (site or aggregator)}", *flags)
+    has_several_pods = any(names.POD_LABEL in pod["metadata"]["labels"] for pod in started)
+    is_mixed = has_several_pods or not (site or aggregator)
+    kubectl.become("logs", selector(labels), f"--prefix={is_mixed}", *flags)
