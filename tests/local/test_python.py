@@ -193,7 +193,7 @@ async def test_sites_that_share_a_worker_get_their_own_globals_in_a_thread_besid
             return fedkeel.Result(model={"calls": np.array([float(len(calls))])})
 
     project.write(learner={"entrypoint": None, "command": ["false"]})
-    options = {"output": project.output, "set": {"rounds": np.int64(3)}, "workers": 1, "logs": True}
+    options = {"output": project.output, "set": {"rounds": np.int64(3)}, "workers": np.int64(1), "logs": True}
     file = project.folder / "federation.yaml"
     run = await asyncio.to_thread(fedkeel.run, file, learner=lambda site: Counting(), **options)
     assert run.last["calls"] == [3]
@@ -230,7 +230,57 @@ def test_other_workflows_return_their_results(project, monkeypatch):
     statistics = fedkeel.run(described, learner=lambda site: Table(), output="described").statistics
     assert statistics["columns"]["x"]["mean"] == 49.5
     with pytest.raises(fedkeel.RunFailed, match="has changed since the run in described"):
-        fedkeel.run(described, learner=Table, output="described")
+        fedkeel.run(described, learner=stepping(1), output="described")
+
+
+DEEP = """
+import numpy as np
+import fedkeel
+from sizes import layers
+
+class Deep(fedkeel.Learner):
+    def initial_model(self):
+        return {str(layer): np.zeros(1) for layer in range(layers())}
+
+    def train(self, model, task):
+        return fedkeel.Result(model=model)
+
+print(*fedkeel.run("other/federation.yaml", learner=lambda site: Deep(), workers=1).last)
+"""
+
+UNGUARDED = """
+import glob, os
+import fedkeel
+from learners import Counter
+
+# If a site did start a run, this would keep that run's sites from starting more.
+if len(glob.glob("out-*")) < 2:
+    fedkeel.run("federation.yaml", output=f"out-{os.getpid()}")
+"""
+
+
+def run_program(project, program, expect):
+    (project.folder / "main.py").write_text(program)
+    project.command = [sys.executable, "main.py"]
+    return project.run(expect)
+
+
+@slow
+def test_a_programs_learner_has_the_programs_modules_and_gets_its_tensors_back_in_order(project):
+    other = project.folder / "other"
+    other.mkdir()
+    (other / "sizes.py").write_text("def layers(): return 2")
+    (project.folder / "sizes.py").write_text("def layers(): return 11")
+    project.write(rounds=1)
+    (project.folder / "federation.yaml").rename(other / "federation.yaml")
+    assert run_program(project, DEEP, 0).endswith("\n0 1 2 3 4 5 6 7 8 9 10\n")
+
+
+@slow
+def test_a_site_that_imports_the_calling_program_starts_no_run(project):
+    project.write("main:Counter", sites="a", learner={"maxAttempts": 1})
+    assert "RuntimeError: fedkeel.run was called inside the run test" in run_program(project, UNGUARDED, 1)
+    assert len(list(project.folder.glob("out-*"))) == 1
 
 
 def stepping(step):
@@ -278,6 +328,10 @@ EXTERNAL = {"sites": [{"name": "z", "external": True}], "aggregator": {"external
         (manifest(), {"set": {"a..b": 1}}, ValueError, "'a..b' is not a field's path"),
         (manifest(), {"set": {"rounds": {1}}}, ValueError, r"set\['rounds'\]: JSON cannot hold a set"),
         (manifest(), {"set": {"seed": float("nan")}}, ValueError, "JSON cannot hold nan"),
+        (manifest(), {"set": ["rounds=2"]}, ValueError, "set is a list; give a dict"),
+        (manifest(), {"learner": "a:b"}, TypeError, "or set={'learner.entrypoint': 'a:b'}"),
+        (manifest(), {"learner": fedkeel.Learner}, TypeError, "let its __init__ take the Site"),
+        (manifest(), {"learner": lambda site, rows: None}, TypeError, "missing a required argument: 'rows'"),
         (manifest(), {"workers": 0}, ValueError, "give a whole number from 1"),
         (manifest(), {"learner": fedkeel.Learner()}, TypeError, "each site builds its own"),
         (manifest(), {"learner": print, "set": {"learner.entrypoint": "a:b"}}, ValueError, "not both"),
@@ -353,6 +407,39 @@ def test_the_fingerprint_is_the_same_in_another_process_and_follows_the_users_mo
         return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment)
 
     assert in_new_process(1, "1") == in_new_process(1, "2") != in_new_process(2, "1")
+
+
+@pytest.mark.parametrize(
+    ("edited", "matters"),
+    [
+        ("own_nets/__init__.py", True),
+        ("own_nets/deep/net.py", True),
+        ("own_nets/sizes.py", True),
+        ("own_data.py", True),
+        ("beside/own_rows.py", True),
+        ("own_nets/unused.py", False),
+    ],
+)
+def test_the_fingerprint_follows_imports_of_values_and_in_functions(tmp_path, monkeypatch, edited, matters):
+    files = {
+        "own_nets/__init__.py": "",
+        "own_nets/deep/net.py": "from ..sizes import WIDTH\ndef rows(): import own_data, not_installed",
+        "own_nets/sizes.py": "WIDTH = 1",
+        "own_nets/unused.py": "",
+        "own_data.py": "import own_rows, own_nets.deep.net",
+        "beside/own_rows.py": "def broken(:",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = {"__name__": "__main__"}
+    exec("def build(site): from own_nets.deep import net", names)
+
+    before = pack(names["build"], tmp_path / "beside").fingerprint
+    (tmp_path / edited).write_text(f"{files[edited]}\nWIDTH = 2")
+    assert (pack(names["build"], tmp_path / "beside").fingerprint != before) == matters
+    assert "own_nets" not in sys.modules
 
 
 def test_the_fingerprint_follows_a_torch_modules_values_and_not_their_address():

@@ -18,8 +18,8 @@ def load_beside(module_file: str) -> Any:
     cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
     with Path(module_file).with_suffix(".pickle").open("rb") as file:
         import_path, sources = pickle.load(file)
-        # The manifest's folder stays first.
-        sys.path[1:1] = [folder for folder in import_path if folder not in sys.path]
+        # A name has to lead to the module that the caller has, even if the manifest's folder has one too.
+        sys.path[:] = dict.fromkeys([*import_path, *sys.path])
         for name, lines in sources.items():
             # With no time of modification, an entry is kept although there is no such file.
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)

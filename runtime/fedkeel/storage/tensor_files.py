@@ -16,12 +16,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
 from safetensors import SafetensorError, safe_open
 
 from fedkeel.tensors.dtypes import BFLOAT16, DType, Model, TensorError, dtype_named, is_float
 from fedkeel.tensors.layout import TensorInfo
 from fedkeel.tensors.stored import FileRegion, StoredTensor, Tensor, pieces
+
+_Tensor = TypeVar("_Tensor")
 
 _CODES = {
     "uint64": "U64",
@@ -93,9 +96,7 @@ def _order_entry(names: tuple[str, ...]) -> dict[str, str]:
     return {_ORDER_KEY: ",".join(str(places[name]) for name in names)}
 
 
-def in_written_order(
-    tensors: Mapping[str, StoredTensor], metadata: Mapping[str, str]
-) -> dict[str, StoredTensor]:
+def in_written_order(tensors: Mapping[str, _Tensor], metadata: Mapping[str, str]) -> dict[str, _Tensor]:
     """Return a file's tensors in the order that `write_tensors` was given, or else in that of their names.
 
     An entry that does not fit is ignored. A tool that adds or removes tensors may have copied it.

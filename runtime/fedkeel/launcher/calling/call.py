@@ -1,9 +1,11 @@
 """The function `fedkeel.run`, which turns its arguments into a plan for the launcher."""
 
+import inspect
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from fedkeel.launcher.calling.relay import in_python_terms, launch_apart
 from fedkeel.launcher.calling.results import Run, read_run
 from fedkeel.launcher.plan import Plan
 from fedkeel.launcher.screens import screen_of_this_process
+from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.spec.documents import DocumentError, read_documents
 from fedkeel.spec.loader import ManifestError, federation_in, load
 from fedkeel.spec.overrides import Override, folder_name
@@ -50,10 +53,19 @@ def run(
     Raises:
         RunFailed: The run has failed, or could not start. The error has the learners' tracebacks.
         ValueError: The manifest or `set` is invalid.
-        TypeError: `learner` cannot be called, or cannot be copied to other processes.
+        TypeError: `learner` cannot be called with a Site, or cannot be copied to other processes.
+        RuntimeError: The caller is itself part of a run.
     """
-    if workers is not None and not (isinstance(workers, int) and workers >= 1):
+    # Each site would otherwise start a run, whose sites would each start one, and so on.
+    if FEDERATION_VARIABLE in os.environ:
+        raise RuntimeError(
+            f"fedkeel.run was called inside the run {os.environ[FEDERATION_VARIABLE]}, which loads this file "
+            'too; put the call under `if __name__ == "__main__":`, or in a file of its own'
+        )
+    if workers is not None and not (isinstance(workers, Integral) and workers >= 1):
         raise ValueError(f"workers is {workers!r}; give a whole number from 1")
+    if not isinstance(set, Mapping | None):
+        raise ValueError(f"set is a {type(set).__name__}; give a dict, such as {{'rounds': 5}}")
     screen = screen_of_this_process()
 
     def warn(text: str) -> None:
@@ -62,15 +74,17 @@ def run(
     overrides = [_override(path, value) for path, value in (set or {}).items()]
     federation = _load(manifest, overrides, learner is not None, warn)
     name = folder_name(federation.metadata.name, overrides)
+    code = Path.cwd() if isinstance(manifest, Mapping) else Path(manifest).absolute().parent
     given = None
     if learner is not None:
         _check_who_runs_the_learner(federation.spec, warn)
-        given = pack(learner)
+        _check_that_sites_can_build(learner)
+        given = pack(learner, code)
         # Each version of the learner gets its own run, as each `set` does.
         name = f"{name}-{given.fingerprint[:_FINGERPRINT_CHARS]}"
     plan = Plan(
         federation=federation,
-        code=Path.cwd() if isinstance(manifest, Mapping) else Path(manifest).absolute().parent,
+        code=code,
         output=Path("runs", name) if output is None else Path(output),
         fresh=fresh,
         logs=logs,
@@ -121,6 +135,28 @@ def _check_who_runs_the_learner(spec: FederationSpec, warn: Callable[[str], None
         raise ValueError("learner is only for local sites, and every site is external; leave it out")
     if external:
         warn(f"No code is sent to external sites, so site.yaml has to name the learner at {some(external)}")
+
+
+def _check_that_sites_can_build(learner: object) -> None:
+    if isinstance(learner, str):
+        raise TypeError(
+            f"learner is text; pass the class itself, or set={{'learner.entrypoint': {learner!r:.80}}}"
+        )
+    if not callable(learner):
+        raise TypeError(
+            f"learner is an instance of {type(learner).__name__}, but each site builds its own; "
+            "pass the class, or a function that takes a Site and returns a Learner"
+        )
+    # Flower's classes and apps are called in other ways.
+    if inspect.isfunction(learner) or (isinstance(learner, type) and issubclass(learner, Learner)):
+        try:
+            inspect.signature(learner, follow_wrapped=False).bind("site")
+        except TypeError as error:
+            where = "its __init__" if isinstance(learner, type) else "it"
+            raise TypeError(
+                f"each site calls {learner.__name__}(site), which would fail ({error}); "
+                f"let {where} take the Site, and need nothing else"
+            ) from None
 
 
 def _override(path: str, value: Any) -> Override:

@@ -5,16 +5,13 @@ resume then, even in a new kernel. The fingerprint therefore comes from a second
 file names, line numbers, addresses and the order of sets.
 """
 
-import contextlib
 import functools
 import hashlib
 import io
 import linecache
 import marshal
-import os
 import pickle
 import sys
-import sysconfig
 from dataclasses import dataclass, field
 from enum import EnumType
 from pathlib import Path
@@ -24,9 +21,9 @@ from typing import Any
 import cloudpickle
 
 from fedkeel.collaborator.pickled import with_cache
+from fedkeel.launcher.calling.own_files import imported_by, own_files
 from fedkeel.launcher.given_learner import GivenLearner
 
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _CACHED: Any = type(functools.cache(print))
 _DEFINITIONS = (type, FunctionType, _CACHED)
 _CODE_PARTS = (
@@ -43,18 +40,13 @@ class _Found:
 
     files: set[str] = field(default_factory=set)
     """The files and cells that its code comes from."""
-    modules: set[ModuleType | None] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)
     """The modules that the sites will import, rather than get a copy of."""
     globals: list[tuple[str, object]] = field(default_factory=list)
 
 
-def pack(learner: object) -> GivenLearner:
-    """Raise TypeError if `learner` is of no use to the sites."""
-    if not callable(learner):
-        raise TypeError(
-            f"learner is an instance of {type(learner).__name__}, but each site builds its own; "
-            "pass the class, or a function that takes a Site and returns a Learner"
-        )
+def pack(learner: object, code: Path = Path()) -> GivenLearner:
+    """Pickle a learner for sites that work in the folder `code`. Raise TypeError if that cannot be done."""
     found = _Found()
     pickled = io.BytesIO()
     try:
@@ -67,7 +59,8 @@ def pack(learner: object) -> GivenLearner:
             f"learner refers to {what}, which cannot be copied to the sites' processes ({error}); "
             "create that inside the learner instead"
         ) from None
-    fingerprint = hashlib.sha256(digest + b"".join(_digests_of_own_files(found.modules))).hexdigest()
+    files = sorted(own_files(found.modules, code).items())
+    fingerprint = hashlib.sha256(digest + repr(files).encode()).hexdigest()
     import_path = [str(Path(folder).absolute()) for folder in sys.path]
     sources = {name: linecache.getlines(name) for name in found.files}
     return GivenLearner(pickle.dumps((import_path, sources)) + pickled.getvalue(), fingerprint)
@@ -120,11 +113,12 @@ class _Describer(_Copier):
             return sorted(_digest(member, self._found) for member in value)
         if kind is CodeType:
             self._found.files.add(value.co_filename)
+            self._found.modules.update(imported_by(value))
             return [getattr(value, part) for part in _CODE_PARTS]
         if issubclass(kind, ModuleType):
-            self._found.modules.add(value)
+            self._found.modules.add(value.__name__)
         if kind is _CACHED:
-            self._found.modules.add(sys.modules.get(value.__module__))
+            self._found.modules.add(value.__module__)
         torch = sys.modules.get("torch")
         if torch and issubclass(kind, torch.UntypedStorage | torch.TypedStorage):
             # torch's own pickle has the storage's address.
@@ -138,7 +132,7 @@ class _Describer(_Copier):
         if not isinstance(value, type | FunctionType):
             return reduced
         if reduced is NotImplemented:
-            self._found.modules.add(sys.modules.get(value.__module__))
+            self._found.modules.add(value.__module__)
         if reduced is NotImplemented or len(reduced) < 3:
             return reduced
         attributes, slots = reduced[2]
@@ -153,39 +147,3 @@ class _Describer(_Copier):
             state["__members__"] = [(member.name, member.value) for member in list[Any](value)]
         # The state is written after the value has been remembered, so a value may refer to itself.
         return str, (value.__name__,), sorted(state.items())
-
-
-def _digests_of_own_files(modules: set[ModuleType | None]) -> list[bytes]:
-    """Hash the files of the user's own modules among these, and of those that they have imported."""
-    digests = []
-    seen = set()
-    waiting = list(modules)
-    while waiting:
-        module = waiting.pop()
-        if module is None or module in seen or not (file := _own_file(module)):
-            continue
-        seen.add(module)
-        with contextlib.suppress(OSError):
-            digests.append(hashlib.sha256(file.read_bytes()).digest())
-        waiting += map(_module_of, list(vars(module).values()))
-    return sorted(digests)
-
-
-def _module_of(value: object) -> ModuleType | None:
-    if isinstance(value, ModuleType):
-        return value
-    owner = value if isinstance(value, _DEFINITIONS) else type(value)
-    return sys.modules.get(owner.__module__)
-
-
-def _own_file(module: ModuleType) -> Path | None:
-    """Return the module's file, unless it is Python's, fedkeel's or an installed package's."""
-    name = vars(module).get("__file__")
-    if not isinstance(name, str | os.PathLike) or module.__name__.partition(".")[0] in (
-        "fedkeel",
-        "__main__",
-    ):
-        return None
-    file = Path(name)
-    is_installed = {"site-packages", "dist-packages"} & set(file.parts)
-    return None if is_installed or file.is_relative_to(_STANDARD_LIBRARY) else file

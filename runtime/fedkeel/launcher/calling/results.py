@@ -8,7 +8,7 @@ from typing import Any
 
 from fedkeel.spec.schema import FederationSpec
 from fedkeel.status import result_files as files
-from fedkeel.storage.tensor_files import read_tensors
+from fedkeel.storage.tensor_files import in_written_order, read_tensors
 from fedkeel.workflows.table import result_files_of
 
 
@@ -69,8 +69,7 @@ def read_run(folder: Path, spec: FederationSpec) -> Run:
 
 def _read(file: Path) -> Any:
     if file.suffix == ".safetensors":
-        tensors, _ = read_tensors(file)
-        return tensors
+        return in_written_order(*read_tensors(file))
     if file.name in (files.LAST_TREES, files.BEST_TREES):
         return bytearray(file.read_bytes())
     return json.loads(file.read_bytes())
