@@ -1,5 +1,6 @@
 """`--debug` and `--logs`, on a real terminal."""
 
+import subprocess
 import sys
 import termios
 
@@ -195,6 +196,25 @@ def test_a_script_stops_at_its_breakpoint_and_once_after_its_exception(project, 
     assert "Traceback" not in terminal.read()
     assert terminal.wait() == 130
     assert project.processes() == []
+
+
+@pytest.mark.slow("runtime/fedkeel/launcher/*.py", "runtime/fedkeel/debugging/*.py")
+def test_without_a_terminal_the_debugger_reads_what_is_piped_and_the_run_says_so(project):
+    (project.folder / "mine.py").write_text("secret = 41\nimport not_installed")
+    process = project.write("mine:Absent", sites="a").start("--debug", "a", stdin=subprocess.PIPE)
+    shown, _ = process.communicate("p secret + 1\n")
+    assert "--debug finds no terminal" in shown
+    assert "(Pdb) 42\n" in shown
+    assert process.returncode == 130
+    assert project.processes() == []
+
+
+@pytest.mark.slow("runtime/fedkeel/launcher/*.py")
+def test_a_baseline_that_leaves_the_debugged_site_out_runs_without_it(project):
+    project.write(sites=[{"name": "a", "tasks": ["Train"]}, "b"], rounds=1)
+    project.finish(project.start("--debug", "a", "--baselines", stdin=subprocess.DEVNULL))
+    assert (project.output / "alone-b/last.safetensors").exists()
+    assert not (project.output / "alone-b/logs/site-a.log").exists()
 
 
 def test_only_a_local_site_can_be_debugged(project):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -32,6 +33,8 @@ _CLOSE_GRACE_SECONDS = 5
 def launch(plan: Plan, display: Display) -> int:
     """Run the federation until it ends or is stopped, and return the command's exit code."""
     if plan.debug:
+        if not os.isatty(0):
+            display.warn_once("--debug finds no terminal. If the debugger's input ends, that stops the run.")
         plan = replace(plan, federation=waiting_for_every_site(plan.federation, display.warn_once))
     try:
         with open_workspace(plan, display.warn) as workspace:

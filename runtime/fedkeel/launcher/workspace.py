@@ -111,7 +111,8 @@ def open_workspace(plan: Plan, warn: Callable[[str], None]) -> Iterator[Workspac
         workers = commands.workers(address, undebugged, count, private)
         sites_per_process = max(1, math.ceil(len(undebugged) / max(1, len(workers))))
         terminal = None
-        if plan.debug:
+        # A baseline leaves out the sites that would only train, and this may be one.
+        if plan.debug in sites:
             terminal = LentTerminal(plan.debug, private / "debugger", stack)
             workers.append(commands.debugged_worker(address, terminal))
         aggregator = commands.aggregator(manifest, addresses.join(host, port), authority_dir)
