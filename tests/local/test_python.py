@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import io
 import os
+import pickle
 import re
 import signal
 import stat
@@ -452,6 +454,14 @@ def test_the_fingerprint_follows_a_torch_modules_values_and_not_their_address():
 
     (_, first), (_, second), (_, other) = map(of_network, (0, 0, 1))
     assert first == second != other
+
+
+def test_a_module_with_a_class_of_its_own_is_imported_like_any_other():
+    from torch.backends import cudnn
+
+    file = io.BytesIO(pack(lambda site: cudnn).pickled)
+    _, learner = pickle.load(file), pickle.load(file)
+    assert learner(None) is cudnn
 
 
 def test_a_global_that_cannot_be_pickled_is_named():

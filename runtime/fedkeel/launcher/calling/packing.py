@@ -7,6 +7,7 @@ file names, line numbers, addresses and the order of sets.
 
 import functools
 import hashlib
+import importlib
 import io
 import linecache
 import marshal
@@ -67,7 +68,7 @@ def pack(learner: object, code: Path = Path()) -> GivenLearner:
 
 
 class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles two things better than cloudpickle does: code, and the program's own cached functions."""
+    """Pickles three things better than cloudpickle: code, the program's cached functions, and odd modules."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
@@ -75,6 +76,10 @@ class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is _CACHED and (value.__module__ == "__main__" or "<locals>" in value.__qualname__):
             return with_cache, (value.__wrapped__, value.cache_parameters())
+        has_module_subclass = ModuleType in type(value).__mro__[1:]
+        if has_module_subclass and value.__name__ in sys.modules:
+            # torch.backends.cudnn is one of these.
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
 
 
