@@ -1,6 +1,9 @@
 """Finds the tensors that have several names, as tied weights and a module that is registered twice do."""
 
+import gc
+import sys
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -68,3 +71,34 @@ def _address_range(tensor: Array) -> tuple[int, int]:
     lowest = first + sum(span for span in spans if span < 0)
     highest = first + sum(span for span in spans if span > 0)
     return lowest, highest + tensor.itemsize
+
+
+def tied_in_torch(model: Model) -> list[list[str]]:
+    """Return the groups of names that are one tensor in a live torch module that has all the model's names.
+
+    The model alone may not show these ties, because copies of a `state_dict`'s tensors share no memory.
+    """
+    torch = sys.modules.get("torch")
+    if not torch:
+        return []
+    modules = [found for found in gc.get_objects() if issubclass(type(found), torch.nn.Module)]
+    for module in modules:
+        tensors = _tensors_of(module)
+        if not tensors.keys() >= model.keys():
+            continue
+        names_by_tensor: dict[int, list[str]] = {}
+        for name in model:
+            names_by_tensor.setdefault(id(tensors[name]), []).append(name)
+        tied = [names for names in names_by_tensor.values() if len(names) > 1]
+        if tied:
+            return tied
+    return []
+
+
+def _tensors_of(module: Any) -> dict[str, Any]:
+    try:
+        parameters = module.named_parameters(remove_duplicate=False)
+        return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+    except (AttributeError, TypeError):
+        # The module is not fully constructed, or its class overrides these methods with other arguments.
+        return {}
