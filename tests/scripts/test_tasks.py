@@ -47,7 +47,9 @@ async def test_each_failure_has_its_type_and_only_a_crash_restarts_the_script(ho
                 case 6: {}["absent"]
                 case 7: os.kill(os.getpid(), 9)
                 case 8: sys.exit("out of patience")
-                case 9: break
+                case 9:
+                    print("caught and logged", file=sys.stderr)
+                    break
                 case 10: site.finish(Result(model=task.model, metrics={"loss": 1, "note": "text"}))
         """,
     )
@@ -60,7 +62,7 @@ async def test_each_failure_has_its_type_and_only_a_crash_restarts_the_script(ho
         (Outcome.EXCEPTION, "KeyError: 'absent'"),
         (Outcome.EXCEPTION, "`python train.py` was killed by SIGKILL"),
         (Outcome.EXCEPTION, "exited with code 1: out of patience"),
-        (Outcome.EXCEPTION, "exited with code 0 while it had work"),
+        (Outcome.EXCEPTION, "exited with code 0 while it had work; stay in the loop"),
         (Outcome.OK, "metrics left out for not being single numbers: note"),
     ]
     reports = [(await hosted.train(MODEL, round))[0] for round in range(1, 11)]
@@ -69,6 +71,7 @@ async def test_each_failure_has_its_type_and_only_a_crash_restarts_the_script(ho
         assert message in report.message
     assert reports[5].exception_type == "KeyError"
     assert '{}["absent"]' in reports[5].traceback
+    assert "caught and logged" in reports[8].traceback
     assert (hosted.folder / "starts").read_text() == "x" * 5
     passed_over, _ = await hosted.do(Kind.EVALUATE, MODEL, 1)
     assert passed_over.outcome is Outcome.UNSUPPORTED
@@ -145,6 +148,46 @@ async def test_a_repeated_task_starts_from_the_committed_state_and_the_same_rand
     # A generator that the script has not seeded must not become one that the coordinator can predict.
     assert again.pop("not") != third.pop("not")
     assert again == third
+
+
+async def test_state_keeps_its_named_tuples_and_counters(hosted):
+    """An optax state is made of the first, and MultiStepLR has the second."""
+    write_script(
+        hosted.folder,
+        """
+        from collections import Counter, namedtuple
+        Moments = namedtuple("Moments", "mean steps")
+        first = {"optimizer": (Moments(np.ones(2), Counter([3, 3])),)}
+        site = fedkeel.connect()
+        for task in site.tasks():
+            [moments] = (task.state or first)["optimizer"]
+            metrics = {"mean": moments.mean.sum(), "steps": sum(moments.steps.elements())}
+            site.finish(Result(model=task.model, metrics=metrics, state=first))
+        """,
+    )
+    await hosted.train(MODEL)
+    report, _ = await hosted.train(MODEL, 2, state_round=1)
+    assert report.metrics == {"mean": 2, "steps": 6}, report
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of mappings")
+async def test_the_message_with_the_saved_state_is_freed_before_the_task(hosted):
+    write_script(
+        hosted.folder,
+        """
+        import psutil
+        class Large:
+            def state_dict(self): return {"a": np.ones(2**20)}
+            def load_state_dict(self, state): pass
+        site = fedkeel.connect()
+        for task in site.tasks(keep=[Large()]):
+            shared = sum(part.size for part in psutil.Process().memory_maps() if "memfd" in part.path)
+            site.finish(Result(model=task.model, metrics={"bytes": shared}))
+        """,
+    )
+    await hosted.train(MODEL)
+    report, _ = await hosted.train(MODEL, 2, state_round=1)
+    assert 0 < report.metrics["bytes"] < 2**20
 
 
 def test_a_run_gives_the_script_its_arguments_its_site_and_time_after_the_loop(project):

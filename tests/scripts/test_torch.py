@@ -1,6 +1,7 @@
 """Scripts that use torch, in one process and in several."""
 
 import asyncio
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 import torch
 
 from fedkeel.protocol.tasks import Kind, Outcome
+from fedkeel.scripts.models import ScriptModel
+from fedkeel.scripts.repeating import SchedulerWatch
+from fedkeel.tensors.aliases import aliases_of
 from tests.builders import ROOT, assert_identical, wait_until
 from tests.scripts.conftest import write_script
 
@@ -24,13 +28,15 @@ async def test_a_script_is_told_of_what_would_make_its_results_wrong(hosted):
         net = torch.nn.Linear(2, 1, bias=False)
         kept, unkept = (torch.optim.Adam(net.parameters()) for _ in "ab")
         stateless = torch.optim.SGD(net.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(kept, 1)
         site = fedkeel.connect(net.state_dict)
-        for task in site.tasks(keep=[kept]):
+        for task in site.tasks(keep=[kept, scheduler]):
             if task.round < 5:
                 net.load_state_dict(task.model)
             net(torch.ones(2)).backward()
-            for optimizer in [kept, stateless] if task.round < 3 else [unkept]:
-                optimizer.step()
+            by_round = {1: [kept, stateless], 2: [kept, stateless, scheduler], 6: []}
+            for stepping in by_round.get(task.round, [unkept]):
+                stepping.step()
             site.finish(Result(model=net.state_dict()))
         """,
     )
@@ -38,8 +44,30 @@ async def test_a_script_is_told_of_what_would_make_its_results_wrong(hosted):
     assert [len(given) for given in notices] == [0, 0, 0, 1, 2]
     assert "site.tasks(keep=[optimizer, scheduler])" in notices[-1][0]
     assert "without reading task.model" in notices[-1][1]
+    idle, _ = await hosted.train(MODEL, 6)
+    assert "has taken no step" in idle.notices[-1]
     scored, _ = await hosted.do(Kind.EVALUATE, MODEL)
     assert "takes steps in a task that evaluates" in scored.notices[-1]
+    scored, _ = await hosted.do(Kind.EVALUATE, MODEL, 2)
+    assert "scheduler steps in a task that evaluates" in scored.notices[-1]
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_scheduler_has_to_be_kept_with_its_optimizer(is_kept):
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    watch = SchedulerWatch([optimizer, scheduler] if is_kept else [optimizer])
+    watch.begin()
+    assert any("keep=[optimizer, scheduler]" in notice for notice in watch.notices("train")) != is_kept
+
+
+def test_tied_weights_stay_tied_in_copies_as_from_a_gpu():
+    """`localTensors` finds the other names of a local tensor by their shared memory."""
+    net = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("embedding", "head")})
+    net["head"].weight = net["embedding"].weight
+    copies = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+    initial = ScriptModel(copies, None).initial()
+    assert aliases_of(["head.weight", "head.bias"], initial) == {"embedding.weight": "head.weight"}
 
 
 RANKS = """
@@ -103,6 +131,49 @@ async def test_a_rank_that_dies_is_named_and_the_group_starts_again(hosted):
         assert "died" in report.message
     report, _ = await hosted.train(MODEL, 7)
     assert report.outcome is Outcome.OK
+
+
+FULL_STATE_DICTS = """
+import torch, torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import *
+from torch.distributed.fsdp import fully_shard
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+net = fully_shard(torch.nn.Linear(2, 2, bias=False), mesh=dist.init_device_mesh("cpu", (2,)))
+optimizer = torch.optim.SGD(net.parameters(), lr=1, momentum=0.5)
+def whole():
+    # This is empty on all ranks but the first.
+    return get_model_state_dict(net, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+site = fedkeel.connect(whole)
+for task in site.tasks(keep=[optimizer]):
+    set_model_state_dict(net, task.model, options=StateDictOptions(full_state_dict=True))
+    optimizer.zero_grad()
+    net(torch.ones(2)).sum().backward()
+    optimizer.step()
+    result = Result(model=whole())
+    if rank == 1 and task.round == 4:
+        sys.exit("out of patience")
+    if rank == 0 or task.round != 3:
+        site.finish(result)
+"""
+
+
+@pytest.mark.slow(*OF_SCRIPTS)
+async def test_fsdp_works_with_full_state_dicts_and_a_rank_that_stays_out_is_named(hosted):
+    hosted.command = TORCHRUN
+    write_script(hosted.folder, FULL_STATE_DICTS)
+    model = {"weight": np.zeros((2, 2), np.float32)}
+    for round in (1, 2):
+        report, model = await hosted.train(model, round, state_round=round - 1)
+        assert report.outcome is Outcome.OK, report
+    assert model["weight"].tolist() == [[-2.5, -2.5]] * 2
+
+    report, _ = await hosted.train(model, 3, state_round=2)
+    assert report.outcome is Outcome.REFUSED
+    assert "call site.finish on every rank" in report.message
+    report, _ = await hosted.train(model, 4, state_round=2)
+    assert re.match("rank 1 on .* exited while it had work", report.message)
+    assert "out of patience" in report.traceback
 
 
 @pytest.mark.timeout(600)

@@ -73,7 +73,10 @@ class ScriptLearner(Learner):
         state = _NO_STATE | task.state
         fields = ("round", "learning_rate", "seed", "optimizer_state", "statistics")
         request = {"type": kind, "given": given, "task": {name: getattr(task, name) for name in fields}}
-        answer = self._call(request | state, lambda: task.aborted)
+        # The state goes ahead in a message of its own, whose memory the script can free before the task.
+        assert self._running
+        self._running.send({"type": "state", **state})
+        answer = self._call(request, lambda: task.aborted)
         if task.aborted:
             return Result()
         if "weight" not in answer:
@@ -124,9 +127,11 @@ class ScriptLearner(Learner):
                 running.send({"type": "abort"})
                 has_told = True
             answer |= self._receive() or {}
+        if is_aborted():
+            return answer
         for text in answer.get("notices", ()):
             notices.give(text)
-        if "refusal" in answer and not is_aborted():
+        if "refusal" in answer:
             raise TensorError(answer["refusal"])
         return answer
 

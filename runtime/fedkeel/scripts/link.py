@@ -1,5 +1,6 @@
 """A script's link to its site. Rank 0 has the socket, and the other ranks follow rank 0."""
 
+import atexit
 import os
 import queue
 import socket
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedkeel import debugging
 from fedkeel.debugging.folder import has_quit
-from fedkeel.scripts.messages import SOCKET_VARIABLE, Channel, Message, unpack
+from fedkeel.scripts.messages import SOCKET_VARIABLE, STAY_IN_LOOP, Channel, Message, unpack
 from fedkeel.tensors.dtypes import Bytes
 from fedkeel.usercode import describe_exception, users_traceback
 
@@ -46,6 +47,7 @@ class Link:
             from fedkeel.scripts import ranks
 
             self._ranks = ranks.Ranks(self._tell_failure)
+            atexit.register(self._on_exit)
         self.send({"type": "connected", "ranks": self._ranks.size if self._ranks else 1})
         self._earlier_hook = sys.excepthook
         sys.excepthook = self._on_exception
@@ -75,6 +77,18 @@ class Link:
     def gather(self, value: Any) -> list[Any]:
         """Return each rank's JSON value for the current call. Ranks other than 0 get an empty list."""
         return self._ranks.gather(f"answer/{self._call_number}", value) if self._ranks else [value]
+
+    def agree_on_shards(self, count: int) -> bool:
+        """Say how many sharded tensors this rank is about to gather, and return whether all ranks will.
+
+        Every rank calls this once in each task. One that has nothing to gather does not wait.
+        """
+        if self._ranks is None:
+            return True
+        key = f"shards/{self._call_number}"
+        self._ranks.publish(f"{key}/{self._ranks.rank}", count)
+        complaint = "Under FSDP, each has to call site.finish"
+        return not count or all(int(other) == count for other in self._ranks.wait_for_all(key, complaint))
 
     def is_aborted(self) -> bool:
         """Return whether the current call is aborted. Ranks that ask in step get the same answer.
@@ -125,6 +139,17 @@ class Link:
             "exception_type": kind.__name__,
             "traceback": users_traceback(error),
         }
+        self._fail(failure)
+
+    def _on_exit(self) -> None:
+        """Tell that this rank exits before the loop has ended. Otherwise it would seem to have died."""
+        if self._ranks:
+            message = f"the script exited while it had work; {STAY_IN_LOOP}"
+            self._fail({"message": message, "exception_type": "", "traceback": ""})
+
+    def _fail(self, failure: Message) -> None:
+        # A rank has only one last word.
+        atexit.unregister(self._on_exit)
         if self._ranks:
             time.sleep(_CAUSE_SECONDS)
             failure["message"] = f"{self._ranks.name_of(self._ranks.rank)}: {failure['message']}"

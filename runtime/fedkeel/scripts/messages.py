@@ -18,6 +18,8 @@ from fedkeel.tensors.trees import flatten, rebuild
 Message = dict[str, Any]
 
 SOCKET_VARIABLE = "FEDKEEL_SOCKET"
+STAY_IN_LOOP = "stay in the loop over site.tasks() until it ends, and do not catch what ends it"
+"""The advice to a script that exits early."""
 _ALIGNMENT = 64
 """The header's length takes this many bytes, and each array starts at a multiple of it."""
 

@@ -1,11 +1,15 @@
 """Converts between the flat model that travels, and the form in which a script holds it."""
 
 import re
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+
+from fedkeel.tensors.aliases import tied_in_torch
 from fedkeel.tensors.dtypes import Model, TensorError
-from fedkeel.tensors.frameworks import converter_to, is_sharded
+from fedkeel.tensors.frameworks import converter_to, is_sharded, to_torch
 from fedkeel.tensors.nesting import Form, by_path
 from fedkeel.tensors.returned import to_model
 from fedkeel.tensors.wrappers import counterparts
@@ -48,13 +52,20 @@ class ScriptModel:
             raise TensorError("the script has no model 0; pass initial_model to fedkeel.connect")
         if self._initial is None:
             self.look()
-        return to_model(self._initial, "the initial model")
+        model = to_model(self._initial, "the initial model")
+        # Tensors that are copied from a GPU lose their ties, and `localTensors` has to find those.
+        for first, *others in tied_in_torch(model):
+            model |= {name: model[first] for name in others if np.array_equal(model[name], model[first])}
+        return model
 
     def in_own_form(self, model: Model) -> dict[Any, Any]:
         # Tasks have begun, so model 0 is no longer worth its memory.
         self._initial = None
         if self._form is None:
             return model
+        # torch gives a gathered state_dict to rank 0 alone, and an empty one to the others.
+        if not self._form.names and "torch" in sys.modules:
+            return {name: to_torch(tensor) for name, tensor in model.items()}
         return self._form.fill(_renamed(model, self._form.names))
 
     def flat(self, trained: object, received_names: Collection[str]) -> Model:

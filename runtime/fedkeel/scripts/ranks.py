@@ -42,7 +42,8 @@ class Ranks:
         self.rank: int = rank
         self.size: int = size
         self._store = _distributed.PrefixStore("fedkeel", store)
-        self._hosts = self._wait_for_all()
+        self._store.set(f"host/{rank}", socket.gethostname())
+        self._hosts = self.wait_for_all("host", "Each has to call fedkeel.connect")
         self._group = _distributed.ProcessGroupGloo(self._store, self.rank, self.size, _FOREVER)
         self._on_failure = on_failure
         self._watched = range(1, self.size) if self.rank == 0 else range(1)
@@ -91,15 +92,14 @@ class Ranks:
         for watcher in self._watchers:
             watcher.join()
 
-    def _wait_for_all(self) -> list[str]:
-        """Wait until every rank has connected, and return their hosts."""
-        keys = [f"host/{rank}" for rank in range(self.size)]
-        self._store.set(keys[self.rank], socket.gethostname())
+    def wait_for_all(self, key: str, complaint: str) -> list[str]:
+        """Wait until every rank has published its value under this key, and return the values."""
+        keys = [f"{key}/{rank}" for rank in range(self.size)]
         has_all = threading.Event()
 
         def complain() -> None:
             while not has_all.wait(_COMPLAIN_EVERY.total_seconds()):
-                print("Waiting for the other ranks. Each has to call fedkeel.connect", file=sys.stderr)
+                print(f"Waiting for the other ranks. {complaint}", file=sys.stderr)
 
         threading.Thread(target=complain, daemon=True).start()
         try:

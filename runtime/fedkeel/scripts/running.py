@@ -17,7 +17,7 @@ from fedkeel import limits
 from fedkeel.debugging.folder import is_in_use, wait_until_left
 from fedkeel.process import describe_exit
 from fedkeel.scripts.command import Command
-from fedkeel.scripts.messages import SOCKET_VARIABLE, Channel, Message, unpack
+from fedkeel.scripts.messages import SOCKET_VARIABLE, STAY_IN_LOOP, Channel, Message, unpack
 from fedkeel.usercode import BadEntrypoint, ScriptFailed
 
 _POLL_SECONDS = 0.05
@@ -86,7 +86,8 @@ class RunningCommand:
             raise self._death()
         message = unpack(content)
         if message["type"] == "failed":
-            raise ScriptFailed(message["message"], message["exception_type"], message["traceback"])
+            traceback = message["traceback"] or self._last_words()
+            raise ScriptFailed(message["message"], message["exception_type"], traceback)
         if message["type"] == "connected":
             self._is_one_of_several = message["ranks"] > 1
             return None
@@ -132,12 +133,18 @@ class RunningCommand:
             return ScriptFailed(f"{rank}{self._name} died; see the site's log", traceback=errors)
         what = f"{self._name} {describe_exit(code)}"
         if code == 0:
-            return ScriptFailed(f"{what} while it had work; call fedkeel.connect, and loop over site.tasks()")
+            advice = STAY_IN_LOOP if self._channel else "call fedkeel.connect, and loop over site.tasks()"
+            return ScriptFailed(f"{what} while it had work; {advice}", traceback=errors)
         last_line = errors.rstrip().rpartition("\n")[2] if code > 0 else ""
         # torchrun ends its report with a rule.
         if any(map(str.isalpha, last_line)):
             what += f": {last_line}"
         return ScriptFailed(what, traceback=errors)
+
+    def _last_words(self) -> str:
+        """Return the end of what a failing group has printed, once torchrun has added its report."""
+        self._wait_for_exit()
+        return self._last_errors.decode(errors="replace")
 
     def _wait_for_exit(self) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):

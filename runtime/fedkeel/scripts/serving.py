@@ -7,15 +7,20 @@ from functools import cached_property
 from typing import Any, Literal
 
 from fedkeel.api import Result, Task
+from fedkeel.scalars import as_number
 from fedkeel.scripts import results, state
 from fedkeel.scripts.link import Link
 from fedkeel.scripts.messages import Message
 from fedkeel.scripts.models import InitialModel, ScriptModel
-from fedkeel.scripts.repeating import OptimizerWatch, Seeds
+from fedkeel.scripts.repeating import OptimizerWatch, SchedulerWatch, Seeds
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.trees import UnsavableState
 
 _UNREAD_MODEL = "The script finishes tasks without reading task.model. Load that first, in every task"
+_UNEQUAL_SHARDS = (
+    "the result or a kept object is sharded, and only some ranks have handed in their parts; "
+    "call site.finish on every rank, with the same tensors"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +58,8 @@ class Serving:
         self._link = link
         self._model = ScriptModel(initial_model, buffers)
         self._kept: Sequence[Any] = ()
+        self._optimizers = OptimizerWatch()
+        self._schedulers = SchedulerWatch(())
         self._has_begun = False
         self._open: _Open | None = None
 
@@ -62,22 +69,25 @@ class Serving:
         self._has_begun = True
         self._kept = kept
         self._model.look()
-        first_states = copy.deepcopy(state.read_objects(kept))
+        first_states = copy.deepcopy(state.to_plain(state.read_objects(kept)))
         seeds = Seeds()
-        optimizers = OptimizerWatch()
+        self._schedulers = SchedulerWatch(kept)
+        self._optimizers.watch()
         self._link.send({"type": "ready", "buffers": self._model.buffers})
         while (call := self._link.receive())["type"] != "close":
-            try:
-                if call["type"] == "initial_model":
-                    self._link.send({"type": "done", "model": self._model.initial()})
-                    continue
-                self._open = self._opened(call)
-            except TensorError as error:
-                self._link.send({"type": "done", "refusal": str(error)})
+            if call["type"] == "initial_model":
+                self._send_initial_model()
+                continue
+            # A task is two messages, and this is the first.
+            own = state.from_plain(call["own"], self._model.mesh)
+            state.load_objects(kept, first_states if call["kept"] is None else call["kept"], self._model.mesh)
+            del call
+            self._open = self._next_task(own)
+            if self._open is None:
                 continue
             task = self._open.task
-            state.load_objects(kept, first_states if call["kept"] is None else call["kept"], self._model.mesh)
-            optimizers.begin(task.kind, self._open.notices)
+            self._optimizers.begin(task.kind, self._open.notices)
+            self._schedulers.begin()
             seeds.follow(task.kind, task.round, task.seed)
             yield task
             self._conclude()
@@ -91,6 +101,7 @@ class Serving:
         current.is_finished = True
         if current.task.kind != "answer" and "model" not in vars(current.task):
             current.notices.append(_UNREAD_MODEL)
+        current.notices += self._schedulers.notices(current.task.kind)
         try:
             answer = self._answer_of(current, result)
             self._link.send({"type": "part", **answer})
@@ -102,32 +113,56 @@ class Serving:
         if self._link.is_alone:
             self._link.send({"type": "done", "notices": current.notices})
 
-    def _opened(self, call: Message) -> _Open:
+    def _send_initial_model(self) -> None:
+        try:
+            self._link.send({"type": "done", "model": self._model.initial()})
+        except TensorError as error:
+            self._link.send({"type": "done", "refusal": str(error)})
+
+    def _next_task(self, own_state: dict[str, Any]) -> _Open | None:
+        """Receive a task. If its model does not fit the script's, refuse it and return None."""
+        call = self._link.receive()
         given = call["given"]
         is_question = call["type"] == "answer"
+        try:
+            model = {} if is_question else self._model.in_own_form(given)
+        except TensorError as error:
+            # The model may fit other ranks, which would then wait for this one.
+            if not self._link.is_alone:
+                raise
+            self._link.send({"type": "done", "refusal": str(error)})
+            return None
         task = ScriptTask(
             **call["task"],
             kind=call["type"],
-            state=state.from_plain(call["own"], self._model.mesh),
+            state=own_state,
             question=given if is_question else {},
-            _model={} if is_question else self._model.in_own_form(given),
+            _model=model,
             _is_aborted=self._link.is_aborted,
         )
         return _Open(task, list(given))
 
     def _answer_of(self, current: _Open, result: Result) -> Message:
         if not isinstance(result, Result):
+            self._link.agree_on_shards(0)
             raise TensorError(f"site.finish was given a {type(result).__name__}; give it a fedkeel.Result")
         kind = current.task.kind
-        model = None
         # One call of finish often serves both kinds of task, so the model is ignored where it is not wanted.
-        if kind == "train" and (self._link.is_first or result.model):
-            model = self._model.flat(result.model, current.received_names)
+        trained = result.model if kind == "train" else None
+        kept = state.read_objects(self._kept) if self._kept and kind != "evaluate" else None
+        if not self._link.agree_on_shards(state.count_sharded([trained, result.state, kept])):
+            raise TensorError(_UNEQUAL_SHARDS)
+        model = None
+        if kind == "train" and (self._link.is_first or trained):
+            model = self._model.flat(trained, current.received_names)
+        # A site that has no examples has nothing to step on.
+        if as_number(result.weight):
+            self._optimizers.end()
         return {
             **results.figures_of(result),
             "model": model,
             "own": state.to_plain(result.state),
-            "kept": state.read_objects(self._kept) if self._kept and kind != "evaluate" else None,
+            "kept": state.to_plain(kept),
             "optimizer_state": results.with_arrays(result.optimizer_state),
             "sums": results.with_arrays(result.sums),
         }
@@ -138,6 +173,8 @@ class Serving:
         assert current
         if self._link.is_alone and current.is_finished:
             return
+        if not current.is_finished:
+            self._link.agree_on_shards(0)
         done: Message = {"type": "done", "notices": current.notices}
         summaries = self._link.gather(current.summary)
         if summaries and summaries[0]:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,16 +12,36 @@ import xxhash
 
 from fedkeel.tensors import frameworks
 from fedkeel.tensors.dtypes import Model, as_bytes
-from fedkeel.tensors.nesting import map_leaves
 from fedkeel.tensors.trees import flatten
 
 _FRAMEWORK = "fedkeel:framework"
 """This key marks a dict that stands for a framework's tensor."""
+_CLASS = "fedkeel:class"
+"""This key marks a dict that stands for a named tuple or a Counter."""
 
 
-def to_plain(value: Any) -> Any:
-    """Return nested state with a marked array in place of each tensor of torch or JAX."""
-    return map_leaves("", value, _marked)
+def to_plain(value: Any, path: str = "state") -> Any:
+    """Return nested state with marked dicts in place of what a site cannot save as it is."""
+    plain: Any
+    if isinstance(value, Mapping):
+        plain = {key: to_plain(item, f"{path}/{key}") for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        items = [to_plain(item, f"{path}/{place}") for place, item in enumerate(value)]
+        plain = items if isinstance(value, list) else tuple(items)
+    else:
+        return _marked(path, value)
+    # An optax state is made of named tuples, and MultiStepLR has a Counter.
+    if isinstance(value, Counter) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return {_CLASS: [type(value).__module__, type(value).__name__], "items": plain}
+    return plain
+
+
+def count_sharded(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return sum(map(count_sharded, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(count_sharded, value))
+    return int(frameworks.is_sharded(value))
 
 
 def _marked(path: str, leaf: Any) -> Any:
@@ -40,11 +61,14 @@ def from_plain(value: Any, mesh: Any) -> Any:
         return type(value)(from_plain(item, mesh) for item in value)
     if not isinstance(value, Mapping):
         return value
+    if _CLASS in value:
+        module, name = value[_CLASS]
+        return _in_class(module, name, from_plain(value["items"], mesh))
     if _FRAMEWORK not in value:
         return {key: from_plain(item, mesh) for key, item in value.items()}
     # The script may import its framework only later, inside the loop.
     importlib.import_module(value[_FRAMEWORK])
-    # The copy lets go of the message, which holds the model too.
+    # The script may change what it is given, and the state before the first round is loaded many times.
     array = value["array"].copy()
     if value[_FRAMEWORK] == "jax":
         return frameworks.to_jax(array)
@@ -53,6 +77,14 @@ def from_plain(value: Any, mesh: Any) -> Any:
     kinds = sys.modules["torch.distributed.tensor"]
     placements = [kinds.Replicate() if dim is None else kinds.Shard(dim) for dim in value["shard_dims"]]
     return frameworks.to_sharded(mesh, placements, array)
+
+
+def _in_class(module: str, name: str, items: Any) -> Any:
+    """Return the items as a named tuple or a Counter. One whose class is local to a function stays plain."""
+    kind = getattr(sys.modules.get(module), name, None)
+    if kind is Counter:
+        return Counter(items)
+    return kind._make(items) if kind and hasattr(kind, "_make") else items
 
 
 def digest(plain: Any) -> str:
@@ -64,8 +96,8 @@ def digest(plain: Any) -> str:
 
 
 def read_objects(objects: Sequence[Any]) -> list[Any]:
-    """Return the plain state of the objects that a script keeps."""
-    return [to_plain(_state_of(kept)) for kept in objects]
+    """Return the state of the objects that a script keeps."""
+    return [_state_of(kept) for kept in objects]
 
 
 def _state_of(kept: Any) -> Any:
@@ -88,10 +120,16 @@ def load_objects(objects: Sequence[Any], states: Sequence[Any], mesh: Any) -> No
             "keep the same ones throughout a run, or raise the site's stateGeneration"
         )
     for kept, plain in zip(objects, states, strict=True):
-        state = from_plain(plain, mesh)
+        state = from_plain(plain, mesh if mesh is not None else _mesh_of(kept))
         if isinstance(kept, np.random.Generator):
             kept.bit_generator.state = state
         elif hasattr(kept, "manual_seed"):
             kept.set_state(state)
         else:
             kept.load_state_dict(state)
+
+
+def _mesh_of(kept: Any) -> Any:
+    """Return the mesh of an optimizer's parameters. A script that gathers its own model shows no other."""
+    parameters = (parameter for group in getattr(kept, "param_groups", ()) for parameter in group["params"])
+    return next((found.device_mesh for found in parameters if frameworks.is_sharded(found)), None)
