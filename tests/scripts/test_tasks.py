@@ -16,6 +16,12 @@ from tests.scripts.conftest import write_script
 
 MODEL = {"w": np.zeros(2, np.float32)}
 ONCE = {"command": ["python", "train.py"], "maxAttempts": 1}
+STARTS_ITS_OWN_RANK = """
+import os, subprocess, fedkeel
+fedkeel.connect()
+subprocess.run(["python", "-c", "import fedkeel; fedkeel.connect()"])
+os.kill(os.getpid(), 9)
+"""
 
 
 async def test_every_kind_of_tensor_arrives_and_returns_unchanged(hosted):
@@ -85,6 +91,7 @@ async def test_each_failure_has_its_type_and_only_a_crash_restarts_the_script(ho
         (("python", "-c", "import absent"), "ModuleNotFoundError: No module named 'absent'"),
         (("python", "-c", "pass"), "call fedkeel.connect"),
         (("python", "-c", "from fedkeel import connect; connect(); connect()"), "Call it once"),
+        (("python", "-c", STARTS_ITS_OWN_RANK), "begin the command with torchrun"),
     ],
 )
 async def test_a_command_that_never_takes_a_task_is_explained(hosted, command, message):

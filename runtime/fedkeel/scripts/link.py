@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedkeel import debugging
 from fedkeel.debugging.folder import has_quit
-from fedkeel.scripts.messages import SOCKET_VARIABLE, STAY_IN_LOOP, Channel, Message, unpack
+from fedkeel.scripts.messages import NO_SITE_WAITS, SOCKET_VARIABLE, STAY_IN_LOOP, Channel, Message, unpack
 from fedkeel.tensors.dtypes import Bytes
 from fedkeel.usercode import describe_exception, users_traceback
 
@@ -175,8 +175,5 @@ def _connect() -> Channel:
         connection.connect(os.environ[SOCKET_VARIABLE])
     except (KeyError, OSError):
         connection.close()
-        raise RuntimeError(
-            "fedkeel.connect found no site that waits for it. Call it once, in the process that the command "
-            "starts. For several processes, begin the command with torchrun or accelerate launch"
-        ) from None
+        raise RuntimeError(NO_SITE_WAITS) from None
     return Channel(connection)

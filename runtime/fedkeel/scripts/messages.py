@@ -18,6 +18,10 @@ from fedkeel.tensors.trees import flatten, rebuild
 Message = dict[str, Any]
 
 SOCKET_VARIABLE = "FEDKEEL_SOCKET"
+NO_SITE_WAITS = (
+    "fedkeel.connect found no site that waits for it. Call it once, in the process that the command "
+    "starts. For several processes, begin the command with torchrun or accelerate launch"
+)
 STAY_IN_LOOP = "stay in the loop over site.tasks() until it ends, and do not catch what ends it"
 """The advice to a script that exits early."""
 _ALIGNMENT = 64

@@ -17,7 +17,7 @@ from fedkeel import limits
 from fedkeel.debugging.folder import is_in_use, wait_until_left
 from fedkeel.process import describe_exit
 from fedkeel.scripts.command import Command
-from fedkeel.scripts.messages import SOCKET_VARIABLE, STAY_IN_LOOP, Channel, Message, unpack
+from fedkeel.scripts.messages import NO_SITE_WAITS, SOCKET_VARIABLE, STAY_IN_LOOP, Channel, Message, unpack
 from fedkeel.usercode import BadEntrypoint, ScriptFailed
 
 _POLL_SECONDS = 0.05
@@ -128,6 +128,9 @@ class RunningCommand:
         code = self._wait_for_exit()
         self.kill()
         errors = self._last_errors.decode(errors="replace")
+        # Lightning and mp.spawn kill the connected process when another of theirs fails to connect.
+        if NO_SITE_WAITS in errors:
+            return ScriptFailed(NO_SITE_WAITS, traceback=errors)
         if code is None or self._is_one_of_several:
             rank = f"rank 0 on {socket.gethostname()} of " if self._is_one_of_several else ""
             return ScriptFailed(f"{rank}{self._name} died; see the site's log", traceback=errors)
