@@ -12,6 +12,7 @@ from fedkeel.reports.runs import flattened
 from fedkeel.spec.schema import Federation, FederationSpec
 from fedkeel.storage.history import DatedLine
 from fedkeel.text import printable
+from fedkeel.tracking.redaction import redacted
 
 MAX_SITES = 20
 """A round with more sites sends only the figures of all sites together."""
@@ -20,7 +21,6 @@ _MAX_KEY_CHARS = 230
 """MLflow allows 250, and the tag of a changed setting adds a prefix."""
 _MAX_VALUE_CHARS = 6000
 _FOREIGN_IN_KEY = re.compile(r"[^/\w.\- ]")
-_URL = re.compile(r"(?P<scheme>\w://)(?:[^\s/]*@)?(?P<place>[^\s?#]*)\S*")
 _NOT_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(("storage", "aggregator", "suspend", "ttl_seconds_after_finished"), True),
     "learner": {"job_labels", "state_storage"},
@@ -35,6 +35,10 @@ def run_name(federation: Federation, output: Path | None) -> str:
     detail = output.name if output else federation.spec.run_id
     if not detail:
         return name
+    settings = _settings_of(federation.spec)
+    if redacted(settings) != settings:
+        # A folder that is named after its `--set` options may spell the secret out.
+        detail = detail.partition(",")[0]
     return printable(detail if detail.startswith(name) else f"{name}/{detail}")[:_MAX_KEY_CHARS]
 
 
@@ -52,21 +56,24 @@ def metrics_of(dated: DatedLine) -> Iterator[dict[str, Any]]:
 
 def parameters_of(stored_spec: Mapping[str, Any]) -> dict[str, str]:
     """Return the settings with their defaults, so that runs can be compared in any of them."""
-    spec = FederationSpec.model_validate(stored_spec)
-    document = spec.model_dump(mode="json", by_alias=True, exclude=_NOT_SETTINGS)
+    settings = _settings_of(FederationSpec.model_validate(stored_spec))
     parameters = {}
-    for path, value in flattened(_without_secrets(document), ""):
+    for path, value in flattened(redacted(settings), ""):
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         parameters[_key(re.sub(r"^([\w.]+)\[([-\w]+)\]", r"\1.\2", path))] = _value(text)
     return parameters
 
 
 def tag_value(text: str) -> str:
-    return _value(_without_secrets(text))
+    return _value(redacted(text))
 
 
 def milliseconds(seconds: float) -> int:
     return round(seconds * 1000)
+
+
+def _settings_of(spec: FederationSpec) -> dict[str, Any]:
+    return spec.model_dump(mode="json", by_alias=True, exclude=_NOT_SETTINGS)
 
 
 def _key(name: str) -> str:
@@ -82,14 +89,3 @@ def _key(name: str) -> str:
 
 def _value(text: str) -> str:
     return printable(text)[:_MAX_VALUE_CHARS]
-
-
-def _without_secrets(value: Any) -> Any:
-    """Take the user, the password and the query out of every URL in a JSON value."""
-    if isinstance(value, dict):
-        return {key: _without_secrets(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(inner) for inner in value]
-    if isinstance(value, str):
-        return _URL.sub(r"\g<scheme>\g<place>", value)
-    return value
