@@ -84,6 +84,8 @@ def test_each_experiment_has_one_folder_of_its_own():
         return folder_name("f", list(map(Override.parse, texts)))
 
     assert name("rounds=9") == "f"
+    assert name("tracking.mlflow.experiment=heart") == "f"
+    assert name("tracking=null") == "f"
     assert name("seed=1", "learner.learningRate=1e-1") == name("spec.learner.learningRate=0.10", "seed=1")
     for pair in (("privacy=null", "privacy.mode=Local"), ("collaborators[0]=null", "collaborators[1]=null")):
         assert name(*pair) != name(*reversed(pair))

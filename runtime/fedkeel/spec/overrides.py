@@ -13,6 +13,7 @@ from fedkeel.spec.documents import DocumentError, read_documents
 _KEY = r"(?:\\\.|[^.\[\]])+"
 _PATH = re.compile(rf"{_KEY}(?:\.{_KEY}|\[{_KEY}\])*")
 _MAX_FOLDER_CHARS = 150
+_NOT_IN_FOLDER_NAME = re.compile(r"rounds|metadata\.name|tracking(\..*)?")
 
 
 class BadOverride(ValueError):
@@ -136,10 +137,10 @@ def _has_value(node: Any, place: Any) -> bool:
 def folder_name(name: str, overrides: Sequence[Override]) -> str:
     """Name the default output folder after the federation and its overrides, so each experiment has its own.
 
-    `rounds` is left out, because more rounds only continue a run. If the name has to be cleaned or cut, a
-    hash keeps it distinct.
+    `rounds` is left out, because more rounds only continue a run. So is `tracking`, which changes no run.
+    If the name has to be cleaned or cut, a hash keeps it distinct.
     """
-    named = [override for override in overrides if override.path not in ("rounds", "metadata.name")]
+    named = [override for override in overrides if not _NOT_IN_FOLDER_NAME.fullmatch(override.path)]
     if not _order_matters(named):
         last_for_each_field = {override.keys: override for override in named}
         named = sorted(last_for_each_field.values(), key=_label)
