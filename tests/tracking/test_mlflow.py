@@ -3,6 +3,7 @@
 import json
 import shutil
 import ssl
+import time
 import tracemalloc
 import uuid
 from base64 import b64encode
@@ -180,6 +181,17 @@ def test_a_hanging_server_delays_only_the_ending_and_the_same_command_catches_up
     (run,) = mlflow.runs(experiment)
     assert run.info.status == "FINISHED"
     assert mlflow.series(run, "evaluate/loss") == ROUNDS
+
+
+def test_the_ending_waits_for_a_backlog_while_the_server_answers(
+    counting, mlflow, relay, experiment, monkeypatch, tmp_path
+):
+    # The dozen calls of one update together take longer than the patience, and none does alone.
+    relay.before = lambda request: time.sleep(0.3)
+    monkeypatch.setattr(tracker, "PATIENCE_SECONDS", 3)
+    assert "MLflow" not in counting.play()
+    (run,) = mlflow.runs(experiment)
+    assert "history.jsonl" in mlflow.files(run, tmp_path / "files")
 
 
 def test_a_failed_run_is_failed_and_keeps_its_rounds(project, mlflow, experiment, tracking, tmp_path):

@@ -1,12 +1,11 @@
 """Keeps a run's copy in MLflow up to date, beside the run and never in its way.
 
-No round waits for any of this. Only the announcement of the run's ending does, and only for a while.
+No round waits for any of this. Only the announcement of the run's ending does, and only while MLflow answers.
 """
 
 import asyncio
 import logging
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -22,9 +21,10 @@ from fedkeel.tracking.mirror import Mirror, Snapshot
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 10
-"""An update that takes longer gets a warning, and the run's ending waits no longer."""
-_BYTES_PER_EXTRA_SECOND = 10**6
-"""An upload that moves earns more time, or else a large model would never arrive."""
+"""A call that takes longer gets a warning, and the run's ending waits no longer.
+
+A whole update has no limit, or else a long history would never arrive, nor the models after it.
+"""
 _PAUSE_SECONDS = 1.0
 _MAX_PAUSE_SECONDS = 15
 _LAST_ATTEMPTS = 3
@@ -116,17 +116,10 @@ class Tracker:
         return None
 
     async def _wait_patiently(self, work: asyncio.Future[Any]) -> bool:
-        """Wait until the work is done or its time is up, and return whether it is done."""
-        client = self._mirror.client
-        started_at = time.monotonic()
-        bytes_before = client.bytes_uploaded
-        while not work.done():
-            earned_seconds = (client.bytes_uploaded - bytes_before) / _BYTES_PER_EXTRA_SECOND
-            seconds_left = started_at + PATIENCE_SECONDS + earned_seconds - time.monotonic()
-            if seconds_left <= 0:
-                return False
-            await asyncio.wait([work], timeout=seconds_left)
-        return True
+        """Wait until the work is done or one of its calls takes too long, and return whether it is done."""
+        while not work.done() and self._mirror.client.seconds_waited() < PATIENCE_SECONDS:
+            await asyncio.wait([work], timeout=_PAUSE_SECONDS)
+        return work.done()
 
     def _note(self, trouble: str | None) -> None:
         self._trouble = trouble

@@ -6,6 +6,7 @@ new. They quote nothing that could hold the credentials.
 
 import json
 import os
+import time
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -25,6 +26,8 @@ _PASSWORD = "MLFLOW_TRACKING_PASSWORD"
 _CA_BUNDLE = "MLFLOW_TRACKING_SERVER_CERT_PATH"
 
 _SILENCE_SECONDS = 30
+_UPLOAD_BYTES_PER_SECOND = 10**6
+"""An upload that moves at least this fast does not count as waiting."""
 _FILING_BYTES_PER_SECOND = 10**7
 """A server may copy an upload to its object store before it answers, and is given time for that."""
 _ARTEFACTS = "api/2.0/mlflow-artifacts/artifacts"
@@ -46,7 +49,15 @@ class Client:
 
     def __init__(self, uri: str) -> None:
         self.uri = uri.rstrip("/")
-        self.bytes_uploaded = 0
+        self._called_at: float | None = None
+        """When the call that is under way began."""
+        self._bytes_uploaded = 0
+
+    def seconds_waited(self) -> float:
+        """Return how long the present call has waited for the server. Another thread may call this."""
+        upload_seconds = self._bytes_uploaded / _UPLOAD_BYTES_PER_SECOND
+        called_at = self._called_at
+        return 0 if called_at is None else time.monotonic() - called_at - upload_seconds
 
     def get(self, method: str, **query: str) -> Any:
         return self._request("GET", f"api/2.0/mlflow/{method}?{urlencode(query)}")
@@ -61,7 +72,7 @@ class Client:
         def counted() -> Iterator[bytes]:
             for piece in pieces:
                 yield piece
-                self.bytes_uploaded += len(piece)
+                self._bytes_uploaded += len(piece)
 
         path = f"{_ARTEFACTS}/{self._proxied_folder(artifact_uri)}/{quote(name)}"
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
@@ -92,6 +103,8 @@ class Client:
         headers: Mapping[str, str] | None = None,
         extra_seconds: float = 0,
     ) -> Any:
+        self._bytes_uploaded = 0
+        self._called_at = time.monotonic()
         try:
             # Without retries urllib3 follows no redirect either, which would turn a POST into a GET.
             response = self._pool.request(
@@ -104,6 +117,8 @@ class Client:
             )
         except exceptions.HTTPError as error:
             raise Trouble(_describe_failure(error)) from None
+        finally:
+            self._called_at = None
         try:
             answer = response.json()
         except ValueError:
