@@ -4,6 +4,9 @@ from fedkeel.learning.flower_import import CannotImport
 from fedkeel.learning.flower_import.app_folder import read_app_folder
 from tests.flower_import_app import PYPROJECT, write_app
 
+# Flower names its kind of pattern in a way that pathspec warns of, once for each pattern.
+pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")
+
 
 def test_a_file_from_windows_reads_alike(tmp_path):
     plain = read_app_folder(write_app(tmp_path))

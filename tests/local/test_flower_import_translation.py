@@ -21,6 +21,9 @@ from fedkeel.storage.tensor_files import write_tensors
 from tests.builders import manifest
 from tests.flower_import_app import write_app
 
+# Flower names its kind of pattern in a way that pathspec warns of, once for each pattern.
+pytestmark = pytest.mark.filterwarnings("ignore:GitWildMatchPattern")
+
 MODEL = {"z": np.arange(6.0).reshape(2, 3), "a": np.ones(4)}
 ROWS = {"weighted_by_key": "rows", "fraction_evaluate": 0.0}
 
