@@ -42,5 +42,6 @@ def _first_model(site: HostedSite, offered: Model) -> Model:
     except Exception as error:
         if not offered:
             raise
-        print(f"initial_model() gave {describe_exception(error)}; spec.initialModel is taken unchecked")
+        print("Model 0 is spec.initialModel. The learner has no model of its own to check it against:")
+        print(describe_exception(error))
         return offered
