@@ -10,7 +10,7 @@ import torch
 
 from fedkeel.protocol.tasks import Kind, Outcome
 from fedkeel.scripts.models import ScriptModel
-from fedkeel.scripts.repeating import SchedulerWatch
+from fedkeel.scripts.repeating import SchedulerWatch, Seeds
 from fedkeel.tensors.aliases import aliases_of
 from tests.builders import ROOT, assert_identical, wait_until
 from tests.scripts.conftest import write_script
@@ -59,6 +59,24 @@ def test_a_scheduler_has_to_be_kept_with_its_optimizer(is_kept):
     watch = SchedulerWatch([optimizer, scheduler] if is_kept else [optimizer])
     watch.begin()
     assert any("keep=[optimizer, scheduler]" in notice for notice in watch.notices("train")) != is_kept
+
+
+def test_a_loader_with_its_own_generator_shuffles_alike_after_a_restart():
+    """Under `accelerate launch`, every shuffling loader has one."""
+
+    def orders_in(rounds):
+        loader = torch.utils.data.DataLoader(range(50), 50, True, generator=torch.Generator().manual_seed(1))
+        kept = torch.Generator().manual_seed(2)
+        _other_loader = torch.utils.data.DataLoader(range(50), generator=kept)
+        seeds = Seeds([kept])
+        for round in rounds:
+            seeds.follow("train", round)
+            assert kept.initial_seed() == 2
+            yield next(iter(loader)).tolist()
+
+    first, second = orders_in([1, 2])
+    assert first != second
+    assert list(orders_in([2])) == [second]
 
 
 def test_tied_weights_stay_tied_in_copies_as_from_a_gpu():

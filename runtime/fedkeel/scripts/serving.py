@@ -70,7 +70,7 @@ class Serving:
         self._kept = kept
         self._model.look()
         first_states = copy.deepcopy(state.to_plain(state.read_objects(kept)))
-        seeds = Seeds()
+        seeds = Seeds(kept)
         self._schedulers = SchedulerWatch(kept)
         self._optimizers.watch()
         self._link.send({"type": "ready", "buffers": self._model.buffers})
