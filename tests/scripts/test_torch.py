@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from fedkeel import Task
 from fedkeel.protocol.tasks import Kind, Outcome
 from fedkeel.scripts.models import ScriptModel
-from fedkeel.scripts.repeating import SchedulerWatch, Seeds
+from fedkeel.scripts.optimizers import SchedulerWatch
+from fedkeel.scripts.seeds import Seeds
 from fedkeel.tensors.aliases import aliases_of
 from tests.builders import ROOT, assert_identical, wait_until
 from tests.scripts.conftest import write_script
@@ -70,13 +72,45 @@ def test_a_loader_with_its_own_generator_shuffles_alike_after_a_restart():
         _other_loader = torch.utils.data.DataLoader(range(50), generator=kept)
         seeds = Seeds([kept])
         for round in rounds:
-            seeds.follow("train", round)
+            seeds.follow(Task(round=round))
             assert kept.initial_seed() == 2
             yield next(iter(loader)).tolist()
 
     first, second = orders_in([1, 2])
     assert first != second
     assert list(orders_in([2])) == [second]
+
+
+def with_noise(rows):
+    return torch.tensor(rows) + torch.rand(())
+
+
+def with_persistent_workers():
+    return torch.utils.data.DataLoader(
+        range(9), 9, num_workers=1, persistent_workers=True, collate_fn=with_noise
+    )
+
+
+def with_a_seedable_sampler():
+    from accelerate.data_loader import prepare_data_loader
+
+    loader = torch.utils.data.DataLoader(range(50), 50, shuffle=True)
+    return prepare_data_loader(loader, num_processes=1, process_index=0, use_seedable_sampler=True)
+
+
+@pytest.mark.parametrize("make_loader", [with_persistent_workers, with_a_seedable_sampler])
+def test_a_loader_that_remembers_its_epochs_gives_the_same_batches_after_a_restart(make_loader):
+    def batches_in(rounds):
+        torch.manual_seed(0)
+        loader = make_loader()
+        seeds = Seeds([])
+        for round in rounds:
+            seeds.follow(Task(round=round, seed=10 * round))
+            yield [batch.tolist() for batch in loader]
+
+    first, second = batches_in([1, 2])
+    assert first != second
+    assert list(batches_in([2])) == [second]
 
 
 def test_tied_weights_stay_tied_in_copies_as_from_a_gpu():

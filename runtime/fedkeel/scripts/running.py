@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from fedkeel import limits
-from fedkeel.debugging.folder import is_in_use, wait_until_left
+from fedkeel.debugging.folder import has_quit, is_in_use, wait_until_left
 from fedkeel.process import describe_exit
 from fedkeel.scripts.command import Command
 from fedkeel.scripts.messages import NO_SITE_WAITS, SOCKET_VARIABLE, STAY_IN_LOOP, Channel, Message, unpack
@@ -163,6 +163,9 @@ class RunningCommand:
         with errors, open(log_descriptor, "wb", buffering=0) as log:
             while chunk := errors.read(2**16):
                 self._last_errors = (self._last_errors + chunk)[-limits.MAX_TRACEBACK_CHARS :]
+                # Once the user has quit the debugger, torchrun's report of being stopped is only noise.
+                if has_quit():
+                    continue
                 # A log that cannot be written must not block the script.
                 with contextlib.suppress(OSError):
                     log.write(chunk)

@@ -12,7 +12,8 @@ from fedkeel.scripts import results, state
 from fedkeel.scripts.link import Link
 from fedkeel.scripts.messages import Message
 from fedkeel.scripts.models import InitialModel, ScriptModel
-from fedkeel.scripts.repeating import OptimizerWatch, SchedulerWatch, Seeds
+from fedkeel.scripts.optimizers import OptimizerWatch, SchedulerWatch
+from fedkeel.scripts.seeds import Seeds
 from fedkeel.tensors.dtypes import TensorError
 from fedkeel.tensors.trees import UnsavableState
 
@@ -88,7 +89,7 @@ class Serving:
             task = self._open.task
             self._optimizers.begin(task.kind, self._open.notices)
             self._schedulers.begin()
-            seeds.follow(task.kind, task.round, task.seed)
+            seeds.follow(task)
             yield task
             self._conclude()
             self._open = None

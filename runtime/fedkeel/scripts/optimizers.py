@@ -1,21 +1,9 @@
-"""Makes a script's task give the same result after a restart, and says so where it would not.
+"""Warns of the ways in which a script's optimizer or scheduler would make its results wrong."""
 
-A script lives through many tasks, so its random generators and its optimizer carry over from one to the next.
-A script that has been started again would have lost both.
-"""
-
-import gc
-import hashlib
-import random
 import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
-
-from fedkeel import randomness
-from fedkeel.scripts import state
 
 _UNKEPT_OPTIMIZER = (
     "The script's optimizer or its scheduler carries state from one task to the next, which a restart would "
@@ -37,47 +25,6 @@ _SCHEDULES_TO_EVALUATE = (
     "The script's scheduler steps in a task that evaluates. Only a task that trains saves what is kept, so "
     'that step is lost. Step it if task.kind == "train"'
 )
-
-
-class Seeds:
-    """Seeds the global and the loaders' generators, from each task and from how they stood before the first.
-
-    So a generator that the script has seeded is repeatable, and one that it has not stays unknown to the
-    coordinator. Ranks that the script has seeded differently stay different.
-    """
-
-    def __init__(self, kept: Sequence[Any]) -> None:
-        self._origins = {name: state.digest(start) for name, start in randomness.capture().items()}
-        self._of_loaders = [
-            (generator, state.digest(generator.get_state().numpy()))
-            for generator in _generators_of_loaders()
-            if not any(generator is other for other in kept)
-        ]
-
-    def follow(self, *task: object) -> None:
-        # The coordinator chooses the tasks, and by repeating one could have DP-SGD repeat its noise.
-        if "opacus" in sys.modules:
-            return
-
-        def seed_of(origin: str) -> int:
-            return int.from_bytes(hashlib.sha256(repr((origin, task)).encode()).digest()[:8])
-
-        random.seed(seed_of(self._origins["python"]))
-        np.random.seed(divmod(seed_of(self._origins["numpy"]), 2**32))
-        if "torch" in self._origins:
-            sys.modules["torch"].manual_seed(seed_of(self._origins["torch"]))
-        for generator, origin in self._of_loaders:
-            generator.manual_seed(seed_of(origin))
-
-
-def _generators_of_loaders() -> list[Any]:
-    """Return the generators that torch's loaders and samplers hold. Accelerate gives them one unasked."""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return []
-    kinds = (torch.utils.data.DataLoader, torch.utils.data.Sampler)
-    held = [vars(found).get("generator") for found in gc.get_objects() if issubclass(type(found), kinds)]
-    return [generator for generator in held if isinstance(generator, torch.Generator)]
 
 
 class OptimizerWatch:
