@@ -154,7 +154,7 @@ class Finish:
 
 
 class _NoEvaluation(NotImplementedError):
-    """The learner does not evaluate.
+    """The learner does not evaluate. If it only has no score this time, the message says why.
 
     This tells that apart from a NotImplementedError in the learner's code.
     """

@@ -7,6 +7,7 @@ from flwr.client import Client, NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod
 from flwr.common import Code, FitRes, Status
+from flwr.supercore.task_identity import TaskIdentity
 
 from fedkeel import Site, Task, limits
 from fedkeel.api import _NoEvaluation
@@ -87,6 +88,29 @@ def test_the_keys_of_the_records_and_of_the_weight_can_be_chosen():
 def test_bad_settings_are_refused(settings, expected):
     with pytest.raises(BadEntrypoint, match=expected):
         Recorder().learner(config={"flower": settings})
+
+
+def test_a_list_of_floats_survives_the_manifest_which_reads_whole_ones_as_integers():
+    recorder = Recorder()
+    sent = {"weights": [0.5, 1, 2], "folds": [1, 2]}
+    recorder.learner(config={"flower": {"trainConfig": sent}}).train(MODEL, Task())
+    assert repr(recorder.message.content["config"]["weights"]) == "[0.5, 1.0, 2.0]"
+    assert repr(recorder.message.content["config"]["folds"]) == "[1, 2]"
+
+
+def test_a_mod_may_pass_on_a_message_of_its_own(monkeypatch):
+    for name in ("_run_id", "_node_id", "_task_id"):
+        monkeypatch.setattr(TaskIdentity, name, None)
+
+    def rewriting_mod(message, context, call_next):
+        content = RecordDict({"weights": message.content["arrays"]})
+        answer = call_next(Message(content, context.node_id, message.metadata.message_type), context)
+        return Message(answer.content, reply_to=message)
+
+    recorder = Recorder()
+    learner_of(recorder.reply, mods=[rewriting_mod]).train(MODEL, Task())
+    assert list(recorder.message.content) == ["weights"]
+    assert recorder.message.metadata.src_node_id == recorder.context.node_id
 
 
 def test_sites_of_different_entries_are_different_nodes():
@@ -205,14 +229,14 @@ def test_an_app_that_scores_with_its_state_has_no_score_before_it_trains(records
 
     learner = learner_of(train, lambda message, context: records_of(context.state)["head"])
     with pytest.warns(UserWarning, match="no scores until it has trained"), pytest.raises(_NoEvaluation):
-        learner.evaluate(MODEL, Task(round=0))
+        learner.evaluate(MODEL, Task(round=2))
     with pytest.raises(KeyError, match="head"):
         learner.evaluate(MODEL, Task(state=learner.train(MODEL, Task()).state))
 
 
 def test_any_other_missing_key_fails_the_evaluation():
     with pytest.raises(KeyError, match="typo"):
-        learner_of(evaluate=lambda message, context: message.content["typo"]).evaluate(MODEL, Task(round=0))
+        learner_of(evaluate=lambda message, context: message.content["typo"]).evaluate(MODEL, Task(round=1))
 
 
 def test_local_dp_on_the_whole_app_costs_only_the_scores_as_in_flower():

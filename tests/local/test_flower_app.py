@@ -87,6 +87,20 @@ def test_a_runs_result_starts_another_with_its_tensors_in_order(project):
     assert project.history()[0]["evaluate"]["loss"] == score
 
 
+def test_an_app_that_cannot_score_model_0_trains_on_as_in_flower(project):
+    path = project.folder / "flower_apps.py"
+    path.write_text(
+        path.read_text().replace('= message.content["config"]["s', '= 1 / message.content["config"]["s')
+    )
+    write(project, rounds=1).play()
+    assert project.history()[0]["evaluate"] == {}
+    assert project.history()[1]["evaluate"]["stamp"] == 1
+
+    shutil.rmtree(project.output)
+    output = write(project, workflow={"type": "Evaluate"}, rounds=None).play("Failed")
+    assert "No site scored the model: evaluate failed with ZeroDivisionError" in output
+
+
 def test_without_a_first_model_the_error_says_what_writes_one(project):
     output = project.write("flower_apps:app", CONFIG, sites="a").play("Failed")
     assert "fedkeel init DIR --from-flower APP" in output

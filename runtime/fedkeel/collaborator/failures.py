@@ -37,7 +37,7 @@ def _report_of(order: Order, error: BaseException) -> Report:
     message = str(error)
     match error:
         case _NoEvaluation():
-            return Report(order, Outcome.UNSUPPORTED)
+            return Report(order, Outcome.UNSUPPORTED, message=message)
         case BadResult() | BadTable() | TensorError() | UnsavableState() | _MissingMethod():
             return Report(order, Outcome.REFUSED, message=message)
         case PolicyRefusal() | UnfitLearner():

@@ -8,6 +8,7 @@ every seed that a task has.
 """
 
 import hashlib
+import sys
 import time
 import traceback
 import uuid
@@ -19,9 +20,11 @@ from flwr.clientapp import ClientApp
 from flwr.common import Code, GetParametersIns, parameters_to_ndarrays
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode, MessageTypeLegacy
 from flwr.compat.common import recorddict_compat as compat
+from flwr.supercore.task_identity import TaskIdentity
 
 from fedkeel import notices
 from fedkeel.api import Learner, Result, Site, Task, _NoEvaluation
+from fedkeel.debugging import post_mortem
 from fedkeel.learning import flower_mods
 from fedkeel.learning.flower_arrays import numbered
 from fedkeel.learning.flower_node import Node
@@ -34,7 +37,7 @@ from fedkeel.learning.flower_records import (
 )
 from fedkeel.learning.flower_settings import read_settings
 from fedkeel.tensors.dtypes import Array, Model, TensorError
-from fedkeel.usercode import BadEntrypoint
+from fedkeel.usercode import BadEntrypoint, users_traceback
 
 _TRAIN = "train.default"
 _EVALUATE = "evaluate.default"
@@ -88,7 +91,7 @@ class AppLearner(Learner):
             raise _NoEvaluation
         context = self._node.context(task.state)
         request = self._records.to_evaluate(model, task)
-        # Flower trains on when every evaluation fails, and a run here does not. So two failures that working
+        # Flower trains on when every evaluation fails, and a run here does not. So the failures that working
         # apps have count as having no score.
         try:
             with self._node.dropping_changes(context):
@@ -99,12 +102,22 @@ class AppLearner(Learner):
                 f"The site has no scores, because one of the mods around evaluate ({mods}) refuses to pass "
                 "them. Give a mod that needs trained arrays to @app.train(mods=...) instead of the whole app"
             )
-            raise _NoEvaluation from None
-        except KeyError as error:
-            if task.state or not _is_from_lookup_in(context.state, error):
+            raise _NoEvaluation("a mod refused to pass the scores") from None
+        except Exception as error:
+            if not task.state and _is_from_lookup_in(context.state, error):
+                notices.give(
+                    "The site has no scores until it has trained, because evaluate needs context.state"
+                )
+            elif task.round == 0:
+                notices.give(
+                    "The site has no score for model 0, which Flower does not ask for, because evaluate "
+                    f"failed with {type(error).__name__}. The site's log has the traceback"
+                )
+                print(users_traceback(error), file=sys.stderr)
+                post_mortem(error)
+            else:
                 raise
-            notices.give("The site has no scores until it has trained, because evaluate needs context.state")
-            raise _NoEvaluation from None
+            raise _NoEvaluation(f"evaluate failed with {type(error).__name__}") from None
         return self._records.read_evaluation(reply)
 
     def _never_evaluates(self) -> bool:
@@ -112,6 +125,10 @@ class AppLearner(Learner):
 
     def _send(self, content: RecordDict, kind: str, round: int, context: Context) -> RecordDict:
         """Call the app with one message, and return the content of its reply."""
+        # A SuperNode sets these. Without them, a mod cannot make a new message to pass on.
+        TaskIdentity.run_id = context.run_id
+        TaskIdentity.node_id = context.node_id
+        TaskIdentity.task_id = round
         metadata = Metadata(
             run_id=context.run_id,
             message_id=uuid.uuid4().hex,
@@ -148,8 +165,10 @@ def _check_functions(registered: set[str]) -> None:
         notices.give(f"fedkeel calls only @app.train() and @app.evaluate(), and never the app's {unused}")
 
 
-def _is_from_lookup_in(state: RecordDict, error: KeyError) -> bool:
-    """Return whether the error was raised by `state`, or by a view of it such as `state.array_records`."""
+def _is_from_lookup_in(state: RecordDict, error: Exception) -> bool:
+    """Return whether this is a KeyError from `state`, or from a view of it such as `state.array_records`."""
+    if not isinstance(error, KeyError):
+        return False
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(owner is state or getattr(owner, "recorddict", None) is state for owner in owners)
 

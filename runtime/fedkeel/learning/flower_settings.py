@@ -69,6 +69,7 @@ def _checked_config(values: Mapping[str, Any], name: str) -> dict[str, Any]:
     config = values[name]
     if not isinstance(config, dict):
         raise BadEntrypoint(f"{_FIELD}.{name} is {config!r:.60}; make it a mapping")
+    config = {key: _with_floats_restored(value) for key, value in config.items()}
     for key, value in config.items():
         try:
             ConfigRecord({key: value})
@@ -78,6 +79,13 @@ def _checked_config(values: Mapping[str, Any], name: str) -> dict[str, Any]:
                 "use a number, a string, a boolean, or a list of one of those types"
             ) from None
     return config
+
+
+def _with_floats_restored(value: Any) -> Any:
+    """A manifest reads [0.5, 1.0] as [0.5, 1], and a ConfigRecord refuses a list of two types."""
+    if isinstance(value, list) and set(map(type, value)) == {int, float}:
+        return list(map(float, value))
+    return value
 
 
 def _checked_key(values: Mapping[str, Any], name: str) -> str:

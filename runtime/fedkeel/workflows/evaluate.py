@@ -68,7 +68,7 @@ def _is_score(result: SiteResult) -> bool:
 
 def _why_no_score(result: SiteResult) -> str:
     if result.outcome == Outcome.UNSUPPORTED:
-        return "the learner has no evaluate(); add it"
+        return result.message or "the learner has no evaluate(); add it"
     if result.outcome == Outcome.LATE:
         return "the deadline passed first; raise participation.deadlineSeconds"
     if result.outcome != Outcome.OK:
