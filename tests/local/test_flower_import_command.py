@@ -23,7 +23,7 @@ def test_an_app_becomes_a_project_and_its_own_files_stay(app, tmp_path):
                 raise AssertionError("the strategy has started")
 
         try:
-            Logged(proximal_mu=0.1).start(grid, ARRAYS, evaluate_fn=print, timeout=60)
+            Logged(proximal_mu=0.1).start(grid, ARRAYS, evaluate_fn=print, timeout=np.int64(60))
         finally:
             open("trained.npy", "w").close()
     """

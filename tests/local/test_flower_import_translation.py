@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.server import strategy as older
 from flwr.serverapp import strategy as flower
 
@@ -107,6 +107,17 @@ def test_the_older_strategies_have_other_names_and_defaults(app):
     assert spec.learner.config["flower"] == {"trainConfig": {"proximal_mu": 0.2}}
 
 
+def test_an_older_config_may_have_the_round_because_sites_get_that_anyway(app):
+    made = draft(app, older.FedAvg(on_fit_config_fn=lambda round: {"server_round": round, "epochs": 2}))
+    assert made.load().learner.config["flower"] == {"trainConfig": {"epochs": 2}}
+    assert made.notes == ""
+
+
+@pytest.mark.parametrize("key", ["partition-id", "num-partitions"])
+def test_a_run_config_that_would_change_how_the_data_is_split_is_pointed_out(app, key):
+    assert f"The run config has {key}" in draft(replace(app, run_config={key: 3}), flower.FedAvg()).notes
+
+
 def test_as_many_sites_train_as_in_flower(app):
     made = draft(app, flower.FedAvg(fraction_train=0.1, min_train_nodes=3))
     assert made.load().participation.sample_fraction == 3 / 5
@@ -166,6 +177,31 @@ class DPWrapper(flower.FedAvg):
         self.inner = inner
 
 
+class Phased(flower.FedAvg):
+    def __init__(self, phases):
+        super().__init__()
+        self.phases = phases
+
+    def aggregate_train(self, server_round, replies):
+        return self.phases[server_round > 1].aggregate_train(server_round, replies)
+
+
+@pytest.mark.parametrize("held_as", [list, tuple, lambda phases: dict(enumerate(phases))])
+def test_privacy_is_found_in_a_collection_of_strategies(app, held_as):
+    private = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 1.2, 0.5, 5)
+    made = draft(app, Phased(held_as([flower.FedYogi(), private])))
+    assert made.load().privacy.noise_multiplier == 1.2
+    assert "(Phased, FedYogi, FedAvg). The manifest has the rule and the settings of FedYogi" in made.notes
+
+
+def test_a_strategy_that_another_merely_holds_does_not_take_its_place(app):
+    strategy = flower.FedYogi()
+    strategy.spare = flower.FedAvg(fraction_train=0.5)
+    spec = draft(app, strategy).load()
+    assert spec.aggregation.optimizer.name == "Yogi"
+    assert spec.participation.sample_fraction == 1
+
+
 class Retuned(flower.DifferentialPrivacyServerSideFixedClipping):
     def _add_noise_to_aggregated_arrays(self, aggregated_arrays):
         return ArrayRecord(blur(aggregated_arrays.to_numpy_ndarrays()))
@@ -222,6 +258,15 @@ def test_what_is_left_out_is_listed(app):
         "fraction_evaluate",
         "max",
     ]
+
+
+class Renaming(flower.FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        return [Message(RecordDict({"model": arrays, "orders": config}), 1, "train")]
+
+
+def test_records_that_sites_get_under_other_keys_are_named(app):
+    assert "sends the records model, orders. Sites get only arrays and config" in draft(app, Renaming()).notes
 
 
 class Prepared(flower.FedAvg):

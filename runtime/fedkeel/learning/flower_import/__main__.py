@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import flwr
+import numpy as np
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Strategy
@@ -28,7 +29,8 @@ from fedkeel.usercode import BadEntrypoint, describe_exception, resolve, users_t
 
 def main(folder: Path, scratch: Path) -> NoReturn:
     def answer(content: dict[str, Any]) -> NoReturn:
-        (scratch / ANSWER_FILE).write_text(json.dumps(content), "utf-8")
+        # The app may have worked out a setting with numpy.
+        (scratch / ANSWER_FILE).write_text(json.dumps(content, default=np.generic.item), "utf-8")
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)

@@ -14,8 +14,8 @@ from fedkeel.learning.flower_import.strategies import is_flowers
 
 _STEPS = {
     "start": "Whatever it does to its arguments or between rounds is left out.",
-    "configure_train": "Every round has the config of round 1.",
-    "configure_evaluate": "Every round has the config of round 1.",
+    "configure_train": "Its choice of sites is left out, and every round has the config of round 1.",
+    "configure_evaluate": "Every site scores, and always with the config of round 1.",
     "configure_fit": "Its choice of sites and its config are left out.",
     "aggregate_train": "If it changes the model, write a rule of your own or set privacy.",
     "aggregate_fit": "If it changes the model, write a rule of your own or set privacy.",

@@ -19,13 +19,15 @@ _KEYS = {
 }
 """Each of fedkeel's keys, with the strategy's setting for it and the default of both."""
 _ROUND_KEY = "server-round"
+_OLDER_ROUND_KEY = "server_round"
 
 
 def flower_section(start: Start, core: Any, sites: int, notes: list[str]) -> dict[str, Any]:
     """Return the section. `core` is the strategy inside any wrappers."""
+    keys = {name: setting(core, attribute, default) for name, (attribute, default) in _KEYS.items()}
     if isinstance(start.strategy, Strategy):
-        train = _first_messages(start, "configure_train", start.train_config, sites, notes)
-        evaluate = _first_messages(start, "configure_evaluate", start.evaluate_config, sites, notes)
+        train = _first_messages(start, "configure_train", start.train_config, keys, sites, notes)
+        evaluate = _first_messages(start, "configure_evaluate", start.evaluate_config, keys, sites, notes)
     else:
         train = _older_config(core, "on_fit_config_fn", start.rounds, notes)
         evaluate = _older_config(core, "on_evaluate_config_fn", start.rounds, notes)
@@ -35,14 +37,14 @@ def flower_section(start: Start, core: Any, sites: int, notes: list[str]) -> dic
     for name, config in (("trainConfig", train), ("evaluateConfig", evaluate)):
         if kept := _without_bytes(name, config, notes):
             section[name] = kept
-    for name, (attribute, default) in _KEYS.items():
-        if setting(core, attribute, default) != default:
-            section[name] = setting(core, attribute)
+    for name, (_, default) in _KEYS.items():
+        if keys[name] != default:
+            section[name] = keys[name]
     return section
 
 
 def _first_messages(
-    start: Start, method: str, config: dict[str, Any], sites: int, notes: list[str]
+    start: Start, method: str, config: dict[str, Any], keys: dict[str, str], sites: int, notes: list[str]
 ) -> dict[str, Any]:
     """Return the config in the messages that the strategy's `method` makes for round 1."""
     arrays = ArrayRecord({name: Array(tensor) for name, tensor in start.model.items()})
@@ -57,9 +59,10 @@ def _first_messages(
     if not messages:
         return config
     content = messages[0].content
-    if len(content) > 2 or len(content.array_records) != 1 or len(content.config_records) != 1:
+    if set(content) != {keys["arraysKey"], keys["configKey"]}:
         notes.append(
-            f"{method} sends the records {', '.join(content)}. Sites get only the model and one config."
+            f"{method} sends the records {', '.join(content)}. Sites get only {keys['arraysKey']} and "
+            f"{keys['configKey']}, whose names are arraysKey and configKey in learner.config.flower."
         )
     configs = [dict(next(iter(message.content.config_records.values()), {})) for message in messages]
     if any(other != configs[0] for other in configs):
@@ -77,6 +80,10 @@ def _older_config(strategy: Any, name: str, rounds: int, notes: list[str]) -> di
     for round in range(2, rounds + 1):
         later = function(round)
         changing |= {key for key in first.keys() | later.keys() if first.get(key) != later.get(key)}
+    if first.get(_OLDER_ROUND_KEY) == 1:
+        # A site adds that key itself.
+        del first[_OLDER_ROUND_KEY]
+        changing.discard(_OLDER_ROUND_KEY)
     if changing:
         notes.append(
             f"{name} changes {', '.join(sorted(changing))} from round to round, but sites always get "

@@ -25,12 +25,26 @@ _OLDER_NAMES = {
 
 
 def layers_of(strategy: object) -> list[Any]:
-    """Return the strategy and those that it wraps, outermost first."""
+    """Return the strategy and those that it holds, outermost first."""
     layers = [strategy]
     for layer in layers:
-        held = [value for value in vars(layer).values() if isinstance(value, Strategy | OlderStrategy)]
-        layers += [value for value in held if not any(value is known for known in layers)]
+        for held in held_by(layer):
+            if not any(held is known for known in layers):
+                layers.append(held)
     return layers
+
+
+def held_by(strategy: object) -> list[Any]:
+    """Return the strategies in this one's attributes, and in the lists, tuples and dicts among those."""
+    values: list[object] = []
+    for value in vars(strategy).values():
+        if isinstance(value, dict):
+            values += value.values()
+        elif isinstance(value, list | tuple):
+            values += value
+        else:
+            values.append(value)
+    return [value for value in values if isinstance(value, Strategy | OlderStrategy)]
 
 
 def is_flowers(thing: object) -> bool:

@@ -17,7 +17,7 @@ from fedkeel.learning.flower_import.app_folder import AppFolder
 from fedkeel.learning.flower_import.interception import FLOWERS_DEFAULT_NODES, Start
 from fedkeel.learning.flower_import.own_code import name_of
 from fedkeel.learning.flower_import.sent_config import flower_section
-from fedkeel.learning.flower_import.strategies import aggregation_of, is_flowers, layers_of, setting
+from fedkeel.learning.flower_import.strategies import aggregation_of, held_by, is_flowers, layers_of, setting
 from fedkeel.spec.participation import share
 from fedkeel.spec.secure_aggregation import FEWEST_MEMBERS
 from fedkeel.usercode import BadEntrypoint
@@ -34,7 +34,7 @@ class Draft:
 def translate(app: AppFolder, client: ClientApp, start: Start) -> Draft:
     notes: list[str] = []
     layers = layers_of(start.strategy)
-    core = layers[-1]
+    core = _core_of(layers, notes)
     aggregation = aggregation_of(core, notes)
     is_masked = any(map(protection.is_secure_aggregation, start.helpers))
     sites = _count_sites(app, core, _updates_needed(layers, aggregation, is_masked), is_masked, notes)
@@ -77,6 +77,24 @@ def translate(app: AppFolder, client: ClientApp, start: Start) -> Draft:
     notes += _settings_left_out(start, core)
     notes += _objections_of_sites(client, spec["learner"]["config"], sites)
     return Draft(spec, notes)
+
+
+def _core_of(layers: list[Any], notes: list[str]) -> Any:
+    """Return the outermost strategy that does not leave the updates to another one."""
+    wrappers = protection.privacy_wrappers(layers)
+    plain = [layer for layer in layers if layer not in wrappers]
+    core = next((layer for layer in plain if not _may_delegate(layer)), layers[-1])
+    if len(plain) > 1:
+        notes.append(
+            f"The app has strategies inside one another ({', '.join(map(name_of, plain))}). "
+            f"The manifest has the rule and the settings of {name_of(core)} alone."
+        )
+    return core
+
+
+def _may_delegate(strategy: Any) -> bool:
+    has_own_rule = own_code.own_methods(strategy).keys() & {"aggregate_train", "aggregate_fit"}
+    return bool(has_own_rule and held_by(strategy))
 
 
 def _objections_of_sites(client: ClientApp, config: dict[str, Any], sites: int) -> list[str]:
@@ -142,6 +160,12 @@ def _config(app: AppFolder, start: Start, core: Any, sites: int, notes: list[str
         raise CannotImport(
             "the run config has the key flower, which fedkeel uses itself; rename it in the app"
         )
+    for key in ("partition-id", "num-partitions"):
+        if key in app.run_config:
+            notes.append(
+                f"The run config has {key}, and here that replaces the one in context.node_config. "
+                "If the app splits its data by node_config, remove the key from learner.config."
+            )
     if section := flower_section(start, core, sites, notes):
         return app.run_config | {"flower": section}
     return app.run_config
