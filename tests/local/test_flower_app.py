@@ -92,7 +92,7 @@ def test_an_app_that_cannot_score_model_0_trains_on_as_in_flower(project):
     path.write_text(
         path.read_text().replace('= message.content["config"]["s', '= 1 / message.content["config"]["s')
     )
-    write(project, rounds=1).play()
+    assert write(project, rounds=1).run(0, "--workers=1").count("ZeroDivisionError") == 1
     assert project.history()[0]["evaluate"] == {}
     assert project.history()[1]["evaluate"]["stamp"] == 1
 

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from fedkeel.launcher.screens import Screen, screen_of_this_process
 from fedkeel.launcher.summaries import show_notes, show_statistics
+from fedkeel.protocol.tasks import Outcome
 from fedkeel.reports.metric_names import ranked
 from fedkeel.reports.runs import BadRun, read_statistics
 from fedkeel.spec.schema import Federation
@@ -189,7 +190,8 @@ class Display:
             self.warn(line.note)
         for site, results in line.sites.items():
             for task, result in results.items():
-                if result.message:
+                # A learner that has no score to give has said why in a notice, once for all sites.
+                if result.message and result.outcome != Outcome.UNSUPPORTED:
                     self.warn_once(f"{site}, {task}: {result.message}")
 
     def _describe_metrics(self, line: HistoryLine, task: ScoredTask) -> str:
