@@ -18,7 +18,7 @@ from tests.cluster.kube import (
     small_image,
 )
 from tests.cluster.nodes import on_first_node
-from tests.cluster.undisturbed import assert_as_if_undisturbed
+from tests.cluster.undisturbed import assert_as_if_undisturbed, tensors_in
 
 pytestmark = [pytest.mark.alone, pytest.mark.timeout(600)]
 OPERATOR = f"deployment/{RELEASE}-operator"
@@ -88,7 +88,8 @@ def test_an_upgrade_from_the_first_release_restarts_no_training_pod_and_reaches_
     # The Jobs that this operator makes have to work with the images that the run began with.
     namespace.patch("federation/test", {"spec": {"rounds": 4}})
     namespace.fetch(tmp_path, "test", "--wait")
-    assert_as_if_undisturbed(tmp_path, **STATEFUL, rounds=4)
+    # The files' metadata differs, because the first release does not record the order of the tensors.
+    assert_as_if_undisturbed(tmp_path, tensors_in, **STATEFUL, rounds=4)
     later = namespace.get("pods", "--selector=fedkeel.io/federation=test")
     assert {pod["spec"]["containers"][0]["image"] for pod in later} == {released}
 
