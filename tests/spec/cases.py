@@ -202,6 +202,7 @@ BAD_MANIFESTS = {
     "disclosures of a site": (manifest(privacy=_PRIVACY | {"disclose": []}), "are for mode Record"),
     "no noise": (manifest(privacy=_PRIVACY | {"noiseMultiplier": 0}), "spec.privacy.noiseMultiplier"),
     "pods for an entrypoint": (manifest(sites=[{"name": "a", "pods": 2}]), "needs learner.command"),
+    "one pod for an entrypoint": (manifest(sites=[{"name": "a", "pods": 1}]), "needs learner.command"),
     "pods elsewhere": (
         manifest(sites=[{"name": "a", "external": True, "pods": 1}]),
         "pods is only for a site in the cluster",

@@ -1192,9 +1192,8 @@ spec:
               rule: '!(!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId)))
                 || !has(self.storage.existingClaim) || !(has(self.storage.existingClaim) == has(oldSelf.storage.existingClaim)
                 && (!has(self.storage.existingClaim) || self.storage.existingClaim == oldSelf.storage.existingClaim))'
-            - message: a site with several pods needs learner.command, such as [torchrun, train.py]; an entrypoint
-                runs in one process
-              rule: has(self.learner.command) || self.collaborators.all(c, !has(c.pods) || c.pods == 1)
+            - message: pods needs learner.command, such as [torchrun, train.py]; an entrypoint runs in one process
+              rule: has(self.learner.command) || self.collaborators.all(c, !has(c.pods))
             - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
               rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
                 has(c.replicas) ? c.replicas : 1).sum() <= 256)'

@@ -28,11 +28,10 @@ _PODS_INSIDE = (
     "pods is only for a site in the cluster; remove it, and give an external site's command in its site.yaml"
 )
 PODS_NEED_A_COMMAND = (
-    "a site with several pods needs learner.command, such as [torchrun, train.py]; "
-    "an entrypoint runs in one process"
+    "pods needs learner.command, such as [torchrun, train.py]; an entrypoint runs in one process"
 )
 PODS_RULE = (
-    "has(self.learner.command) || self.collaborators.all(c, !has(c.pods) || c.pods == 1)",
+    "has(self.learner.command) || self.collaborators.all(c, !has(c.pods))",
     PODS_NEED_A_COMMAND,
 )
 _NOT_IPV6 = "externalAddress has no IPv6 address in its brackets; write one such as [2001:db8::1]:7443"

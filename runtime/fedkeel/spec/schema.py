@@ -324,7 +324,7 @@ class FederationSpec(Section):
 
     @model_validator(mode="after")
     def _give_pods_a_command(self) -> Self:
-        if not self.learner.command and any(entry.other_pods for entry in self.collaborators):
+        if not self.learner.command and any(entry.pods for entry in self.collaborators):
             raise ValueError(PODS_NEED_A_COMMAND)
         return self
 
