@@ -26,7 +26,7 @@ ONE_POD_A_NODE = {
 }
 
 
-def federate(namespace, name, command, config=None, **options):
+def federate(namespace, name, command, config=None, template=ONE_POD_A_NODE, **options):
     script = {"train.py": Path(__file__).with_name("ddp_script.py").read_text()}
     namespace.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "code"}, "data": script})
     learner = {
@@ -34,7 +34,7 @@ def federate(namespace, name, command, config=None, **options):
         "code": {"configMap": "code"},
         "config": config or {},
         "stateStorage": {},
-        "podTemplate": ONE_POD_A_NODE,
+        "podTemplate": template,
     }
     namespace.apply(manifest(name, [{"name": "a", "pods": 2}], learner, **{"rounds": 3, **options}))
 
@@ -84,3 +84,11 @@ def test_a_site_that_loses_one_of_two_pods_says_which_and_ends_in_the_same_tenso
     assert (tmp_path / "killed/last.safetensors").read_bytes() == (
         tmp_path / "calm/last.safetensors"
     ).read_bytes()
+
+
+@pytest.mark.slow("operator/**/*.py", "runtime/fedkeel/scripts/pods/*.py")
+def test_the_status_says_so_if_a_sites_pods_cannot_reach_each_other(namespace):
+    without_dns = {"spec": {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}}
+    federate(namespace, "test", ["python", "train.py"], template=without_dns)
+    wait_until(lambda: "Site a has pods that cannot reach each other" in namespace.degradation(), 150)
+    assert "cannot reach each other" in namespace.status()["message"]

@@ -1,3 +1,4 @@
+import copy
 import re
 from datetime import UTC, datetime
 
@@ -7,6 +8,7 @@ from fedkeel.pki.authority import Authority
 from fedkeel.spec.loader import parse_federation
 from fedkeel.spec.storage import SCRATCH_LIMIT_VARIABLE
 from fedkeel_operator.manifests.defaults import Defaults
+from fedkeel_operator.manifests.gathering import add_probe
 from fedkeel_operator.manifests.jobs import INPUTS_ANNOTATION, workloads
 from fedkeel_operator.manifests.reader import reader_pod
 from fedkeel_operator.manifests.status import Images
@@ -236,3 +238,36 @@ def test_a_state_volume_of_the_users_own_stays_with_the_first_pod_and_other_volu
     pod = job["spec"]["template"]["spec"]
     assert [volume["name"] for volume in pod["volumes"] if "persistentVolumeClaim" in volume] == ["data"]
     assert "mine" not in [mount["name"] for mount in pod["containers"][0]["volumeMounts"]]
+
+
+def ours(workload):
+    return workload.job["spec"]["template"]["spec"]["containers"][0]
+
+
+def test_only_the_pods_of_one_site_one_run_and_one_size_form_a_group():
+    def groups(pods, **options):
+        sites = [{"name": name, "pods": pods} for name in "ab"]
+        built = build(learner={"command": ["torchrun"]}, sites=sites, **options)
+        variables = [variable for name in "ab" for variable in ours(built[name])["env"]]
+        return [variable["value"] for variable in variables if variable["name"] == "FEDKEEL_POD_GROUP"]
+
+    assert len({*groups(2), *groups(3), *groups(2, runId="next")}) == 6
+
+
+def test_giving_a_site_one_pod_replaces_its_job_and_no_other():
+    def inputs(entry):
+        built = build(learner={"command": ["torchrun"]}, sites=[entry, "b"])
+        return [built[name].job["metadata"]["annotations"]["fedkeel.io/inputs"] for name in "ab"]
+
+    before = inputs({"name": "a"})
+    after = inputs({"name": "a", "pods": 1})
+    assert after[0] != before[0]
+    assert after[1] == before[1]
+
+
+def test_the_users_own_readiness_probe_is_not_taken_for_ours():
+    probe = {"tcpSocket": {"port": 80}}
+    template = {"metadata": {}, "spec": {"containers": [{"name": "collaborator", "readinessProbe": probe}]}}
+    before = copy.deepcopy(template)
+    add_probe(template, 2)
+    assert template == before

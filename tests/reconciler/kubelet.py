@@ -67,7 +67,9 @@ class Kubelet:
 
     def start(self, pod):
         if self.bind(pod):
-            running = [container(spec["name"], running={}) for spec in pod["spec"]["containers"]]
+            running = [
+                container(spec["name"], running={"startedAt": stamp()}) for spec in pod["spec"]["containers"]
+            ]
             ready = conditions(Ready=True, ContainersReady=True)
             self.write(pod, phase="Running", conditions=ready, containerStatuses=running)
 
@@ -89,6 +91,12 @@ class Kubelet:
         }
         statuses = [ended(pod["spec"]["containers"][0]["name"], code, **ending)]
         self.write(pod, containerStatuses=statuses, **status | (said or {}))
+
+    def fail_probe(self, pod):
+        statuses = [status | {"ready": False} for status in pod["status"]["containerStatuses"]]
+        unready = conditions(Ready=False, ContainersReady=False)
+        dated = [condition | {"lastTransitionTime": stamp()} for condition in unready]
+        self.write(pod, conditions=dated, containerStatuses=statuses)
 
     def cannot_place(self, pod, verdict):
         self.write(pod, conditions=[{"type": "PodScheduled", "status": "False", "message": verdict}])

@@ -62,7 +62,13 @@ def test_only_the_first_pod_has_the_certificate_and_the_state_and_edits_leave_no
     wait_for_new_others(world, uid, count=1)
     world.until(lambda: first["metadata"]["name"] not in world.uids("pods"))
 
+    # The last edit comes while the Job is still being deleted for the one before.
+    world.kubelet.cannot_end.add(other_pod(world, 1)["metadata"]["name"])
+    world.edit(collaborators=[{"name": site, "pods": 4}])
+    world.until(lambda: "deletionTimestamp" in others_job(world)["metadata"])
     world.edit(collaborators=[{"name": site}])
+    world.step()
+    world.kubelet.cannot_end.clear()
     world.until(lambda: others_job(world) is None)
     assert own_network(world) == []
 
@@ -102,3 +108,34 @@ def test_one_pod_that_cannot_be_scheduled_is_named_and_suspending_removes_all(wo
     world.until(lambda: world.status()["phase"] == "Suspended")
     assert world.get("pods") == []
     assert own_network(world) == []
+
+
+def test_a_first_pod_that_waits_for_the_others_says_whether_they_have_started(world):
+    world.start([{"name": "a", "pods": 3}], learner=SCRIPT)
+    uid = others_uid(world)
+    world.kubelet.left_pending.add("a")
+    world.client.delete(f"pods/{other_pod(world, 1)['metadata']['name']}")
+    world.until(lambda: others_uid(world) not in (None, uid))
+    world.kubelet.start(other_pod(world, 1))
+    world.kubelet.fail_probe(first_pod(world))
+    world.until(lambda: sum(job["status"].get("ready", 0) for job in world.get("jobs")) == 2)
+    world.step(5)
+    assert "waits for its other pods" not in world.degradation()
+    # Pod 2 stays Pending with no word from Kubernetes, while the site is connected and holds a task.
+    world.assert_reported("PodsMissing", "Site a waits for its other pods: these have not started: 2;")
+
+    world.kubelet.start(other_pod(world, 2))
+    world.assert_reported("PodsUnreachable", "Site a has pods that cannot reach each other", "port 7444")
+    assert "cannot reach each other" in world.plugin("status", "test")
+
+    world.kubelet.start(first_pod(world))
+    world.until(lambda: "cannot reach each other" not in world.degradation())
+
+    # A first pod that was Pending for long is not ready for a moment after its start, which is no fault.
+    world.kubelet.fail_probe(first_pod(world))
+    statuses = first_pod(world)["status"]["containerStatuses"]
+    statuses[0]["state"]["running"]["startedAt"] = "2999-01-01T00:00:00Z"
+    world.kubelet.write(first_pod(world), containerStatuses=statuses)
+    world.until(lambda: sum(job["status"].get("ready", 0) for job in world.get("jobs")) == 3)
+    world.step(100)
+    assert "cannot reach each other" not in world.degradation()

@@ -3,6 +3,8 @@
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -10,8 +12,10 @@ import pytest
 from fedkeel.api import Site
 from fedkeel.scripts.pods import running
 from fedkeel.scripts.pods.first import OtherPods, dismiss_other_pods
+from fedkeel.scripts.pods.messages import Hello, Link, Start
 from fedkeel.scripts.pods.running import RunningOnPods
 from fedkeel.usercode import ScriptFailed
+from fedkeel_operator.manifests.gathering import is_not_listening
 from tests.builders import wait_until
 from tests.scripts.conftest import write_script
 
@@ -94,6 +98,53 @@ def test_a_command_that_ends_on_any_pod_fails_the_attempt_and_starts_again_on_al
     assert (pods.folder / "saved").exists()
     dismiss_other_pods(3, port=pods.port)
     assert [process.wait(60) for process in pods.others.values()] == [0, 0]
+
+
+def test_strays_are_told_nothing_and_the_probe_fails_until_the_sites_own_pod_has_come(monkeypatch):
+    monkeypatch.setenv("FEDKEEL_POD_GROUP", "ours")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = unused.getsockname()
+    probe = is_not_listening(address[1])
+    with ThreadPoolExecutor() as pool:
+        gathering = pool.submit(OtherPods.gather, 2, port=address[1], timeout_seconds=60)
+        wait_until(lambda: subprocess.call(probe) == 1)
+        for hello in (Hello("theirs", 1, "h"), Hello("ours", 2, "h"), Hello("ours", 0, "h")):
+            with socket.create_connection(address, 60) as stray:
+                Link(stray).send(hello)
+                assert stray.recv(1) == b""
+                assert not gathering.done()
+        for junk in (b"GET / HTTP/1.1\n", b"\xff\n", b"[" * 4096):
+            with socket.create_connection(address, 60) as stray:
+                stray.sendall(junk)
+                assert stray.recv(1) == b""
+        with socket.create_connection(address) as connection:
+            own = Link(connection)
+            own.send(Hello("ours", 1, "h"))
+            others = gathering.result()
+            others.start(site_index=0, site_count=1)
+            assert isinstance(own.receive(60), Start)
+            assert subprocess.call(probe) == 0
+            others.close()
+
+
+def test_neither_an_empty_object_nor_a_line_that_trickles_in_is_a_message():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as stray,
+        server.accept()[0] as connection,
+        ThreadPoolExecutor() as pool,
+    ):
+        link = Link(connection)
+        stray.sendall(b"{}\n")
+        assert link.receive(60) is None
+
+        receiving = pool.submit(link.receive, 0.2)
+        for _ in range(1000):
+            stray.sendall(b" ")
+            time.sleep(0.02)
+            if receiving.done():
+                break
+        assert receiving.done()
 
 
 def test_a_local_run_gives_every_site_one_pod_and_says_so(project):

@@ -136,15 +136,16 @@ class Children:
 
         The Job stays until its pods have gone, so its replacement never runs beside them.
         """
-        if is_being_deleted(job):
-            return
         meta = job["metadata"]
-        manifest = _manifest_of(job)
-        if manifest and not (replacement and _manifest_of(replacement.job) == manifest):
-            await self.api.delete("ConfigMap", meta["namespace"], manifest)
+        # This comes first, because the Job may have been deleted for a replacement that is no longer wanted.
         if role_of(job).is_other_pods and not replacement:
             await self._delete_if_owned("Service", meta["name"])
             await self._delete_if_owned("NetworkPolicy", meta["name"])
+        if is_being_deleted(job):
+            return
+        manifest = _manifest_of(job)
+        if manifest and not (replacement and _manifest_of(replacement.job) == manifest):
+            await self.api.delete("ConfigMap", meta["namespace"], manifest)
         await self.api.delete("Job", meta["namespace"], meta["name"], after_its_pods=True)
 
     async def stop_job(self, job: Object) -> None:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from fedkeel.process import Exit
-from fedkeel.text import printable
+from fedkeel.spec.pods import GATHERING_PORT
+from fedkeel.text import printable, some
 from fedkeel_operator.controller import states
 from fedkeel_operator.controller.api import Api
 from fedkeel_operator.controller.reporting import CLAIM_UNBOUND, QUEUED, Finding, who
 from fedkeel_operator.controller.survey import Survey
-from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.gathering import PODS_ANNOTATION
+from fedkeel_operator.manifests.names import FEDERATION_LABEL, SITE_LABEL, Object
 
 PULL_FAILED = "ImagePullFailed"
 NODE_LOST = "NodeLost"
@@ -20,6 +22,8 @@ _GRACE = timedelta(seconds=10)
 """How long a new pod may take to be scheduled and to mount its volumes before that is looked into."""
 _PROVISIONING = timedelta(seconds=45)
 """How long a claim may stay unbound before that is reported, if no Event says that provisioning failed."""
+_GATHERING = timedelta(seconds=45)
+"""How long a first pod may wait for its site's other pods before that is reported. DNS may lag by 30 s."""
 _PULL_REASONS = ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName")
 _DETAIL_CHARS = 400
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
@@ -85,7 +89,28 @@ class Diagnosis:
             return _why_ended(live_pod)
         if live_pod["status"]["phase"] == "Pending":
             return await self._why_pending(live_pod, self._survey.pod_left_behind(job))
-        return None
+        return self._why_gathering(live_pod)
+
+    def _why_gathering(self, first: Object) -> Cause | None:
+        """Explain a first pod whose probe says that it waits for the site's other pods."""
+        pods = first["metadata"].get("annotations", {}).get(PODS_ANNOTATION)
+        waiting_since = states.failing_its_probe_since(first)
+        if not (pods and waiting_since) or self._now - waiting_since <= _GATHERING:
+            return None
+        others = self._survey.other_pods(first)
+        started = {states.pod_number(pod): at for pod in others if (at := states.running_since(pod))}
+        if missing := [str(number) for number in range(1, int(pods)) if number not in started]:
+            advice = f"see kubectl describe jobs,pods -l {_site_selector(first)}"
+            detail = f"these have not started: {some(missing)}; {advice}"
+            return Cause("PodsMissing", "waits for its other pods", detail)
+        if self._now - max(started.values(), default=self._now) <= _GATHERING:
+            return None
+        detail = (
+            f"they run, but not all have reached port {GATHERING_PORT} of its first pod; check DNS, "
+            "NetworkPolicies and any service mesh, and see kubectl fedkeel logs "
+            f"{first['metadata']['labels'][FEDERATION_LABEL]} {states.site_of(first)}"
+        )
+        return Cause("PodsUnreachable", "has pods that cannot reach each other", detail)
 
     async def _why_not_created(self, job: Object, pods: list[Object]) -> Cause | None:
         """Look for a refusal to create the Job's next pod, such as a quota's."""
@@ -165,6 +190,11 @@ class Diagnosis:
 
 def _about(pod: Object, cause: Cause | None) -> Cause | None:
     return cause and replace(cause, pod_number=states.pod_number(pod))
+
+
+def _site_selector(pod: Object) -> str:
+    labels = pod["metadata"]["labels"]
+    return ",".join(f"{name}={labels[name]}" for name in (FEDERATION_LABEL, SITE_LABEL))
 
 
 def _queued(job: Object) -> Cause:

@@ -123,8 +123,7 @@ class Recovery:
         self, children: Children, jobs: list[Object], round: int, aggregator_status: RunStatus | None
     ) -> Assessment:
         """Find out why Jobs are not ready, and which to replace. `round` is the last committed round."""
-        # The aggregator's Job comes first, because no site can work without it.
-        jobs = sorted(jobs, key=lambda job: states.site_of(job) is not None)
+        jobs = sorted(jobs, key=_causes_first)
         for job in jobs:
             self._track(job, round)
         jobs = await with_pods_recounted(children, jobs)
@@ -246,6 +245,12 @@ async def abandon_jobs_with_stranded_pods(children: Children, jobs: list[Object]
     for job in waiting:
         if survey.stranded_pod(job):
             await children.abandon_job(job)
+
+
+def _causes_first(job: Object) -> tuple[bool, bool]:
+    """Order Jobs by who waits for whom: sites wait for the aggregator, and a first pod for the others."""
+    role = states.role_of(job)
+    return role.site is not None, not role.is_other_pods
 
 
 def _lost_pod(job: Object, survey: Survey) -> Object | None:

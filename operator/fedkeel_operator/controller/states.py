@@ -102,6 +102,21 @@ def our_container(pod: Object) -> Object:
     return next((container for container in containers(pod) if container["name"] == name), {})
 
 
+def running_since(pod: Object) -> datetime | None:
+    """Return when our container started, or None if it does not run."""
+    started_at = our_container(pod).get("state", {}).get("running", {}).get("startedAt")
+    return datetime.fromisoformat(started_at) if started_at else None
+
+
+def failing_its_probe_since(pod: Object) -> datetime | None:
+    """Return since when our container has been running without being ready, or None if that is not so."""
+    started_at = running_since(pod)
+    changed_at = condition(pod, "ContainersReady").get("lastTransitionTime")
+    if not (started_at and changed_at) or our_container(pod)["ready"]:
+        return None
+    return max(started_at, datetime.fromisoformat(changed_at))
+
+
 def exit_masked_by_sidecar(pod: Object) -> Object:
     """Return how our container ended, if another container keeps the pod running. Else return an empty dict.
 

@@ -21,8 +21,9 @@ from fedkeel_operator.controller.states import (
     pod_number,
     pods_wanted,
     role_of,
+    site_of,
 )
-from fedkeel_operator.manifests.names import COMPONENT_LABEL, OTHER, POD_LABEL, Object
+from fedkeel_operator.manifests.names import COLLABORATOR, COMPONENT_LABEL, FIRST, OTHER, POD_LABEL, Object
 
 _OVERDUE = timedelta(seconds=15)
 """A deleted pod counts as stranded this long after its grace period, if its node cannot be read.
@@ -46,6 +47,8 @@ class Survey:
     @classmethod
     async def of(cls, children: Children, jobs: Collection[Object]) -> Self:
         by_role: dict[tuple[str, Role], list[Object]] = {_role(job): [] for job in jobs}
+        for job in filter(_is_of_a_first_pod, jobs):
+            by_role.setdefault(_others_role(job), [])
         scheduled = []
         for pod in sorted(await children.pods(), key=created_at):
             if _role(pod) not in by_role:
@@ -66,6 +69,11 @@ class Survey:
     def pods(self, job: Object) -> list[Object]:
         """Return the Job's own pods, oldest first."""
         return [pod for pod in self._pods.get(_role(job), ()) if _belongs(pod, job)]
+
+    def other_pods(self, first_pod: Object) -> list[Object]:
+        """Return the other pods of this pod's site that have not ended and are not being deleted."""
+        pods = self._pods.get(_others_role(first_pod), ())
+        return [pod for pod in pods if is_live(pod) and not is_being_deleted(pod)]
 
     def is_stranded(self, pod: Object) -> bool:
         return pod["metadata"]["uid"] in self._stranded
@@ -129,6 +137,14 @@ def _recounted(job: Object, live_pods: list[Object]) -> Object:
 def _role(child: Object) -> tuple[str, Role]:
     """Return the component too, because a pod of the plugin's has no site, like the aggregator's."""
     return child["metadata"]["labels"].get(COMPONENT_LABEL, ""), role_of(child)
+
+
+def _is_of_a_first_pod(job: Object) -> bool:
+    return bool(job["spec"]["template"]["metadata"]["labels"].get(POD_LABEL) == FIRST)
+
+
+def _others_role(child: Object) -> tuple[str, Role]:
+    return COLLABORATOR, Role(site_of(child), is_other_pods=True)
 
 
 def _belongs(pod: Object, job: Object) -> bool:

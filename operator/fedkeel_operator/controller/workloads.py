@@ -93,7 +93,7 @@ class WorkloadReconciler:
         for job in unwanted.values():
             if not states.is_being_deleted(job):
                 await children.delete_kept_pods(like=job)
-                await children.delete_job(job)
+            await children.delete_job(job)
         return blockers[0] if blockers else None
 
     async def _full_check(self, children: Children, defaults: Defaults, round: int) -> _FullCheck | Finding:

@@ -12,7 +12,7 @@ from fedkeel.spec.members import Member, members
 from fedkeel.spec.parties import sets_pods
 from fedkeel.spec.pods import IMAGE_FILE_VARIABLE, WITHOUT_STORAGE_VARIABLE
 from fedkeel.spec.schema import GROUP, Federation
-from fedkeel_operator.manifests import claims, names, network
+from fedkeel_operator.manifests import claims, gathering, names, network
 from fedkeel_operator.manifests.defaults import Defaults
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
 from fedkeel_operator.manifests.pods import container_named, default_resources, pod_template
@@ -222,12 +222,16 @@ def _collaborator(
     own = {"spec": {"containers": [{"name": COLLABORATOR, "env": [variable]}]}}
     layers = [own, *overlays]
     inputs: list[object] = [authority.fingerprint, learner.image, overlays]
+    pods = member.entry.pods or 1
     if sets_pods(federation.spec.collaborators):
-        container["args"] += ["--pods", str(member.entry.pods or 1)]
-    if member.entry.other_pods:
-        layers.append({"metadata": {"labels": {names.POD_LABEL: names.FIRST}}})
-        inputs.append(member.entry.pods)
+        container["args"] += ["--pods", str(pods)]
+    if member.entry.pods:
+        inputs.append(pods)
+    if pods > 1:
+        layers.append(gathering.group_overlay(federation, site, pods, names.FIRST))
     template = _template(federation, defaults, site, container, mounts, layers)
+    if pods > 1:
+        gathering.add_probe(template, pods)
     name = names.child_name(federation, site, COLLABORATOR)
     job = _job(federation, name, site, template, inputs, _job_labels(learner, member))
     return Workload(site, job, [claim] if claim else [])
@@ -254,17 +258,18 @@ def _other_pods(federation: Federation, defaults: Defaults, member: Member) -> W
         ],
     }
     overlays = [learner.pod_template, member.entry.pod_template]
-    label = {names.POD_LABEL: names.OTHER}
+    count = member.entry.other_pods
+    group = gathering.group_overlay(federation, site, count + 1, names.OTHER)
     # A user's sidecar may mount the first pod's own volumes, so their names have to exist here too.
     first_only = ("fedkeel-tls", "fedkeel-state", "fedkeel-image")
     blanks: list[Object] = [{"name": name, "emptyDir": {}} for name in first_only]
-    own = {"metadata": {"labels": label}, "spec": {"volumes": blanks}}
-    template = _template(federation, defaults, site, container, mounts, [*overlays, own])
+    own = {"spec": {"volumes": blanks}}
+    template = _template(federation, defaults, site, container, mounts, [*overlays, own, group])
     _remove_state_mount(template)
     inputs = [learner.image, overlays, member.entry.pods]
     name = names.other_pods_name(federation, site)
-    job = _job(federation, name, site, template, inputs, _job_labels(learner, member) | label)
-    count = member.entry.other_pods
+    labels = _job_labels(learner, member) | {names.POD_LABEL: names.OTHER}
+    job = _job(federation, name, site, template, inputs, labels)
     job["spec"] |= {"completionMode": "Indexed", "completions": count, "parallelism": count}
     return Workload(site, job, [])
 

@@ -21,9 +21,10 @@ def pod(site: str, first_pod: str, index: int, command: list[str], code: Path | 
     exit_when_terminated()
     from fedkeel import logs
     from fedkeel.collaborator.other_pod import OtherPod
-    from fedkeel.scripts.pods.messages import PORT
+    from fedkeel.spec.pods import GATHERING_PORT
 
     logs.configure()
     logs.context["site"] = site
     allow_many_files()
-    OtherPod(site=site, number=index + 1, first_pod=(first_pod, PORT), words=command, code=code).serve()
+    address = (first_pod, GATHERING_PORT)
+    OtherPod(site=site, number=index + 1, first_pod=address, words=command, code=code).serve()

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import select
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from fedkeel.process import describe_exit
 from fedkeel.scripts.command import Command
 from fedkeel.scripts.pods.messages import Dismiss, Ended, Hello, Link, Start
 from fedkeel.scripts.pods.variables import group_variables
+from fedkeel.spec.pods import GROUP_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ class OtherPod:
         log.info("This is pod %d of site %s. It waits for the site's first pod", self.number, self.site)
         while True:
             with contextlib.closing(self._dial()) as link:
-                link.send(Hello(self.number, socket.gethostname()))
+                link.send(Hello(os.environ.get(GROUP_VARIABLE, ""), self.number, socket.gethostname()))
                 order = link.receive()
                 if isinstance(order, Dismiss):
                     log.info("The run is over")

@@ -16,6 +16,14 @@ It is a variable because an older image would refuse an unknown flag.
 IMAGE_FILE_VARIABLE = "FEDKEEL_IMAGE_FILE"
 """Names a file in which a site's image digest appears soon after its pod has started."""
 
+GROUP_VARIABLE = "FEDKEEL_POD_GROUP"
+"""Has the same value in the pods that form one site together, and another in every other pod.
+
+It keeps out a pod that has dialled the wrong address. It is no secret, so it authenticates nobody.
+"""
+GATHERING_PORT = 7444
+"""A site's first pod listens here while it waits for the site's other pods, and at no other time."""
+
 FIXED_IDS = dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), 65532)
 """The pod's user and group IDs. OpenShift refuses a pod that sets them, and assigns its own."""
 

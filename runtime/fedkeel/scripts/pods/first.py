@@ -3,14 +3,16 @@
 import contextlib
 import logging
 import math
+import os
 import select
 import socket
 import time
 from dataclasses import dataclass
 from typing import Self
 
-from fedkeel.scripts.pods.messages import PORT, Dismiss, Ended, Hello, Link, Start
+from fedkeel.scripts.pods.messages import Dismiss, Ended, Hello, Link, Start
 from fedkeel.scripts.pods.variables import group_variables
+from fedkeel.spec.pods import GATHERING_PORT, GROUP_VARIABLE
 from fedkeel.text import printable
 from fedkeel.transport import addresses
 
@@ -40,7 +42,7 @@ class OtherPods:
         self._present: dict[int, _Pod] = {}
 
     @classmethod
-    def gather(cls, pods: int, *, port: int = PORT, timeout_seconds: float = math.inf) -> Self:
+    def gather(cls, pods: int, *, port: int = GATHERING_PORT, timeout_seconds: float = math.inf) -> Self:
         """Wait until all but the first of a site's `pods` have dialled in. Raise TimeoutError if they do not.
 
         There is no limit by default, because a pod may wait hours for a GPU. The operator reports why.
@@ -119,7 +121,9 @@ class OtherPods:
 
     def _admit(self, link: Link) -> None:
         hello = link.receive(_MESSAGE_SECONDS)
-        if not (isinstance(hello, Hello) and 0 < hello.number < self._pods):
+        # A pod of another site may come here, if DNS still gives it an address that is now this pod's.
+        group = os.environ.get(GROUP_VARIABLE, "")
+        if not (isinstance(hello, Hello) and hello.group == group and 0 < hello.number < self._pods):
             link.close()
             return
         if replaced := self._present.get(hello.number):
@@ -133,7 +137,7 @@ def wait_for_other_pods(pods: int) -> None:
     OtherPods.gather(pods).close()
 
 
-def dismiss_other_pods(pods: int, *, port: int = PORT) -> None:
+def dismiss_other_pods(pods: int, *, port: int = GATHERING_PORT) -> None:
     """Tell the site's other pods to exit, or none of them if one is missing."""
     with contextlib.suppress(TimeoutError):
         others = OtherPods.gather(pods, port=port, timeout_seconds=_DISMISSAL_SECONDS)

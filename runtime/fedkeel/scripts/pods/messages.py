@@ -2,12 +2,12 @@
 
 import contextlib
 import socket
+import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
-PORT = 7444
 _MAX_LINE_BYTES = 4096
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 30_000}
 """A dead node closes no connection. With these settings, the kernel closes it after 30 seconds."""
@@ -17,6 +17,7 @@ _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 30_000
 class Hello:
     """Another pod is ready to run the command."""
 
+    group: str
     number: int
     host: str
     kind: Literal["hello"] = "hello"
@@ -49,7 +50,7 @@ class Dismiss:
 
 
 Message = Hello | Start | Ended | Dismiss
-_MESSAGE: TypeAdapter[Message] = TypeAdapter(Message)
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 
 class Link:
@@ -74,10 +75,21 @@ class Link:
 
     def receive(self, timeout_seconds: float | None = None) -> Message | None:
         """Wait for a message. Return None if none comes in time, or if the connection is of no more use."""
-        self.socket.settimeout(timeout_seconds)
         try:
-            # Read without a buffer, which would hide the next message from `select`.
-            with self.socket.makefile("rb", buffering=0) as stream:
-                return _MESSAGE.validate_json(stream.readline(_MAX_LINE_BYTES))
+            return _MESSAGE.validate_json(self._read_line(timeout_seconds))
         except (OSError, ValidationError):
             return None
+
+    def _read_line(self, timeout_seconds: float | None) -> bytes:
+        """Read byte by byte, because a buffer would hide the next message from `select`.
+
+        The timeout is for the whole line, so that a slow sender cannot hold the reader up.
+        """
+        began = time.monotonic()
+        self.socket.settimeout(timeout_seconds)
+        line = b""
+        while len(line) < _MAX_LINE_BYTES and (byte := self.socket.recv(1)) not in (b"", b"\n"):
+            line += byte
+            if timeout_seconds is not None:
+                self.socket.settimeout(max(0, began + timeout_seconds - time.monotonic()))
+        return line
