@@ -160,7 +160,7 @@ class Link:
 
     def _tell_failure(self, failure: Message) -> None:
         """Pass on what has become of another rank."""
-        print(f"The group ends, because of {failure['message']}", file=sys.stderr, flush=True)
+        print(f"The group ends: {failure['message']}", file=sys.stderr, flush=True)
         self.send({"type": "failed", **failure})
 
 
