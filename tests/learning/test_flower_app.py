@@ -63,6 +63,14 @@ def test_the_run_config_is_flat_and_lacks_what_the_strategy_sends():
     assert dict(recorder.message.content["config"]) == {"lr": 0.1, "server-round": 7, "learning_rate": 0.5}
 
 
+def test_a_list_of_floats_that_the_manifest_made_partly_whole_is_of_floats_again():
+    recorder = Recorder()
+    sent = {"weights": [1, 0.5], "layers": [1, 2]}
+    recorder.learner(config={"flower": {"trainConfig": sent}}).train(MODEL, Task())
+    assert repr(recorder.message.content["config"]["weights"]) == "[1.0, 0.5]"
+    assert repr(recorder.message.content["config"]["layers"]) == "[1, 2]"
+
+
 def test_the_keys_of_the_records_and_of_the_weight_can_be_chosen():
     recorder = Recorder(arrays=arrays(), metrics=metrics(rows=9))
     keys = {"arraysKey": "model", "configKey": "orders", "weightKey": "rows"}

@@ -70,6 +70,7 @@ def _checked_config(values: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise BadEntrypoint(f"{_FIELD}.{name} is {config!r:.60}; make it a mapping")
     config = {key: _with_floats_restored(value) for key, value in config.items()}
+    config = {key: _of_one_type(value) for key, value in config.items()}
     for key, value in config.items():
         try:
             ConfigRecord({key: value})
@@ -83,6 +84,13 @@ def _checked_config(values: Mapping[str, Any], name: str) -> dict[str, Any]:
 
 def _with_floats_restored(value: Any) -> Any:
     """A manifest reads [0.5, 1.0] as [0.5, 1], and a ConfigRecord refuses a list of two types."""
+    if isinstance(value, list) and set(map(type, value)) == {int, float}:
+        return list(map(float, value))
+    return value
+
+
+def _of_one_type(value: Any) -> Any:
+    """Make floats of a list that mixes ints and floats. A manifest reads [1.0, 0.5] as [1, 0.5]."""
     if isinstance(value, list) and set(map(type, value)) == {int, float}:
         return list(map(float, value))
     return value
