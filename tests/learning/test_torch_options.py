@@ -143,6 +143,23 @@ def test_a_gpu_is_used_unless_the_cpu_is_asked_for():
     np.testing.assert_allclose(train(on_gpu).model["weight"], train(on_cpu).model["weight"], atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+    ],
+)
+def test_mixed_precision_computes_in_16_bits_and_comes_close_to_full_precision(device):
+    module = linear()
+    seen = set()
+    module.register_forward_hook(lambda _, __, output: seen.add((output.device.type, output.dtype)))
+    mixed = train(learner(module, device=device, autocast=torch.bfloat16)).model
+    assert seen == {(device, torch.bfloat16)}
+    full = train(learner(linear(), device=device)).model
+    np.testing.assert_allclose(mixed["weight"], full["weight"], atol=0.01)
+
+
 def test_a_subclass_may_use_any_attribute_name():
     ours = learner(linear())
     ours._steps, ours._device, ours._weight, ours._optimizer = 0, "mine", None, None
