@@ -163,7 +163,14 @@ def test_an_interrupted_or_killed_kernel_leaves_nothing_and_a_new_one_resumes(pr
 @slow
 def test_a_program_in_a_terminal_gets_a_live_line_and_ctrl_c(project):
     project.write(config={"holdAt": 2}, sites="a")
-    terminal = pexpect.spawn(sys.executable, ["-c", HELD], cwd=project.folder, env=project.environment())
+    terminal = pexpect.spawn(
+        sys.executable,
+        ["-c", HELD],
+        cwd=project.folder,
+        env=project.environment(),
+        # A shell that starts the tests in the background makes them and their children ignore SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     terminal.expect_exact(b"Round 2 of 2: waiting for results", timeout=120)
     terminal.sendintr()
     shown = terminal.read()

@@ -3,6 +3,8 @@
 import asyncio
 import re
 import shutil
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -63,7 +65,25 @@ def test_a_scheduler_has_to_be_kept_with_its_optimizer(is_kept):
     assert any("keep=[optimizer, scheduler]" in notice for notice in watch.notices("train")) != is_kept
 
 
-def test_a_loader_with_its_own_generator_shuffles_alike_after_a_restart():
+@pytest.fixture
+def without_opacus(monkeypatch):
+    """Nothing is seeded beside Opacus, which an earlier test may have imported."""
+    monkeypatch.delitem(sys.modules, "opacus", raising=False)
+
+
+def test_a_repeated_task_does_not_repeat_the_noise_of_opacus(without_opacus, monkeypatch):
+    seeds = Seeds([])
+
+    def noise():
+        seeds.follow(Task(round=1))
+        return torch.randn(4).tolist()
+
+    assert noise() == noise()
+    monkeypatch.setitem(sys.modules, "opacus", types.ModuleType("opacus"))
+    assert noise() != noise()
+
+
+def test_a_loader_with_its_own_generator_shuffles_alike_after_a_restart(without_opacus):
     """Under `accelerate launch`, every shuffling loader has one."""
 
     def orders_in(rounds):
@@ -99,7 +119,9 @@ def with_a_seedable_sampler():
 
 
 @pytest.mark.parametrize("make_loader", [with_persistent_workers, with_a_seedable_sampler])
-def test_a_loader_that_remembers_its_epochs_gives_the_same_batches_after_a_restart(make_loader):
+def test_a_loader_that_remembers_its_epochs_gives_the_same_batches_after_a_restart(
+    make_loader, without_opacus
+):
     def batches_in(rounds):
         torch.manual_seed(0)
         loader = make_loader()

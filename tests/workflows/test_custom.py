@@ -112,7 +112,7 @@ def test_a_large_question_and_large_sums_travel_in_chunks(project):
         ("return Result(sums={'x': 1e308})", "the total of 'x' is too large for float64"),
         ("return Result(sums={'x': 2**64})", "the sum 'x' is too large for int64"),
         ("return Result(sums={'x': np.nan})", "the sum 'x' holds NaN or infinity"),
-        ("return Result(sums={'x': [1]})", "tensor 'x' is a list; return a numpy array"),
+        ("return Result(sums={'x': [1]})", "tensor 'x' is a list; return an array"),
         ("return Result(metrics={'x': 1})", "answer returned no sums"),
         ("return None", "answer returned None"),
         ("return super().answer(question, task)", "Mine has no method answer(question, task)"),
