@@ -4,7 +4,8 @@ BIN := .venv/bin
 WORKERS = 4
 MARKS =
 REPORT = tests
-WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py manual/test_contributing.py outside privacy reports scripts secure/test_pinned.py workflows
+WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py manual/test_contributing.py
+WITH_PROCESSES += manual/test_study.py outside privacy reports scripts secure/test_pinned.py study tracking workflows
 PIP_INSTALL = $(BIN)/pip install --quiet --constraint images.lock
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
