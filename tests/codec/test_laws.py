@@ -19,6 +19,12 @@ from fedkeel.transport.unpacker import Unpacker
 from tests.builders import assert_identical
 from tests.codec.samples import KEY, LOSSY, codec, gaussian, info, through
 
+pytestmark = pytest.mark.slow(
+    "runtime/fedkeel/codec/**/*.py",
+    "runtime/fedkeel/tensors/*.py",
+    "runtime/fedkeel/transport/*.py",
+    "tests/codec/samples.py",
+)
 EVERY_CODEC = pytest.mark.parametrize("name", ["Lossless", *LOSSY])
 EVERY_LOSSY_CODEC = pytest.mark.parametrize("name", LOSSY)
 FLOATS = DTYPE_NAMES[:4]

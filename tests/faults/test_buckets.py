@@ -103,6 +103,7 @@ def test_a_bucket_keeps_the_first_seal_of_a_round_until_a_later_round_is_committ
     assert seal(store, first, None) is None
 
 
+@pytest.mark.slow("runtime/fedkeel/storage/bucket.py", "tests/s3.py")
 def test_of_writers_that_race_for_a_name_exactly_one_wins(url, tmp_path):
     buckets = [Bucket(url, tmp_path) for _ in range(4)]
     for number in range(10):

@@ -9,6 +9,12 @@ from safetensors.numpy import load_file
 
 from fedkeel.cli import main
 
+pytestmark = pytest.mark.slow(
+    "runtime/fedkeel/launcher/*.py",
+    "runtime/fedkeel/cli/*.py",
+    "runtime/fedkeel/reports/*.py",
+    "tests/local/conftest.py",
+)
 SHARDS = """
 from learners import Counter
 

@@ -27,6 +27,12 @@ def test_getting_started(tmp_path):
     assert accuracies(tmp_path / "mine/runs/mine")[-1] > 0.9
 
 
+@pytest.mark.slow(
+    "docs/comparing.md",
+    "runtime/fedkeel/launcher/*.py",
+    "runtime/fedkeel/cli/*.py",
+    "runtime/fedkeel/reports/*",
+)
 def test_comparing_runs(tmp_path):
     # One seed, because each takes four runs.
     shown = run(script("docs/comparing.md").replace("--seeds 0-4", "--seeds 0"), tmp_path)

@@ -33,6 +33,15 @@ def held_back_rows(manifest):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow(
+    "docs/study.md",
+    "runtime/fedkeel/trees/*.py",
+    "runtime/fedkeel/tables/*.py",
+    "runtime/fedkeel/workflows/**/*.py",
+    "runtime/fedkeel/learning/table*.py",
+    "runtime/fedkeel/masking/*.py",
+    "runtime/fedkeel/reports/*",
+)
 def test_the_heart_study_gives_the_answers_of_the_pooled_rows(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if HEART.exists():

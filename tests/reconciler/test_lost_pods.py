@@ -5,6 +5,9 @@ import pytest
 from fedkeel.process import Exit
 from tests.reconciler.kubelet import conditions, container, ended
 
+pytestmark = pytest.mark.slow(
+    "operator/**/*.py", "runtime/fedkeel/status/*.py", "runtime/fedkeel/process.py", "tests/reconciler/*.py"
+)
 LOW_MEMORY = {
     "reason": "Evicted",
     "message": "The node was low on resource: memory. Container collaborator was using 3Gi.",

@@ -21,6 +21,9 @@ from tests.spec.cases import (
     masked,
 )
 
+pytestmark = pytest.mark.slow(
+    "crds/*", "charts/**/*", "runtime/fedkeel/spec/*.py", "runtime/fedkeel/limits.py", "tests/spec/cases.py"
+)
 DRY_RUN = "--dry-run=server"
 STORED = manifest(learner={"config": {"deep": {"a": 1}}}, sites=[{"name": "a", "config": {"x": 1}}])
 

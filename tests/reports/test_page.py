@@ -9,6 +9,14 @@ from selenium.webdriver.common.by import By
 from tests.builders import wait_until
 from tests.reports.conftest import FORMULA, MARKUP, charts, history, report, write_run
 
+pytestmark = pytest.mark.slow(
+    "runtime/fedkeel/reports/*",
+    "runtime/fedkeel/pooling/*.py",
+    "runtime/fedkeel/storage/history.py",
+    "runtime/fedkeel/cli/report.py",
+    "tests/reports/conftest.py",
+)
+
 
 def test_the_page_draws_what_the_runs_recorded(show, runs):
     body, (plain, private) = show(runs), map(history, sorted(runs.iterdir()))

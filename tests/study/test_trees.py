@@ -17,6 +17,14 @@ from fedkeel.trees.tree import Tree
 from tests.builders import wait_until
 from tests.study.data import heart, needs_heart, patients, split
 
+pytestmark = pytest.mark.slow(
+    "runtime/fedkeel/trees/*.py",
+    "runtime/fedkeel/tables/*.py",
+    "runtime/fedkeel/workflows/**/*.py",
+    "runtime/fedkeel/pooling/*.py",
+    "tests/study/conftest.py",
+    "tests/study/data.py",
+)
 POOLED = {"max_depth": 3, "eta": 0.3, "max_bin": 64, "nthread": 1, "objective": "binary:logistic"}
 HELD = """
 import itertools, time
