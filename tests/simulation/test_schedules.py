@@ -16,6 +16,8 @@ LOSSLESS = 4
 
 
 @pytest.mark.parametrize("first", range(0, 80, 20))
+# This only computes, and beside the cluster tests it may get a twentieth of a core.
+@pytest.mark.timeout(900)
 def test_the_promises_hold(first):
     struck = set()
     for seed in range(first, first + 20):
