@@ -93,12 +93,17 @@ def test_a_pod_that_crashes_or_loses_its_node_is_named_and_replaced_while_the_fi
     assert first_pod(world)["metadata"]["uid"] == first["metadata"]["uid"]
 
 
-def test_one_pod_that_cannot_be_scheduled_is_named_and_suspending_removes_all(world):
+def start_with_two_pods_pending(world):
+    """Start a site of three pods, and have pods 1 and 2 replaced by ones that stay pending."""
     world.start([{"name": "a", "pods": 3}], learner=SCRIPT)
     uid = others_uid(world)
     world.kubelet.left_pending.add("a")
     world.client.delete(f"pods/{other_pod(world, 1)['metadata']['name']}")
     world.until(lambda: others_uid(world) not in (None, uid))
+
+
+def test_one_pod_that_cannot_be_scheduled_is_named_and_suspending_removes_all(world):
+    start_with_two_pods_pending(world)
     world.kubelet.cannot_place(other_pod(world, 2), "Insufficient nvidia.com/gpu")
     world.kubelet.start(other_pod(world, 1))
     world.until(lambda: others_job(world)["status"].get("ready") == 1)
@@ -111,11 +116,7 @@ def test_one_pod_that_cannot_be_scheduled_is_named_and_suspending_removes_all(wo
 
 
 def test_a_first_pod_that_waits_for_the_others_says_whether_they_have_started(world):
-    world.start([{"name": "a", "pods": 3}], learner=SCRIPT)
-    uid = others_uid(world)
-    world.kubelet.left_pending.add("a")
-    world.client.delete(f"pods/{other_pod(world, 1)['metadata']['name']}")
-    world.until(lambda: others_uid(world) not in (None, uid))
+    start_with_two_pods_pending(world)
     world.kubelet.start(other_pod(world, 1))
     world.kubelet.fail_probe(first_pod(world))
     world.until(lambda: sum(job["status"].get("ready", 0) for job in world.get("jobs")) == 2)
