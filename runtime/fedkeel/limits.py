@@ -17,6 +17,10 @@ MAX_COHORT_BYTES = 3 * 2**20
 """For the entries of a cohort, which travel in one message."""
 MAX_PEERS = 100
 """How many other sites a site.yaml may pin."""
+MAX_MEMBERS = 100
+"""How many members a consortium may have."""
+MAX_OFFERS = 1000
+"""How many unfinished runs a member of a consortium is offered."""
 MAX_GROUPS = 16
 MAX_PATTERNS = 256
 MAX_DEADLINE_SECONDS = 365 * 86_400

@@ -7,6 +7,7 @@ from fedkeel.cli.collaborator import collaborator
 from fedkeel.cli.completion import completion
 from fedkeel.cli.erase import erase
 from fedkeel.cli.export import export
+from fedkeel.cli.gateway import gateway
 from fedkeel.cli.init import init
 from fedkeel.cli.join import join
 from fedkeel.cli.pod import pod
@@ -19,7 +20,7 @@ from fedkeel.cli.validate import validate
 @click.group(
     commands=[
         *(init, run, report, validate, join, schema, completion),
-        *(aggregator, collaborator, pod, export, erase),
+        *(aggregator, collaborator, pod, gateway, export, erase),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

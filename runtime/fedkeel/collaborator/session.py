@@ -85,6 +85,7 @@ async def run_session(
         renewer.proxy,
         lambda: host.is_building(source.site),
         heartbeat,
+        renewer.server_name,
     )
     session = _Session(client, host, source, policy, renewer)
     try:

@@ -1,4 +1,4 @@
-"""A certificate authority for one federation.
+"""A certificate authority for one federation, or for one consortium.
 
 Only the aggregator's certificate is good for serving, so a site cannot pose as the aggregator.
 """
@@ -14,7 +14,7 @@ from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedkeel.pki.credentials import Credentials, write_private
@@ -27,6 +27,7 @@ LIFETIME = timedelta(days=7)
 REISSUE_AFTER = timedelta(days=1)
 """The age at which they replace it. Training can go on without them for the rest of its lifetime."""
 AUTHORITY_LIFETIME = timedelta(days=3650)
+_SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 _CLOCK_SKEW = timedelta(hours=1)
 _CLIENT_USAGE = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
 
@@ -91,9 +92,18 @@ class Authority:
         return Credentials(self.certificate, certificate, key)
 
     @cached_property
-    def _signer(self) -> tuple[ec.EllipticCurvePrivateKey, x509.Name]:
-        """The CA's key and name. They are parsed once, because a local run may issue 10,000 certificates."""
-        return load_private(self.key), x509.load_pem_x509_certificate(self.certificate).subject
+    def _signer(self) -> tuple[_SigningKey, x509.Name, x509.AuthorityKeyIdentifier]:
+        """The CA's key, name and key ID. They are parsed once: a local run may issue 10,000 certificates."""
+        key = serialization.load_pem_private_key(self.key, password=None)
+        if not isinstance(key, _SigningKey):
+            raise ValueError("the CA's key is neither ECDSA nor RSA")
+        certificate = x509.load_pem_x509_certificate(self.certificate)
+        # A user's CA may have worked out its key's ID by another method, and the two have to match.
+        for extension in certificate.extensions:
+            if isinstance(extension.value, x509.SubjectKeyIdentifier):
+                key_id = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(extension.value)
+                return key, certificate.subject, key_id
+        return key, certificate.subject, x509.AuthorityKeyIdentifier.from_issuer_public_key(key.public_key())
 
     def _sign(
         self,
@@ -103,9 +113,8 @@ class Authority:
         until: datetime,
         extensions: list[x509.ExtensionType],
     ) -> bytes:
-        signer, issuer = self._signer
+        signer, issuer, signer_id = self._signer
         builder = _certificate_builder(subject, key, now, until, is_authority=False).issuer_name(issuer)
-        signer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
         for extension in (*extensions, signer_id):
             builder = builder.add_extension(extension, critical=False)
         return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)

@@ -30,10 +30,12 @@ class BadInvite(ValueError):
 
 @dataclass(frozen=True)
 class Invite:
-    """The aggregator's address, and a token that includes the one CA to trust."""
+    """The address of an aggregator or a consortium, and a token that includes the one CA to trust."""
 
     address: str
     token: Credentials
+    consortium_key: str = ""
+    """Only an invite to a consortium has this: the public key that signs its messages, in hexadecimal."""
 
     @classmethod
     def issue(
@@ -56,6 +58,8 @@ class Invite:
 
     def to_text(self) -> str:
         parts = [self.address, *(content.decode() for content in self.token.files().values())]
+        if self.consortium_key:
+            parts.append(self.consortium_key)
         compressed = zlib.compress(json.dumps(parts).encode())
         return PREFIX + base64.urlsafe_b64encode(compressed).decode()
 
@@ -67,8 +71,8 @@ class Invite:
             raise BadInvite(f"an invite starts with {PREFIX!r}, and this does not")
         try:
             compressed = base64.urlsafe_b64decode(text.removeprefix(PREFIX))
-            address, *files = json.loads(_decompress(compressed))
-            invite = cls(address, Credentials(*(file.encode() for file in files)))
+            address, authority, certificate, key, *rest = json.loads(_decompress(compressed))
+            invite = cls(address, Credentials(authority.encode(), certificate.encode(), key.encode()), *rest)
             x509.load_pem_x509_certificate(invite.token.authority)
             key_matches = invite.identity.public_key == public_part(invite.token.key)
             port = address.rpartition(":")[2]

@@ -8,6 +8,8 @@ from pydantic import ConfigDict, Field, model_validator
 from fedkeel import limits
 from fedkeel.spec.aggregation import Schedule
 from fedkeel.spec.fields import (
+    LABEL_PATTERN,
+    MAX_NAME_CHARS,
     CommandWords,
     Entrypoint,
     FreeForm,
@@ -45,6 +47,12 @@ class LearnerSpec(Section):
         )
     )
 
+    name: Annotated[str | None, Frozen()] = Field(
+        None,
+        pattern=LABEL_PATTERN,
+        max_length=MAX_NAME_CHARS,
+        description="With consortium: which of the learners in their site.yaml the members run.",
+    )
     entrypoint: Annotated[Entrypoint | None, Frozen()] = Field(
         None, description="module:callable. It is called with a Site and returns a Learner."
     )

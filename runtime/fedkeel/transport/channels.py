@@ -38,6 +38,8 @@ _CLIENT_OPTIONS = [
     ("grpc.enable_retries", 0),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+_MAX_MESSAGE_BYTES = 4 * 2**20
+"""This is gRPC's own default."""
 _CONNECT_TO_SERVICE_SECONDS = 3
 """How long one attempt to connect to a Service of the cluster may take.
 
@@ -95,7 +97,14 @@ def _keepalive() -> tuple[str, int]:
     return "grpc.keepalive_time_ms", 1000 * spaced(20)
 
 
-def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = None) -> grpc.aio.Channel:
+def open_channel(
+    address: str,
+    credentials: Credentials,
+    proxy: Proxy | None = None,
+    server_name: str | None = None,
+    max_message_bytes: int = _MAX_MESSAGE_BYTES,
+) -> grpc.aio.Channel:
+    """`server_name` replaces the address's host in the TLS hello, and as the name that is verified."""
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
     host = address.rpartition(":")[0]
     seconds = _CONNECT_TO_SERVICE_SECONDS if host.endswith(".svc") else MAX_CONNECT_SECONDS
@@ -104,27 +113,32 @@ def open_channel(address: str, credentials: Credentials, proxy: Proxy | None = N
         _keepalive(),
         # Despite its name, this bounds a connection attempt.
         ("grpc.min_reconnect_backoff_ms", 1000 * seconds),
+        ("grpc.max_receive_message_length", max_message_bytes),
     ]
+    if server_name or proxy:
+        options.append(("grpc.ssl_target_name_override", server_name or host))
     if proxy is None:
         return grpc.aio.secure_channel(address, tls, options)
     # gRPC's own proxy option is avoided. It takes a URL, which gRPC may log with its password, and some
     # releases cannot read every password from it.
     options += [
         ("grpc.http_connect_server", address),
-        ("grpc.default_authority", address),
-        ("grpc.ssl_target_name_override", host),
+        ("grpc.default_authority", server_name or address),
     ]
     if proxy.authorization:
         options.append(("grpc.http_connect_headers", f"Proxy-Authorization:{proxy.authorization}"))
     return grpc.aio.secure_channel(proxy.address, tls, options)
 
 
-def bind_server(address: str, credentials: CredentialsSource) -> tuple[grpc.aio.Server, int]:
+def bind_server(
+    address: str, credentials: CredentialsSource, max_message_bytes: int = _MAX_MESSAGE_BYTES
+) -> tuple[grpc.aio.Server, int]:
     """Return a server that is not started yet, and its port.
 
     `credentials` is called at every handshake, so a new certificate needs no restart.
     """
-    server = grpc.aio.server(options=[*_SERVER_OPTIONS, _keepalive()])
+    limit = ("grpc.max_receive_message_length", max_message_bytes)
+    server = grpc.aio.server(options=[*_SERVER_OPTIONS, _keepalive(), limit])
     served = credentials()
 
     def configuration() -> grpc.ServerCertificateConfiguration:

@@ -52,6 +52,8 @@ class Renewer:
     """Stores a new renewal certificate. Only an external site has this."""
     reread: CredentialsSource | None = None
     """Reads the current credentials. Only a site whose files the operator or launcher replaces has this."""
+    server_name: str | None = None
+    """The name for the TLS hello, by which a consortium's gateway finds the run."""
     _expiry_logged: Credentials | None = field(default=None, init=False)
 
     @property
@@ -133,7 +135,7 @@ class Renewer:
 
     async def _call(self, request: pb.RenewRequest) -> pb.Grant:
         request.speaks.CopyFrom(messages.join_request())
-        async with open_channel(self.address, self.credentials, self.proxy) as channel:
+        async with open_channel(self.address, self.credentials, self.proxy, self.server_name) as channel:
             renew: Any = channel.unary_unary(
                 f"{SERVICE}/Renew", pb.RenewRequest.SerializeToString, pb.Grant.FromString
             )

@@ -57,13 +57,14 @@ class SiteClient:
         proxy: Proxy | None = None,
         is_building: Callable[[], bool] = lambda: False,
         heartbeat: Heartbeat | None = None,
+        server_name: str | None = None,
     ) -> None:
         self._is_building = is_building
         self._has_said_building = False
         self._heartbeat = heartbeat or Heartbeat()
         self.is_welcomed = False
         self._open: Callable[[Credentials], _Connection] = lambda keys: _Connection(
-            open_channel(address, keys, proxy)
+            open_channel(address, keys, proxy, server_name)
         )
         self._credentials = credentials
         self._connections = [self._open(credentials)]

@@ -1,0 +1,1 @@
+"""`fedkeel site`: a member of a consortium, which enrols once and then decides on each run."""
