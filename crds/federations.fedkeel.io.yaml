@@ -207,6 +207,12 @@ spec:
                 description: The code that trains at every site.
                 type: object
                 properties:
+                  name:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: Which of the learners in their site.yaml the members run. Required with consortium,
+                      and only for that.
                   entrypoint:
                     maxLength: 256
                     pattern: ^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
@@ -342,11 +348,17 @@ spec:
                     description: For every collaborator's Job, such as the name of a Kueue queue.
                 x-kubernetes-validations:
                 - message: give either entrypoint, such as learner:build, or command, such as [python, train.py]
-                  rule: has(self.entrypoint) != has(self.command)
+                  rule: 'has(self.entrypoint) ? !has(self.command) : has(self.command) || has(self.name)'
                 - message: a schedule needs a learningRate to start from
                   rule: '!has(self.schedule) || has(self.learningRate)'
+              consortium:
+                maxLength: 40
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                type: string
+                description: A Consortium in this namespace. Its members are the external sites, with no invites.
               collaborators:
-                description: The sites. Nobody else can take part.
+                description: The sites. Nobody else can take part. Required without consortium. With consortium
+                  and no external entry, all its members take part too.
                 items:
                   type: object
                   properties:
@@ -1086,8 +1098,26 @@ spec:
                 description: When to delete a finished run's Jobs, pods and Service. The results stay.
             required:
             - learner
-            - collaborators
             x-kubernetes-validations:
+            - message: collaborators is required; list the sites, or name a consortium
+              rule: has(self.consortium) || has(self.collaborators)
+            - message: learner.name is only for a Federation with consortium; remove it
+              rule: has(self.consortium) || !has(self.learner.name)
+            - message: learner.name is required with consortium; name a learner of the members' site.yaml
+              rule: '!has(self.consortium) || has(self.learner.name)'
+            - message: 'a site in the cluster needs learner.entrypoint or learner.command; give one, or add external:
+                true if the site is a member of the consortium'
+              rule: has(self.learner.entrypoint) || has(self.learner.command) || (!has(self.collaborators) || self.collaborators.all(c,
+                (has(c.external) && c.external)))
+            - message: members come in through the Consortium's Service; remove aggregator.service
+              rule: '!has(self.consortium) || !has(self.aggregator.service)'
+            - message: with consortium, an external entry is one member; remove its replicas, and list each by name
+              rule: '!has(self.consortium) || (!has(self.collaborators) || self.collaborators.all(c, !has(c.replicas)
+                || !(has(c.external) && c.external)))'
+            - message: members dial the Consortium's address; remove aggregator.externalAddress
+              rule: '!has(self.consortium) || !has(self.aggregator.externalAddress)'
+            - message: a member is revoked in the Consortium; remove credentialGeneration from collaborators
+              rule: '!has(self.consortium) || (!has(self.collaborators) || self.collaborators.all(c, !has(c.credentialGeneration)))'
             - message: rounds is required for training; say how many rounds to train
               rule: 'has(self.rounds) || !((has(self.workflow) ? self.workflow.type : ''Train'') in [''Train'',
                 ''BoostedTrees''])'
@@ -1096,45 +1126,56 @@ spec:
             - message: privacy is accounted for the workflow Train alone; remove privacy
               rule: '!has(self.privacy) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'''
             - message: workflow Evaluate needs a site that evaluates; give Evaluate to one
-              rule: '!((has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'') || self.collaborators.exists(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || !((has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'') || self.collaborators.exists(c,
                 ''Evaluate'' in c.tasks)'
             - message: the groups need more sites than have both tasks; add sites, or remove a group
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
                 size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, self.participation.groups.map(g,
                 [1, int(g.fraction * double(d) + 0.000000001)].max()).sum() <= d))'
             - message: no site would train; give Train to a site or to a group
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
                 size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c,
                 ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c,
                 ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, n
                 != 0)))'
             - message: patience needs a site that evaluates in each round; give Evaluate to one, or remove it
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.evaluation.patience)
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.evaluation.patience)
                 || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, ''Evaluate'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
                 - self.participation.groups.map(c, ''Evaluate'' in c.tasks ? 0 : [1, int(c.fraction * double(d)
                 + 0.000000001)].max()).sum()].all(n, n != 0)))'
             - message: locallyTuned needs a site that both trains and evaluates; give one both tasks, or remove
                 it
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!self.evaluation.locallyTuned
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!self.evaluation.locallyTuned
                 || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum() -
                 self.participation.groups.map(c, size(c.tasks) == 2 ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
                 n != 0)))'
             - message: minResults is more than the sites that train in a round; lower it, or let more sites train
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
                 size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c,
                 ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c,
                 ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, [1,
                 int(self.participation.sampleFraction * double(n) + 0.000000001)].max() >= self.participation.minResults)))'
             - message: Krum needs at least 2*byzantine + 3 sites, and selected + byzantine, to train in each round;
                 add sites, or lower those
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.aggregation.byzantine)
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.aggregation.byzantine)
                 || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
                 - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
                 [[1, int(self.participation.sampleFraction * double(n) + 0.000000001)].max()].all(k, [self.aggregation].all(a,
                 k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine))))))'
+            - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || !self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks)
+                && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum() <= 256)'
             - message: privacy is accounted for WeightedMean alone; remove aggregation.method
               rule: '!has(self.privacy) || self.privacy.mode == ''Record'' || self.aggregation.method == ''WeightedMean'''
             - message: privacy adds no noise to buffers, so they cannot be combined; remove aggregation.buffers
@@ -1154,12 +1195,13 @@ spec:
               rule: '!has(self.privacy) || self.privacy.mode != ''Record'' || !has(self.learner.command)'
             - message: secureAggregation needs at least 3 sites with the task Train, and at least minSites; add
                 sites
-              rule: '!has(self.secureAggregation) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
+              rule: '!has(self.secureAggregation) || !has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c,
+                has(c.external) && c.external)) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
                 ? c.replicas : 1) : 0).sum() >= (has(self.secureAggregation.minSites) ? self.secureAggregation.minSites
                 : 3)'
             - message: secureAggregation works for at most 1000 sites with the task Train; use fewer
-              rule: '!has(self.secureAggregation) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum() <= 1000'
+              rule: '!has(self.secureAggregation) || !has(self.collaborators) || self.collaborators.map(c, ''Train''
+                in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() <= 1000'
             - message: secureAggregation hides the single updates that this rule needs; remove aggregation.method
               rule: '!has(self.secureAggregation) || self.aggregation.method == ''WeightedMean'''
             - message: secureAggregation hides each site's own model, and crossSite hands it round; remove crossSite
@@ -1190,10 +1232,7 @@ spec:
                 || !has(self.storage.existingClaim) || !(has(self.storage.existingClaim) == has(oldSelf.storage.existingClaim)
                 && (!has(self.storage.existingClaim) || self.storage.existingClaim == oldSelf.storage.existingClaim))'
             - message: pods needs learner.command, such as [torchrun, train.py]; an entrypoint runs in one process
-              rule: has(self.learner.command) || self.collaborators.all(c, !has(c.pods))
-            - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
-              rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
-                has(c.replicas) ? c.replicas : 1).sum() <= 256)'
+              rule: has(self.learner.command) || !has(self.collaborators) || self.collaborators.all(c, !has(c.pods))
             - message: the sites have claims already, which adding stateStorage would not change; resize those
               rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage) || !(self.evaluation.crossSite
@@ -1219,6 +1258,12 @@ spec:
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .seed
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.name) == has(oldSelf.learner.name) && (!has(self.learner.name) || self.learner.name
+                == oldSelf.learner.name))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.name
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || (has(self.learner.entrypoint) == has(oldSelf.learner.entrypoint) && (!has(self.learner.entrypoint)
                 || self.learner.entrypoint == oldSelf.learner.entrypoint))'
@@ -1280,8 +1325,15 @@ spec:
               message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .learner.stateStorage
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
-                || (self.collaborators.all(new, oldSelf.collaborators.all(old, old.name != new.name || (has(new.config)
-                == has(old.config) && (!has(new.config) || new.config == old.config)))))'
+                || (has(self.consortium) == has(oldSelf.consortium) && (!has(self.consortium) || self.consortium
+                == oldSelf.consortium))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .consortium
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (!has(self.collaborators) || !has(oldSelf.collaborators) || self.collaborators.all(new, oldSelf.collaborators.all(old,
+                old.name != new.name || (has(new.config) == has(old.config) && (!has(new.config) || new.config ==
+                old.config)))))'
               reason: FieldValueForbidden
               message: collaborators[].config cannot change during a run; undo the edit, or change spec.runId too,
                 which starts a new run
@@ -1549,6 +1601,66 @@ spec:
                 - total
                 - connected
                 - sites
+              consortium:
+                description: 'With spec.consortium: the run''s place there.'
+                type: object
+                properties:
+                  name:
+                    description: The Consortium.
+                    type: string
+                  run:
+                    description: The ID by which the members and the gateway know the run.
+                    type: string
+                  members:
+                    items:
+                      type: string
+                    type: array
+                    description: 'If the spec has no external site: the members when the run began.'
+                  active:
+                    description: Whether the run wants its sites now. If not, they can still approve it.
+                    type: boolean
+                required:
+                - name
+                - run
+                - active
+              approvals:
+                items:
+                  type: object
+                  properties:
+                    site:
+                      description: The member's name.
+                      type: string
+                    decision:
+                      description: Declined is a person's answer. Refused means that site.yaml rules the run out.
+                      enum:
+                      - Pending
+                      - Approved
+                      - Declined
+                      - Refused
+                      type: string
+                    reason:
+                      type: string
+                      description: The site's own words.
+                    hindrance:
+                      enum:
+                      - NotEnrolled
+                      - Offline
+                      - Queued
+                      type: string
+                      description: What else keeps the site away. Queued means that it is busy with other runs.
+                    generation:
+                      description: The member's generation in the Consortium.
+                      type: integer
+                    offer:
+                      description: The digest of the offer that the decision is about.
+                      type: string
+                  required:
+                  - site
+                  - decision
+                  - generation
+                  - offer
+                type: array
+                description: 'With spec.consortium: each member''s answer.'
               storage:
                 description: Where the results are.
                 type: object

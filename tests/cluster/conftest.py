@@ -39,6 +39,7 @@ def namespace(request, system):
         yield namespace
         if request.session.testsfailed == failures:
             return
-        print(namespace.kubectl("get", "federations,jobs,pods,events", "--output=wide").stdout)
+        print(namespace.kubectl("get", "consortiums,federations,jobs,pods,events", "--output=wide").stdout)
         print(namespace.kubectl("logs", "--selector=fedkeel.io/federation", "--prefix", check=False).stdout)
+        print(namespace.kubectl("logs", "--selector=app.kubernetes.io/component=gateway", check=False).stdout)
         print(system.kubectl("logs", "deployment/fedkeel-test-operator", "--tail=40", check=False).stdout)

@@ -17,6 +17,7 @@ from tests.builders import ROOT, manifest, wait_until
 
 SYSTEM = "fedkeel-test-system"
 RELEASE = "fedkeel-test"
+CRDS = ("federations.fedkeel.io", "consortiums.fedkeel.io", "invitations.fedkeel.io")
 TIMEOUT = "--timeout=150s"
 SITES = "--selector=app.kubernetes.io/component=collaborator"
 AGGREGATOR = "--selector=app.kubernetes.io/component=aggregator"
@@ -172,6 +173,6 @@ def installed_chart():
     with restricted_namespace(SYSTEM) as system, ExitStack() as stack:
         stack.callback(call, "helm", "uninstall", RELEASE, f"--namespace={SYSTEM}", check=False)
         helm_install()
-        # Helm refuses a CRD of another release, so this one is ours. If left, it blocks an install.
-        stack.callback(call, "kubectl", "delete", "crd", "federations.fedkeel.io")
+        # Helm refuses a CRD of another release, so these are ours. If left, they block an install.
+        stack.callback(call, "kubectl", "delete", "crd", *CRDS, "--ignore-not-found")
         yield system

@@ -17,13 +17,14 @@ def test_the_crd_has_not_drifted_from_the_schema(path):
     assert (ROOT / path).read_text() == generated_files()[path], "run make generate"
 
 
-def test_every_field_has_a_description():
+@pytest.mark.parametrize("plural", ["federations", "consortiums", "invitations"])
+def test_every_field_has_a_description(plural):
     def undescribed(node, path):
         for name, child in node.get("items", node).get("properties", {}).items():
             yield from [] if "description" in child else [f"{path}.{name}"]
             yield from undescribed(child, f"{path}.{name}")
 
-    crd = yaml.safe_load(next((ROOT / "crds").iterdir()).read_text())
+    crd = yaml.safe_load((ROOT / f"crds/{plural}.fedkeel.io.yaml").read_text())
     root = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     assert list(undescribed(root, "")) == [".apiVersion", ".kind", ".metadata", ".metadata.name"]
 

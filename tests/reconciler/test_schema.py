@@ -15,10 +15,14 @@ from tests.spec.cases import (
     BAD_FILES,
     BAD_MANIFESTS,
     BAD_MASKING,
+    BAD_MEMBERSHIP,
     EDGE_MANIFESTS,
+    OPERATORS_FIELDS,
     SAVED_FORMS,
     YAML_SCALARS,
     masked,
+    member,
+    of_consortium,
 )
 
 pytestmark = pytest.mark.slow(
@@ -41,7 +45,7 @@ def test_what_the_loader_refuses_the_api_server_refuses(namespace, name):
     document, message = BAD_MANIFESTS[name]
     error = namespace.apply(document, DRY_RUN, check=False).stderr
     assert "is invalid" in error or "unknown field" in error
-    if name in BAD_MASKING:
+    if name in BAD_MASKING | BAD_MEMBERSHIP:
         assert message in error
 
 
@@ -141,6 +145,18 @@ def test_secure_aggregation_is_frozen_apart_from_the_round_to_give_up(namespace)
         assert refusal_of(namespace, edit | {"runId": "next"}, "masked") == ""
     namespace.apply(manifest("plain", sites="abc"))
     assert "cannot change during a run" in refusal_of(namespace, {"secureAggregation": {}}, "plain")
+
+
+@pytest.mark.parametrize(("document", "message"), OPERATORS_FIELDS.values(), ids=OPERATORS_FIELDS)
+def test_what_the_operator_fills_in_for_a_consortium_is_refused(namespace, document, message):
+    assert message in namespace.apply(document, DRY_RUN, check=False).stderr
+
+
+def test_the_consortium_is_frozen_and_its_members_can_be_chosen_later(namespace):
+    namespace.apply(of_consortium("shared"))
+    assert "cannot change during a run" in refusal_of(namespace, {"consortium": "other"}, "shared")
+    assert refusal_of(namespace, {"rounds": 9}, "shared") == ""
+    assert refusal_of(namespace, {"collaborators": [member("a")]}, "shared") == ""
 
 
 def test_storage_cannot_shrink_within_a_run(namespace):

@@ -53,12 +53,37 @@ def masked(section=None, **options):
     return manifest(**{"sites": "abc", "secureAggregation": section or {}} | options)
 
 
+def of_consortium(name="test", sites=None, learner=None, **spec):
+    """A manifest for the consortium `hospitals`, with no code and no sites unless they are given."""
+    learner = {"name": "counter", "entrypoint": None} | (learner or {})
+    document = manifest(name, sites or (), learner, **{"consortium": "hospitals"} | spec)
+    if not sites:
+        del document["spec"]["collaborators"]
+    return document
+
+
+def member(name, **entry):
+    return {"name": name, "external": True, **entry}
+
+
+_CODE = {"entrypoint": "learners:Counter"}
 _PRIVACY = {"mode": "Central", "clipNorm": 1, "noiseMultiplier": 1}
 _EVALUATE = {"type": "Evaluate"}
 _CUSTOM = {"type": "Custom", "entrypoint": "mine:fit"}
 _TREES = {"type": "BoostedTrees", "trees": {"target": "ill"}}
 _HOLDOUT = {"name": "holdout", "tasks": ["Evaluate"]}
 EDGE_MANIFESTS = {
+    "a consortium with no sites and no code": of_consortium(),
+    "a consortium whose members may be enough to mask": of_consortium(secureAggregation={"minSites": 5}),
+    "a consortium whose members may be enough for the rest": of_consortium(
+        sites=[{"name": "here", "tasks": ["Train"]}],
+        learner=_CODE,
+        aggregation={"method": "Krum", "byzantine": 1},
+        participation={"minResults": 4, "groups": [group(0.2, "Evaluate")]},
+        evaluation={"crossSite": True, "patience": 1, "locallyTuned": True},
+    ),
+    "a consortium that evaluates": of_consortium(workflow=_EVALUATE),
+    "chosen members": of_consortium(sites=[member("a", config={"x": 1}), member("b", tasks=["Evaluate"])]),
     "masks with nothing set": masked(),
     "masks at their lower bounds": masked({"minSites": 3, "maxChange": 1, "abandonRound": 1}, workflow={}),
     "masks at their upper bounds": masked(
@@ -133,8 +158,36 @@ BAD_MASKING = {
 }
 """The API server gives these messages too."""
 
+BAD_MEMBERSHIP = {
+    "neither sites nor a consortium": (manifest(collaborators=None), "list the sites, or name a consortium"),
+    "a learner's name alone": (manifest(learner={"name": "n"}), "only for a Federation with consortium"),
+    "a consortium with no learner's name": (manifest(consortium="c"), "learner.name is required"),
+    "a site in the cluster with no code": (of_consortium(sites="a"), "needs learner.entrypoint"),
+    "a Service beside the consortium's": (
+        of_consortium(aggregator={"service": {}}),
+        "remove aggregator.service",
+    ),
+    "a member with replicas": (of_consortium(sites=[member("a", replicas=2)]), "remove its replicas"),
+    "too few chosen members to mask": (
+        of_consortium(sites=[member("a"), member("b")], secureAggregation={}),
+        "needs at least 3 sites",
+    ),
+    "too few chosen members for minResults": (
+        of_consortium(sites=[member("a")], participation={"minResults": 2}),
+        "minResults is more than the sites",
+    ),
+}
+"""The API server gives these messages too."""
+
+OPERATORS_FIELDS = {
+    "an address": (of_consortium(aggregator={"externalAddress": "a:1"}), "remove aggregator.externalAddress"),
+    "a generation": (of_consortium(sites=[member("a", credentialGeneration=2)]), "revoked in the Consortium"),
+}
+"""The API server and `fedkeel validate` refuse these. The loader does not, because aggregators get them."""
+
 BAD_MANIFESTS = {
     **BAD_MASKING,
+    **BAD_MEMBERSHIP,
     "masks as a switch": (masked(True), "spec.secureAggregation: expected a mapping"),
     "a password for MLflow": (
         manifest(tracking={"mlflow": {"uri": "http://a:b@c"}}),

@@ -25,7 +25,7 @@ from fedkeel.reports.figures import Figure
 from fedkeel.rounds.progress import Progress
 from fedkeel.scripts.serving import ScriptTask
 from fedkeel.scripts.site import ScriptSite
-from fedkeel.spec.schema import VERSION
+from fedkeel.spec.schema import KIND, VERSION
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.status.history import HistoryLine
 from fedkeel.status.result_files import OF_EVERY_RUN
@@ -58,16 +58,11 @@ _BOUNDS = (*_FLOORS, *_CEILINGS, "pattern", "format", "multipleOf", "uniqueItems
 
 def surface():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    crd = yaml.safe_load(next((ROOT / "crds").glob("*.yaml")).read_text())["spec"]
     return {
         *python_names(),
         *commands(main, "command fedkeel"),
         *commands(plugin.commands, "command kubectl fedkeel"),
-        *(
-            line
-            for v in crd["versions"]
-            for line in fields(v["schema"]["openAPIV3Schema"], f"crd {v['name']}")
-        ),
+        *custom_resources(),
         *(f"crd {VERSION}.spec.{path}{DEMAND}frozen" for path in frozen_paths()),
         *fields(SiteFile.model_json_schema(), "file site.yaml"),
         *fields(HistoryLine.model_json_schema(), "file history.jsonl"),
@@ -78,7 +73,7 @@ def surface():
         *(f"exit {code.name} is {code.value}" for code in Exit),
         *(f"extra {name}" for name in project["optional-dependencies"] if name != "dev"),
         *(f"script {name}" for name in project["scripts"]),
-        *kubernetes_names(crd),
+        *kubernetes_names(),
         *metrics(),
         *protocol(),
     }
@@ -115,9 +110,19 @@ def _is_looser(demand, released):
     return any(sign * json.loads(value.lower()) >= sign * json.loads(was.lower()) for was in earlier)
 
 
-def kubernetes_names(crd):
+def custom_resources():
+    for path in (ROOT / "crds").glob("*.yaml"):
+        crd = yaml.safe_load(path.read_text())["spec"]
+        names = crd["names"]
+        yield from (f"crd name {name}" for name in (names["plural"], *names.get("shortNames", ())))
+        # The lines of the first release, which had only Federations, name no kind.
+        owner = "crd" if names["kind"] == KIND else f"crd {names['kind']}"
+        for version in crd["versions"]:
+            yield from fields(version["schema"]["openAPIV3Schema"], f"{owner} {version['name']}")
+
+
+def kubernetes_names():
     """What people's selectors, podTemplates and scripts name."""
-    yield from (f"crd name {name}" for name in (crd["names"]["plural"], *crd["names"].get("shortNames", ())))
     for site, workload in build(sites="a").items():
         owner, template = (
             f"pod {'of a site' if site else 'of the aggregator'}",

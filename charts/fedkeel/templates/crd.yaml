@@ -210,6 +210,12 @@ spec:
                 description: The code that trains at every site.
                 type: object
                 properties:
+                  name:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: Which of the learners in their site.yaml the members run. Required with consortium,
+                      and only for that.
                   entrypoint:
                     maxLength: 256
                     pattern: ^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$
@@ -345,11 +351,17 @@ spec:
                     description: For every collaborator's Job, such as the name of a Kueue queue.
                 x-kubernetes-validations:
                 - message: give either entrypoint, such as learner:build, or command, such as [python, train.py]
-                  rule: has(self.entrypoint) != has(self.command)
+                  rule: 'has(self.entrypoint) ? !has(self.command) : has(self.command) || has(self.name)'
                 - message: a schedule needs a learningRate to start from
                   rule: '!has(self.schedule) || has(self.learningRate)'
+              consortium:
+                maxLength: 40
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                type: string
+                description: A Consortium in this namespace. Its members are the external sites, with no invites.
               collaborators:
-                description: The sites. Nobody else can take part.
+                description: The sites. Nobody else can take part. Required without consortium. With consortium
+                  and no external entry, all its members take part too.
                 items:
                   type: object
                   properties:
@@ -1089,8 +1101,26 @@ spec:
                 description: When to delete a finished run's Jobs, pods and Service. The results stay.
             required:
             - learner
-            - collaborators
             x-kubernetes-validations:
+            - message: collaborators is required; list the sites, or name a consortium
+              rule: has(self.consortium) || has(self.collaborators)
+            - message: learner.name is only for a Federation with consortium; remove it
+              rule: has(self.consortium) || !has(self.learner.name)
+            - message: learner.name is required with consortium; name a learner of the members' site.yaml
+              rule: '!has(self.consortium) || has(self.learner.name)'
+            - message: 'a site in the cluster needs learner.entrypoint or learner.command; give one, or add external:
+                true if the site is a member of the consortium'
+              rule: has(self.learner.entrypoint) || has(self.learner.command) || (!has(self.collaborators) || self.collaborators.all(c,
+                (has(c.external) && c.external)))
+            - message: members come in through the Consortium's Service; remove aggregator.service
+              rule: '!has(self.consortium) || !has(self.aggregator.service)'
+            - message: with consortium, an external entry is one member; remove its replicas, and list each by name
+              rule: '!has(self.consortium) || (!has(self.collaborators) || self.collaborators.all(c, !has(c.replicas)
+                || !(has(c.external) && c.external)))'
+            - message: members dial the Consortium's address; remove aggregator.externalAddress
+              rule: '!has(self.consortium) || !has(self.aggregator.externalAddress)'
+            - message: a member is revoked in the Consortium; remove credentialGeneration from collaborators
+              rule: '!has(self.consortium) || (!has(self.collaborators) || self.collaborators.all(c, !has(c.credentialGeneration)))'
             - message: rounds is required for training; say how many rounds to train
               rule: 'has(self.rounds) || !((has(self.workflow) ? self.workflow.type : ''Train'') in [''Train'',
                 ''BoostedTrees''])'
@@ -1099,45 +1129,56 @@ spec:
             - message: privacy is accounted for the workflow Train alone; remove privacy
               rule: '!has(self.privacy) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Train'''
             - message: workflow Evaluate needs a site that evaluates; give Evaluate to one
-              rule: '!((has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'') || self.collaborators.exists(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || !((has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'') || self.collaborators.exists(c,
                 ''Evaluate'' in c.tasks)'
             - message: the groups need more sites than have both tasks; add sites, or remove a group
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
                 size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, self.participation.groups.map(g,
                 [1, int(g.fraction * double(d) + 0.000000001)].max()).sum() <= d))'
             - message: no site would train; give Train to a site or to a group
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
                 size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c,
                 ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c,
                 ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, n
                 != 0)))'
             - message: patience needs a site that evaluates in each round; give Evaluate to one, or remove it
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.evaluation.patience)
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.evaluation.patience)
                 || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, ''Evaluate'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
                 - self.participation.groups.map(c, ''Evaluate'' in c.tasks ? 0 : [1, int(c.fraction * double(d)
                 + 0.000000001)].max()).sum()].all(n, n != 0)))'
             - message: locallyTuned needs a site that both trains and evaluates; give one both tasks, or remove
                 it
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!self.evaluation.locallyTuned
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!self.evaluation.locallyTuned
                 || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum() -
                 self.participation.groups.map(c, size(c.tasks) == 2 ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
                 n != 0)))'
             - message: minResults is more than the sites that train in a round; lower it, or let more sites train
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || ([self.collaborators.map(c,
                 size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d, [self.collaborators.map(c,
                 ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() - self.participation.groups.map(c,
                 ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n, [1,
                 int(self.participation.sampleFraction * double(n) + 0.000000001)].max() >= self.participation.minResults)))'
             - message: Krum needs at least 2*byzantine + 3 sites, and selected + byzantine, to train in each round;
                 add sites, or lower those
-              rule: '(has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.aggregation.byzantine)
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || (has(self.workflow) ? self.workflow.type : ''Train'') == ''Evaluate'' || (!has(self.aggregation.byzantine)
                 || [self.collaborators.map(c, size(c.tasks) == 2 ? (has(c.replicas) ? c.replicas : 1) : 0).sum()].all(d,
                 [self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum()
                 - self.participation.groups.map(c, ''Train'' in c.tasks ? 0 : [1, int(c.fraction * double(d) + 0.000000001)].max()).sum()].all(n,
                 [[1, int(self.participation.sampleFraction * double(n) + 0.000000001)].max()].all(k, [self.aggregation].all(a,
                 k >= 2 * a.byzantine + 3 && (!has(a.selected) || k >= a.selected + a.byzantine))))))'
+            - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
+              rule: '!has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c, has(c.external)
+                && c.external)) || !self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks)
+                && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum() <= 256)'
             - message: privacy is accounted for WeightedMean alone; remove aggregation.method
               rule: '!has(self.privacy) || self.privacy.mode == ''Record'' || self.aggregation.method == ''WeightedMean'''
             - message: privacy adds no noise to buffers, so they cannot be combined; remove aggregation.buffers
@@ -1157,12 +1198,13 @@ spec:
               rule: '!has(self.privacy) || self.privacy.mode != ''Record'' || !has(self.learner.command)'
             - message: secureAggregation needs at least 3 sites with the task Train, and at least minSites; add
                 sites
-              rule: '!has(self.secureAggregation) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
+              rule: '!has(self.secureAggregation) || !has(self.collaborators) || (has(self.consortium) && !self.collaborators.exists(c,
+                has(c.external) && c.external)) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
                 ? c.replicas : 1) : 0).sum() >= (has(self.secureAggregation.minSites) ? self.secureAggregation.minSites
                 : 3)'
             - message: secureAggregation works for at most 1000 sites with the task Train; use fewer
-              rule: '!has(self.secureAggregation) || self.collaborators.map(c, ''Train'' in c.tasks ? (has(c.replicas)
-                ? c.replicas : 1) : 0).sum() <= 1000'
+              rule: '!has(self.secureAggregation) || !has(self.collaborators) || self.collaborators.map(c, ''Train''
+                in c.tasks ? (has(c.replicas) ? c.replicas : 1) : 0).sum() <= 1000'
             - message: secureAggregation hides the single updates that this rule needs; remove aggregation.method
               rule: '!has(self.secureAggregation) || self.aggregation.method == ''WeightedMean'''
             - message: secureAggregation hides each site's own model, and crossSite hands it round; remove crossSite
@@ -1193,10 +1235,7 @@ spec:
                 || !has(self.storage.existingClaim) || !(has(self.storage.existingClaim) == has(oldSelf.storage.existingClaim)
                 && (!has(self.storage.existingClaim) || self.storage.existingClaim == oldSelf.storage.existingClaim))'
             - message: pods needs learner.command, such as [torchrun, train.py]; an entrypoint runs in one process
-              rule: has(self.learner.command) || self.collaborators.all(c, !has(c.pods))
-            - message: crossSite needs a site that evaluates, and at most 256 sites; or remove it
-              rule: '!self.evaluation.crossSite || (self.collaborators.exists(c, ''Evaluate'' in c.tasks) && self.collaborators.map(c,
-                has(c.replicas) ? c.replicas : 1).sum() <= 256)'
+              rule: has(self.learner.command) || !has(self.collaborators) || self.collaborators.all(c, !has(c.pods))
             - message: the sites have claims already, which adding stateStorage would not change; resize those
               rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage) || !(self.evaluation.crossSite
@@ -1222,6 +1261,12 @@ spec:
               reason: FieldValueForbidden
               message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .seed
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (has(self.learner.name) == has(oldSelf.learner.name) && (!has(self.learner.name) || self.learner.name
+                == oldSelf.learner.name))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .learner.name
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
                 || (has(self.learner.entrypoint) == has(oldSelf.learner.entrypoint) && (!has(self.learner.entrypoint)
                 || self.learner.entrypoint == oldSelf.learner.entrypoint))'
@@ -1283,8 +1328,15 @@ spec:
               message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
               fieldPath: .learner.stateStorage
             - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
-                || (self.collaborators.all(new, oldSelf.collaborators.all(old, old.name != new.name || (has(new.config)
-                == has(old.config) && (!has(new.config) || new.config == old.config)))))'
+                || (has(self.consortium) == has(oldSelf.consortium) && (!has(self.consortium) || self.consortium
+                == oldSelf.consortium))'
+              reason: FieldValueForbidden
+              message: cannot change during a run; undo the edit, or change spec.runId too, which starts a new run
+              fieldPath: .consortium
+            - rule: '!(has(self.runId) == has(oldSelf.runId) && (!has(self.runId) || self.runId == oldSelf.runId))
+                || (!has(self.collaborators) || !has(oldSelf.collaborators) || self.collaborators.all(new, oldSelf.collaborators.all(old,
+                old.name != new.name || (has(new.config) == has(old.config) && (!has(new.config) || new.config ==
+                old.config)))))'
               reason: FieldValueForbidden
               message: collaborators[].config cannot change during a run; undo the edit, or change spec.runId too,
                 which starts a new run
@@ -1552,6 +1604,66 @@ spec:
                 - total
                 - connected
                 - sites
+              consortium:
+                description: 'With spec.consortium: the run''s place there.'
+                type: object
+                properties:
+                  name:
+                    description: The Consortium.
+                    type: string
+                  run:
+                    description: The ID by which the members and the gateway know the run.
+                    type: string
+                  members:
+                    items:
+                      type: string
+                    type: array
+                    description: 'If the spec has no external site: the members when the run began.'
+                  active:
+                    description: Whether the run wants its sites now. If not, they can still approve it.
+                    type: boolean
+                required:
+                - name
+                - run
+                - active
+              approvals:
+                items:
+                  type: object
+                  properties:
+                    site:
+                      description: The member's name.
+                      type: string
+                    decision:
+                      description: Declined is a person's answer. Refused means that site.yaml rules the run out.
+                      enum:
+                      - Pending
+                      - Approved
+                      - Declined
+                      - Refused
+                      type: string
+                    reason:
+                      type: string
+                      description: The site's own words.
+                    hindrance:
+                      enum:
+                      - NotEnrolled
+                      - Offline
+                      - Queued
+                      type: string
+                      description: What else keeps the site away. Queued means that it is busy with other runs.
+                    generation:
+                      description: The member's generation in the Consortium.
+                      type: integer
+                    offer:
+                      description: The digest of the offer that the decision is about.
+                      type: string
+                  required:
+                  - site
+                  - decision
+                  - generation
+                  - offer
+                type: array
+                description: 'With spec.consortium: each member''s answer.'
               storage:
                 description: Where the results are.
                 type: object
@@ -1598,4 +1710,372 @@ spec:
               phase: Pending
               message: The operator has not seen it yet; is it watching this namespace?
               observedGeneration: 0
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: consortiums.fedkeel.io
+spec:
+  group: fedkeel.io
+  scope: Namespaced
+  names:
+    kind: Consortium
+    plural: consortiums
+    singular: consortium
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Members
+      type: integer
+      jsonPath: .status.counts.members
+    - name: Enrolled
+      type: integer
+      jsonPath: .status.counts.enrolled
+    - name: Online
+      type: integer
+      jsonPath: .status.counts.online
+    - name: Runs
+      type: integer
+      jsonPath: .status.counts.runs
+    - name: Address
+      type: string
+      jsonPath: .spec.externalAddress
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: Sites that enrol once, and are then offered every Federation that names this consortium.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+                maxLength: 40
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+          spec:
+            type: object
+            properties:
+              members:
+                description: The sites that can enrol. Removing one revokes it.
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The site's name.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    credentialGeneration:
+                      description: Raising it revokes the site's invites and its key.
+                      maximum: 1073741824
+                      minimum: 1
+                      type: integer
+                      default: 1
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - message: credentialGeneration cannot go down, because a revocation is never undone; keep it
+                    rule: self.credentialGeneration >= oldSelf.credentialGeneration
+                maxItems: 100
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              externalAddress:
+                maxLength: 230
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$|^\[[0-9a-f:]+\]:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])$
+                type: string
+                description: The HOST:PORT that members dial. It may be added once a load balancer has an address.
+              service:
+                description: The Service through which members come in.
+                type: object
+                properties:
+                  type:
+                    description: ClusterIP is for a gateway of your own that passes TLS through.
+                    enum:
+                    - LoadBalancer
+                    - NodePort
+                    - ClusterIP
+                    type: string
+                    default: LoadBalancer
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: For the Service, such as a cloud's settings.
+                    type: object
+                    default: {}
+                default:
+                  type: LoadBalancer
+                  annotations: {}
+              ca:
+                description: 'A CA of your own. Default: the operator makes one.'
+                type: object
+                properties:
+                  secretName:
+                    description: A Secret in this namespace with the CA's tls.crt and tls.key, as cert-manager writes
+                      it.
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                required:
+                - secretName
+              gateway:
+                description: The gateway's pod.
+                type: object
+                properties:
+                  image:
+                    description: 'The gateway''s image. Default: the operator''s own.'
+                    maxLength: 512
+                    pattern: ^[^\s]*$
+                    type: string
+                  podTemplate:
+                    description: Merged into the gateway's pod. The container is named gateway.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                    default: {}
+                default:
+                  podTemplate: {}
+            required:
+            - members
+            x-kubernetes-validations:
+            - message: externalAddress has no IPv6 address in its brackets; write one such as [2001:db8::1]:7443
+              rule: '!has(self.externalAddress) || !self.externalAddress.startsWith(''['') || isIP(self.externalAddress.substring(1,
+                self.externalAddress.indexOf('']'')))'
+            description: The members, and their way in.
+          status:
+            type: object
+            properties:
+              message:
+                description: How the consortium stands, or what it is waiting for.
+                type: string
+              observedGeneration:
+                description: The generation that this status describes.
+                type: integer
+              conditions:
+                description: Ready and Synced.
+                items:
+                  type: object
+                  properties:
+                    type:
+                      description: Ready (members can enrol and are offered runs), or Synced (the gateway knows
+                        the current members, and refuses every revoked key).
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, in one CamelCase word.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    observedGeneration:
+                      description: The generation that this was found for.
+                      type: integer
+                    lastTransitionTime:
+                      description: When the condition's status last changed.
+                      format: date-time
+                      type: string
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - observedGeneration
+                  - lastTransitionTime
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              counts:
+                description: Totals over the members.
+                type: object
+                properties:
+                  members:
+                    description: How many members there are.
+                    type: integer
+                  enrolled:
+                    description: How many of them have enrolled.
+                    type: integer
+                  online:
+                    description: How many of them are online.
+                    type: integer
+                  runs:
+                    description: How many unfinished Federations are offered.
+                    type: integer
+                required:
+                - members
+                - enrolled
+                - online
+                - runs
+              members:
+                description: The members, by name.
+                items:
+                  type: object
+                  properties:
+                    name:
+                      description: The site's name.
+                      type: string
+                    generation:
+                      description: It rises each time that the member is revoked or removed.
+                      type: integer
+                    enrolled:
+                      description: Whether the roster has the site's key.
+                      type: boolean
+                    online:
+                      description: Whether the site was calling when the gateway last reported.
+                      type: boolean
+                    version:
+                      type: string
+                      description: The fedkeel release that the site last ran.
+                    decisions:
+                      additionalProperties:
+                        enum:
+                        - Pending
+                        - Approved
+                        - Declined
+                        - Refused
+                        type: string
+                      description: By Federation, its answers to the first 50 runs it is offered.
+                      type: object
+                  required:
+                  - name
+                  - generation
+                  - enrolled
+                  - online
+                type: array
+            description: How the members stand.
+            default:
+              message: The operator has not seen it yet; is it watching this namespace?
+              observedGeneration: 0
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: invitations.fedkeel.io
+spec:
+  group: fedkeel.io
+  scope: Namespaced
+  names:
+    kind: Invitation
+    plural: invitations
+    singular: invitation
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Consortium
+      type: string
+      jsonPath: .spec.consortium
+    - name: Member
+      type: string
+      jsonPath: .spec.member
+    - name: Expires
+      type: string
+      jsonPath: .spec.expiresAt
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: The public part of one invite to a consortium. `kubectl fedkeel invite` creates it.
+        required:
+        - spec
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+            properties:
+              name:
+                type: string
+          spec:
+            type: object
+            properties:
+              consortium:
+                description: A Consortium in this namespace.
+                maxLength: 40
+                pattern: ^[a-z]([-a-z0-9]*[a-z0-9])?$
+                type: string
+              member:
+                description: The site to invite.
+                maxLength: 63
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
+              generation:
+                description: The member's generation, from the Consortium's status.
+                minimum: 1
+                type: integer
+              publicKey:
+                description: The invite's P-256 key, as DER in hexadecimal.
+                maxLength: 256
+                pattern: ^([0-9a-f]{2})+$
+                type: string
+              expiresAt:
+                description: 'When the invite expires: in at most 30 days.'
+                format: date-time
+                type: string
+            required:
+            - consortium
+            - member
+            - generation
+            - publicKey
+            - expiresAt
+            x-kubernetes-validations:
+            - message: an Invitation cannot change; delete it, and invite again
+              rule: self == oldSelf
+            description: Who is invited, and with which key.
+          status:
+            type: object
+            properties:
+              certificate:
+                type: string
+                description: The certificate for the invite's key.
+              authority:
+                type: string
+                description: The consortium's CA.
+              address:
+                type: string
+                description: The consortium's address.
+              consortiumKey:
+                type: string
+                description: The public key that signs the operator's messages.
+              refusal:
+                type: string
+                description: Why there is no certificate.
+            description: The operator's answer.
 {{- end }}

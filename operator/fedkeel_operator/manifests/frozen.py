@@ -51,7 +51,8 @@ def _list_rules(name: str, entry_type: object) -> Iterator[tuple[str, str]]:
         return
     for path, rule in _rules(entry_type):
         same = f"old.name != new.name || ({_rebased(rule, 'new', 'old')})"
-        yield f"{name}[].{path}", f"self.{name}.all(new, oldSelf.{name}.all(old, {same}))"
+        is_absent = f"!has(self.{name}) || !has(oldSelf.{name})"
+        yield f"{name}[].{path}", f"{is_absent} || self.{name}.all(new, oldSelf.{name}.all(old, {same}))"
 
 
 def _is_section(kind: object) -> TypeGuard[type[Section]]:

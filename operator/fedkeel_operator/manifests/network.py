@@ -64,7 +64,7 @@ def external_service(federation: Federation) -> Object | None:
         "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
         "ports": [port],
     }
-    if aggregator.external_ipv6:
+    if (aggregator.external_address or "").startswith("["):
         # A Service gets only the cluster's first family unless it asks for both, and that is usually IPv4.
         spec["ipFamilyPolicy"] = "PreferDualStack"
     return {"apiVersion": "v1", "kind": "Service", "metadata": meta, "spec": spec}

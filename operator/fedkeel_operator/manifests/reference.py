@@ -1,9 +1,10 @@
-"""Turns the CRD's schema into the page docs/reference.md."""
+"""Turns the CRDs' schemas into the page docs/reference.md."""
 
 import json
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 
+from fedkeel.spec.schema import KIND
 from fedkeel_operator.manifests.frozen import frozen_paths
 from fedkeel_operator.manifests.names import Object
 
@@ -13,16 +14,23 @@ _HEAD = """# Field reference
 
 Every field of a `Federation`. A frozen one, with all that is under it, cannot change during a run:
 change `runId` with it.
+The fields of a [`Consortium`](#consortium-spec) and an [`Invitation`](#invitation-spec) follow.
 """
 _BOUNDS = {"minimum": "at least", "maximum": "at most"}
 _OPEN_BOUNDS = {"minimum": "above", "maximum": "below"}
 
 
-def reference_page(schema: Object) -> str:
+def reference_page(schemas: Mapping[str, Object]) -> str:
+    """Return the page for these schemas, which are given by kind."""
     parts = [_HEAD]
-    for name, frozen in (("spec", frozen_paths()), ("status", set[str]())):
-        rows = "".join(f"| {' | '.join(row)} |\n" for row in _rows(schema["properties"][name], "", frozen))
-        parts.append(f"## {name}\n\n| Field | Type | Notes | Meaning |\n|---|---|---|---|\n{rows}")
+    for kind, schema in schemas.items():
+        for name in ("spec", "status"):
+            title = name if kind == KIND else f"{kind} {name}"
+            frozen = frozen_paths() if title == "spec" else set()
+            rows = "".join(
+                f"| {' | '.join(row)} |\n" for row in _rows(schema["properties"][name], "", frozen)
+            )
+            parts.append(f"## {title}\n\n| Field | Type | Notes | Meaning |\n|---|---|---|---|\n{rows}")
     return "\n".join(parts)
 
 

@@ -11,6 +11,8 @@ from fedkeel.status.history import Best, Record
 from fedkeel.status.live import Collaborators, Metrics
 
 FederationPhase = Literal["Pending", "Running", "Suspended", "Succeeded", "Failed"]
+DecisionName = Literal["Pending", "Approved", "Declined", "Refused"]
+Hindrance = Literal["NotEnrolled", "Offline", "Queued"]
 INVALID_SPEC = "InvalidSpec"
 JOB_FAILED = "JobFailed"
 UNSEEN = {
@@ -71,6 +73,34 @@ class Applied(Record):
     digest: str = Field(description="Of the fields whose change restarts the aggregator.")
 
 
+class ConsortiumRun(Record):
+    """The place of a run in its consortium."""
+
+    name: str = Field(description="The Consortium.")
+    run: str = Field(description="The ID by which the members and the gateway know the run.")
+    members: list[str] | None = Field(
+        None, description="If the spec has no external site: the members when the run began."
+    )
+    active: bool = Field(
+        description="Whether the run wants its sites now. If not, they can still approve it."
+    )
+
+
+class Approval(Record):
+    """One member's answer to the offer of a run."""
+
+    site: str = Field(description="The member's name.")
+    decision: DecisionName = Field(
+        description="Declined is a person's answer. Refused means that site.yaml rules the run out."
+    )
+    reason: str | None = Field(None, description="The site's own words.")
+    hindrance: Hindrance | None = Field(
+        None, description="What else keeps the site away. Queued means that it is busy with other runs."
+    )
+    generation: int = Field(description="The member's generation in the Consortium.")
+    offer: str = Field(description="The digest of the offer that the decision is about.")
+
+
 class FederationStatus(Record):
     """All that the operator writes to a Federation's `status`."""
 
@@ -95,6 +125,8 @@ class FederationStatus(Record):
     collaborators: Collaborators | None = Field(
         None, description="The sites, as the aggregator last saw them."
     )
+    consortium: ConsortiumRun | None = Field(None, description="With spec.consortium: the run's place there.")
+    approvals: list[Approval] | None = Field(None, description="With spec.consortium: each member's answer.")
     storage: StorageStatus | None = Field(None, description="Where the results are.")
     images: Images | None = Field(None, description="The default images, pinned when the run began.")
     warnings: list[str] = Field([], description="What was found amiss and worked around.")

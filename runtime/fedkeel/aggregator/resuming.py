@@ -59,8 +59,10 @@ def open_run(spec: FederationSpec, store: Store, worker: Worker) -> Start:
     setup = Setup(spec, entropy.poisson_sample)
     min_generations: dict[str, int] = {}
     try:
-        generations = {site: member.entry.generation for site, member in members(spec).items()}
-        min_generations = record_revocations(store, generations)
+        # A consortium's roster remembers the revocations of its members, for all its runs.
+        if not spec.consortium:
+            generations = {site: member.entry.generation for site, member in members(spec).items()}
+            min_generations = record_revocations(store, generations)
         if spec.secure_aggregation:
             setup = replace(setup, sealed=sealed_steps(store))
         run = worker.saver.load()

@@ -137,9 +137,12 @@ def run(
             from fedkeel.launcher.plan import Plan
             from fedkeel.launcher.run import launch
             from fedkeel.launcher.series import NoSeries, launch_series, warn_of_runs_left
+            from fedkeel.spec.membership import why_not_local
             from fedkeel.spec.overrides import folder_name
 
         federation = load_or_exit(file, overrides)
+        if reason := why_not_local(federation.spec):
+            refuse(f"{click.format_filename(file)}: {reason}")
         if tensorboard:
             require_packages("--tensorboard", "tensorboard", "tensorboard")
         if debug is not None:

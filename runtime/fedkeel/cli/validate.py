@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.inputs import load_or_exit, set_option, warn
+from fedkeel.cli.inputs import load_or_exit, refuse, set_option, warn
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override
@@ -19,18 +19,21 @@ if TYPE_CHECKING:
 def validate(file: Path, overrides: "list[Override]") -> None:
     """Check a manifest without running it. Exits 0 if it is valid, else 2.
 
-    It does not import the learner, and leaves pod templates to the cluster.
+    It does not import the learner, and leaves pod templates and a consortium's members to the cluster.
 
     \b
     Example:
       fedkeel validate federation.yaml
     """
     from fedkeel.spec.goals import assumed_goal
+    from fedkeel.spec.membership import field_of_the_operator
     from fedkeel.spec.privacy import SHOWS_BATCHES
 
     federation = load_or_exit(file, overrides)
     name = federation.metadata.name
     spec = federation.spec
+    if problem := field_of_the_operator(spec):
+        refuse(f"{click.format_filename(file)}: spec: {problem}")
     if assumption := assumed_goal(spec.evaluation.best):
         warn(assumption)
     if unused := spec.unused_settings_warning():

@@ -90,9 +90,13 @@ IS_NEW_RUN = f"!({unchanged('runId')})"
 """This CEL expression, in a rule on the spec, is true if an edit changes `runId`."""
 
 MAX_NAME_CHARS = 63
+MAX_CONSORTIUM_NAME_CHARS = 40
+"""A consortium's name begins the names of its Services and its pod."""
 LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 LABEL_PATTERN = rf"^{LABEL}$"
 SUBDOMAIN_PATTERN = rf"^{LABEL}(\.{LABEL})*$"
+SERVICE_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
+HEX_PATTERN = r"^([0-9a-f]{2})+$"
 ENTRYPOINT_PATTERN = r"^[A-Za-z_][-A-Za-z0-9_.]*:[A-Za-z_][A-Za-z0-9_.]*$"
 SIZE_PATTERN = r"^[1-9][0-9]*(\.[0-9]+)?(Ki|Mi|Gi|Ti|Pi|k|M|G|T|P)$"
 _PORT = r"([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
@@ -111,6 +115,8 @@ PATTERN_HINTS = {
     BUCKET_PATTERN: "s3://, gs:// or az://, a bucket, and a prefix of letters, digits and -_.=/",
     LABEL_PATTERN: "lower-case letters, digits and '-', starting and ending with a letter or digit",
     SUBDOMAIN_PATTERN: "lower-case letters, digits, '-' and '.', starting and ending with a letter or digit",
+    SERVICE_PATTERN: "lower-case letters, digits and '-', starting with a letter and not ending with '-'",
+    HEX_PATTERN: "pairs of lower-case hexadecimal digits",
     ENTRYPOINT_PATTERN: "module:callable, such as digits:build for the function build in digits.py",
     SIZE_PATTERN: "a size with a unit, such as 500Mi or 10Gi",
     RUN_ID_PATTERN: "letters, digits and -_., starting and ending with a letter or digit",
@@ -132,6 +138,7 @@ CommandWords = Annotated[
     BeforeValidator(_refuse_a_line),
 ]
 ObjectName = Annotated[str, Field(pattern=SUBDOMAIN_PATTERN, max_length=253)]
+ConsortiumName = Annotated[str, Field(pattern=SERVICE_PATTERN, max_length=MAX_CONSORTIUM_NAME_CHARS)]
 Size = Annotated[str, Field(pattern=SIZE_PATTERN, max_length=32)]
 Image = Annotated[str, Field(pattern=IMAGE_PATTERN, max_length=512)]
 FreeForm = dict[str, Any]

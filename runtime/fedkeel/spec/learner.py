@@ -42,7 +42,10 @@ class LearnerSpec(Section):
 
     model_config = ConfigDict(
         json_schema_extra=cel(
-            ("has(self.entrypoint) != has(self.command)", ONE_KIND_OF_CODE),
+            (
+                "has(self.entrypoint) ? !has(self.command) : has(self.command) || has(self.name)",
+                ONE_KIND_OF_CODE,
+            ),
             ("!has(self.schedule) || has(self.learningRate)", _NO_RATE),
         )
     )
@@ -51,7 +54,8 @@ class LearnerSpec(Section):
         None,
         pattern=LABEL_PATTERN,
         max_length=MAX_NAME_CHARS,
-        description="With consortium: which of the learners in their site.yaml the members run.",
+        description="Which of the learners in their site.yaml the members run. "
+        "Required with consortium, and only for that.",
     )
     entrypoint: Annotated[Entrypoint | None, Frozen()] = Field(
         None, description="module:callable. It is called with a Site and returns a Learner."
@@ -100,16 +104,23 @@ class LearnerSpec(Section):
 
     @model_validator(mode="after")
     def _have_one_kind_of_code(self) -> Self:
-        if (self.entrypoint is None) == (self.command is None):
+        if self.entrypoint and self.command:
+            raise ValueError(ONE_KIND_OF_CODE)
+        if not (self.entrypoint or self.command or self.name):
             raise ValueError(ONE_KIND_OF_CODE)
         return self
 
     @property
     def code_arguments(self) -> list[str]:
-        """The arguments by which `fedkeel collaborator` is told what to run."""
+        """The arguments by which `fedkeel collaborator` is told what to run.
+
+        There are none if only a consortium's members have the code.
+        """
         if self.entrypoint:
             return ["--entrypoint", self.entrypoint]
-        return ["--command", json.dumps(self.command)]
+        if self.command:
+            return ["--command", json.dumps(self.command)]
+        return []
 
     @model_validator(mode="after")
     def _give_the_schedule_a_rate(self) -> Self:

@@ -31,10 +31,23 @@ PODS_NEED_A_COMMAND = (
     "pods needs learner.command, such as [torchrun, train.py]; an entrypoint runs in one process"
 )
 PODS_RULE = (
-    "has(self.learner.command) || self.collaborators.all(c, !has(c.pods))",
+    "has(self.learner.command) || !has(self.collaborators) || self.collaborators.all(c, !has(c.pods))",
     PODS_NEED_A_COMMAND,
 )
 _NOT_IPV6 = "externalAddress has no IPv6 address in its brackets; write one such as [2001:db8::1]:7443"
+IPV6_RULE = (
+    "!has(self.externalAddress) || !self.externalAddress.startsWith('[')"
+    " || isIP(self.externalAddress.substring(1, self.externalAddress.indexOf(']')))",
+    _NOT_IPV6,
+)
+SITES_ARE_OPEN = (
+    "!has(self.collaborators)"
+    " || (has(self.consortium) && !self.collaborators.exists(c, has(c.external) && c.external))"
+)
+"""This CEL expression, in a rule on the spec, is true if the spec does not name all the sites.
+
+Rules that count sites are then left to the operator.
+"""
 
 
 class Collaborator(Section):
@@ -140,7 +153,7 @@ def one_machine_warning(entries: Iterable[Collaborator]) -> str | None:
 
 
 class Service(Section):
-    """`spec.aggregator.service` describes the Service through which external sites reach the aggregator."""
+    """Describes the Service through which external sites reach an aggregator, or a consortium's gateway."""
 
     type: Literal["LoadBalancer", "NodePort", "ClusterIP"] = Field(
         "LoadBalancer", description="ClusterIP is for a gateway of your own that passes TLS through."
@@ -151,15 +164,7 @@ class Service(Section):
 class AggregatorSpec(Section):
     """`spec.aggregator` describes the aggregator's pod, its address and the certificates that it issues."""
 
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            (
-                "!has(self.externalAddress) || !self.externalAddress.startsWith('[')"
-                " || isIP(self.externalAddress.substring(1, self.externalAddress.indexOf(']')))",
-                _NOT_IPV6,
-            )
-        )
-    )
+    model_config = ConfigDict(json_schema_extra=cel(IPV6_RULE))
 
     image: Image = Field(
         "",
@@ -183,19 +188,16 @@ class AggregatorSpec(Section):
         description="Has the aggregator issue certificates of this life. With external sites: a day.",
     )
 
-    @property
-    def external_ipv6(self) -> str | None:
-        """The host of `externalAddress` without its brackets, if that is an IPv6 address."""
-        address = self.external_address or ""
-        if not address.startswith("["):
-            return None
-        return address[1 : address.index("]")]
-
     @model_validator(mode="after")
     def _check_ipv6_address(self) -> Self:
-        if self.external_ipv6 and not _is_ipv6(self.external_ipv6):
-            raise ValueError(_NOT_IPV6)
+        check_ipv6(self.external_address)
         return self
+
+
+def check_ipv6(address: str | None) -> None:
+    """The Python form of IPV6_RULE."""
+    if address and address.startswith("[") and not _is_ipv6(address[1 : address.index("]")]):
+        raise ValueError(_NOT_IPV6)
 
 
 def _is_ipv6(host: str) -> bool:

@@ -1,44 +1,38 @@
-"""The Federation resource, and the rules that relate its sections to each other.
+"""The Federation resource.
 
-Each section has a module of its own. The fields' descriptions are what `kubectl explain` shows.
+Each section has a module of its own, and `relations` has the rules that relate the sections to each other.
+The fields' descriptions are what `kubectl explain` shows.
 """
 
-from collections import Counter
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fedkeel import limits
+from fedkeel.spec import relations
 from fedkeel.spec.aggregation import Aggregation
 from fedkeel.spec.compression import Compression
 from fedkeel.spec.evaluation import Evaluation
 from fedkeel.spec.fields import (
-    IS_NEW_RUN,
     LABEL_PATTERN,
     MAX_NAME_CHARS,
     RUN_ID_PATTERN,
     SUBDOMAIN_PATTERN,
+    ConsortiumName,
     FreeForm,
     Frozen,
     Section,
     cel,
-    unchanged,
 )
 from fedkeel.spec.learner import LearnerSpec
-from fedkeel.spec.participation import HEAD_COUNT_RULES, Participation, check_head_count
-from fedkeel.spec.parties import PODS_NEED_A_COMMAND, PODS_RULE, AggregatorSpec, Collaborator
-from fedkeel.spec.privacy import PRIVACY_RULES, Privacy, check_privacy
-from fedkeel.spec.secure_aggregation import (
-    SAME_SECURE_AGGREGATION,
-    SECURE_AGGREGATION_RULES,
-    SecureAggregation,
-    check_secure_aggregation,
-)
+from fedkeel.spec.participation import Participation
+from fedkeel.spec.parties import AggregatorSpec, Collaborator
+from fedkeel.spec.privacy import Privacy
+from fedkeel.spec.secure_aggregation import SAME_SECURE_AGGREGATION, SecureAggregation
 from fedkeel.spec.statistics import Statistics
-from fedkeel.spec.storage import STORAGE_RULES, InitialModel, StateStorage, Storage
+from fedkeel.spec.storage import InitialModel, StateStorage, Storage
 from fedkeel.spec.tracking import Tracking
-from fedkeel.spec.workflow import SAME_WORKFLOW, UNUSED_SETTINGS, WITH_ROUNDS, WorkflowSpec, workflow_type
+from fedkeel.spec.workflow import SAME_WORKFLOW, UNUSED_SETTINGS, WITH_ROUNDS, WorkflowSpec
 
 GROUP = "fedkeel.io"
 VERSION = "v1alpha1"
@@ -46,72 +40,13 @@ API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "Federation"
 PLURAL = "federations"
 
-_TOO_MANY_SITES = f"a federation has at most {limits.MAX_SITES} sites"
-_NO_MATRIX = (
-    f"crossSite needs a site that evaluates, and at most {limits.MAX_CROSS_SITES} sites; or remove it"
-)
-_NO_ROUNDS = "rounds is required for training; say how many rounds to train"
-_NO_EVALUATOR = "workflow Evaluate needs a site that evaluates; give Evaluate to one"
-_PRIVATE_TRAINING = "privacy is accounted for the workflow Train alone; remove privacy"
-_PRIVATE_STATISTICS = "statistics have no noise, so epsilon would not hold; remove statistics or privacy"
 _DEFAULT_CERTIFICATE_SECONDS = 86_400
-_NAME_CLASH = "two sites have the same name (replicas are named NAME-0, NAME-1, ...): rename one"
-_HAS_SITE_CLAIMS = (
-    "self.evaluation.crossSite || size(self.learner.localTensors) > 0"
-    " || self.learner.optimizerState == 'ContinueLocal' || has(self.secureAggregation)"
-    " || (has(self.privacy) && self.privacy.mode != 'Central')"
-    " || (self.compression.upload.codec != 'Lossless' && (has(self.compression.errorFeedback)"
-    " ? self.compression.errorFeedback : self.compression.upload.codec != 'EDEN'))"
-)
-"""The CEL form of the condition under which `site_claim` gives the sites claims by itself."""
-
-
-def _same_aggregation() -> str:
-    """The CEL rule that freezes `aggregation`. Spelling out the default of `buffers` is no change."""
-
-    def buffers(spec: str) -> str:
-        default = f"(has({spec}.privacy) ? 'Frozen' : 'Combine')"
-        return f"(has({spec}.aggregation.buffers) ? {spec}.aggregation.buffers : {default})"
-
-    others = (f"aggregation.{f.alias}" for name, f in Aggregation.model_fields.items() if name != "buffers")
-    return " && ".join([*map(unchanged, others), f"{buffers('self')} == {buffers('oldSelf')}"])
-
-
-def _workflow_rules() -> Iterator[tuple[str, str]]:
-    """The CEL form of `_fit_the_workflow` and `_have_sites_enough`."""
-    trains = f"{workflow_type()} == 'Train'"
-    evaluates = f"{workflow_type()} == 'Evaluate'"
-    yield f"has(self.rounds) || !({workflow_type()} in {list(WITH_ROUNDS)})", _NO_ROUNDS
-    yield "!has(self.privacy) || !has(self.statistics)", _PRIVATE_STATISTICS
-    yield f"!has(self.privacy) || {trains}", _PRIVATE_TRAINING
-    yield f"!({evaluates}) || self.collaborators.exists(c, 'Evaluate' in c.tasks)", _NO_EVALUATOR
-    for rule, message in HEAD_COUNT_RULES:
-        yield f"{evaluates} || ({rule})", message
 
 
 class FederationSpec(Section):
     """What a federation does, with which sites, and where."""
 
-    model_config = ConfigDict(
-        json_schema_extra=cel(
-            *_workflow_rules(),
-            *PRIVACY_RULES,
-            *SECURE_AGGREGATION_RULES,
-            *STORAGE_RULES,
-            PODS_RULE,
-            (
-                "!self.evaluation.crossSite || (self.collaborators.exists(c, 'Evaluate' in c.tasks)"
-                f" && self.collaborators.map(c, has(c.replicas) ? c.replicas : 1).sum()"
-                f" <= {limits.MAX_CROSS_SITES})",
-                _NO_MATRIX,
-            ),
-            (
-                f"{IS_NEW_RUN} || has(oldSelf.learner.stateStorage) || !has(self.learner.stateStorage)"
-                f" || !({_HAS_SITE_CLAIMS})",
-                "the sites have claims already, which adding stateStorage would not change; resize those",
-            ),
-        )
-    )
+    model_config = ConfigDict(json_schema_extra=cel(*relations.SPEC_RULES))
 
     rounds: int | None = Field(
         None,
@@ -142,32 +77,27 @@ class FederationSpec(Section):
         0, ge=0, le=2**32 - 1, description="Reaches learners as site.seed, and determines every task.seed."
     )
     learner: LearnerSpec = Field(description="The code that trains at every site.")
+    consortium: Annotated[ConsortiumName | None, Frozen(shapes_result=False)] = Field(
+        None,
+        description="A Consortium in this namespace. Its members are the external sites, with no invites.",
+    )
     collaborators: list[Collaborator] = Field(
+        [],
         min_length=1,
         max_length=limits.MAX_COLLABORATOR_ENTRIES,
-        description="The sites. Nobody else can take part.",
+        description="The sites. Nobody else can take part. Required without consortium. "
+        "With consortium and no external entry, all its members take part too.",
         json_schema_extra={
+            "default": None,
             "x-kubernetes-list-type": "map",
             "x-kubernetes-list-map-keys": ["name"],
-            **cel(
-                (
-                    f"self.map(c, has(c.replicas) ? c.replicas : 1).sum() <= {limits.MAX_SITES}",
-                    _TOO_MANY_SITES,
-                ),
-                (
-                    # A list of one binds a name, which keeps the inner loop within CEL's cost budget.
-                    "self.all(b, has(b.replicas) || !b.name.matches('-(0|[1-9][0-9]{0,4})$')"
-                    " || [b.name.substring(0, b.name.lastIndexOf('-'))].all(stem, self.all(a, a.name != stem"
-                    " || !has(a.replicas) || int(b.name.substring(size(stem) + 1)) >= a.replicas)))",
-                    _NAME_CLASH,
-                ),
-            ),
+            **cel(*relations.SITE_NAME_RULES),
         },
     )
     initial_model: Annotated[InitialModel | None, Frozen()] = Field(
         None, description="Where model 0's values come from. Default: the first site's initial_model()."
     )
-    aggregation: Annotated[Aggregation, Frozen(rule=_same_aggregation())] = Field(
+    aggregation: Annotated[Aggregation, Frozen(rule=relations.SAME_AGGREGATION)] = Field(
         Aggregation(), description="How updates become the next model."
     )
     compression: Annotated[Compression, Frozen()] = Field(Compression(), description="How tensors travel.")
@@ -238,9 +168,14 @@ class FederationSpec(Section):
 
     def describe_size(self) -> str:
         """Return words such as "sites: 4, rounds: 10"."""
+        sites = str(self.site_count)
+        if self.takes_all_members:
+            sites = f"the members of {self.consortium}"
+            if self.site_count:
+                sites += f" and {self.site_count} more"
         if self.planned_rounds:
-            return f"sites: {self.site_count}, rounds: {self.planned_rounds}"
-        return f"sites: {self.site_count}, workflow: {self.workflow.type}"
+            return f"sites: {sites}, rounds: {self.planned_rounds}"
+        return f"sites: {sites}, workflow: {self.workflow.type}"
 
     def unused_settings_warning(self) -> str | None:
         given = self.model_dump(by_alias=True, exclude_defaults=True)
@@ -270,6 +205,11 @@ class FederationSpec(Section):
     @property
     def site_count(self) -> int:
         return sum(entry.replicas or 1 for entry in self.collaborators)
+
+    @property
+    def takes_all_members(self) -> bool:
+        """Whether the operator has yet to add the consortium's members to `collaborators`."""
+        return self.consortium is not None and not any(entry.external for entry in self.collaborators)
 
     @property
     def certificate_seconds(self) -> int | None:
@@ -303,61 +243,14 @@ class FederationSpec(Section):
         return data | {"aggregation": aggregation | {"buffers": "Frozen"}}
 
     @model_validator(mode="after")
-    def _fit_the_workflow(self) -> Self:
-        if self.workflow.type in WITH_ROUNDS and self.rounds is None:
-            raise ValueError(_NO_ROUNDS)
-        if self.privacy and self.workflow.type != "Train":
-            raise ValueError(_PRIVATE_TRAINING)
-        if self.privacy and self.statistics:
-            raise ValueError(_PRIVATE_STATISTICS)
-        return self
-
-    @model_validator(mode="after")
-    def _keep_epsilon_true(self) -> Self:
-        check_privacy(self)
-        return self
-
-    @model_validator(mode="after")
-    def _fit_secure_aggregation(self) -> Self:
-        check_secure_aggregation(self)
-        return self
-
-    @model_validator(mode="after")
-    def _give_pods_a_command(self) -> Self:
-        if not self.learner.command and any(entry.pods for entry in self.collaborators):
-            raise ValueError(PODS_NEED_A_COMMAND)
-        return self
-
-    @model_validator(mode="after")
-    def _have_sites_enough(self) -> Self:
-        rule = self.aggregation
-        evaluation = self.evaluation
-        is_scored = any("Evaluate" in entry.tasks for entry in self.collaborators)
-        if self.workflow.type != "Evaluate":
-            check_head_count(
-                [(entry.replicas or 1, entry.tasks) for entry in self.collaborators],
-                self.participation,
-                max(rule.updates_to_compare, (rule.selected or 0) + (rule.byzantine or 0)),
-                needs_scorer=evaluation.patience is not None,
-                needs_both=evaluation.locally_tuned,
-            )
-        elif not is_scored:
-            raise ValueError(_NO_EVALUATOR)
-        if evaluation.cross_site and not (is_scored and self.site_count <= limits.MAX_CROSS_SITES):
-            raise ValueError(_NO_MATRIX)
+    def _fit_together(self) -> Self:
+        relations.check_spec(self)
         return self
 
     @field_validator("collaborators")
     @classmethod
     def _name_each_site_once(cls, entries: list[Collaborator]) -> list[Collaborator]:
-        if sum(entry.replicas or 1 for entry in entries) > limits.MAX_SITES:
-            raise ValueError(_TOO_MANY_SITES)
-        entry_names = [entry.name for entry in entries]
-        site_names = [name for entry in entries for name in entry.site_names()]
-        for names in (entry_names, site_names):
-            name, uses = Counter(names).most_common(1)[0]
-            if uses > 1:
-                raise ValueError(f"{name!r}: {_NAME_CLASH}")
+        relations.check_site_names(entries)
         return entries
 
 

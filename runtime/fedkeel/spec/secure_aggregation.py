@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from fedkeel import limits
 from fedkeel.spec.fields import Section, cel, unchanged
+from fedkeel.spec.parties import SITES_ARE_OPEN
 from fedkeel.spec.workflow import workflow_type
 
 if TYPE_CHECKING:
@@ -63,12 +64,12 @@ _MIN_SITES = f"(has(self.secureAggregation.minSites) ? self.secureAggregation.mi
 _VARIES = "changes the sites from round to round, and the difference of two sums would give one away"
 _RULES = [
     (
-        f"{_TRAINERS} >= {_MIN_SITES}",
+        f"{SITES_ARE_OPEN} || {_TRAINERS} >= {_MIN_SITES}",
         f"secureAggregation needs at least {FEWEST_MEMBERS} sites with the task Train, and at least "
         "minSites; add sites",
     ),
     (
-        f"{_TRAINERS} <= {limits.MAX_COHORT}",
+        f"!has(self.collaborators) || {_TRAINERS} <= {limits.MAX_COHORT}",
         f"secureAggregation works for at most {limits.MAX_COHORT} sites with the task Train; use fewer",
     ),
     (
@@ -114,7 +115,7 @@ def check_secure_aggregation(spec: "FederationSpec") -> None:
         return
     trainers = sum(entry.replicas or 1 for entry in spec.collaborators if "Train" in entry.tasks)
     breaches = (
-        trainers < (section.min_sites or FEWEST_MEMBERS),
+        not spec.takes_all_members and trainers < (section.min_sites or FEWEST_MEMBERS),
         trainers > limits.MAX_COHORT,
         spec.aggregation.method != "WeightedMean",
         spec.evaluation.cross_site,

@@ -19,6 +19,7 @@ from fedkeel.launcher.screens import screen_of_this_process
 from fedkeel.logs import FEDERATION_VARIABLE
 from fedkeel.spec.documents import DocumentError, read_documents
 from fedkeel.spec.loader import ManifestError, federation_in, load
+from fedkeel.spec.membership import why_not_local
 from fedkeel.spec.overrides import Override, folder_name
 from fedkeel.spec.schema import KIND, Federation, FederationSpec
 from fedkeel.text import some
@@ -73,6 +74,8 @@ def run(
 
     overrides = [_override(path, value) for path, value in (set or {}).items()]
     federation = _load(manifest, overrides, learner is not None, warn)
+    if reason := why_not_local(federation.spec):
+        raise ValueError(reason)
     name = folder_name(federation.metadata.name, overrides)
     code = Path.cwd() if isinstance(manifest, Mapping) else Path(manifest).absolute().parent
     given = None
