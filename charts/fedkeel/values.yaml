@@ -1,7 +1,7 @@
 # Replaces the registry of both images, for example registry.example.org:5000. So does global.imageRegistry.
 imageRegistry: ""
 
-# The operator's image, and the aggregators' default. An empty tag means the chart's appVersion.
+# The operator's image, and the default of aggregators and gateways. An empty tag means the chart's appVersion.
 # A digest (sha256:...) takes the tag's place.
 image:
   repository: localhost/fedkeel
@@ -22,11 +22,13 @@ imagePullSecrets: []
 # Empty: watch every namespace. Otherwise only these, with Roles alone; crd.install still needs cluster rights.
 watchNamespaces: []
 
-# A Federation's podTemplate overrides these, and a request of its own lifts the default limit.
+# A podTemplate overrides these, and a request of its own lifts the default limit.
 defaultResources:
   aggregator:
     requests: {cpu: 100m, memory: 512Mi}
   collaborator:
+    requests: {cpu: 100m, memory: 256Mi}
+  gateway:
     requests: {cpu: 100m, memory: 256Mi}
 
 # Leaves user and group IDs out of every pod, so that OpenShift's restricted-v2 can assign them.
@@ -34,6 +36,7 @@ openShift: false
 
 networkPolicy:
   # Two for each Federation. Nothing reaches its sites, and only they and the operator reach its aggregator.
+  # One for each Consortium. Only the operator reaches its gateway's control port.
   enabled: true
   # Sites in the cluster may then reach only their aggregator and DNS.
   limitSiteEgress: false
@@ -45,13 +48,13 @@ logFormat: text
 lingerSeconds: 45
 
 crd:
-  # false if you apply crds/ yourself. The CRD is upgraded with the chart, and survives uninstall.
+  # false if you apply crds/ yourself. The CRDs are upgraded with the chart, and survive uninstall.
   install: true
 
 userRoles:
-  # RELEASE-viewer and RELEASE-editor.
+  # RELEASE-viewer, RELEASE-editor, RELEASE-inviter and RELEASE-consortium-admin.
   create: true
-  # Adds them to the built-in view, edit and admin roles. Only when every namespace is watched.
+  # Adds all but the inviter to the built-in view, edit and admin roles. Only when every namespace is watched.
   aggregate: false
 
 monitoring:

@@ -13,7 +13,7 @@ FORMAT_VARIABLE = "FEDKEEL_LOG_FORMAT"
 FEDERATION_VARIABLE = "FEDKEEL_FEDERATION"
 PRINTED_VARIABLE = "FEDKEEL_PRINTED_FOLDER"
 """Under `--logs`, the folder in which each site has a file for what its learner prints."""
-_FIELDS = ("namespace", "federation", "site", "round")
+_FIELDS = ("namespace", "consortium", "federation", "site", "round")
 
 context: dict[str, object] = {}
 """Fields that every JSON line of this process carries, unless the line's own `extra` overrides them."""

@@ -18,7 +18,15 @@ tests:
       - {series: 'fedkeel_operator_federation_ready{namespace="n", federation="fine"}', values: 0x3 1x37}
       - {series: 'fedkeel_operator_federation_ready{namespace="n", federation="over"}', values: 0x40}
       - {series: 'fedkeel_operator_federation_phase{namespace="n", federation="over", phase="Failed"}', values: 1x40}
+      - {series: 'fedkeel_operator_consortium_ready{namespace="n", consortium="stuck"}', values: 0x40}
+      - {series: 'fedkeel_operator_consortium_ready{namespace="n", consortium="fine"}', values: 0x3 1x37}
     alert_rule_test:
+      - {eval_time: 9m, alertname: FedkeelConsortiumNotReady}
+      - eval_time: 20m
+        alertname: FedkeelConsortiumNotReady
+        exp_alerts:
+          - exp_labels: {namespace: "n", consortium: stuck, severity: warning}
+            exp_annotations: {summary: Consortium n/stuck is not ready; its status says why}
       - {eval_time: 29m, alertname: FedkeelFederationNotReady}
       - {eval_time: 9m, alertname: FedkeelRunStalled}
       - {eval_time: 9m, alertname: FedkeelSiteDown}

@@ -20,9 +20,13 @@ async def test_the_probe_fails_only_when_no_namespace_can_be_listed(monkeypatch,
             raise Refused(403, "forbidden")
         return [{"metadata": {"namespace": namespace, "name": "unseen", "generation": 1}}]
 
+    async def refuse(kind, namespace):
+        raise Refused(403, "an operator that may not list Consortia is still healthy")
+
     monkeypatch.setattr(resync, "_INTERVAL_SECONDS", 0.01)
     monkeypatch.setattr(resync, "time", SimpleNamespace(monotonic=lambda: clock[0]))
-    loop = resync.ResyncLoop(SimpleNamespace(find=find), namespaces, lambda _, name: woken.add(name))
+    api = SimpleNamespace(find=find, find_if_served=refuse)
+    loop = resync.ResyncLoop(api, namespaces, lambda _, name: woken.add(name), print)
     url = f"http://127.0.0.1:{free_port()}/healthz"
     server = await start_server(url, LivenessProbe(loop))
     clock[0] = 61

@@ -6,6 +6,9 @@ import urllib3
 
 _PATHS = {
     "federations": "apis/fedkeel.io/v1alpha1",
+    "consortiums": "apis/fedkeel.io/v1alpha1",
+    "invitations": "apis/fedkeel.io/v1alpha1",
+    "deployments": "apis/apps/v1",
     "jobs": "apis/batch/v1",
     "networkpolicies": "apis/networking.k8s.io/v1",
     "storageclasses": "apis/storage.k8s.io/v1",

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.builders import ROOT, wait_until
+from tests.reconciler.consortium import Host
 from tests.reconciler.control_plane import TOOLS
 from tests.reconciler.world import World
 
@@ -41,3 +42,10 @@ def world(kubeconfig):
     # pytest shows this only for a test that failed.
     print(world.describe())
     world.close()
+
+
+@pytest.fixture
+def host(world):
+    host = Host(world)
+    yield host
+    host.close()

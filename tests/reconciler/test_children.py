@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from fedkeel.pki.identity import Identity
-from fedkeel_operator.controller.reconcile import RESYNC
+from fedkeel_operator.controller.workers import RESYNC
 from fedkeel_operator.manifests import secrets
 from tests.builders import manifest
 from tests.reconciler.kubelet import DIGEST, site_of

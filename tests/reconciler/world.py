@@ -50,6 +50,7 @@ class World:
         self.kubelet = Kubelet(self.client, self.name)
         self.said, self.is_released = None, False
         self.closed_links = 0
+        self.attendances = {}
         self.run, self._close_loop = (runner := asyncio.Runner()).run, runner.close
         self._ahead, self._defaults, self._reconcilers = timedelta(), Defaults(IMAGES, 5), {}
         self.api = self._sign_in(f"{RELEASE}-operator")
@@ -99,7 +100,7 @@ class World:
         self.until(lambda: all(job["status"].get("completionTime") for job in self.get("jobs")))
 
     def say(self, absent=(), **said):
-        names = [entry["name"] for entry in self.get("federations")[0]["spec"]["collaborators"]]
+        names = [entry["name"] for entry in self.get("federations")[0]["spec"].get("collaborators", ())]
         sites = [SiteStatus(name=name, connected=name not in absent) for name in names]
         everyone = Collaborators(total=len(sites), connected=len(sites) - len(absent), sites=sites)
         reason, message = (WAITING_FOR_SITES, "Waiting") if absent else (TRAINING, "Training")
@@ -119,6 +120,7 @@ class World:
             self._reconcilers[name] = Reconciler(
                 self.api,
                 self._defaults,
+                self.attendances,
                 self.name,
                 name,
                 lambda: None,

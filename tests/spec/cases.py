@@ -55,8 +55,8 @@ def masked(section=None, **options):
 
 def of_consortium(name="test", sites=None, learner=None, **spec):
     """A manifest for the consortium `hospitals`, with no code and no sites unless they are given."""
-    learner = {"name": "counter", "entrypoint": None} | (learner or {})
-    document = manifest(name, sites or (), learner, **{"consortium": "hospitals"} | spec)
+    document = manifest(name, sites or (), **{"consortium": "hospitals"} | spec)
+    document["spec"]["learner"] = {"name": "counter"} | (learner or {})
     if not sites:
         del document["spec"]["collaborators"]
     return document

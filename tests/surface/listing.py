@@ -232,6 +232,9 @@ def metrics():
     operator_metrics.REQUESTS.labels("GET", 200)
     degraded = {"conditions": [{"type": "Degraded", "status": "True", "reason": "Crashed"}]}
     operator_metrics.show([{"metadata": {"namespace": "n", "name": "f"}, "status": degraded}])
+    member = {"name": "a", "enrolled": True, "online": True, "version": "1", "decisions": {"f": "Approved"}}
+    consortium = {"metadata": {"namespace": "n", "name": "c"}, "status": {"members": [member]}}
+    operator_metrics.show_consortia([consortium])
     for family in (*run.registry.collect(), *REGISTRY.collect()):
         for sample in family.samples:
             if sample.name.startswith("fedkeel_") and not sample.name.endswith("_created"):

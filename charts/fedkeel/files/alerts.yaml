@@ -39,3 +39,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.federation }} has not trained for 30 minutes; its status says what it waits for"
+      - alert: FedkeelConsortiumNotReady
+        expr: max by (namespace, consortium) (fedkeel_operator_consortium_ready) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Consortium {{ $labels.namespace }}/{{ $labels.consortium }} is not ready; its status says why"

@@ -23,15 +23,24 @@ metadata:
   labels: {{- include "fedkeel.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [fedkeel.io]
-    resources: [federations]
+    resources: [federations, consortiums]
     verbs: [get, list, watch]
   - apiGroups: [fedkeel.io]
-    resources: [federations/status]
+    resources: [federations/status, consortiums/status, invitations/status]
     verbs: [patch]
+  # It deletes an Invitation that has expired or has been revoked.
+  - apiGroups: [fedkeel.io]
+    resources: [invitations]
+    verbs: [list, watch, delete]
+  # For a consortium's gateway.
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [get, create, patch]
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [list, watch, create, delete]
-  # It patches a pod's Secret to replace the certificate in it. It cannot list or delete Secrets.
+  # It patches a pod's Secret to replace the certificate in it, and a consortium's roster.
+  # It cannot list or delete Secrets.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get, create, patch]

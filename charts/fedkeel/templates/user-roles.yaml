@@ -1,6 +1,6 @@
 {{- if .Values.userRoles.create }}
 {{- range $namespace := .Values.watchNamespaces | default (list "") }}
-{{- range $role := list "viewer" "editor" }}
+{{- range $role := list "viewer" "editor" "inviter" "consortium-admin" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ ternary "ClusterRole" "Role" (empty $namespace) }}
@@ -11,10 +11,25 @@ metadata:
   {{- end }}
   labels:
     {{- include "fedkeel.labels" $ | nindent 4 }}
-    {{- if and $.Values.userRoles.aggregate (empty $namespace) }}
-    rbac.authorization.k8s.io/aggregate-to-{{ ternary "view" "edit" (eq $role "viewer") }}: "true"
+    {{- if and $.Values.userRoles.aggregate (empty $namespace) (ne $role "inviter") }}
+    rbac.authorization.k8s.io/aggregate-to-{{ get (dict "viewer" "view" "editor" "edit" "consortium-admin" "admin") $role }}: "true"
     {{- end }}
 rules:
+  - apiGroups: [fedkeel.io]
+    resources: [consortiums, consortiums/status]
+    verbs: [get, list, watch]
+  {{- if has $role (list "inviter" "consortium-admin") }}
+  - apiGroups: [fedkeel.io]
+    resources: [invitations]
+    verbs: [get, list, watch, create, delete]
+  {{- end }}
+  {{- if eq $role "consortium-admin" }}
+  # Editing a Consortium can run any pod, through the gateway's podTemplate.
+  - apiGroups: [fedkeel.io]
+    resources: [consortiums]
+    verbs: [create, update, patch, delete]
+  {{- end }}
+  {{- if ne $role "inviter" }}
   - apiGroups: [fedkeel.io]
     resources: [federations, federations/status]
     verbs: [get, list, watch]
@@ -24,6 +39,7 @@ rules:
   - apiGroups: [batch]
     resources: [jobs]
     verbs: [get, list, watch]
+  {{- end }}
   {{- if eq $role "editor" }}
   # Deleting a Job that has failed is how to try it again.
   - apiGroups: [batch]

@@ -2,5 +2,6 @@
 
 A change wakes the Federation's worker (`workers`), which makes a pass (`reconcile`). Each pass compares
 what is in the cluster with the spec, whatever change woke it. A Federation's children are the objects
-that the operator makes for it, such as Jobs, Services and Secrets.
+that the operator makes for it, such as Jobs, Services and Secrets. `consortia` does the same for
+each Consortium.
 """

@@ -8,15 +8,21 @@ import asyncio
 import json
 import logging
 import os
+from functools import partial
 from typing import Any, get_args
 
 import click
 import kopf
 
 from fedkeel import logs
-from fedkeel.spec.schema import GROUP, PLURAL, VERSION
+from fedkeel.spec.consortium import CONSORTIUM, CONSORTIUMS, INVITATIONS
+from fedkeel.spec.schema import GROUP, KIND, PLURAL, VERSION
 from fedkeel_operator.controller.api import Api
+from fedkeel_operator.controller.consortia import Attendances
+from fedkeel_operator.controller.consortia.offer_changes import OfferChanges
+from fedkeel_operator.controller.consortia.reconcile import ConsortiumReconciler, Surroundings
 from fedkeel_operator.controller.health import LivenessProbe
+from fedkeel_operator.controller.reconcile import Reconciler
 from fedkeel_operator.controller.resync import ResyncLoop
 from fedkeel_operator.controller.server import start_server
 from fedkeel_operator.controller.workers import Workers
@@ -35,8 +41,12 @@ async def start(memo: kopf.Memo, **_: Any) -> None:
     while not await memo.api.serves_federations():
         logging.getLogger(__name__).warning("Waiting for the Federation CRD; apply crds/, or set crd.install")
         await asyncio.sleep(_CRD_CHECK_SECONDS)
-    memo.workers = Workers(memo.api, memo.defaults)
-    memo.resync = ResyncLoop(memo.api, memo.namespaces, memo.workers.wake)
+    attendances: Attendances = {}
+    memo.workers = Workers(KIND, partial(Reconciler, memo.api, memo.defaults, attendances))
+    surroundings = Surroundings(memo.api, memo.defaults, attendances, memo.workers.wake)
+    memo.consortia = Workers(CONSORTIUM, partial(ConsortiumReconciler, surroundings))
+    memo.offer_changes = OfferChanges(memo.consortia.wake)
+    memo.resync = ResyncLoop(memo.api, memo.namespaces, memo.workers.wake, memo.consortia.wake)
     memo.server = None
     if memo.liveness:
         memo.server = await start_server(memo.liveness, LivenessProbe(memo.resync))
@@ -47,13 +57,25 @@ async def stop(memo: kopf.Memo, **_: Any) -> None:
     memo.resync.close()
     if memo.server:
         await memo.server.cleanup()
+    await memo.consortia.close()
     await memo.workers.close()
     await memo.api.close()
 
 
 @kopf.on.event(GROUP, VERSION, PLURAL)
-async def federation_changed(meta: kopf.Meta, memo: kopf.Memo, **_: Any) -> None:
+async def federation_changed(event: kopf.RawEvent, meta: kopf.Meta, memo: kopf.Memo, **_: Any) -> None:
     memo.workers.wake(meta["namespace"], meta["name"])
+    memo.offer_changes.note(event["object"], is_deleted=event["type"] == "DELETED")
+
+
+@kopf.on.event(GROUP, VERSION, CONSORTIUMS)
+async def consortium_changed(meta: kopf.Meta, memo: kopf.Memo, **_: Any) -> None:
+    memo.consortia.wake(meta["namespace"], meta["name"])
+
+
+@kopf.on.event(GROUP, VERSION, INVITATIONS)
+async def invitation_changed(meta: kopf.Meta, spec: kopf.Spec, memo: kopf.Memo, **_: Any) -> None:
+    memo.consortia.wake(meta["namespace"], spec["consortium"])
 
 
 @kopf.on.event("batch", "v1", "jobs", labels={FEDERATION_LABEL: kopf.PRESENT})

@@ -13,6 +13,7 @@ import aiohttp
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient
 
+from fedkeel.spec.consortium import CONSORTIUM, CONSORTIUMS, INVITATION, INVITATIONS
 from fedkeel.spec.schema import API_VERSION, KIND, PLURAL
 from fedkeel_operator.controller import metrics
 from fedkeel_operator.manifests.names import Object
@@ -29,9 +30,12 @@ _RESOURCES = {
     "Pod": ("/api/v1", "pods"),
     "Secret": ("/api/v1", "secrets"),
     "Service": ("/api/v1", "services"),
+    "Deployment": ("/apis/apps/v1", "deployments"),
     "Job": ("/apis/batch/v1", "jobs"),
     "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
     KIND: (f"/apis/{API_VERSION}", PLURAL),
+    CONSORTIUM: (f"/apis/{API_VERSION}", CONSORTIUMS),
+    INVITATION: (f"/apis/{API_VERSION}", INVITATIONS),
 }
 
 
@@ -77,6 +81,11 @@ class Api:
         query = {"labelSelector": labels, "fieldSelector": fields}
         found = await self._call("GET", _path(kind, namespace), query=query)
         return list(found["items"])
+
+    async def find_if_served(self, kind: str, namespace: str) -> list[Object]:
+        """List the objects of a kind whose CRD may not be installed. Without the CRD there are none."""
+        found = await self._unless_missing("GET", _path(kind, namespace))
+        return list(found["items"]) if found else []
 
     async def create(self, body: Object, *, dry_run: bool = False) -> Object:
         # Validate strictly. Otherwise the API server would drop a misspelt field in a podTemplate.

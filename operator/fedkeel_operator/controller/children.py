@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
+from fedkeel.consortium.names import run_service
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.schema import KIND, Federation
 from fedkeel_operator.controller.api import Api, Refused
+from fedkeel_operator.controller.owned import NameTaken, apply_owned, contains, delete_owned
 from fedkeel_operator.controller.states import (
     created_at,
     has_ended,
@@ -27,16 +29,13 @@ from fedkeel_operator.manifests.jobs import (
     keeps_state_in_its_pod,
 )
 from fedkeel_operator.manifests.names import Object
+from fedkeel_operator.manifests.status import ConsortiumRun
 
 log = logging.getLogger(__name__)
 
 _JOB_FINALIZER = "batch.kubernetes.io/job-tracking"
 OUTCOME_DELAY = timedelta(seconds=10)
 """If a pod exits because the run has ended, the operator receives the final status within this time."""
-
-
-class NameTaken(Exception):
-    """An object that this Federation does not own has the name of one of its children."""
 
 
 @dataclass(frozen=True)
@@ -81,14 +80,27 @@ class Children:
         """Apply the NetworkPolicies and the Services. With no isolation, delete the policies instead."""
         for policy in network.network_policies(self.federation, isolation):
             await self._apply_policy(policy, isolation)
-        await self._apply(network.service(self.federation))
+        await apply_owned(self.api, network.service(self.federation))
         if external := network.external_service(self.federation):
-            await self._apply(external)
+            await apply_owned(self.api, external)
+
+    async def apply_run_service(self, origin: str) -> None:
+        """Apply the Service by which a consortium's gateway reaches the aggregator, if there is a gateway.
+
+        Its name follows from the run's ID. So a Federation that continues a run takes it from the last one.
+        """
+        wanted = network.run_service(self.federation, origin)
+        if wanted and not contains(await self._get("Service", wanted["metadata"]["name"]), wanted):
+            await self.api.apply(wanted)
+
+    async def delete_run_service(self, place: ConsortiumRun | None) -> None:
+        if place:
+            await self._delete_if_owned("Service", run_service(place.name, place.run))
 
     async def apply_site_network(self, site: str, isolation: Isolation) -> None:
         """Apply the NetworkPolicy and the Service of a site that has several pods."""
         await self._apply_policy(network.site_policy(self.federation, site, isolation), isolation)
-        await self._apply(network.first_pod_service(self.federation, site))
+        await apply_owned(self.api, network.first_pod_service(self.federation, site))
 
     async def delete_services(self) -> None:
         await self._delete_if_owned("Service", names.aggregator_name(self.federation))
@@ -128,7 +140,7 @@ class Children:
             await self.api.create(workload.job)
         except Refused as error:
             if error.code == 409:
-                raise NameTaken(_taken("Job", workload.job["metadata"]["name"])) from None
+                raise NameTaken(workload.job) from None
             raise
 
     async def delete_job(self, job: Object, replacement: Workload | None = None) -> None:
@@ -227,7 +239,7 @@ class Children:
         # A copy of this run's own CA is ignored, because deleting the CA's Secret is how users replace it.
         if not results or claims.last_user(results) == claims.identity(self.federation):
             return None
-        kept = await self._get("Secret", secrets.kept_authority_name(results))
+        kept = await self._get("Secret", secrets.kept_authority_name(self.federation, results))
         return secrets.read_authority(kept) if kept else None
 
     async def _results_claim(self) -> Object | None:
@@ -249,28 +261,18 @@ class Children:
         remaining = [owner for owner in owners if owner["kind"] != KIND or owner["uid"] == uid]
         if remaining != owners:
             changes["ownerReferences"] = remaining
-        if not _contains(found["metadata"], changes):
+        if not contains(found["metadata"], changes):
             await self.api.patch(wanted["kind"], meta["namespace"], meta["name"], {"metadata": changes})
-
-    async def _apply(self, wanted: Object) -> None:
-        """Apply an object if it differs. Raise NameTaken if someone else's object has its name."""
-        name = wanted["metadata"]["name"]
-        found = await self._get(wanted["kind"], name)
-        if found and not names.is_owned(found, self.federation):
-            raise NameTaken(_taken(wanted["kind"], name))
-        if not _contains(found, wanted):
-            await self.api.apply(wanted)
 
     async def _apply_policy(self, policy: Object, isolation: Isolation) -> None:
         if isolation == "none":
             await self._delete_if_owned(policy["kind"], policy["metadata"]["name"])
         else:
-            await self._apply(policy)
+            await apply_owned(self.api, policy)
 
     async def _delete_if_owned(self, kind: str, name: str) -> None:
-        found = await self._get(kind, name)
-        if found and names.is_owned(found, self.federation):
-            await self.api.delete(kind, self.federation.metadata.namespace, name)
+        meta = self.federation.metadata
+        await delete_owned(self.api, kind, meta.namespace, name, meta.uid)
 
     async def _get_or_create(self, wanted: Object) -> Object:
         found = await self._get(wanted["kind"], wanted["metadata"]["name"])
@@ -283,16 +285,3 @@ class Children:
 def _manifest_of(job: Object) -> str | None:
     annotations: dict[str, str] = job["metadata"].get("annotations", {})
     return annotations.get(MANIFEST_ANNOTATION)
-
-
-def _contains(found: object, wanted: object) -> bool:
-    """Say whether `found` has all that `wanted` has. The API server and others add fields of their own."""
-    if isinstance(wanted, dict):
-        return isinstance(found, dict) and all(_contains(found.get(k), v) for k, v in wanted.items())
-    if isinstance(wanted, list):
-        return isinstance(found, list) and len(found) == len(wanted) and all(map(_contains, found, wanted))
-    return found == wanted
-
-
-def _taken(kind: str, name: str) -> str:
-    return f"a {kind} named {name} exists and is not this Federation's; delete it, or use another name"

@@ -1,12 +1,13 @@
-"""Writes a Federation's status if it has changed, and only then posts its Events."""
+"""Writes the status of a Federation or a Consortium, and only then posts its Events."""
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from fedkeel.limits import MAX_MESSAGE_CHARS
-from fedkeel.spec.schema import API_VERSION, KIND
+from fedkeel.spec.schema import API_VERSION
+from fedkeel.status.history import Record
 from fedkeel_operator.controller import reporting
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.manifests.names import Object
@@ -25,14 +26,21 @@ async def publish(
     """Write `new_status` to the Federation `body` if it differs, and then post the Events for the change."""
     if new_status == published_status:
         return
+    events = reporting.events_for(published_status, new_status, planned_rounds(body["spec"]), findings)
+    await publish_change(api, body, new_status, events, round=new_status.round)
+
+
+async def publish_change(
+    api: Api, body: Object, status: Record, events: Iterable[reporting.Event], **log_fields: object
+) -> None:
+    """Write the status of the object `body`, and then post these Events on it."""
     identity = {key: body["metadata"][key] for key in ("name", "namespace", "uid")}
-    kind = {"apiVersion": API_VERSION, "kind": KIND}
-    change = {**kind, "metadata": identity, "status": json.loads(new_status.to_json())}
+    kind = {"apiVersion": API_VERSION, "kind": body["kind"]}
+    change = {**kind, "metadata": identity, "status": json.loads(status.to_json())}
     await _write_status(api, change, body["metadata"]["resourceVersion"])
     where = f"{identity['namespace']}/{identity['name']}"
-    fields = {"namespace": identity["namespace"], "federation": identity["name"], "round": new_status.round}
-    rounds = planned_rounds(body["spec"])
-    for event in reporting.events_for(published_status, new_status, rounds, findings):
+    fields = {"namespace": identity["namespace"], body["kind"].lower(): identity["name"], **log_fields}
+    for event in events:
         log.info("%s: %s: %s", where, event.reason, event.message, extra=fields)
         try:
             await api.create(_event(event, kind | identity))
@@ -41,10 +49,10 @@ async def publish(
 
 
 async def _write_status(api: Api, change: Object, version: str) -> None:
-    """Write the status, and retry if the Federation has been edited since it was read.
+    """Write the status, and retry if the object has been edited since it was read.
 
     The API server checks the resourceVersion but not the UID. So each retry checks the UID here, to keep
-    the status off a new Federation of the same name.
+    the status off a new object of the same name.
     """
     meta = change["metadata"]
     while True:
@@ -54,7 +62,7 @@ async def _write_status(api: Api, change: Object, version: str) -> None:
         except Refused as error:
             if error.code != 409:
                 raise
-            current = await api.get(KIND, meta["namespace"], meta["name"])
+            current = await api.get(change["kind"], meta["namespace"], meta["name"])
             if not current or current["metadata"]["uid"] != meta["uid"]:
                 raise
             if current["metadata"]["resourceVersion"] == version:

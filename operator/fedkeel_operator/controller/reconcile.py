@@ -1,6 +1,6 @@
 """Reconciles one Federation: reads it, updates its children, writes its status and posts Events."""
 
-import json
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -10,27 +10,33 @@ from fedkeel.spec.fields import MAX_NAME_CHARS
 from fedkeel.spec.loader import ManifestError, parse_federation
 from fedkeel.spec.schema import KIND, Federation, FederationSpec, Metadata
 from fedkeel.status.live import FINAL_PHASES
-from fedkeel_operator.controller import reporting
+from fedkeel_operator.controller import edits, reporting
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.controller.blank_masking import refuse_blank_masking
 from fedkeel_operator.controller.certificates import CertificateRenewer
-from fedkeel_operator.controller.children import Children, NameTaken
+from fedkeel_operator.controller.children import Children
 from fedkeel_operator.controller.claims import apply_reclaim_policy, note_outcome
+from fedkeel_operator.controller.consortia import Attendances, approvals
+from fedkeel_operator.controller.consortia.lineup import Lineup, find_lineup, with_offer
 from fedkeel_operator.controller.images import ImageAnnotator
 from fedkeel_operator.controller.link import Link
+from fedkeel_operator.controller.owned import NameTaken
 from fedkeel_operator.controller.publishing import publish
 from fedkeel_operator.controller.recovery import Assessment, Recovery, abandon_jobs_with_stranded_pods
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.controller.states import has_ended, is_being_deleted, is_ready, site_of
+from fedkeel_operator.controller.teardown import (
+    delete_jobs_of_earlier_runs,
+    delete_outdated_aggregator,
+    delete_pods,
+)
+from fedkeel_operator.controller.workers import RESYNC
 from fedkeel_operator.controller.workloads import WorkloadReconciler
 from fedkeel_operator.manifests import claims, names, network
 from fedkeel_operator.manifests.defaults import Defaults
-from fedkeel_operator.manifests.jobs import RUN_ANNOTATION
 from fedkeel_operator.manifests.names import Object
-from fedkeel_operator.manifests.status import INVALID_SPEC, Applied, FederationStatus, Images, StorageStatus
+from fedkeel_operator.manifests.status import INVALID_SPEC, FederationStatus, Images, StorageStatus
 
-RESYNC = timedelta(seconds=10)
-"""The longest time between two passes over a Federation that has pods."""
 _STRAGGLER_GRACE = timedelta(seconds=30)
 """A finished run's Jobs are stopped if they still run this long after `Defaults.linger_seconds`."""
 
@@ -46,6 +52,7 @@ class Reconciler:
         self,
         api: Api,
         defaults: Defaults,
+        attendances: Attendances,
         namespace: str,
         name: str,
         wake: Callable[[], None],
@@ -53,6 +60,7 @@ class Reconciler:
     ) -> None:
         self._api = api
         self._defaults = defaults
+        self._attendances = attendances
         self._namespace = namespace
         self._name = name
         self._wake = wake
@@ -109,20 +117,27 @@ class Reconciler:
             refuse_blank_masking(body)
             federation = parse_federation(body)
         except ManifestError as error:
+            next_pass = await self._keep_pods_going(body, published_status.run_id, now)
             await self._report_invalid_spec(body, published_status, error, now)
-            return await self._keep_pods_going(body, published_status.run_id, now)
+            return next_pass
 
-        previous_status = _status_of_run(published_status, federation.spec.run_id)
-        applied_spec = _applied_spec(federation, previous_status)
+        previous_status = edits.status_of_run(published_status, federation.spec.run_id)
+        applied_spec = edits.applied_spec(federation, previous_status)
         # A finished run stays finished until an edit changes the run.
         is_over = applied_spec == previous_status.applied and previous_status.phase in FINAL_PHASES
+        lineup = await find_lineup(self._api, federation, previous_status, self._attendances)
         # Children get the generation that last changed the run, so that editing a TTL restarts nothing.
         meta = federation.metadata.model_copy(update={"generation": applied_spec.generation})
-        children = Children(self._api, federation.model_copy(update={"metadata": meta}), now)
+        children = Children(self._api, lineup.federation.model_copy(update={"metadata": meta}), now)
 
         jobs = await children.jobs()
+        if await delete_outdated_aggregator(children, jobs, lineup.note):
+            await self.close()
+            jobs = await children.jobs()
         await abandon_jobs_with_stranded_pods(children, list(jobs.values()))
-        jobs = await _delete_jobs_of_earlier_runs(children, jobs)
+        jobs = await delete_jobs_of_earlier_runs(children, jobs)
+        if published_status.run_id != federation.spec.run_id:
+            await children.delete_run_service(published_status.consortium)
         if self._reclaim_policy_generation != generation:
             await apply_reclaim_policy(self._api, federation)
             self._reclaim_policy_generation = generation
@@ -131,16 +146,22 @@ class Reconciler:
         # resuming retries the run with the same spec.
         has_succeeded = is_over and previous_status.phase == "Succeeded"
         if federation.spec.suspend and not has_succeeded:
-            await self._suspend(children, jobs)
+            await self._suspend(children, jobs, lineup)
             new_status = reporting.suspended(previous_status, generation, len(jobs), now)
+            new_status = with_offer(new_status, lineup, is_active=False)
             await publish(self._api, body, published_status, new_status)
             return RESYNC if jobs else None
 
         findings: list[Finding] = []
         if is_over:
             new_status = reporting.observed_again(previous_status, generation)
+        elif lineup.blocker:
+            await self._certificates.renew(children, jobs)
+            findings = [lineup.blocker]
+            new_status = reporting.next_status(previous_status, generation, None, lineup.blocker, now)
+            new_status = with_offer(new_status, lineup, is_active=False)
         else:
-            new_status, findings = await self._advance(previous_status, generation, children, jobs)
+            new_status, findings = await self._advance(previous_status, generation, children, jobs, lineup)
         new_status = new_status.model_copy(update={"applied": applied_spec})
         if _needs_outcome_noted(previous_status, new_status, is_over=is_over):
             await note_outcome(self._api, federation, new_status)
@@ -156,17 +177,24 @@ class Reconciler:
         blocker = Finding(INVALID_SPEC, str(error), stalls_run=True)
         generation = body["metadata"]["generation"]
         new_status = reporting.next_status(published_status, generation, None, blocker, now)
+        new_status = with_offer(new_status, None, is_active=False)
         await publish(self._api, body, published_status, new_status, [blocker])
 
-    async def _suspend(self, children: Children, jobs: dict[str, Object]) -> None:
+    async def _suspend(self, children: Children, jobs: dict[str, Object], lineup: Lineup) -> None:
         """Delete the run's Jobs and pods, and forget how many pods it has lost."""
         await self.close()
         self._recovery = Recovery()
-        await _delete_pods(children, list(jobs.values()))
+        await delete_pods(children, list(jobs.values()))
+        if lineup.place:
+            # An offer needs the run's CA, and members may approve a run before it has ever started.
+            # If the CA is refused, resuming the run reports that.
+            with contextlib.suppress(Refused):
+                await children.ensure_authority()
 
     async def _keep_pods_going(self, body: Object, run_id: str | None, now: datetime) -> timedelta | None:
         """Renew certificates while the spec is invalid, because the pods of the last valid spec train on.
 
+        Only a consortium's aggregator is ended, because a revocation could no longer reach it.
         The spec cannot be parsed, so this builds a Federation with only the fields that name the children.
         """
         meta = Metadata.model_construct(
@@ -179,13 +207,19 @@ class Reconciler:
         jobs: dict[str, Object] = {}
         if len(self._name) <= MAX_NAME_CHARS:
             jobs = await children.jobs()
+        await delete_outdated_aggregator(children, jobs, None)
         await self._certificates.renew(children, jobs)
         if all(map(has_ended, jobs.values())):
             return None
         return RESYNC
 
     async def _advance(
-        self, previous_status: FederationStatus, generation: int, children: Children, jobs: dict[str, Object]
+        self,
+        previous_status: FederationStatus,
+        generation: int,
+        children: Children,
+        jobs: dict[str, Object],
+        lineup: Lineup,
     ) -> tuple[FederationStatus, list[Finding]]:
         """Reconcile a run that has not ended. Return its next status, and the findings for its Events."""
         federation = children.federation
@@ -227,17 +261,23 @@ class Reconciler:
             self._wake()
 
         minor_findings = [*assessment.recent_losses, *self._workloads.findings]
+        job_findings = [*assessment.findings, *approvals.refusals(lineup.approvals or ())]
+        delay = approvals.delay(lineup.approvals or (), aggregator_status)
         new_status = reporting.next_status(
             previous_status,
             generation,
             aggregator_status,
             blocker,
             children.now,
-            assessment.findings,
+            job_findings,
             minor_findings,
+            delay,
         )
+        # A run whose aggregator is there goes on in spite of a blocker, so its members are still wanted.
+        is_active = (blocker is None or _has_live_aggregator(jobs)) and new_status.phase not in FINAL_PHASES
+        new_status = with_offer(new_status, lineup, is_active=is_active)
         findings = [blocker] if blocker else []
-        findings += [*assessment.findings, *minor_findings]
+        findings += [*job_findings, *minor_findings]
         findings += reporting.missed_rounds(aggregator_status)
         findings += reporting.storage_wait(aggregator_status)
         return new_status.model_copy(update={"images": images, "storage": _storage(federation)}), findings
@@ -278,7 +318,8 @@ class Reconciler:
         if age < timedelta(seconds=ttl):
             return timedelta(seconds=ttl) - age
         await children.delete_services()
-        await _delete_pods(children, list(jobs.values()))
+        await children.delete_run_service(status.consortium)
+        await delete_pods(children, list(jobs.values()))
         return None
 
     async def _connect(self, children: Children, authority: Authority) -> Link:
@@ -288,21 +329,6 @@ class Reconciler:
                 network.aggregator_address(children.federation), authority, self._wake
             )
         return self._link
-
-
-def _status_of_run(published_status: FederationStatus, run_id: str | None) -> FederationStatus:
-    """Return the published status if it describes this run, or else the status of a run that is new."""
-    if published_status.run_id == run_id:
-        return published_status
-    return FederationStatus(run_id=run_id)
-
-
-def _applied_spec(federation: Federation, status: FederationStatus) -> Applied:
-    """Return the last generation that changed the run, with a digest of the fields that count as a change."""
-    digest = names.digest(json.loads(federation.to_json())["spec"])
-    if status.applied and status.applied.digest == digest:
-        return status.applied
-    return Applied(generation=federation.metadata.generation, digest=digest)
 
 
 def _needs_outcome_noted(
@@ -322,28 +348,11 @@ def _replaces_aggregator(assessment: Assessment, jobs: dict[str, Object]) -> boo
     return any(job["metadata"]["uid"] in assessment.to_replace for job in aggregator_jobs)
 
 
+def _has_live_aggregator(jobs: dict[str, Object]) -> bool:
+    return any(not (site_of(job) or has_ended(job) or is_being_deleted(job)) for job in jobs.values())
+
+
 def _storage(federation: Federation) -> StorageStatus:
     if url := claims.results_url(federation):
         return StorageStatus(url=url)
     return StorageStatus(claim_name=claims.results_claim_name(federation))
-
-
-def _run_id_of(job: Object) -> str | None:
-    return job["metadata"].get("annotations", {}).get(RUN_ANNOTATION) or None
-
-
-async def _delete_jobs_of_earlier_runs(children: Children, jobs: dict[str, Object]) -> dict[str, Object]:
-    """Delete the Jobs of another `runId`. Return the Jobs that exist then, even those still being deleted."""
-    earlier = [job for job in jobs.values() if _run_id_of(job) != children.federation.spec.run_id]
-    if not earlier:
-        return jobs
-    await _delete_pods(children, earlier)
-    return await children.jobs()
-
-
-async def _delete_pods(children: Children, jobs: list[Object]) -> None:
-    """Delete these Jobs with their pods, and the pods that were kept for their logs."""
-    if not jobs or not all(map(is_being_deleted, jobs)):
-        await children.delete_kept_pods()
-    for job in jobs:
-        await children.delete_job(job)

@@ -19,6 +19,8 @@ TASK_FAILED = "TaskFailed"
 ROUNDS_MISSED = "RoundsMissed"
 QUEUED = "Queued"
 WAITING_FOR_AGGREGATOR = "WaitingForAggregator"
+WAITING_FOR_APPROVAL = "WaitingForApproval"
+SITE_DECLINED = "SiteDeclined"
 MAX_FINDINGS = 5
 """How many findings the Degraded condition spells out."""
 _PROGRESS_EVENTS = 10
@@ -70,14 +72,16 @@ def next_status(
     now: datetime,
     job_findings: Sequence[Finding] = (),
     minor_findings: Sequence[Finding] = (),
+    delay: Finding | None = None,
 ) -> FederationStatus:
     """Return the status of a run that is neither suspended nor already over.
 
     - `aggregator_status` is None if the aggregator does not answer. Only that status can end a run.
     - `blocker` is what keeps the operator from doing its part. It becomes the message until the run ends.
-    - `job_findings` say why Jobs have no working pod. The first becomes the message of a run that waits.
-      A run that goes on without those pods is only degraded.
+    - `job_findings` say why Jobs have no working pod, or members take no part. The first becomes the
+      message of a run that waits. A run that goes on without them is only degraded.
     - `minor_findings` only degrade the run.
+    - `delay` is why a consortium's members have not come yet. It does not degrade the run.
     """
     phase = _phase_without_aggregator(before)
     if aggregator_status:
@@ -95,7 +99,8 @@ def next_status(
         findings += [Finding(TASK_FAILED, f"{site.name} failed at {site.problem}") for site in failing]
     findings += missed_rounds(aggregator_status)
 
-    cause = _main_cause(aggregator_status, blocker, job_findings)
+    causes = [*job_findings, delay] if delay else job_findings
+    cause = _main_cause(aggregator_status, blocker, causes)
     after = _with_conditions(before, generation, phase, cause, findings, now)
     if aggregator_status:
         copied = {name: getattr(aggregator_status, name) for name in _FROM_THE_AGGREGATOR}
@@ -177,6 +182,8 @@ def events_for(
     for finding in findings:
         if _subject(_line(finding)) in new_subjects:
             yield Event("Warning", finding.reason, finding.message)
+    if _waits_for_approval(after) and not _waits_for_approval(before):
+        yield Event("Normal", WAITING_FOR_APPROVAL, after.message)
     if has_new_phase and after.phase == "Running":
         if rounds:
             yield Event("Normal", "Started", f"Training from round {after.round + 1} of {rounds}")
@@ -215,6 +222,10 @@ def _progress_events(
             yield Event(kind, after.phase, after.message + best)
     elif rounds and _tenths_done(after, rounds) > _tenths_done(before, rounds):
         yield Event("Normal", "Progress", f"Completed round {after.round} of {rounds}{best}")
+
+
+def _waits_for_approval(status: FederationStatus) -> bool:
+    return any((c.type, c.reason) == ("Ready", WAITING_FOR_APPROVAL) for c in status.conditions)
 
 
 def _tenths_done(status: FederationStatus, rounds: int) -> int:

@@ -7,8 +7,9 @@ from fedkeel.pki.authority import Authority
 from fedkeel_operator.controller import reporting, states
 from fedkeel_operator.controller.api import Refused
 from fedkeel_operator.controller.certificates import ensure_certificate
-from fedkeel_operator.controller.children import Children, NameTaken
+from fedkeel_operator.controller.children import Children
 from fedkeel_operator.controller.claims import find_origin, grow_results
+from fedkeel_operator.controller.owned import NameTaken
 from fedkeel_operator.controller.recovery import Assessment
 from fedkeel_operator.controller.reporting import Finding
 from fedkeel_operator.manifests.defaults import Defaults
@@ -109,6 +110,7 @@ class WorkloadReconciler:
             return origin
         authority = await children.ensure_authority()
         await children.apply_network(defaults.isolation)
+        await children.apply_run_service(origin)
         may_have_been_edited = is_new_generation and generation > 1
         if may_have_been_edited and not federation.spec.aggregator.service:
             await children.delete_external_service()

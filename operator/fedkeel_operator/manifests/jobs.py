@@ -14,6 +14,7 @@ from fedkeel.spec.pods import IMAGE_FILE_VARIABLE, WITHOUT_STORAGE_VARIABLE
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import claims, gathering, names, network
 from fedkeel_operator.manifests.defaults import Defaults
+from fedkeel_operator.manifests.members_note import MEMBERS_ANNOTATION, MembersNote
 from fedkeel_operator.manifests.names import AGGREGATOR, COLLABORATOR, Object
 from fedkeel_operator.manifests.pods import container_named, default_resources, pod_template
 from fedkeel_operator.manifests.reader import reader_annotations
@@ -104,7 +105,9 @@ def _aggregator(
     """Build the aggregator's workload. `without_storage` names the sites that lose state with their pod."""
     spec = federation.spec
     url = claims.results_url(federation)
-    manifest = _manifest_config_map(federation)
+    note = MembersNote.of(federation)
+    noted = {MEMBERS_ANNOTATION: note.to_json()} if note else {}
+    manifest = _manifest_config_map(federation, *noted.values())
     manifest_name = manifest["metadata"]["name"]
     arguments = ["--store-url", url] if url else ["--store", claims.STORE_PATH]
     arguments += ["--credentials", _CREDENTIALS_PATH]
@@ -154,9 +157,10 @@ def _aggregator(
     # An edit of `storage` does not count as a new generation, but a pod's volumes cannot change.
     if spec.storage.scratch_size:
         inputs.append(spec.storage.scratch_size)
+    inputs += noted.values()
     labels = spec.aggregator.job_labels or {}
     job = _job(federation, names.aggregator_name(federation), None, template, inputs, labels)
-    job["metadata"]["annotations"][MANIFEST_ANNOTATION] = manifest_name
+    job["metadata"]["annotations"] |= {MANIFEST_ANNOTATION: manifest_name, **noted}
     credentials = ours if url else {}
     annotations = reader_annotations(image, spec.aggregator.pod_template, template, credentials)
     return Workload(None, job, [manifest, claims.results(federation, origin, annotations)])
@@ -172,13 +176,14 @@ def _aggregator_image(federation: Federation, defaults: Defaults) -> str:
     return defaults.images.aggregator
 
 
-def _manifest_config_map(federation: Federation) -> Object:
+def _manifest_config_map(federation: Federation, *unique_to: object) -> Object:
     """Build the ConfigMap from which the aggregator reads the Federation.
 
     Each generation has its own, because a kubelet may serve a changed ConfigMap's old content for a while.
+    `unique_to` is whatever else can change the content.
     """
     meta = federation.metadata
-    name = names.child_name(federation, "manifest", meta.uid, meta.generation)
+    name = names.child_name(federation, "manifest", meta.uid, meta.generation, *unique_to)
     return {
         "apiVersion": "v1",
         "kind": "ConfigMap",

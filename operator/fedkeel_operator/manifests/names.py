@@ -1,4 +1,4 @@
-"""The names, labels and ownership of a Federation's children."""
+"""The names, labels and ownership of the objects that the operator makes."""
 
 import hashlib
 import json
@@ -12,6 +12,7 @@ from fedkeel.spec.schema import API_VERSION, GROUP, KIND, Federation
 Object = dict[str, Any]
 
 FEDERATION_LABEL = f"{GROUP}/federation"
+CONSORTIUM_LABEL = f"{GROUP}/consortium"
 SITE_LABEL = f"{GROUP}/site"
 POD_LABEL = f"{GROUP}/pod"
 """In a site of several pods, this tells the first pod from the others. The others' Job has it too."""
@@ -24,6 +25,7 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 APP = "fedkeel"
 AGGREGATOR = "aggregator"
 COLLABORATOR = "collaborator"
+GATEWAY = "gateway"
 
 _SERVICE_NAME = re.compile(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?")
 _DIGEST_CHARS = 8
@@ -74,6 +76,10 @@ def labels(federation_name: str, component: str, site: str | None = None) -> dic
     if site:
         found[SITE_LABEL] = site
     return found
+
+
+def gateway_labels(consortium: str) -> dict[str, str]:
+    return {APP_LABEL: APP, COMPONENT_LABEL: GATEWAY, CONSORTIUM_LABEL: consortium}
 
 
 def metadata(federation: Federation, name: str, site: str | None = None, *, owned: bool = True) -> Object:

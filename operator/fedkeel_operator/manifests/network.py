@@ -1,5 +1,7 @@
 """Builds a run's Services, and the NetworkPolicies that block other traffic to a run's pods."""
 
+from fedkeel.consortium import names as consortium_names
+from fedkeel.spec.parties import Service
 from fedkeel.spec.schema import GROUP, Federation
 from fedkeel_operator.manifests import names
 from fedkeel_operator.manifests.defaults import Isolation
@@ -7,12 +9,17 @@ from fedkeel_operator.manifests.names import Object
 
 GRPC_PORT = 7443
 METRICS_PORT = 9090
-_MESH_PORT = 15008
+MESH_PORT = 15008
 """An ambient mesh tunnels all of a pod's traffic through this port."""
 _DNS_PORTS = (53, 5353)
 """OpenShift's DNS pods listen on 5353."""
 _NODE_PORTS = range(30000, 32768)
 _KEYS_ANNOTATION = f"{GROUP}/annotations"
+OPERATORS = {
+    "namespaceSelector": {},
+    "podSelector": {"matchLabels": {names.APP_LABEL: names.APP, names.COMPONENT_LABEL: "operator"}},
+}
+"""A NetworkPolicy's peer that stands for the operator's pod, in whichever namespace that is."""
 
 
 def aggregator_host(federation: Federation) -> str:
@@ -46,55 +53,75 @@ def external_service_name(federation: Federation) -> str:
 def external_service(federation: Federation) -> Object | None:
     """Build the Service for external sites, if the spec asks for one."""
     aggregator = federation.spec.aggregator
-    wanted = aggregator.service
-    if not wanted:
+    if not aggregator.service:
         return None
-    number = GRPC_PORT
-    if aggregator.external_address:
-        number = int(aggregator.external_address.rpartition(":")[2])
-    port = {"name": "tls", "port": number, "targetPort": GRPC_PORT}
+    meta = names.metadata(federation, external_service_name(federation))
+    selector = names.labels(federation.metadata.name, names.AGGREGATOR)
+    return exposing_service(meta, selector, GRPC_PORT, aggregator.service, aggregator.external_address)
+
+
+def run_service(federation: Federation, origin: str) -> Object | None:
+    """Build the Service by which a consortium's gateway reaches the aggregator, if there is a consortium."""
+    if not federation.spec.consortium:
+        return None
+    name = consortium_names.run_service(federation.spec.consortium, consortium_names.run_id(origin))
+    selector = names.labels(federation.metadata.name, names.AGGREGATOR)
+    return internal_service(names.metadata(federation, name), selector, consortium_names.RUN_PORT, GRPC_PORT)
+
+
+def internal_service(meta: Object, selector: dict[str, str], number: int, target: int) -> Object:
+    """Build a Service with one port, for TLS."""
+    port = {"name": "tls", "port": number, "targetPort": target, "appProtocol": "tls"}
+    spec = {"selector": selector, "ports": [port]}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": meta, "spec": spec}
+
+
+def exposing_service(
+    meta: Object, selector: dict[str, str], target: int, wanted: Service, address: str | None
+) -> Object:
+    """Build a Service for external sites. Its port is that of the `address` which they dial."""
+    number = target
+    if address:
+        number = int(address.rpartition(":")[2])
+    port = {"name": "tls", "port": number, "targetPort": target}
     if wanted.type == "NodePort" and number in _NODE_PORTS:
         port["nodePort"] = number
-    meta = names.metadata(federation, external_service_name(federation))
     # Add a digest of the annotations' keys, so that removing one from the spec updates the Service.
     # The controller would not notice otherwise, because it ignores a Service's extra annotations.
-    meta["annotations"] = wanted.annotations | {_KEYS_ANNOTATION: names.digest(sorted(wanted.annotations))}
-    spec: Object = {
-        "type": wanted.type,
-        "selector": names.labels(federation.metadata.name, names.AGGREGATOR),
-        "ports": [port],
-    }
-    if (aggregator.external_address or "").startswith("["):
+    annotations = wanted.annotations | {_KEYS_ANNOTATION: names.digest(sorted(wanted.annotations))}
+    spec: Object = {"type": wanted.type, "selector": selector, "ports": [port]}
+    if address and address.startswith("["):
         # A Service gets only the cluster's first family unless it asks for both, and that is usually IPv4.
         spec["ipFamilyPolicy"] = "PreferDualStack"
-    return {"apiVersion": "v1", "kind": "Service", "metadata": meta, "spec": spec}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": meta | {"annotations": annotations},
+        "spec": spec,
+    }
 
 
 def network_policies(federation: Federation, isolation: Isolation) -> list[Object]:
     """Build the sites' policy and the aggregator's."""
     aggregator = {"matchLabels": names.labels(federation.metadata.name, names.AGGREGATOR)}
     sites = {"matchLabels": names.labels(federation.metadata.name, names.COLLABORATOR)}
-    operators = {"matchLabels": {names.APP_LABEL: names.APP, names.COMPONENT_LABEL: "operator"}}
 
     sites_spec: Object = {"podSelector": sites, "policyTypes": ["Ingress"]}
     if isolation == "egress":
         sites_spec["policyTypes"].append("Egress")
         sites_spec["egress"] = [
-            {"ports": _ports(GRPC_PORT, _MESH_PORT), "to": [{"podSelector": aggregator}]},
+            {"ports": ports(GRPC_PORT, MESH_PORT), "to": [{"podSelector": aggregator}]},
             # DNS is allowed to any address: it may be a pod, a cache on the node, or the cloud's own.
-            {"ports": [*_ports(*_DNS_PORTS), *_ports(*_DNS_PORTS, protocol="UDP")]},
+            {"ports": [*ports(*_DNS_PORTS), *ports(*_DNS_PORTS, protocol="UDP")]},
         ]
 
-    open_to_all = [METRICS_PORT, _MESH_PORT]
-    if any(entry.external for entry in federation.spec.collaborators):
+    open_to_all = [METRICS_PORT, MESH_PORT]
+    callers = [{"podSelector": sites}, OPERATORS]
+    if consortium := federation.spec.consortium:
+        callers.append({"podSelector": {"matchLabels": names.gateway_labels(consortium)}})
+    elif any(entry.external for entry in federation.spec.collaborators):
         open_to_all.append(GRPC_PORT)
-    ingress = [
-        {
-            "ports": _ports(GRPC_PORT),
-            "from": [{"podSelector": sites}, {"namespaceSelector": {}, "podSelector": operators}],
-        },
-        {"ports": _ports(*open_to_all)},
-    ]
+    ingress = [{"ports": ports(GRPC_PORT), "from": callers}, {"ports": ports(*open_to_all)}]
     aggregator_spec = {"podSelector": aggregator, "policyTypes": ["Ingress"], "ingress": ingress}
     return [
         _policy(federation, names.plain_name(federation, "sites"), sites_spec),
@@ -145,6 +172,6 @@ def _policy(federation: Federation, name: str, spec: Object, site: str | None = 
     }
 
 
-def _ports(*numbers: int, protocol: str = "TCP") -> list[Object]:
+def ports(*numbers: int, protocol: str = "TCP") -> list[Object]:
     """List ports by number, because some network plugins drop a rule that gives a port's name."""
     return [{"port": number, "protocol": protocol} for number in numbers]

@@ -15,11 +15,16 @@ def authority_secret_name(federation: Federation) -> str:
 
 def authority_secret(federation: Federation, authority: Authority) -> Object:
     meta = metadata(federation, authority_secret_name(federation))
-    return _secret(meta, authority.files()) | {"immutable": True}
+    return secret(meta, authority.files()) | {"immutable": True}
 
 
-def kept_authority_name(results: Object) -> str:
-    return f"fedkeel-ca-{results['metadata']['uid']}"
+def kept_authority_name(federation: Federation, results: Object) -> str:
+    """Name the copy of a CA that stays with the results.
+
+    Each consortium has its own copy, because it counts its members' generations for itself. Under a CA
+    from elsewhere, a certificate that was revoked there could be good again.
+    """
+    return "-".join(filter(None, ("fedkeel-ca", results["metadata"]["uid"], federation.spec.consortium)))
 
 
 def kept_authority_secret(federation: Federation, authority: Authority, results: Object) -> Object:
@@ -27,16 +32,16 @@ def kept_authority_secret(federation: Federation, authority: Authority, results:
 
     A Federation that continues the run takes it over, so the external sites' certificates stay valid.
     """
-    meta = metadata(federation, kept_authority_name(results), owned=False)
+    meta = metadata(federation, kept_authority_name(federation, results), owned=False)
     owner = results["metadata"]
     meta["ownerReferences"] = [
         {"apiVersion": "v1", "kind": results["kind"], "name": owner["name"], "uid": owner["uid"]}
     ]
-    return _secret(meta, authority.files()) | {"immutable": True}
+    return secret(meta, authority.files()) | {"immutable": True}
 
 
-def read_authority(secret: Object) -> Authority:
-    return Authority(read_certificate(secret), b64decode(secret["data"]["tls.key"]))
+def read_authority(found: Object) -> Authority:
+    return Authority(read_certificate(found), b64decode(found["data"]["tls.key"]))
 
 
 def credentials_secret_name(federation: Federation, authority: Authority, site: str | None) -> str:
@@ -44,23 +49,23 @@ def credentials_secret_name(federation: Federation, authority: Authority, site: 
     return child_name(federation, f"{site or AGGREGATOR}-tls", site, authority.fingerprint, "reissued")
 
 
-def read_certificate(secret: Object) -> bytes:
-    return b64decode(secret["data"]["tls.crt"])
+def read_certificate(found: Object) -> bytes:
+    return b64decode(found["data"]["tls.crt"])
 
 
 def credentials_secret(
     federation: Federation, authority: Authority, site: str | None, keys: Credentials
 ) -> Object:
-    return _secret(
+    return secret(
         metadata(federation, credentials_secret_name(federation, authority, site), site), keys.files()
     )
 
 
-def _secret(meta: Object, files: dict[str, bytes]) -> Object:
+def secret(meta: Object, files: dict[str, bytes], kind: str = "kubernetes.io/tls") -> Object:
     return {
         "apiVersion": "v1",
         "kind": "Secret",
         "metadata": meta,
-        "type": "kubernetes.io/tls",
+        "type": kind,
         "data": {name: b64encode(content).decode() for name, content in files.items()},
     }

@@ -68,7 +68,7 @@ def selector(labels: dict[str, str]) -> str:
     return f"--selector={','.join(f'{name}={value}' for name, value in labels.items())}"
 
 
-def _federation_names(context: click.Context, _: click.Parameter, partial: str) -> list[str]:
+def federation_names(context: click.Context, _: click.Parameter, partial: str) -> list[str]:
     """Complete a Federation's name in the shell."""
     kubectl = Kubectl(*map(context.params.get, ("kubeconfig", "context", "namespace")))
     try:
@@ -79,7 +79,7 @@ def _federation_names(context: click.Context, _: click.Parameter, partial: str) 
     return [name for name in names if name.startswith(partial)]
 
 
-federation_argument = click.argument("federation", shell_complete=_federation_names)
+federation_argument = click.argument("federation", shell_complete=federation_names)
 
 
 def with_kubectl(command: Callable[..., None]) -> Callable[..., None]:

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import click
 
-from fedkeel.status.live import TRAINING
+from fedkeel.status.live import FINAL_PHASES, TRAINING
 from fedkeel_operator.manifests.names import Object
 from fedkeel_operator.manifests.status import UNSEEN, planned_rounds
 from fedkeel_operator.plugin.kubectl import FEDERATIONS, Kubectl, federation_argument, with_kubectl
@@ -40,6 +40,7 @@ def describe(federation: Object) -> str:
     done = found.get("round", 0)
     facts = [
         ("Federation", f"{meta['namespace']}/{meta['name']}"),
+        ("Consortium", federation["spec"].get("consortium")),
         ("Run", found.get("runId")),
         ("Phase", found.get("phase", "Pending")),
         ("Progress", _progress(done, rounds)),
@@ -60,7 +61,7 @@ def describe(federation: Object) -> str:
     if found["observedGeneration"] not in (0, meta["generation"]):
         facts.append(("Warning", "The operator has not yet seen the last edit"))
     lines = table([(f"{name}:", value) for name, value in facts if value])
-    return "\n".join([*lines, *_sites(found)])
+    return "\n".join([*lines, *_approvals(found), *_sites(found)])
 
 
 def _progress(done: int, rounds: int | None) -> str:
@@ -85,6 +86,17 @@ def _problems(found: Object) -> list[str]:
         if c["type"] == "Degraded"
         for line in c["message"].splitlines()
     ]
+
+
+def _approvals(found: Object) -> list[str]:
+    """Return a table of the members' answers, for an unfinished run of a consortium."""
+    if not found.get("approvals") or found["phase"] in FINAL_PHASES:
+        return []
+    rows = [
+        (entry["site"], entry["decision"], entry.get("hindrance", "-"), entry.get("reason", "-"))
+        for entry in found["approvals"]
+    ]
+    return ["", *table([("MEMBER", "DECISION", "HINDRANCE", "REASON"), *rows])]
 
 
 def _sites(found: Object) -> list[str]:
