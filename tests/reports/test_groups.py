@@ -8,11 +8,13 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.select import Select
 
 from fedkeel.reports.baselines import alone, subfolder
+from fedkeel.reports.cautions import cautions_about
 from fedkeel.reports.comparison import compare
 from fedkeel.reports.groups import group_runs
 from fedkeel.reports.runs import load_runs
 from tests.builders import federation, wait_until
 from tests.reports.conftest import charts, history, report, write_run
+from tests.spec.cases import of_consortium
 
 LOSSES = {
     None: [(1, 3), (2, 4), (3, 5)],
@@ -148,6 +150,13 @@ def test_runs_of_different_code_are_pointed_out_but_not_sites_of_different_code(
     seeds = study.glob("seed-?")
     assert "same learner code" in show(*seeds).text
     assert "same learner code" in report(study, "--csv").stderr
+
+
+def test_a_consortiums_runs_of_different_learners_may_have_different_code(tmp_path):
+    for name in ("heart", "lung"):
+        line = scored(1, 0.5, 0.5) | {"software": [{"code": name, "sites": ["a"]}]}
+        write_run(tmp_path / name, [line], spec=of_consortium(learner={"name": name})["spec"])
+    assert list(cautions_about(load_runs(sorted(tmp_path.iterdir()), lambda _: None))) == []
 
 
 def test_a_site_that_has_a_score_in_only_some_seeds_says_in_how_many(tmp_path):

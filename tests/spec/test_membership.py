@@ -45,3 +45,10 @@ def test_a_local_run_is_refused_with_the_fix(command):
 def test_a_run_from_python_is_refused_with_the_fix():
     with pytest.raises(ValueError, match="use kubectl apply"):
         fedkeel.run(of_consortium())
+
+
+def test_two_runs_that_differ_only_in_their_addresses_store_the_same_spec():
+    def stored(address):
+        return parse_federation(of_consortium(aggregator={"externalAddress": address})).spec.for_storing()
+
+    assert stored("run-1.fl.example:443") == stored("run-2.fl.example:443")

@@ -24,13 +24,15 @@ def _last_model_lacks_a_score(run: Run) -> bool:
 
 
 def _two_with_different_code(runs: Sequence[Run]) -> tuple[str, str] | None:
-    """Name two runs in which one site ran different code under the same entrypoint or command.
+    """Name two runs in which one site ran different code under the same entrypoint, command or name.
 
-    Sites may differ from each other, and another entrypoint or command already shows among the settings.
+    Sites may differ from each other, and a change to one of those already shows among the settings.
     """
     first: dict[tuple[tuple[str, ...], str], tuple[str, set[str]]] = {}
     for run in runs:
-        started_by = tuple(run.spec.learner.code_arguments if run.spec else ())
+        started_by: tuple[str, ...] = ()
+        if run.spec:
+            started_by = (run.spec.learner.name or "", *run.spec.learner.code_arguments)
         for site, hashes in _code_by_site(run).items():
             other, its_hashes = first.setdefault((started_by, site), (run.name, hashes))
             if hashes != its_hashes:

@@ -131,10 +131,13 @@ class FederationSpec(Section):
         """Return the spec without `tracking`, and without what may change inside its frozen fields.
 
         That is `abandonRound`, and the query of `initialModel.url`, which may be a token that gets renewed.
+        A consortium's run also loses its address, which no two runs share, so that reports can group seeds.
         """
         changes: dict[str, Section | None] = {"tracking": None, "run_id": None}
         if self.secure_aggregation:
             changes["secure_aggregation"] = self.secure_aggregation.model_copy(update={"abandon_round": None})
+        if self.consortium:
+            changes["aggregator"] = self.aggregator.model_copy(update={"external_address": None})
         source = self.initial_model
         if source and source.url.startswith(("http://", "https://")):
             changes["initial_model"] = InitialModel(url=source.url.partition("?")[0])
