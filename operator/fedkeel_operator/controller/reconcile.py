@@ -156,6 +156,7 @@ class Reconciler:
         if is_over:
             new_status = reporting.observed_again(previous_status, generation)
         elif lineup.blocker:
+            await self.close()
             await self._certificates.renew(children, jobs)
             findings = [lineup.blocker]
             new_status = reporting.next_status(previous_status, generation, None, lineup.blocker, now)
@@ -207,7 +208,8 @@ class Reconciler:
         jobs: dict[str, Object] = {}
         if len(self._name) <= MAX_NAME_CHARS:
             jobs = await children.jobs()
-        await delete_outdated_aggregator(children, jobs, None)
+        if await delete_outdated_aggregator(children, jobs, None):
+            await self.close()
         await self._certificates.renew(children, jobs)
         if all(map(has_ended, jobs.values())):
             return None

@@ -65,6 +65,9 @@ async def find_lineup(
         stalls_run = blocked.reason in (INVALID_SPEC, SECRET_EXPOSED)
         return Lineup(federation, Finding(blocked.reason, str(blocked), stalls_run))
     except Refused as error:
+        # Only a lack of rights lasts. For any other error the pass is repeated, and the aggregator stays.
+        if error.code != 403:
+            raise
         message = f"Cannot work out the members of Consortium {name}: {error}"
         return Lineup(federation, Finding(WAITING_FOR_CONSORTIUM, message))
 

@@ -1,6 +1,7 @@
 """The operator's connection to one gateway."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1
 _ANSWER_SECONDS = WAIT_SECONDS + 10
 """A gateway that has not answered by then is taken for gone. One on a dead node closes no connection."""
+_FIRST_CALL_SECONDS = 5
 _FAILURES = (CallFailed, Incompatible, Rejected, TimeoutError)
 
 
@@ -30,8 +32,14 @@ class GatewayLink:
         """Set while the gateway answers in a way that this operator cannot use."""
         self._address = address
         self._on_change = on_change
+        self._has_called = asyncio.Event()
         self._client = self._open()
         self._task = asyncio.create_task(self._follow())
+
+    async def wait_for_first_call(self) -> None:
+        """Wait a little, so that an operator that has just started reports no working gateway as silent."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_called.wait(), _FIRST_CALL_SECONDS)
 
     async def deliver(self, directory: Directory) -> bool:
         """Send the directory unless the gateway has it. Return whether the gateway has it now."""
@@ -84,6 +92,7 @@ class GatewayLink:
             self._client = self._open()
 
     def _note(self, attendance: Attendance | None) -> None:
+        self._has_called.set()
         if attendance != self.attendance:
             self.attendance = attendance
             self._on_change()

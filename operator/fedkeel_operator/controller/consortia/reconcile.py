@@ -147,6 +147,7 @@ class ConsortiumReconciler:
         if self._link is None or self._link.control != control:
             await self.close()
             self._link = GatewayLink(address, control, self._wake)
+            await self._link.wait_for_first_call()
         return self._link
 
     def _share(self, attendance: Attendance | None) -> Attendance:
