@@ -7,6 +7,7 @@ import click
 import pytest
 
 from fedkeel.cli import main
+from fedkeel.spec.consortium import Consortium
 from fedkeel.spec.documents import read_documents
 from fedkeel.spec.loader import parse_federation, validated
 from fedkeel.spec.overrides import Override
@@ -82,6 +83,8 @@ def test_every_manifest_is_valid(page):
         (found,) = read_documents(block.encode())
         if "entrypoint" in found or "command" in found:
             validated(SiteFile, found)
+        elif found.get("kind") == "Consortium":
+            validated(Consortium, found)
         elif "kind" in found:
             parse_federation(found)
         elif not next(iter(found)).startswith("resource.customizations"):

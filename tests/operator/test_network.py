@@ -3,9 +3,10 @@
 import pytest
 
 from fedkeel.spec.loader import parse_federation
-from fedkeel_operator.manifests import names
+from fedkeel_operator.manifests import gateway, names
 from fedkeel_operator.manifests.network import network_policies, site_policy
 from tests.builders import manifest
+from tests.operator.test_consortia import CONSORTIUM
 
 PODS = {
     "aggregator": names.labels("test", names.AGGREGATOR),
@@ -13,6 +14,8 @@ PODS = {
     "pod of a": names.labels("test", names.COLLABORATOR, "a"),
     "pod of b": names.labels("test", names.COLLABORATOR, "b"),
     "operator": {names.APP_LABEL: names.APP, names.COMPONENT_LABEL: "operator"},
+    "gateway": names.gateway_labels("c"),
+    "other gateway": names.gateway_labels("other"),
     "stranger": names.labels("other", names.COLLABORATOR),
 }
 
@@ -25,6 +28,7 @@ def is_allowed(source, target, port, isolation="ingress", **options):
     meta = {"name": "test", "namespace": "ns", "uid": "uid"}
     federation = parse_federation(manifest(**options) | {"metadata": meta})
     policies = [*network_policies(federation, isolation), site_policy(federation, "a", isolation)]
+    policies.append(gateway.network_policy(CONSORTIUM))
     specs = [policy["spec"] for policy in policies]
 
     wanted = {"port": port, "protocol": "TCP"}
@@ -65,3 +69,19 @@ def test_who_reaches_whom(source, target, port, usually, with_limited_egress):
 
 def test_with_an_external_site_anyone_reaches_the_aggregator():
     assert is_allowed("stranger", "aggregator", 7443, sites=[{"name": "far", "external": True}])
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "port", "allowed"),
+    [
+        ("gateway", "aggregator", 7443, True),
+        ("other gateway", "aggregator", 7443, False),
+        ("stranger", "aggregator", 7443, False),
+        ("stranger", "gateway", 7443, True),
+        ("operator", "gateway", 7445, True),
+        ("aggregator", "gateway", 7445, False),
+    ],
+)
+def test_who_reaches_whom_in_a_consortium(source, target, port, allowed):
+    sites = [{"name": "far", "external": True}]
+    assert is_allowed(source, target, port, sites=sites, consortium="c", learner={"name": "n"}) == allowed

@@ -183,6 +183,14 @@ async def test_an_old_manifest_does_not_undo_a_revocation(stage, between):
     assert "set credentialGeneration to 2 or more" in (await stage.status_when(lambda _: True)).warnings[0]
 
 
+async def test_a_consortiums_run_leaves_revocations_to_the_roster(stage):
+    for sites in (SITES[1:2], [{"name": "bern", "external": True}], SITES[1:2]):
+        await stage.stack.aclose()
+        await stage.start(sites=sites, consortium="hospitals", learner={"name": "counter"})
+    invite = Invite.issue(stage.authority, stage.address, "zurich", 1, NOW, DAY)
+    assert await Renewer(stage.address, "zurich", invite.token).check()
+
+
 async def test_a_site_whose_machine_has_slept_renews_when_it_wakes(stage, invite, monkeypatch):
     site, granted = stage.site("a"), asyncio.Queue()
     monkeypatch.setattr(site.client, "use", granted.put)

@@ -59,9 +59,14 @@ def test_revoking_returns_once_the_desk_and_every_aggregator_refuse_the_old_key(
     assert host.enrol(host.invite("a")).call()["test"].is_active
 
 
-def test_revoking_fails_while_the_gateway_has_not_confirmed_it(host):
+def test_the_commands_fail_while_the_gateway_has_not_confirmed_them(world, host):
     host.apply()
     host.step()
+    output = world.plugin("invite", "--consortium", NAME, "a", "--timeout-seconds=0", expect=1)
+    assert "Waiting for the gateway" in output
+    assert world.get("invitations") == []
+    assert "has no member z" in world.plugin("invite", "--consortium", NAME, "z", expect=1)
+    assert "give either FEDERATION SITE" in world.plugin("invite", "--consortium", NAME, expect=2)
     output = host.plugin("revoke", "--consortium", NAME, "a", "--timeout-seconds=2", expect=1)
     assert "the gateway has not confirmed it" in output
 

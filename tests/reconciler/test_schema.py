@@ -11,6 +11,7 @@ from fedkeel.limits import MAX_COLLABORATOR_ENTRIES
 from fedkeel.spec.loader import load_federation, parse_federation
 from tests.builders import manifest, wait_until
 from tests.cluster.kube import SYSTEM, Namespace
+from tests.reconciler.consortium import KIND
 from tests.spec.cases import (
     BAD_FILES,
     BAD_MANIFESTS,
@@ -206,6 +207,8 @@ def test_kubectl_explains_a_field(namespace):
         ("update secrets", False),
         ("delete secrets", False),
         ("patch federations.fedkeel.io", False),
+        ("patch consortiums.fedkeel.io", False),
+        ("create invitations.fedkeel.io", False),
         ("create pods", False),
         ("patch nodes", False),
     ],
@@ -224,3 +227,25 @@ def test_a_viewer_may_follow_a_run_and_an_editor_may_start_one(namespace, role, 
     )
     assert (namespace.apply(manifest(), DRY_RUN, f"--as={role}", check=False).returncode == 0) == may_edit
     assert namespace.kubectl("get", "secrets", f"--as={role}", check=False).returncode == 1
+
+
+@pytest.mark.parametrize(("role", "may_revoke"), [("inviter", False), ("consortium-admin", True)])
+def test_an_inviter_can_neither_edit_a_consortium_nor_read_a_secret(namespace, role, may_revoke):
+    def may(action):
+        return (
+            namespace.kubectl("auth", "can-i", *action.split(), f"--as={role}", check=False).returncode == 0
+        )
+
+    namespace.kubectl("create", "rolebinding", role, f"--clusterrole=fedkeel-test-{role}", f"--user={role}")
+    wait_until(lambda: may("create invitations.fedkeel.io"))
+    assert may("patch consortiums.fedkeel.io") == may_revoke
+    assert may("list jobs") == may_revoke
+    assert not may("get secrets")
+
+
+def test_a_members_credential_generation_cannot_go_down(namespace):
+    def consortium(**entry):
+        return KIND | {"metadata": {"name": "c"}, "spec": {"members": [{"name": "a", **entry}]}}
+
+    namespace.apply(consortium(credentialGeneration=2))
+    assert "cannot go down" in namespace.apply(consortium(), check=False).stderr
