@@ -14,12 +14,13 @@ from fedkeel.cli.pod import pod
 from fedkeel.cli.report import report
 from fedkeel.cli.run import run
 from fedkeel.cli.schema import schema
+from fedkeel.cli.site import site
 from fedkeel.cli.validate import validate
 
 
 @click.group(
     commands=[
-        *(init, run, report, validate, join, schema, completion),
+        *(init, run, report, validate, join, site, schema, completion),
         *(aggregator, collaborator, pod, gateway, export, erase),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

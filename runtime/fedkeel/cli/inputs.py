@@ -1,5 +1,6 @@
 """Options and helpers that the commands share for reading their input, and for refusing it."""
 
+import re
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -34,6 +35,17 @@ set_option = click.option(
     callback=_parse_overrides,
     help="Change a field under spec, as in learner.learningRate=0.1. May be repeated.",
 )
+
+
+def host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"(?:([-\w.]+)|\[([0-9a-fA-F.]*:[0-9a-fA-F:.]+)\]):([0-9]{1,5})", text, re.ASCII)
+    if not found or int(found[3]) > 65535:
+        raise click.BadParameter(
+            "write a name or an IP address, and a port, such as 0.0.0.0:7443 or [::]:7443"
+        )
+    return found[1] or found[2], int(found[3])
 
 
 def load_or_exit(

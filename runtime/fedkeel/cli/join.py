@@ -73,6 +73,8 @@ def join(
         if not check and (reason := file.missing_digest()):
             refuse(reason)
         parsed_invite = read_invite(invite) if invite else None
+        if parsed_invite and parsed_invite.consortium_key:
+            refuse("this invite is to a consortium, and not to one run; use `fedkeel site enrol` with it")
         signing_key = SigningKey(file, site_file.parent)
         key_pem = None if check else signing_key.pem_if_needed()
         if parsed_invite and image:

@@ -8,24 +8,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedkeel.cli.inputs import load_or_exit, refuse, require_packages, set_option, warn
+from fedkeel.cli.inputs import host_and_port, load_or_exit, refuse, require_packages, set_option, warn
 
 if TYPE_CHECKING:
     from fedkeel.spec.overrides import Override
     from fedkeel.spec.schema import FederationSpec
 
 _MAX_SEEDS = 1000
-
-
-def _host_and_port(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
-    if text is None:
-        return None
-    found = re.fullmatch(r"(?:([-\w.]+)|\[([0-9a-fA-F.]*:[0-9a-fA-F:.]+)\]):([0-9]{1,5})", text, re.ASCII)
-    if not found or int(found[3]) > 65535:
-        raise click.BadParameter(
-            "write a name or an IP address, and a port, such as 0.0.0.0:7443 or [::]:7443"
-        )
-    return found[1] or found[2], int(found[3])
 
 
 def _seeds(_: click.Context, __: click.Parameter, text: str | None) -> list[int] | None:
@@ -92,7 +81,7 @@ def _require_local_site(site: str, spec: "FederationSpec") -> None:
 @click.option(
     "--listen",
     metavar="HOST:PORT",
-    callback=_host_and_port,
+    callback=host_and_port,
     help="Where the aggregator listens.  [default: loopback; with external sites, externalAddress's port]",
 )
 @click.option("--logs", is_flag=True, help="Show what the learners print, with their sites' names.")

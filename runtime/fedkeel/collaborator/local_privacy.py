@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from fedkeel import limits, notices
+from fedkeel.collaborator.account import Account, BudgetSpent
+from fedkeel.collaborator.data_account import DataAccount, local_updates
 from fedkeel.collaborator.state import SiteState, file_name
 from fedkeel.privacy import accountant
 from fedkeel.privacy.clipping import add_change, clipping_factor, is_trained
@@ -40,8 +42,9 @@ class PolicyRefusal(Exception):
 class LocalPrivacy:
     """Decides whether an upload may leave the site, and makes the noised update of each round."""
 
-    def __init__(self, privacy: Privacy, folder: Path) -> None:
+    def __init__(self, privacy: Privacy, folder: Path, data_account: DataAccount | None = None) -> None:
         self._privacy = privacy
+        self._data_account = data_account
         self._folder = Folder(folder)
         self._state = SiteState(folder)
         self._has_trained = False
@@ -76,6 +79,7 @@ class LocalPrivacy:
         self._require_allowed(round)
         if round not in self._sent_rounds():
             require_fit(trained, layout)
+            self._charge_the_data_set(round)
             self._store_draw(round, self._draw(layout, trained, received), bound_to)
         self._folder.sync_folder(_PART)
         drawn = self._state.load(_PART, round, _IF_LOST)
@@ -87,6 +91,17 @@ class LocalPrivacy:
         return received | {
             name: received[name].astype(change.dtype) + change for name, change in changes.items()
         }
+
+    def _charge_the_data_set(self, round: int) -> None:
+        if self._data_account is None:
+            return
+        update = local_updates(self._privacy.noise_multiplier, 1)
+        try:
+            self._data_account.charge(round, update)
+        except BudgetSpent as error:
+            raise PolicyRefusal(str(error)) from None
+        # The run's own account shows which part of the data set's spending is this run's.
+        Account(self._folder.root).charge(round, lambda _: update)
 
     def _sent_rounds(self) -> list[int]:
         """The last few rounds in which an update was made ready to leave."""

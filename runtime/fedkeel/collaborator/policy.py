@@ -10,10 +10,10 @@ from typing import Any
 
 from fedkeel.collaborator import privacy_terms
 from fedkeel.collaborator.process.ipc import MaskingTerms
-from fedkeel.collaborator.sent_log import SENT_LOG, record_sent
+from fedkeel.collaborator.sent_log import SENT_LOG, append_line, describe_sent
 from fedkeel.collaborator.state import STATE_LOST_ADVICE
 from fedkeel.pooling.parts import Part
-from fedkeel.protocol.tasks import Kind, Outcome, Reason, Report, Software
+from fedkeel.protocol.tasks import Kind, Order, Outcome, Reason, Report, Software
 from fedkeel.spec.site_file import SiteFile
 from fedkeel.spec.site_settings import MaskingSettings
 from fedkeel.spec.statistics import Statistics
@@ -33,6 +33,10 @@ class SitePolicy:
 
     def refusal_reason(self, welcome: Welcome) -> str | None:
         """Return why the site refuses every task under these settings, or None if it accepts them."""
+        return None
+
+    def objection_to(self, order: Order) -> str | None:
+        """Return why the site refuses this one task, or None if it does the task."""
         return None
 
     def adapt(self, welcome: Welcome) -> Welcome:
@@ -62,7 +66,7 @@ class ExternalSitePolicy(SitePolicy):
         """Which of GLOBAL_BEST and GLOBAL_LAST this process has saved."""
         self._file = file
         self._signing_key = signing_key
-        self._log = state_dir / SENT_LOG
+        self.log_file = state_dir / SENT_LOG
         self._withheld: set[str] = set()
         """The pooled metrics of which the site has said that `minCount` keeps them back."""
 
@@ -144,14 +148,19 @@ class ExternalSitePolicy(SitePolicy):
         order = report.order
         if order.kind is Kind.KEEP and order.input and report.outcome is Outcome.OK:
             self.saved_models.add(order.input.owner)
+        entry = await asyncio.to_thread(describe_sent, report, tensors, cohort_json)
         while True:
             try:
-                await asyncio.to_thread(record_sent, self._log, report, tensors, cohort_json)
+                await asyncio.to_thread(self.record, entry)
             except OSError as error:
-                log.warning("Nothing is sent while %s cannot be written: %s", self._log, error.strerror)
+                log.warning("Nothing is sent while %s cannot be written: %s", self.log_file, error.strerror)
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
                 return report
+
+    def record(self, entry: dict[str, Any]) -> None:
+        """Write down durably what is about to be sent."""
+        append_line(self.log_file, entry)
 
     def _trimmed(self, report: Report) -> Report:
         tuned = self._trimmed(report.tuned) if report.tuned else None

@@ -18,6 +18,7 @@ from fedkeel import notices
 from fedkeel.api import Learner, Result, Task
 from fedkeel.collaborator.account import Account, BudgetSpent
 from fedkeel.collaborator.building import is_torch_learner
+from fedkeel.collaborator.data_account import DataAccount
 from fedkeel.collaborator.local_privacy import PolicyRefusal
 from fedkeel.collaborator.results import to_report
 from fedkeel.collaborator.state import StateLost
@@ -38,9 +39,19 @@ _OWN_TRAINING = (
 
 
 class RecordPrivacy:
-    """Runs a site's learner under Record privacy. `own_budget` replaces the federation's limit."""
+    """Runs a site's learner under Record privacy.
 
-    def __init__(self, privacy: Privacy, own_budget: RequiredPrivacy | None, folder: Path) -> None:
+    `own_budget` replaces the federation's limit. The limit of a `data_account` holds as well.
+    """
+
+    def __init__(
+        self,
+        privacy: Privacy,
+        own_budget: RequiredPrivacy | None,
+        folder: Path,
+        data_account: DataAccount | None = None,
+    ) -> None:
+        self._data_account = data_account
         self._privacy = privacy
         self._budget = own_budget or privacy
         self._account = Account(folder)
@@ -83,6 +94,8 @@ class RecordPrivacy:
             return result, report
         allowance.require_covered(to_model(result.model, "Result.model"))
         is_spent = not _can_afford(self._budget, [*self._account.spent(), *allowance.charged])
+        if shared := self._data_account:
+            is_spent = is_spent or not shared.can_afford([*shared.spent(), *allowance.charged])
         return result, replace(report, is_budget_spent=is_spent)
 
     def evaluate(self, learner: Learner, model: Model, task: Task, order: Order) -> Report:
@@ -102,7 +115,7 @@ class RecordPrivacy:
             return report
 
     def _allowance(self, order: Order, covered: str) -> "_Allowance":
-        return _Allowance(self._privacy, self._budget, self._account, order, covered)
+        return _Allowance(self._privacy, self._budget, self._account, self._data_account, order, covered)
 
     def _without_undisclosed(self, result: Result) -> Result:
         # What is no Result is left for `to_report` to refuse.
@@ -127,6 +140,7 @@ class _Allowance:
         privacy: Privacy,
         budget: Privacy | RequiredPrivacy,
         account: Account,
+        data_account: DataAccount | None,
         order: Order,
         covered: str,
     ) -> None:
@@ -134,6 +148,7 @@ class _Allowance:
         self.charged: list[Steps] = []
         self._budget = budget
         self._account = account
+        self._data_account = data_account
         self._order = order
         self._covered = covered
         self._planned: list[Steps] = []
@@ -147,10 +162,14 @@ class _Allowance:
         planned = Steps(self.privacy.noise_multiplier, sample_rate, steps)
         self._account.charge(self._order.round, lambda spent: self._lost_steps(spent, like=planned))
         self._if_affordable(self._account.spent(), planned)
+        if self._data_account:
+            self._data_account.if_affordable(self._data_account.spent(), planned)
         self._planned.append(planned)
 
     def charge(self, trained: Mapping[str, Array]) -> None:
         steps = self._planned.pop()
+        if self._data_account:
+            self._data_account.charge(self._order.round, steps)
         self._account.charge(self._order.round, lambda spent: self._if_affordable(spent, steps))
         self.charged.append(steps)
         self._covered = _digest(trained)
@@ -168,7 +187,8 @@ class _Allowance:
         """Return the fewest steps that bring the account up to the epsilon that the site once reported.
 
         There are none unless the account was lost, or restored from a backup. The aggregator's word is safe
-        to take here, because it can only make the site stop sooner.
+        to take here, because it can only make the site stop sooner. The data set's account is not charged, or
+        one aggregator could use up what is meant for other runs.
         """
         known = self._order.known_epsilon * (1 - _ROUNDING)
         if not epsilon(spent, self.privacy.delta) < known:

@@ -16,10 +16,9 @@ from fedkeel.transport.chunks import Parcel
 SENT_LOG = "sent.jsonl"
 
 
-def record_sent(log: Path, report: Report, tensors: Parcel | None, cohort_json: str) -> None:
-    """Append one line, and sync it. Masked tensors come with the `cohort_json` that they are masked for."""
+def describe_sent(report: Report, tensors: Parcel | None, cohort_json: str) -> dict[str, Any]:
+    """Return a report's entry. Masked tensors come with the `cohort_json` that they are masked for."""
     entry = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "task": report.order.kind,
         "round": report.order.round,
         "attempt": report.order.attempt,
@@ -36,6 +35,12 @@ def record_sent(log: Path, report: Report, tensors: Parcel | None, cohort_json: 
         entry["exchange"] = report.order.exchange
     if tensors and cohort_json:
         entry["masked"] = _describe_cohort(cohort_json)
+    return entry
+
+
+def append_line(log: Path, entry: dict[str, Any]) -> None:
+    """Append an entry with the time, and sync it."""
+    entry = {"time": datetime.now(UTC).isoformat(timespec="seconds"), **entry}
     with log.open("a+b") as file:
         # Start a new line if a crash has left part of one.
         size = file.tell()

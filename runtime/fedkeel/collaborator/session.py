@@ -320,8 +320,8 @@ class _Session:
         self, build: Build, order: Order, cohort_json: str, started: asyncio.Event
     ) -> tuple[Report, Parcel | None]:
         """Do the order, and return its report and its upload, if any."""
-        if self._refusal_reason:
-            return refusal(order, self._refusal_reason), None
+        if reason := self._refusal_reason or self._policy.objection_to(order):
+            return refusal(order, reason), None
         if not order.kind.is_known:
             message = "this site's fedkeel is too old for it; upgrade it"
             return Report(order, Outcome.UNKNOWN, message=message), None

@@ -11,11 +11,12 @@ import numpy as np
 from fedkeel import randomness
 from fedkeel.api import Learner, Task
 from fedkeel.collaborator.building import build_learner
-from fedkeel.collaborator.local_privacy import LocalPrivacy
+from fedkeel.collaborator.data_account import DataAccount
+from fedkeel.collaborator.local_privacy import LocalPrivacy, PolicyRefusal
 from fedkeel.collaborator.process.ipc import Build
 from fedkeel.collaborator.record_privacy import RecordPrivacy
 from fedkeel.collaborator.sharing import Sharing
-from fedkeel.collaborator.software import code_hash, software_of
+from fedkeel.collaborator.software import code_hash, hash_on_disk, software_of
 from fedkeel.collaborator.state import SiteState
 from fedkeel.collaborator.tables import SiteTables
 from fedkeel.protocol.tasks import Order, Software
@@ -61,12 +62,16 @@ class HostedSite:
         self.outbox = outbox
         """The buffer that the running task writes its upload to."""
         self.state = SiteState(build.source.state_dir)
+        budget = build.source.data_budget
+        data_account = DataAccount(budget) if budget else None
         self.privacy: LocalPrivacy | None = None
         if self.settings.privacy:
-            self.privacy = LocalPrivacy(self.settings.privacy, build.source.state_dir)
+            self.privacy = LocalPrivacy(self.settings.privacy, build.source.state_dir, data_account)
         self.record_privacy: RecordPrivacy | None = None
         if privacy := self.settings.record_privacy:
-            self.record_privacy = RecordPrivacy(privacy, self.settings.own_budget, build.source.state_dir)
+            self.record_privacy = RecordPrivacy(
+                privacy, self.settings.own_budget, build.source.state_dir, data_account
+            )
         self._built: tuple[Learner, Sharing] | None = None
         self._unreported_failure: BaseException | None = None
 
@@ -98,11 +103,19 @@ class HostedSite:
             self._unreported_failure = None
             raise failure
         if self._built is None:
+            self._require_the_pinned_code()
             learner = build_learner(self.build)
             self._built = (learner, Sharing(self.settings, learner))
             # The hash is taken now, because the files may change under a running pod.
             code_hash(self.build.source)
         return self._built
+
+    def _require_the_pinned_code(self) -> None:
+        source = self.build.source
+        if source.code_hash and source.code_hash != hash_on_disk(
+            source.entrypoint, source.command, source.code
+        ):
+            raise PolicyRefusal("the learner's code does not have the codeHash that site.yaml gives it")
 
     def software(self) -> Software:
         return software_of(self.learner, self.build.source) if self._built else Software()

@@ -2,10 +2,12 @@
 
 import functools
 import hashlib
+import importlib.util
 import os
 import sys
 import time
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from fedkeel.api import Learner
@@ -28,24 +30,27 @@ def code_hash(source: LearnerSource) -> str:
     Call this once the learner is built. The result is cached, because a process goes on running the code that
     it imported even if the files change.
     """
-    return _hash(source.entrypoint, source.command, source.code)
+    return _first_hash(source.entrypoint, source.command, source.code)
 
 
-@functools.cache
-def _hash(entrypoint: str, command: tuple[str, ...], code: Path | None) -> str:
+def hash_on_disk(entrypoint: str, command: tuple[str, ...], code: Path | None) -> str:
+    """Return the hash that the learner's files have now, or "". None of them is imported."""
     top_level_name = entrypoint.partition(":")[0].partition(".")[0]
     digest = hashlib.sha256()
     try:
         if command:
             files = sorted(_script_files(command, code or Path()).items())
         else:
-            files = sorted(_source_files(sys.modules.get(top_level_name), code).items())
+            files = sorted(_source_files(_place_of(top_level_name, code), code).items())
         for name, path in files:
             content = path.read_bytes().replace(b"\r\n", b"\n")
             digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
     except OSError:
         return ""
     return f"sha256:{digest.hexdigest()}" if files else ""
+
+
+_first_hash = functools.cache(hash_on_disk)
 
 
 def _device_of(learner: Learner) -> str:
@@ -59,19 +64,29 @@ def _device_of(learner: Learner) -> str:
     return "" if parameter is None else str(parameter.device)
 
 
-def _source_files(module: object, code: Path | None) -> dict[str, Path]:
+def _place_of(name: str, code: Path | None) -> Path | None:
+    """Return the file of a top-level module, or the folder of a package, as an import would find it."""
+    if module := sys.modules.get(name):
+        folders = getattr(module, "__path__", None)
+        file = getattr(module, "__file__", None)
+    else:
+        import_path = [str(code), *sys.path] if code else sys.path
+        # The second search also asks the finders that an editable install adds.
+        spec = PathFinder.find_spec(name, import_path) or importlib.util.find_spec(name)
+        folders = spec.submodule_search_locations if spec else None
+        file = spec.origin if spec and spec.has_location else None
+    place = next(iter(folders or ()), file)
+    return Path(place) if place else None
+
+
+def _source_files(own: Path | None, code: Path | None) -> dict[str, Path]:
     """Return the files of the entrypoint's module or package, by relative path.
 
     If it lies directly in the code's folder, the modules and packages beside it are included.
     """
-    if packages := list(getattr(module, "__path__", ())):
-        own = Path(packages[0])
-        files = set(_modules_in(own))
-    elif file := getattr(module, "__file__", None):
-        own = Path(file)
-        files = {own}
-    else:
+    if own is None:
         return {}
+    files = set(_modules_in(own)) if own.is_dir() else {own}
     if code and own.parent.resolve() == code.resolve():
         files.update(_modules_in(own.parent))
     return {file.relative_to(own.parent).as_posix(): file for file in files}

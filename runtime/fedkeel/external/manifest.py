@@ -1,17 +1,17 @@
 """The objects that run an external site in its own cluster, where there is no operator."""
 
-import hashlib
 import json
 
 import yaml
 
 from fedkeel.pki.invites import Invite
 from fedkeel.process import Exit
+from fedkeel.spec.fields import Section
 from fedkeel.spec.pods import FIXED_IDS, Object, restricted_pod
 from fedkeel.spec.site_file import SiteFile
 
-_FILES = "/etc/fedkeel/site"
-_STATE = "/var/lib/fedkeel/state"
+FILES = "/etc/fedkeel/site"
+STATE = "/var/lib/fedkeel/state"
 _SIGNING_KEY = "signing-key.pem"
 _HEAD = """\
 # The claim {name} will hold the run's models and the log of what this site has sent.
@@ -36,21 +36,13 @@ def manifest(
     name = name or f"fedkeel-{file.name}"[:52].rstrip("-")
     # A Job's template cannot change. With the invite's fingerprint in it, the API server refuses another
     # invite under the same name, and the annotation's name tells the user what to do.
-    notes = {"fedkeel.io/for-another-invite-use-another-name-or-delete-this-job": _fingerprint(invite)}
-    pod = _pod(name, image)
-    if is_for_openshift:
-        for field in FIXED_IDS:
-            del pod["spec"]["securityContext"][field]
+    notes = {"fedkeel.io/for-another-invite-use-another-name-or-delete-this-job": invite.fingerprint}
+    container = {
+        "command": ["fedkeel", "join", f"{FILES}/invite"],
+        "args": ["--site", f"{FILES}/site.yaml", "--state-dir", STATE, "--code", "."],
+    }
+    pod = site_pod(name, image, container, is_for_openshift=is_for_openshift)
     meta = {"name": name, "labels": {"app.kubernetes.io/name": "fedkeel-site", "fedkeel.io/site": file.name}}
-    files = {"invite": invite.to_text()}
-    head = _HEAD.format(name=name)
-    if signing_key:
-        files[_SIGNING_KEY] = signing_key.decode()
-        head += _KEY_WARNING
-        # A relative path would lead into a folder that the kubelet deletes when the Secret changes.
-        file = file.model_copy(update={"signing_key": f"{_FILES}/{_SIGNING_KEY}"})
-    files["site.yaml"] = file.model_dump_json(by_alias=True, exclude_unset=True)
-    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "10Gi"}}}
     job = {
         "backoffLimit": 1_000_000,
         "podFailurePolicy": {
@@ -63,28 +55,46 @@ def manifest(
         "template": {"metadata": {"labels": meta["labels"], "annotations": notes}, **pod},
     }
     objects = [
-        {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "stringData": files},
-        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": meta, "spec": claim},
+        secret(meta, file, invite, signing_key),
+        claim(meta),
         {"apiVersion": "batch/v1", "kind": "Job", "metadata": meta, "spec": job},
     ]
+    return as_yaml(_HEAD.format(name=name), objects, has_signing_key=bool(signing_key))
+
+
+def secret(meta: Object, file: Section, invite: Invite, signing_key: bytes | None) -> Object:
+    """Return the Secret with the invite, the site.yaml `file`, and the signing key if there is one."""
+    files = {"invite": invite.to_text()}
+    if signing_key:
+        files[_SIGNING_KEY] = signing_key.decode()
+        # A relative path would lead into a folder that the kubelet deletes when the Secret changes.
+        file = file.model_copy(update={"signing_key": f"{FILES}/{_SIGNING_KEY}"})
+    files["site.yaml"] = file.model_dump_json(by_alias=True, exclude_unset=True)
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "stringData": files}
+
+
+def claim(meta: Object) -> Object:
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "10Gi"}}}
+    return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": meta, "spec": spec}
+
+
+def site_pod(name: str, image: str, container: Object, *, is_for_openshift: bool) -> Object:
+    """Return a pod that mounts the Secret and the claim of this name."""
+    requests = {"cpu": "250m", "memory": "512Mi"}
+    container = {"name": "site", "image": image, **container, "resources": {"requests": requests}}
+    mounts = {
+        "site": (FILES, {"secret": {"secretName": name}}),
+        "state": (STATE, {"persistentVolumeClaim": {"claimName": name}}),
+    }
+    pod = restricted_pod(container, mounts)
+    if is_for_openshift:
+        for field in FIXED_IDS:
+            del pod["spec"]["securityContext"][field]
+    return pod
+
+
+def as_yaml(head: str, objects: list[Object], *, has_signing_key: bool) -> str:
+    if has_signing_key:
+        head += _KEY_WARNING
     # The round trip through JSON copies the values that appear twice, which YAML would write as anchors.
     return head + yaml.safe_dump_all(json.loads(json.dumps(objects)), sort_keys=False)
-
-
-def _fingerprint(invite: Invite) -> str:
-    return hashlib.sha256(invite.token.certificate).hexdigest()[:16]
-
-
-def _pod(name: str, image: str) -> Object:
-    container = {
-        "name": "site",
-        "image": image,
-        "command": ["fedkeel", "join", f"{_FILES}/invite"],
-        "args": ["--site", f"{_FILES}/site.yaml", "--state-dir", _STATE, "--code", "."],
-        "resources": {"requests": {"cpu": "250m", "memory": "512Mi"}},
-    }
-    mounts = {
-        "site": (_FILES, {"secret": {"secretName": name}}),
-        "state": (_STATE, {"persistentVolumeClaim": {"claimName": name}}),
-    }
-    return restricted_pod(container, mounts)

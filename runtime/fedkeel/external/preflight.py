@@ -1,9 +1,10 @@
-"""Checks the connection to the aggregator one step at a time, because gRPC does not say which step failed."""
+"""Checks a site's connection one step at a time, because gRPC does not say which step failed."""
 
 import errno
 import socket
 import ssl
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
@@ -25,7 +26,7 @@ _WRONG_ADDRESS = 64
 
 
 class Blocked(Exception):
-    """A step of the connection to the aggregator has failed. The message says why, and what to try."""
+    """A step of the connection has failed. The message says why, and what to try."""
 
     def __init__(self, step: str, reason: str, *, is_permanent: bool = False) -> None:
         super().__init__(reason)
@@ -34,10 +35,33 @@ class Blocked(Exception):
         """Whether waiting cannot help."""
 
 
-def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[str, str]]:
+@dataclass(frozen=True)
+class Route:
+    """The way to an aggregator, or with a `server_name` to a consortium's gateway."""
+
+    address: str
+    proxy: Proxy | None
+    authority: bytes
+    server_name: str | None = None
+
+    @property
+    def first_hop(self) -> str:
+        return self.proxy.address if self.proxy else self.address
+
+    @property
+    def peer(self) -> str:
+        return "gateway" if self.server_name else "aggregator"
+
+    @property
+    def is_up(self) -> str:
+        """What has to be true at the other end, in words."""
+        return "the consortium's gateway is up" if self.server_name else "the run is under way"
+
+
+def walk(route: Route) -> Iterator[tuple[str, str]]:
     """Yield each step that works, with what it found. Raise Blocked at the first that does not."""
-    first_hop = proxy.address if proxy else address
-    host, port = addresses.split(first_hop)
+    proxy = route.proxy
+    host, port = addresses.split(route.first_hop)
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -45,32 +69,46 @@ def walk(address: str, proxy: Proxy | None, authority: bytes) -> Iterator[tuple[
         raise Blocked("DNS", reason) from None
     *_, socket_address = found[0]
     yield "DNS", f"{host} is {socket_address[0]}"
-    with _connect(first_hop, proxy) as connection:
-        yield "TCP", f"{first_hop} answers"
+    with _connect(route) as connection:
+        yield "TCP", f"{route.first_hop} answers"
         if proxy:
-            _tunnel(connection, address, proxy)
-            yield "proxy", f"it connects to {address}"
-        context = ssl.create_default_context(cadata=authority.decode())
+            _tunnel(connection, route, proxy)
+            yield "proxy", f"it connects to {route.address}"
+        context = ssl.create_default_context(cadata=route.authority.decode())
+        # A consortium's CA may be an intermediate one, which gRPC trusts without its root.
+        context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
         try:
-            _handshake(connection, address, context)
+            _handshake(connection, route, context)
         except ssl.SSLCertVerificationError as error:
-            raise _diagnose_certificate(address, proxy, error) from None
-    yield "TLS", "the aggregator's certificate is from the invite's CA"
+            raise _diagnose_certificate(route, error) from None
+    yield "TLS", f"the {route.peer}'s certificate is from the invite's CA"
 
 
-def _connect(first_hop: str, proxy: Proxy | None) -> socket.socket:
+def explain(route: Route, failure: Exception) -> str:
+    """Say at which step of the connection a call failed. Raise Blocked if waiting cannot help."""
     try:
-        connection = socket.create_connection(addresses.split(first_hop), _TCP_SECONDS)
+        list(walk(route))
+    except Blocked as error:
+        if error.is_permanent:
+            raise
+        return f"{error.step}: {error}"
+    return str(failure)
+
+
+def _connect(route: Route) -> socket.socket:
+    try:
+        connection = socket.create_connection(addresses.split(route.first_hop), _TCP_SECONDS)
     except OSError as error:
-        advice = _tcp_advice(first_hop, proxy, error)
-        reason = f"{first_hop} does not answer ({error}); {advice}{_proxy_advice(proxy)}"
+        advice = _tcp_advice(route, error)
+        reason = f"{route.first_hop} does not answer ({error}); {advice}{_proxy_advice(route.proxy)}"
         raise Blocked("TCP", reason) from None
     connection.settimeout(MAX_CONNECT_SECONDS)
     return connection
 
 
-def _tunnel(connection: socket.socket, address: str, proxy: Proxy) -> None:
-    """Ask the proxy to connect to `address`, and raise Blocked if it does not."""
+def _tunnel(connection: socket.socket, route: Route, proxy: Proxy) -> None:
+    """Ask the proxy to connect to the route's address, and raise Blocked if it does not."""
+    address = route.address
     authorization = f"Proxy-Authorization: {proxy.authorization}\r\n" if proxy.authorization else ""
     try:
         connection.sendall(f"CONNECT {address} HTTP/1.0\r\nHost: {address}\r\n{authorization}\r\n".encode())
@@ -84,7 +122,7 @@ def _tunnel(connection: socket.socket, address: str, proxy: Proxy) -> None:
     if not status.startswith("2"):
         raise Blocked(
             "proxy",
-            f"it answers {status!r:.80}; check that it may CONNECT to {address}, and the run is under way",
+            f"it answers {status!r:.80}; check that it may CONNECT to {address}, and {route.is_up}",
         )
 
 
@@ -99,38 +137,43 @@ def _read_headers(connection: socket.socket) -> bytes:
     return answer
 
 
-def _handshake(connection: socket.socket, address: str, context: ssl.SSLContext) -> bytes:
+def _handshake(connection: socket.socket, route: Route, context: ssl.SSLContext) -> bytes:
     """Do a TLS handshake, and return the server's certificate. Under TLS 1.3 that needs none from us."""
     context.set_alpn_protocols(["h2"])
-    host, _ = addresses.split(address)
+    host, _ = addresses.split(route.address)
     try:
-        with context.wrap_socket(connection, server_hostname=host) as secured:
+        with context.wrap_socket(connection, server_hostname=route.server_name or host) as secured:
             return secured.getpeercert(binary_form=True) or b""
     except ssl.SSLCertVerificationError:
         raise
     except OSError as error:
-        raise Blocked(
-            "TLS", f"{address} does not complete a handshake ({error}); is it the aggregator?"
-        ) from None
+        advice = "is it the aggregator?"
+        if route.server_name:
+            _, _, domain = route.server_name.partition(".")
+            advice = (
+                f"the gateway may be starting, or a firewall that reads TLS names may have to allow "
+                f"*.{domain}. If the site has been off for a year, ask for a new invite"
+            )
+        raise Blocked("TLS", f"{route.address} does not complete a handshake ({error}); {advice}") from None
 
 
-def _diagnose_certificate(address: str, proxy: Proxy | None, error: ssl.SSLCertVerificationError) -> Blocked:
+def _diagnose_certificate(route: Route, error: ssl.SSLCertVerificationError) -> Blocked:
     """Find out why the server's certificate was refused, and return the error to raise."""
+    address = route.address
     if error.verify_code in (_CERTIFICATE_EXPIRED, _NOT_YET_VALID):
-        return Blocked("TLS", f"the aggregator's {error.verify_message}; check this machine's clock")
+        return Blocked("TLS", f"the {route.peer}'s {error.verify_message}; check this machine's clock")
     if error.verify_code in (_WRONG_HOST, _WRONG_ADDRESS):
         return Blocked(
-            "TLS", f"the aggregator has no certificate for {address}; has its externalAddress changed?"
+            "TLS", f"the {route.peer} has no certificate for {address}; has its externalAddress changed?"
         )
     # This second connection is not verified. It only shows who issued the certificate, and carries no data.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
-    first_hop = proxy.address if proxy else address
-    with _connect(first_hop, proxy) as connection:
-        if proxy:
-            _tunnel(connection, address, proxy)
-        issuer = x509.load_der_x509_certificate(_handshake(connection, address, context)).issuer
+    with _connect(route) as connection:
+        if route.proxy:
+            _tunnel(connection, route, route.proxy)
+        issuer = x509.load_der_x509_certificate(_handshake(connection, route, context)).issuer
     common_names = [name.value for name in issuer.get_attributes_for_oid(NameOID.COMMON_NAME)]
     if common_names == [AUTHORITY_NAME]:
         reason = (
@@ -143,13 +186,13 @@ def _diagnose_certificate(address: str, proxy: Proxy | None, error: ssl.SSLCertV
     return Blocked("TLS inspection", f"{reason}; have {address} exempted from inspection", is_permanent=True)
 
 
-def _tcp_advice(first_hop: str, proxy: Proxy | None, error: OSError) -> str:
-    host, _ = addresses.split(first_hop)
+def _tcp_advice(route: Route, error: OSError) -> str:
+    host, _ = addresses.split(route.first_hop)
     if error.errno in _NO_ROUTE and addresses.is_ipv6(host):
         return "check that this machine has IPv6, and a route to that address"
-    if proxy:
+    if route.proxy:
         return "check the proxy's address"
-    return "check that the run is under way, and that a firewall lets you out"
+    return f"check that {route.is_up}, and that a firewall lets you out"
 
 
 def _proxy_advice(proxy: Proxy | None) -> str:

@@ -19,10 +19,11 @@ class BadSigningKey(ValueError):
 
 
 class SigningKey:
-    """The key that a site.yaml names. `folder` is where that file lies."""
+    """The key that a site.yaml names. `folder` is where that file lies, and `maker` makes a new key."""
 
-    def __init__(self, file: SiteFile, folder: Path) -> None:
+    def __init__(self, file: SiteFile, folder: Path, maker: str = "fedkeel join --check") -> None:
         self._file = file
+        self._maker = maker
         if file.signing_key:
             self.path = folder / Path(file.signing_key).expanduser()
         else:
@@ -54,7 +55,7 @@ class SigningKey:
         if not self.path.exists():
             raise BadSigningKey(
                 f"site.yaml pins peers, and the site's own key {self.path} is missing; set signingKey "
-                "to it, or make a new one with `fedkeel join --check` and give the peers its fingerprint"
+                f"to it, or make a new one with `{self._maker}` and give the peers its fingerprint"
             )
         own = self.fingerprint()
         if masking.peers.get(self._file.name, own) != own:

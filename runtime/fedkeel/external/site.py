@@ -14,7 +14,7 @@ from fedkeel.collaborator.process.host import LearnerHost
 from fedkeel.collaborator.process.ipc import LearnerSource
 from fedkeel.collaborator.session import GaveUp, run_session
 from fedkeel.external.membership import Keyring, Membership
-from fedkeel.external.preflight import Blocked, walk
+from fedkeel.external.preflight import Blocked, Route, explain, walk
 from fedkeel.external.signing_key import BadSigningKey, SigningKey
 from fedkeel.pki.credentials import Credentials
 from fedkeel.process import Exit
@@ -51,7 +51,7 @@ class ExternalSite:
         membership = self.membership
         credentials_step = "certificate" if membership.is_enrolled else "token"
         try:
-            for step, finding in walk(membership.address, self.proxy, membership.credentials.authority):
+            for step, finding in walk(self._route):
                 click.echo(f"ok      {step}: {finding}")
             welcome = await self._renewer(membership.credentials).check()
         except Blocked as error:
@@ -167,22 +167,16 @@ class ExternalSite:
                         keyring.keep(membership)
                         return membership.credentials
                     except CallFailed as error:
-                        reason = await asyncio.to_thread(self._diagnose, error)
+                        reason = await asyncio.to_thread(explain, self._route, error)
                     log.warning("Waiting for the aggregator. %s", reason)
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
         except TimeoutError:
             raise GaveUp(reason) from None
 
-    def _diagnose(self, failure: CallFailed) -> str:
-        """Say at which step of the connection a call failed. Raise Blocked if waiting cannot help."""
-        try:
-            list(walk(self.membership.address, self.proxy, self.membership.credentials.authority))
-        except Blocked as error:
-            if error.is_permanent:
-                raise
-            return f"{error.step}: {error}"
-        return str(failure)
+    @property
+    def _route(self) -> Route:
+        return Route(self.membership.address, self.proxy, self.membership.credentials.authority)
 
     def _renewer(self, credentials: Credentials) -> Renewer:
         return Renewer(self.membership.address, self.file.name, credentials, self.proxy)

@@ -6,6 +6,7 @@ strangers, and the secret itself never goes over the wire, where it could be log
 
 import base64
 import binascii
+import hashlib
 import json
 import zlib
 from dataclasses import dataclass
@@ -55,6 +56,11 @@ class Invite:
     @property
     def identity(self) -> Identity:
         return Identity.of(self.token.certificate)
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this invite from any other, and gives away nothing secret."""
+        return hashlib.sha256(self.token.certificate).hexdigest()[:16]
 
     def to_text(self) -> str:
         parts = [self.address, *(content.decode() for content in self.token.files().values())]

@@ -27,13 +27,17 @@ def with_rounds(spent: Sequence[tuple[float, int]], rate: float, count: int = 1)
 
 
 def epsilon(privacy: Privacy, spent: Spending) -> float:
-    curves = [(_divergences(rate, privacy.noise_multiplier), count) for rate, count in spent if count]
+    return gaussian_epsilon(privacy.noise_multiplier, spent, privacy.delta)
+
+
+def gaussian_epsilon(noise_multiplier: float, spent: Spending, delta: float) -> float:
+    curves = [(_divergences(rate, noise_multiplier), count) for rate, count in spent if count]
     if not curves:
         return 0.0
     bounds = (
         sum(count * curve[place] for curve, count in curves)
         + math.log1p(-1 / order)
-        - math.log(privacy.delta * order) / (order - 1)
+        - math.log(delta * order) / (order - 1)
         for place, order in enumerate(_ORDERS)
     )
     return max(0.0, min(bounds))

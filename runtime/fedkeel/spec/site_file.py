@@ -46,13 +46,30 @@ _Digest = Annotated[str, Field(pattern=DIGEST_PATTERN)]
 _Round = Annotated[int, Field(ge=1, le=limits.MAX_ROUNDS)]
 
 
-class RequiredMasking(Section):
-    """The secure aggregation that a site requires, and the other sites that it hides among."""
+class Peers(Section):
+    """The other sites that a site hides among under secure aggregation."""
 
     peers: dict[_SiteName, _Digest] = Field({}, max_length=limits.MAX_PEERS)
     """By site, the fingerprint of its signing key. The list may include the site itself."""
     min_peers: int | None = Field(None, ge=1)
     """How many of the other peers each sum has to include. None is all of them."""
+
+    def peers_of(self, site: str) -> dict[str, str]:
+        return {peer: pin for peer, pin in self.peers.items() if peer != site}
+
+    def require_peers_enough(self, site: str) -> None:
+        others = len(self.peers_of(site))
+        if not others and self != type(self)():
+            raise ValueError(
+                "secureAggregation.peers names no other site; add some, or leave the section as {}"
+            )
+        if (self.min_peers or 0) > others:
+            raise ValueError(f"secureAggregation.minPeers is above the {others} other peers; lower it")
+
+
+class RequiredMasking(Peers):
+    """The secure aggregation that a site requires in one run."""
+
     study: str = Field("", max_length=MAX_NAME_CHARS)
     """A name that the peers have agreed on, so that their entries for another run do not count here."""
     abandon_round: list[_Round] = []
@@ -62,9 +79,6 @@ class RequiredMasking(Section):
     @classmethod
     def _take_one_round(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
-
-    def peers_of(self, site: str) -> dict[str, str]:
-        return {peer: pin for peer, pin in self.peers.items() if peer != site}
 
 
 class SiteFile(Section):
@@ -111,16 +125,8 @@ class SiteFile(Section):
 
     @model_validator(mode="after")
     def _have_peers_enough(self) -> Self:
-        masking = self.secure_aggregation
-        if masking is None:
-            return self
-        others = len(masking.peers_of(self.name))
-        if not others and masking != RequiredMasking():
-            raise ValueError(
-                "secureAggregation.peers names no other site; add some, or leave the section as {}"
-            )
-        if (masking.min_peers or 0) > others:
-            raise ValueError(f"secureAggregation.minPeers is above the {others} other peers; lower it")
+        if self.secure_aggregation:
+            self.secure_aggregation.require_peers_enough(self.name)
         return self
 
 
@@ -138,7 +144,7 @@ def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> 
                 )
         masking = fields.get("secureAggregation")
         if isinstance(masking, dict):
-            _require_well_formed_peers(masking)
+            require_well_formed_peers(masking)
         # The usual message for a wrong type would quote the value, which may hold a password.
         if not isinstance(fields.get("proxy"), str | None):
             raise ManifestError("proxy: expected text, such as http://USER:PASSWORD@HOST:PORT")
@@ -147,7 +153,7 @@ def load_site_file(path: Path, warn: Callable[[str], None] = lambda _: None) -> 
     return load(path, parse, warn)
 
 
-def _require_well_formed_peers(masking: dict[str, Any]) -> None:
+def require_well_formed_peers(masking: dict[str, Any]) -> None:
     """Name the slips of indentation that the schema would pass over, or explain badly."""
     peers = masking.get("peers", {})
     if peers is None:

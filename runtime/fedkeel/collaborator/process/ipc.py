@@ -27,12 +27,22 @@ BUILT = b"built\n"
 RESUMABLE = b"resumable\n"
 """A task that can save its place sends this before its Done."""
 
-_AnyPath = Annotated[
+AnyPath = Annotated[
     Path,
     PlainValidator(lambda text: Path(os.fsdecode(unquote_to_bytes(text)))),
     PlainSerializer(lambda path: quote(os.fsencode(path))),
 ]
 """A path that is percent-encoded in JSON, because a folder's name need not be UTF-8."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataBudget:
+    """Where a data set's privacy is counted across runs, and its limit if it has one."""
+
+    folder: AnyPath
+    mode: Literal["Local", "Record"]
+    max_epsilon: float | None
+    delta: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +55,13 @@ class LearnerSource:
     """The user's script. A site has either this or an entrypoint."""
     pods: int | None = None
     """How many pods run the command. With None, it gets none of torch.distributed's variables."""
-    code: _AnyPath | None
-    state_dir: _AnyPath
-    cache_dir: _AnyPath
+    code: AnyPath | None
+    state_dir: AnyPath
+    cache_dir: AnyPath
+    code_hash: str | None = None
+    """The hash that the learner's files have to have before they are imported."""
+    data_budget: DataBudget | None = None
+    """Only a consortium's member has this, and only for a run under Local or Record privacy."""
 
     @property
     def close_seconds(self) -> float:
@@ -63,7 +77,7 @@ class MaskingTerms:
     """The settings that all sites have to be given alike, as they were before the site adapted them."""
     own: RequiredMasking | None = None
     """The section of the site's site.yaml."""
-    signing_key: _AnyPath | None = None
+    signing_key: AnyPath | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
