@@ -5,7 +5,8 @@ WORKERS = 4
 MARKS =
 REPORT = tests
 WITH_PROCESSES = cluster collaborator examples faults local manual/test_commands.py manual/test_contributing.py
-WITH_PROCESSES += manual/test_study.py outside privacy reports scripts secure/test_pinned.py study tracking workflows
+WITH_PROCESSES += manual/test_study.py outside privacy reports scripts secure/test_pinned.py standing/test_serving.py
+WITH_PROCESSES += study tracking workflows
 PIP_INSTALL = $(BIN)/pip install --quiet --constraint images.lock
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 

@@ -1,4 +1,5 @@
 import fcntl
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,12 @@ def turn(request):
         fcntl.flock(operator, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
         fcntl.flock(queue, fcntl.LOCK_UN)
         yield
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture

@@ -1,67 +1,17 @@
 """External sites. As root, the site has a network namespace that reaches only its proxy, tinyproxy."""
 
-import os
-import socket
-import subprocess
 import sys
-from contextlib import ExitStack, suppress
 
-import pytest
 import yaml
 from safetensors.numpy import load_file
 
 from tests.builders import STATEFUL, assert_identical, wait_until
 from tests.cluster.kube import TIMEOUT, call, restricted_namespace
-from tests.faults.rig import free_port
+from tests.cluster.walls import start_proxy, wall_in
 from tests.local.conftest import Project
 from tests.outside.hospital import Hospital
 
 ZURICH = {"name": "zurich", "external": True}
-GATE, SITE = "10.201.0.1", "10.201.0.2"
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as stack:
-        yield stack
-
-
-def start(stack, *command):
-    process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
-    stack.callback(process.kill)
-    return process
-
-
-def wall_in(stack):
-    """Return the words that run a command behind the wall, and the one address that it can reach."""
-    if os.geteuid():
-        return (), "127.0.0.1"
-    holder = start(stack, "unshare", "--net", "sh", "-c", "echo && exec sleep infinity")
-    holder.stdout.readline()
-    # The test cluster's /proc shows its own processes, not ours.
-    inside = ("unshare", "--mount-proc", "nsenter", f"--target={holder.pid}", "--net")
-    call("ip", "link", "add", "fedkeel-gate", "type", "veth", "peer", "name", "site", "netns", holder.pid)
-    for prefix, device, address in (((), "fedkeel-gate", GATE), (inside, "site", SITE)):
-        call(*prefix, "ip", "address", "add", f"{address}/30", "dev", device)
-        call(*prefix, "ip", "link", "set", device, "up")
-    return inside, GATE
-
-
-def start_proxy(stack, folder, host):
-    port = free_port()
-    settings = (
-        f'Listen {host}\nPort {port}\nTimeout 600\nBasicAuth zurich sesame\nLogFile "{folder}/proxy.log"\n'
-    )
-    (folder / "proxy.conf").write_text(settings)
-    start(stack, "tinyproxy", "-d", "-c", folder / "proxy.conf")
-
-    def listens():
-        with suppress(OSError), socket.create_connection((host, port)):
-            return True
-        return False
-
-    wait_until(listens)
-    return f"http://zurich:sesame@{host}:{port}"
 
 
 def exists(namespace, kind, name):
@@ -135,6 +85,9 @@ def test_a_site_trains_from_its_printed_manifest(namespace, tmp_path, stack):
     namespace.kubectl("wait", "job/fedkeel-zurich", "--for=condition=Complete", TIMEOUT)
     namespace.wait_for("Complete")
     assert namespace.status()["metrics"]["evaluate"] == {"loss": 6}
+
+    *_, second = yaml.safe_load_all(printed_manifest(namespace, hospital))
+    assert "use-another-name-or-delete-this-job" in namespace.apply(second, check=False).stderr
 
 
 def test_a_site_runs_from_its_printed_manifest_outlives_the_federation_and_is_revoked(

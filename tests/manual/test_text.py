@@ -12,6 +12,7 @@ from fedkeel.spec.documents import read_documents
 from fedkeel.spec.loader import parse_federation, validated
 from fedkeel.spec.overrides import Override
 from fedkeel.spec.site_file import SiteFile
+from fedkeel.standing.file import MemberFile
 from fedkeel_operator import plugin
 from tests.builders import ROOT, manifest
 from tests.manual.pages import PAGES, blocks, prose, text
@@ -21,7 +22,7 @@ UNMADE = ("operator/__init__.py", "tests/fuzz/findings")
 GROUPS = {"fedkeel": main, "kubectl fedkeel": plugin.commands}
 SHOWN = {
     f"{prefix} {name}".strip(): command
-    for prefix, group in GROUPS.items()
+    for prefix, group in (GROUPS | {"fedkeel site": main.commands["site"]}).items()
     for name, command in {"": group, **group.commands}.items()
     if not command.hidden
 }
@@ -31,9 +32,17 @@ def parse(line):
     """Return how many of our commands the line has. Raises if one would not be understood."""
     found = re.findall(r"(?:^\s*|\$\()(kubectl fedkeel|fedkeel) ([^|&>#)]*)", line)
     for prefix, rest in found:
-        verb, *words = shlex.split(rest)
-        GROUPS[prefix].commands[verb].make_context(verb, words)
+        command, words = command_in(prefix, shlex.split(rest))
+        command.make_context(command.name, words)
     return len(found)
+
+
+def command_in(prefix, words):
+    """Return the command that the first words name, and the other words."""
+    command = GROUPS[prefix]
+    while isinstance(command, click.Group) and words:
+        command = command.commands[words.pop(0)]
+    return command, words
 
 
 @every_page
@@ -69,8 +78,9 @@ def test_every_command_is_understood(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         parse(line)
     # In prose a command may lack its arguments.
-    for prefix, verb, rest in re.findall(r"`(kubectl fedkeel|fedkeel) ([a-z]+)([^`]*)`", prose(page)):
-        flags = {flag for parameter in GROUPS[prefix].commands[verb].params for flag in parameter.opts}
+    for prefix, rest in re.findall(r"`(kubectl fedkeel|fedkeel) ([a-z][^`]*)`", prose(page)):
+        command, _ = command_in(prefix, rest.split())
+        flags = {flag for parameter in command.params for flag in parameter.opts}
         assert set(re.findall(r"--[-\w]+", rest)) <= flags
     for setting in re.findall(r"`--set (?!PATH)([^`]+)`", prose(page)):
         Override.parse(shlex.split(setting)[0]).apply(document := manifest(sites=["site"]))
@@ -85,6 +95,8 @@ def test_every_manifest_is_valid(page):
             validated(SiteFile, found)
         elif found.get("kind") == "Consortium":
             validated(Consortium, found)
+        elif "learners" in found:
+            validated(MemberFile, found)
         elif "kind" in found:
             parse_federation(found)
         elif not next(iter(found)).startswith("resource.customizations"):

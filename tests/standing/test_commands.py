@@ -102,6 +102,21 @@ def test_an_approval_needs_the_code_of_what_is_offered_now(coordinator, folder):
     assert "site.yaml does not allow heart" in site(folder, "approve", "heart", code, expect=2)
 
 
+def test_a_run_that_has_ended_can_be_declined_so_that_it_is_not_extended(coordinator, folder):
+    site(folder.write(), "enrol", coordinator.invite("zurich").to_text())
+    coordinator.start("heart")
+    fetch_mail(coordinator, folder)
+    site(folder, "approve", "heart", *re.findall(r"approve heart (\w+)", site(folder, "list")))
+    coordinator.withdraw("heart")
+    fetch_mail(coordinator, folder)
+    assert "may go on until you decline them: heart" in site(folder, "list")
+    assert "no run named 'haert'" in site(folder, "decline", "haert", expect=2)
+    site(folder, "decline", "heart")
+    coordinator.start("heart", rounds=5)
+    fetch_mail(coordinator, folder)
+    assert "heart: declined by" in site(folder, "list")
+
+
 def test_join_sends_a_consortiums_invite_to_the_right_command(coordinator, tmp_path):
     (tmp_path / "site.yaml").write_text("name: zurich\nentrypoint: heart:build\n")
     arguments = ["join", coordinator.invite("zurich").to_text(), "--site", str(tmp_path / "site.yaml")]

@@ -26,7 +26,7 @@ def case_of(folder, offered):
 
 
 def decide(folder, offered, verdict=Verdict.APPROVED):
-    choose(folder.load(), offered, case_of(folder, offered).proposal.subject, verdict)
+    choose(folder.load(), offered.federation, offered, case_of(folder, offered).proposal.subject, verdict)
 
 
 def spend(folder, offered, updates):

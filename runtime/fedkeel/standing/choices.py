@@ -23,7 +23,7 @@ class Choice(Record):
     time: AwareDatetime
     reason: str = ""
     subject: Subject | None = None
-    """It is None if the offer was declined while site.yaml had no learner for it."""
+    """Only a refusal may lack it, as when site.yaml has no learner for the run."""
 
 
 def read_choice(site: Site, federation: str) -> Choice | None:
@@ -37,14 +37,28 @@ def read_choice(site: Site, federation: str) -> Choice | None:
         return Choice(verdict=Verdict.DECLINED, by="nobody", time=datetime.now(UTC), reason=reason)
 
 
-def choose(site: Site, offer: Offer, subject: Subject | None, verdict: Verdict, reason: str = "") -> None:
-    """Log a person's decision, and then store it."""
+def choose(
+    site: Site,
+    federation: str,
+    offer: Offer | None,
+    subject: Subject | None,
+    verdict: Verdict,
+    reason: str = "",
+) -> None:
+    """Log a person's decision, and then store it. A run that has ended can be declined, and has no offer."""
     choice = Choice(verdict=verdict, by=_user(), time=datetime.now(UTC), reason=reason, subject=subject)
     details = choice.model_dump(
         mode="json", by_alias=True, exclude={"time", "verdict"}, exclude_defaults=True
     )
-    site.audit_log.write("decided", offer, {"decision": verdict, **details})
-    write_private(_path(site, offer.federation), choice.to_json().encode())
+    site.audit_log.write("decided", offer, {"federation": federation, "decision": verdict, **details})
+    write_private(_path(site, federation), choice.to_json().encode())
+
+
+def earlier_runs(site: Site) -> list[str]:
+    """Return the names of the Federations that a person has decided on, or that have a state folder."""
+    decided = {path.stem for path in site.state_dir.glob("decisions/[!.]*.json")}
+    begun = {path.name.rpartition("-")[0] for path in site.state_dir.glob("runs/*-*")}
+    return sorted(decided | begun)
 
 
 def _path(site: Site, federation: str) -> Path:

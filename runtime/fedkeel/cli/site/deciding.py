@@ -45,8 +45,8 @@ def list_runs(paths: "Paths", federation: str | None) -> None:
                 lines.append(f"  To decline: fedkeel site decline {name} --reason TEXT")
             blocks.append("\n".join(lines))
         click.echo("\n\n".join(blocks) or "No run is offered.")
-        if not federation and (spending := privacy_lines(site)):
-            click.echo("\n".join(["", *spending]))
+        if not federation and (summary := [*_lasting_approvals(site, cases), *privacy_lines(site)]):
+            click.echo("\n".join(["", *summary]))
 
 
 @click.command()
@@ -80,7 +80,7 @@ def approve(paths: "Paths", federation: str, shown: str | None) -> None:
             click.confirm(f"\nApprove {federation}?", abort=True)
         elif shown != subject.code:
             refuse(f"{federation} is not the run that this CODE was shown for; read it again with `list`")
-        choose(site, case.offer, subject, Verdict.APPROVED)
+        choose(site, federation, case.offer, subject, Verdict.APPROVED)
     click.echo(f"Approved {federation}.")
 
 
@@ -91,12 +91,14 @@ def approve(paths: "Paths", federation: str, shown: str | None) -> None:
 def decline(paths: "Paths", federation: str, reason: str) -> None:
     """Keep the site out of the run of FEDERATION, or stop its part in it.
 
+    Declining a run that has ended keeps it from being extended or started again.
+
     \b
     Example:
       fedkeel site decline heart --reason "Our ethics board has not met yet"
     """
     from fedkeel.consortium.messages import Verdict
-    from fedkeel.standing.choices import choose
+    from fedkeel.standing.choices import choose, earlier_runs
     from fedkeel.standing.judging import approving_rule
     from fedkeel.text import printable
 
@@ -104,11 +106,16 @@ def decline(paths: "Paths", federation: str, reason: str) -> None:
         refuse(f"--reason has {len(reason)} characters; shorten it to {limits.MAX_MESSAGE_CHARS}")
     with refusing_bad_input():
         site, cases = _cases(paths)
-        case = _case_of(federation, cases)
-        subject = case.proposal.subject if case.proposal else None
-        choose(site, case.offer, subject, Verdict.DECLINED, printable(reason))
+        offer = None
+        proposal = None
+        if federation not in set(earlier_runs(site)) - {case.offer.federation for case in cases}:
+            case = _case_of(federation, cases)
+            offer = case.offer
+            proposal = case.proposal
+        subject = proposal.subject if proposal else None
+        choose(site, federation, offer, subject, Verdict.DECLINED, printable(reason))
     click.echo(f"Declined {federation}.")
-    if case.proposal and (rule := approving_rule(case.proposal)):
+    if proposal and (rule := approving_rule(proposal)):
         warn(f"{rule} would approve the same run under another name")
 
 
@@ -127,6 +134,18 @@ def _cases(paths: "Paths", afresh: str | None = None) -> "tuple[Site, list[Case]
     elif contact.problem:
         warn(f"the site is out of touch with the consortium, so the offers may be old. {contact.problem}")
     return site, judge(site, offers, afresh)
+
+
+def _lasting_approvals(site: "Site", cases: "list[Case]") -> list[str]:
+    from fedkeel.consortium.messages import Verdict
+    from fedkeel.standing.choices import earlier_runs, read_choice
+
+    offered = {case.offer.federation for case in cases}
+    choices = {name: read_choice(site, name) for name in earlier_runs(site) if name not in offered}
+    approved = [name for name, choice in choices.items() if choice and choice.verdict is Verdict.APPROVED]
+    if not approved:
+        return []
+    return [f"These are not offered now, and may go on until you decline them: {', '.join(approved)}."]
 
 
 def _case_of(federation: str, cases: "list[Case]") -> "Case":
