@@ -2,14 +2,17 @@
 
 import pytest
 
+from fedkeel import limits
 from fedkeel.collaborator.account import Account, BudgetSpent
 from fedkeel.collaborator.data_account import local_updates
 from fedkeel.consortium.messages import Verdict
-from fedkeel.consortium.offers import Offer
+from fedkeel.consortium.offers import Offer, Offers
 from fedkeel.spec.loader import ManifestError
 from fedkeel.standing.budgets import account_for
 from fedkeel.standing.choices import choose
 from fedkeel.standing.judging import judge
+from fedkeel.standing.keys import Membership
+from fedkeel.standing.run import ApprovedRunPolicy, Job
 from tests.standing.offering import ANY_RUN, LOCAL, MEMBERS, offer
 
 MASKED = {"secureAggregation": {}}
@@ -66,6 +69,7 @@ def test_an_approval_holds_across(folder, before, after):
         ({}, FOUR, "the other sites"),
         (FOUR | MASKED, MASKED, "the other sites"),
         (MASKED, {}, "the settings"),
+        (MASKED, MASKED | {"participation": {"deadlineSeconds": 1}}, "the participation"),
         ({}, {"evaluation": {"crossSite": True}}, "the settings"),
         ({}, {"seed": 1}, "the seed"),
         ({"learner": {"config": {"step": 1}}}, {"learner": {"config": {"step": True}}}, "the config"),
@@ -107,6 +111,7 @@ def test_an_approval_is_for_one_federation(folder):
         ({"privacy": "Local"}, {"privacy": LOCAL}, {"privacy": LOCAL | {"mode": "Central"}}),
         ({"privacy": "Record"}, {"privacy": LOCAL | {"mode": "Record"}}, {"privacy": LOCAL}),
         ({"workflows": ["Statistics"]}, {"workflow": {"type": "Statistics"}}, {}),
+        ({"workflows": ["Train"]}, {}, {"statistics": {}}),
         ({"members": list(MEMBERS)}, {}, FOUR),
         ({"members": ["basel", "lyon"]}, {}, {"sites": ["basel", "zurich"]}),
     ],
@@ -138,7 +143,10 @@ def test_a_site_with_pinned_peers_gives_up_a_round_only_if_a_person_agrees(folde
     giving_up = offer(secureAggregation={"abandonRound": 2})
     assert case_of(folder, giving_up).verdict == "Pending"
     decide(folder, giving_up)
-    assert case_of(folder, giving_up).proposal.site_file.secure_aggregation.abandon_round == [2]
+    for offered in (giving_up, offer(**MASKED)):
+        proposal = case_of(folder, offered).proposal
+        policy = ApprovedRunPolicy(Job.of(proposal, Membership.model_construct(address="", key="")))
+        assert policy.masking_terms(proposal.welcome).own.abandon_round == [2]
     assert (
         case_of(folder, offer(origin="another", secureAggregation={"abandonRound": 2})).verdict == "Pending"
     )
@@ -158,6 +166,11 @@ def test_a_site_with_pinned_peers_gives_up_a_round_only_if_a_person_agrees(folde
         ({"data": {"secureAggregation": {}}}, {}, "requires spec.secureAggregation"),
         ({"data": LIMITED}, {}, "requires spec.privacy with mode Local"),
         ({"data": LIMITED}, {"workflow": {"type": "Statistics"}}, "list it under withoutPrivacy"),
+        (
+            {"data": LIMITED | {"withoutPrivacy": ["Evaluate"]}},
+            {"workflow": {"type": "Evaluate"}, "statistics": {}},
+            "Statistics has no noise",
+        ),
         ({"data": LIMITED}, {"privacy": LOCAL, "rounds": 4}, "the limit is 4.5; lower rounds"),
         (
             {"data": {"privacy": {"mode": "Record", "maxEpsilon": 8}}},
@@ -179,10 +192,29 @@ def test_a_site_with_pinned_peers_refuses_a_run_that_can_form_no_cohort(folder):
     assert "the same config" in case_of(folder, offer(sites=unequal, **MASKED)).reason
 
 
-def test_settings_from_a_newer_fedkeel_are_refused(folder):
-    known = offer()
-    newer = known.model_copy(update={"terms": known.terms.model_copy(update={"settings": {"telepathy": 1}})})
-    assert "too old" in case_of(folder.write(approve=ANY_RUN), newer).reason
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"telepathy": 1}, "too old"),
+        ({"privacy": LOCAL, "recordPrivacy": LOCAL | {"mode": "Record"}}, "cannot have these settings"),
+        ({"trees": {"target": "ill"}}, "cannot have these settings"),
+        ({"ownBudget": {"maxEpsilon": 1e9}}, "cannot have these settings"),
+    ],
+)
+def test_settings_that_no_manifest_leads_to_are_refused(folder, settings, reason):
+    usual = offer()
+    odd = usual.model_copy(update={"terms": usual.terms.model_copy(update={"settings": settings})})
+    case = case_of(folder.write(approve=ANY_RUN), odd)
+    assert case.verdict == "Refused"
+    assert reason in case.reason
+
+
+def test_mail_with_too_many_offers_or_one_name_twice_is_not_accepted():
+    usual = offer()
+    many = [usual.model_copy(update={"federation": f"run-{n}"}) for n in range(limits.MAX_OFFERS + 1)]
+    for offers, problem in ((many, "at most"), ([usual, usual], "offered twice")):
+        with pytest.raises(ValueError, match=problem):
+            Offers(member="zurich", offers=offers)
 
 
 def test_a_pinned_hash_holds_until_the_code_changes(folder):
@@ -204,7 +236,12 @@ def test_a_run_keeps_its_folder_only_while_it_is_the_same_run(folder):
     first = site.run_folder(offer())
     first.mkdir(parents=True)
     assert site.run_folder(offer("continued", origin="heart", rounds=9)) == first
-    for other in ({"origin": "another"}, {"learner": {"name": "b"}}, {"evaluation": {"crossSite": True}}):
+    for other in (
+        {"origin": "another"},
+        {"learner": {"name": "b"}},
+        {"workflow": {"type": "Evaluate"}},
+        {"evaluation": {"crossSite": True}},
+    ):
         assert site.run_folder(offer(**other)) != first
 
 

@@ -4,8 +4,9 @@ import hashlib
 import json
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from fedkeel import limits
 from fedkeel.consortium.names import ID_PATTERN
 from fedkeel.spec.fields import LABEL_PATTERN, MAX_NAME_CHARS, SUBDOMAIN_PATTERN
 from fedkeel.spec.members import members
@@ -75,7 +76,14 @@ class Offers(Record):
     """All the offers to one member, in the order in which every member should work on them."""
 
     member: SiteName
-    offers: list[Offer]
+    offers: list[Offer] = Field(max_length=limits.MAX_OFFERS)
+
+    @field_validator("offers")
+    @classmethod
+    def _offer_each_federation_once(cls, offers: list[Offer]) -> list[Offer]:
+        if len({offer.federation for offer in offers}) < len(offers):
+            raise ValueError("a Federation is offered twice")
+        return offers
 
 
 def offer_of(

@@ -44,6 +44,10 @@ class Desk:
         self._applicants: dict[str, Applicant] = {}
         self._changed = asyncio.Event()
 
+    @property
+    def has_directory(self) -> bool:
+        return bool(self._directory_digest)
+
     def take(self, directory: Directory) -> None:
         """Replace the directory, and forget what was heard from any key that it no longer has."""
         for member, entry in self._members.items():

@@ -73,7 +73,8 @@ class Gateway:
                 await server.stop(None)
 
     def _locate(self, label: str) -> tuple[str, int] | None:
-        if desk := self._desk_servers.get(label):
+        # Without a directory, the desk would tell every member that it is revoked.
+        if (desk := self._desk_servers.get(label)) and self._desk.has_directory:
             return self._loopback, desk.port
         run = label.removeprefix(names.RUN_PREFIX)
         if run != label and re.fullmatch(names.ID_PATTERN, run):
@@ -83,10 +84,11 @@ class Gateway:
     async def _take(self, directory: Directory, certificate: bytes) -> Attendance:
         _require_the_operator(certificate)
         async with self._taking:
-            self._desk.take(directory)
             wanted = {names.desk_label(keys.authority.encode()): keys for keys in directory.desks}
             for label, keys in wanted.items():
                 await self._serve_desk(label, keys)
+            # This comes last, because the operator does not send a directory again once the desk holds it.
+            self._desk.take(directory)
             for label in self._desk_servers.keys() - wanted.keys():
                 await self._desk_servers.pop(label).server.stop(None)
         return self._desk.attendance()

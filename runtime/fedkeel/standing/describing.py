@@ -44,7 +44,7 @@ def describe(case: Case) -> str:
             "Privacy": _privacy(proposal, settings),
             "Settings that this site holds the aggregator to": _enforced_settings(proposal),
             "The coordinator's word, which this site cannot check": _at_the_aggregator(proposal),
-            "What may change without a new approval": _course(offer.course),
+            "What may change without a new approval": _course(proposal),
         }
     lines = [f"{offer.federation}: {_headline(case)}"]
     if case.reason:
@@ -100,7 +100,7 @@ def _what_leaves(proposal: Proposal, settings: SiteSettings) -> Iterator[str]:
         yield "If this site is asked first, its learner's untrained model."
     if settings.statistics:
         statistics = settings.statistics
-        yield "The names and types of the table's columns."
+        yield "With no mask, the name and type of each column, and whether it has few different values or many."
         yield (
             f"Counts, sums and histograms of {_columns(statistics.columns, settings.allowed_columns)}, and "
             f"the names of categories. Counts below {statistics.min_count} are withheld. {reader}"
@@ -203,11 +203,23 @@ def _enforced_settings(proposal: Proposal) -> Iterator[str]:
 def _at_the_aggregator(proposal: Proposal) -> Iterator[str]:
     yield "The list of the other sites, and what the aggregator does with what it gets."
     yield from _settings(proposal.offer.terms.at_the_aggregator)
+    if proposal.subject.participation is not None:
+        yield f"participation: {_shown(proposal.subject.participation)}"
 
 
-def _course(course: Mapping[str, Any]) -> Iterator[str]:
-    yield "The number of rounds, who takes part in each, and starting the same run again."
-    yield from _settings(course)
+def _course(proposal: Proposal) -> Iterator[str]:
+    if proposal.settings.secure_aggregation:
+        yield "The number of rounds, and starting the same run again."
+    else:
+        yield "The number of rounds, who takes part in each, and starting the same run again."
+    yield from _settings(_course_of(proposal))
+
+
+def _course_of(proposal: Proposal) -> dict[str, Any]:
+    course = dict(proposal.offer.course)
+    if proposal.subject.participation is not None:
+        del course["participation"]
+    return course
 
 
 def _settings(settings: Mapping[str, Any]) -> Iterator[str]:

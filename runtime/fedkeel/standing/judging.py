@@ -120,8 +120,9 @@ def _require_allowed(proposal: Proposal) -> None:
         raise Unfit(f"this site cannot find the code of its learner {learner.name}; it has to mend site.yaml")
     required = proposal.site_file.privacy
     if required and terms.workflow != "Train":
+        workflow = min(proposal.workflows - set(proposal.data.without_privacy))
         raise Unfit(
-            f"this site's data has a limit on epsilon, and the workflow {terms.workflow} has no noise; "
+            f"this site's data has a limit on epsilon, and {workflow} has no noise; "
             "ask the site to list it under withoutPrivacy"
         )
     if reason := ExternalSitePolicy(proposal.site_file, proposal.folder).refusal_reason(proposal.welcome):

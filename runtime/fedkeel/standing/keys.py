@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+from cryptography import x509
 from pydantic import AwareDatetime, Field
 
 from fedkeel.consortium import names
@@ -39,7 +40,11 @@ class Membership(Record):
         """Return what is in the mail. Raise ValueError unless the operator has signed it for this member."""
         card = mail.card.opened(Card, self.consortium_key)
         offers = mail.offers.opened(Offers, self.consortium_key)
-        is_for_this_key = _identity(card).public_key == public_part(self.key.encode())
+        try:
+            x509.load_pem_x509_certificate(card.authority.encode("ascii"))
+            is_for_this_key = _identity(card).public_key == public_part(self.key.encode())
+        except (KeyError, OverflowError):
+            raise ValueError("the mail's certificate is not that of a member") from None
         if not is_for_this_key or offers.member != self.card.member:
             raise ValueError("the mail is for another member, or for another key")
         return card, offers.offers

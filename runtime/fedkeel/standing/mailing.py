@@ -114,6 +114,8 @@ class Courier:
             return printable(await asyncio.to_thread(explain, self._connection[0], error))
         except Blocked as blocked:
             return f"{blocked.step}: {blocked}"
+        except OSError:
+            return printable(str(error))
 
     def _note(self, problem: str, *, is_revoked: bool) -> None:
         if is_revoked != self.is_revoked:

@@ -31,6 +31,18 @@ _KINDS: dict[str, dict[str, set[Kind]]] = {
     "Custom": {"Train": {Kind.ANSWER}},
 }
 """By workflow, the kinds of task that every site is given, and those that go with each of its tasks."""
+_SETTINGS = {
+    "Train": {
+        *("compression", "optimizerState", "localTensors", "locallyTuned", "crossSite", "best"),
+        *("privacy", "recordPrivacy", "statistics"),
+    },
+    "Evaluate": {"localTensors", "statistics"},
+    "Statistics": {"statistics"},
+    "BoostedTrees": {"statistics", "trees"},
+    "Custom": {"questions"},
+}
+"""By workflow, the settings that a run can have, beside secureAggregation."""
+_ONE_AT_MOST = {"privacy", "recordPrivacy", "statistics"}
 _CROSS_SITE_KINDS = {"Train": Kind.SUBMIT, "Evaluate": Kind.CROSS}
 
 
@@ -45,6 +57,8 @@ class Subject(Record):
     learner: dict[str, Any]
     data: dict[str, Any]
     """The data set's entry without its limit on epsilon, which the site's own people may change freely."""
+    participation: Any = None
+    """Only under secure aggregation, where two sums over different sites would give one of them away."""
     given_up: str | None = None
     """The run and round that a site with pinned peers is asked to give up."""
 
@@ -71,6 +85,7 @@ class Subject(Record):
             "the aggregator's settings": _is_same(now.at_the_aggregator, before.at_the_aggregator),
             "the learner's entry in site.yaml": _is_same(self.learner, approved.learner),
             "the data set's entry in site.yaml": _is_same(self.data, approved.data),
+            "the participation": _is_same(self.participation, approved.participation),
             "the round to give up": self.given_up in (None, approved.given_up),
         }
         return [part for part, is_held in holds.items() if not is_held]
@@ -100,6 +115,12 @@ class Proposal:
             settings = SiteSettings.model_validate_json(json.dumps(terms.settings))
         except ValueError:
             raise too_old from None
+        # No manifest leads to such settings, and the listing would not say what they let out.
+        given = set(settings.needed_features()) - {"secureAggregation"}
+        if not given <= _SETTINGS[terms.workflow] or len(given & _ONE_AT_MOST) > 1:
+            raise Unfit(
+                f"the workflow {terms.workflow} cannot have these settings: {', '.join(sorted(given))}"
+            )
         return cls(site, offer, learner, site.file.data_of(learner), settings)
 
     @cached_property
@@ -112,6 +133,7 @@ class Proposal:
             data=self.data.model_dump(
                 mode="json", by_alias=True, exclude_defaults=True, exclude={"privacy": {"max_epsilon"}}
             ),
+            participation=offer.course.get("participation") if self.settings.secure_aggregation else None,
             given_up=f"{offer.run}/{offer.abandon_round}" if gives_up else None,
         )
 
@@ -123,6 +145,14 @@ class Proposal:
     def privacy(self) -> Privacy | None:
         """The run's privacy, if it is of a kind that the site provides itself."""
         return self.settings.privacy or self.settings.record_privacy
+
+    @property
+    def workflows(self) -> set[str]:
+        """The workflows that the site has to allow. Training and scoring may begin with statistics."""
+        workflow = self.offer.terms.workflow
+        if self.settings.statistics and workflow != "BoostedTrees":
+            return {workflow, "Statistics"}
+        return {workflow}
 
     @property
     def own_config(self) -> dict[str, Any]:
@@ -140,7 +170,7 @@ class Proposal:
         kinds = {Kind.CONFIGURE, Kind.KEEP}
         for role in ("always", *terms.tasks):
             kinds |= _KINDS[terms.workflow].get(role, set())
-        if self.settings.cross_site and terms.workflow == "Train":
+        if self.settings.cross_site:
             kinds |= {_CROSS_SITE_KINDS[task] for task in terms.tasks}
         if self.settings.statistics:
             kinds |= _OF_TABLES
@@ -171,7 +201,7 @@ class Proposal:
         own_name = self.site.file.name
         conditions = (
             rule.learner == terms.learner,
-            rule.workflows is None or terms.workflow in rule.workflows,
+            rule.workflows is None or self.workflows <= set(rule.workflows),
             not rule.secure_aggregation or self.settings.secure_aggregation is not None,
             rule.privacy != "Local" or self.settings.privacy is not None,
             rule.privacy != "Record" or self.settings.record_privacy is not None,
@@ -181,7 +211,7 @@ class Proposal:
 
     def _required_privacy(self) -> RequiredPrivacy | None:
         required = self.data.privacy
-        if required is None or self.offer.terms.workflow in self.data.without_privacy:
+        if required is None or self.workflows <= set(self.data.without_privacy):
             return None
         # This limit is for the one run, so it is the run's own. The data set's account has the site's.
         if self.privacy and self.privacy.max_epsilon:

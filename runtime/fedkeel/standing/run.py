@@ -25,6 +25,7 @@ from fedkeel.standing.file import AuditLogLimits
 from fedkeel.standing.keys import Membership
 from fedkeel.standing.proposals import Proposal
 from fedkeel.status.history import Record
+from fedkeel.storage.folder import Folder
 from fedkeel.transport.channels import Incompatible, Rejected
 from fedkeel.transport.proxies import Proxy
 from fedkeel.transport.renewal import Renewer
@@ -32,6 +33,7 @@ from fedkeel.transport.renewal import Renewer
 log = logging.getLogger(__name__)
 
 _TALLY = "tally.json"
+_GIVEN_UP = "given-up"
 
 
 class Job(Record):
@@ -113,7 +115,7 @@ class ApprovedRunPolicy(ExternalSitePolicy):
     """Holds the aggregator to what the site has approved, and writes what is sent into the audit log."""
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job.file, job.source.state_dir, job.signing_key)
+        super().__init__(_with_every_round_given_up(job), job.source.state_dir, job.signing_key)
         self._job = job
         self._audit_log = AuditLog(job.log_folder, job.log_limits)
         self._tally = Tally.read(job.source.state_dir)
@@ -138,6 +140,21 @@ class ApprovedRunPolicy(ExternalSitePolicy):
         )
         with contextlib.suppress(OSError):
             self._tally.write(self._job.source.state_dir)
+
+
+def _with_every_round_given_up(job: Job) -> SiteFile:
+    """Store the round that the site has agreed to give up, so that no later offer can take that back."""
+    masking = job.file.secure_aggregation
+    if masking is None:
+        return job.file
+    folder = Folder(job.source.state_dir)
+    for round in masking.abandon_round:
+        folder.put(f"{_GIVEN_UP}/{round}", Path.touch)
+    stored = [name.removeprefix(f"{_GIVEN_UP}/") for name in folder.names(_GIVEN_UP)]
+    rounds = sorted(int(name) for name in stored if name.isdigit())
+    return job.file.model_copy(
+        update={"secure_aggregation": masking.model_copy(update={"abandon_round": rounds})}
+    )
 
 
 def read_job() -> Job:

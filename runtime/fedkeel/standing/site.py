@@ -87,4 +87,5 @@ def study_of(offer: Offer) -> str:
     sign this too, so they form no cohort unless all were given the same learner and config.
     """
     terms = offer.terms
-    return digest_of([offer.run, terms.learner, terms.seed, terms.config, terms.settings])[:_STUDY_CHARS]
+    lasting = [offer.run, terms.learner, terms.workflow, terms.seed, terms.config, terms.settings]
+    return digest_of(lasting)[:_STUDY_CHARS]
