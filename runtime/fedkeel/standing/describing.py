@@ -100,7 +100,10 @@ def _what_leaves(proposal: Proposal, settings: SiteSettings) -> Iterator[str]:
         yield "If this site is asked first, its learner's untrained model."
     if settings.statistics:
         statistics = settings.statistics
-        yield "With no mask, the name and type of each column, and whether it has few different values or many."
+        yield (
+            "With no mask, each column's name and type, whether it has few different values or many, and "
+            "whether it seems to be misread."
+        )
         yield (
             f"Counts, sums and histograms of {_columns(statistics.columns, settings.allowed_columns)}, and "
             f"the names of categories. Counts below {statistics.min_count} are withheld. {reader}"
