@@ -130,13 +130,30 @@ def test_a_damaged_or_lost_roster_is_reported_and_not_replaced(world, host):
     assert world.get(f"secrets/{NAME}-roster") is None
 
 
+def test_a_roster_from_a_backup_does_not_undo_a_revocation(world, host):
+    host.start()
+    member = host.admit("a")
+    backup = world.get(f"secrets/{NAME}-roster")["data"]
+    for members in ("b", "ab"):
+        host.apply(members)
+        host.step()
+    world.client.patch(f"secrets/{NAME}-roster", data=backup)
+    host.step()
+    assert host.member("a")["generation"] == 2
+    with pytest.raises(Rejected, match="revoked or removed"):
+        member.call()
+    assert host.admit("a").call() == {}
+
+
 def test_the_gateways_pod_is_restricted_follows_its_template_and_gets_no_lasting_key(world, host):
     def template():
         return world.get(f"deployments/{NAME}-gateway")["spec"]["template"]
 
-    host.apply(gateway={"podTemplate": {"spec": {"nodeSelector": {"edge": "yes"}}}})
+    edge = {"key": "edge", "operator": "Exists"}
+    host.apply(gateway={"podTemplate": {"spec": {"nodeSelector": {"edge": "yes"}, "tolerations": [edge]}}})
     host.step()
     assert template()["spec"]["nodeSelector"] == {"edge": "yes"}
+    assert [found.get("tolerationSeconds") for found in template()["spec"]["tolerations"]] == [None, 15, 15]
     assert template()["spec"]["automountServiceAccountToken"] is False
     assert world.client.create("pods", "admitted", spec=template()["spec"])
 

@@ -80,6 +80,8 @@ def test_an_offer_is_withdrawn_when_the_run_ends_and_comes_back_when_it_goes_on(
     a = host.enrol(host.invite("a"))
     world.edit(rounds=3)
     assert host.until(lambda: a.call().get("test")).run == first.run
+    note = host.until(lambda: world.job(None))["metadata"]["annotations"]["fedkeel.io/members"]
+    assert json.loads(note)["generations"] == {"a": 2}
     world.edit(runId="next")
     host.until(lambda: "test" in a.call() and a.call()["test"].run != first.run)
     assert world.get(f"services/{names.run_service(NAME, first.run)}") is None
@@ -113,6 +115,13 @@ def test_restarts_neither_withdraw_nor_reorder_the_offers(world, host):
     host.until(
         lambda: world.status("second")["message"] == "Waiting for a (queued behind other runs), b (offline)"
     )
+
+
+def test_a_run_whose_offers_would_crowd_out_the_others_is_refused(world, host):
+    host.apply([f"site-{number}" for number in range(50)])
+    host.federate(learner={"name": "heart", "config": {"data": "x" * 100_000}})
+    host.until(lambda: "put paths in config, not data" in world.status()["message"])
+    assert admitted(world) is None
 
 
 def test_the_members_are_pinned_and_a_removed_one_drops_out(world, host):

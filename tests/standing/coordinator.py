@@ -150,7 +150,7 @@ class Coordinator:
     def _locate(self, run_id):
         self.looked_up.append(run_id)
         ports = {names.run_id(name): run.port for name, run in self.runs.items()}
-        return "127.0.0.1", ports.get(run_id) or free_port()
+        return "127.0.0.1", ports[run_id]
 
     async def _operate(self):
         while True:
@@ -166,7 +166,8 @@ class Coordinator:
             member: Entry(invite_keys=keys, public_key=self.keys.get(member), mail=self._mail(member))
             for member, keys in self._invite_keys.items()
         }
-        await self._control.send(Directory(desks=self._desks, members=entries))
+        runs = [names.run_id(name) for name in self.runs]
+        await self._control.send(Directory(desks=self._desks, members=entries, runs=runs))
 
     def _mail(self, member):
         key = self.keys.get(member)

@@ -143,7 +143,7 @@ async def test_only_the_operator_may_send_a_directory(coordinator):
     credentials = coordinator.control_authority.issue_client("zurich", datetime.now(UTC))
     client = ControlClient.open(coordinator.control_address, credentials)
     with pytest.raises(Rejected, match="only the operator"):
-        await client.send(Directory(desks=[], members={}))
+        await client.send(Directory(desks=[], members={}, runs=[]))
     await client.close()
 
 
@@ -154,9 +154,11 @@ def test_what_is_no_tls_hello_is_hung_up_on(coordinator, greeting):
         assert connection.recv(100) == b""
 
 
-async def test_only_a_well_formed_run_id_is_looked_up(coordinator):
+async def test_only_an_offered_run_is_looked_up(coordinator):
+    coordinator.start("heart")
+    run = names.run_id("heart")
     credentials = coordinator.authority.issue_client("zurich", datetime.now(UTC))
-    for label in ("run-postgres", "postgres", "0" * 20, f"run-{'1' * 20}"):
+    for label in ("run-postgres", "postgres", f"run-{'1' * 20}", f"run-{run}"):
         with pytest.raises(CallFailed):
             await Renewer(coordinator.address, "zurich", credentials, server_name=f"{label}.invalid").check()
-    assert set(coordinator.looked_up) == {"1" * 20}
+    assert set(coordinator.looked_up) == {run}

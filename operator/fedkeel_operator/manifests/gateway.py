@@ -70,13 +70,19 @@ def deployment(consortium: Consortium, control: Authority, defaults: Defaults) -
     }
     own = {
         "restartPolicy": "Always",
-        "tolerations": _LEAVE_A_DEAD_NODE,
         "containers": [
             {"name": GATEWAY, "env": [{"name": logs.FORMAT_VARIABLE, "value": defaults.log_format}]}
         ],
     }
     labels = names.gateway_labels(meta.name)
     template = pod_template(container, mounts, labels, [defaults.overlay, {"spec": own}, wanted.pod_template])
+    # These are added afterwards, because a list in the user's template would replace them.
+    tolerations = template["spec"].get("tolerations", [])
+    given = {toleration.get("key") for toleration in tolerations}
+    template["spec"]["tolerations"] = [
+        *tolerations,
+        *(t for t in _LEAVE_A_DEAD_NODE if t["key"] not in given),
+    ]
     annotations = {_TEMPLATE_ANNOTATION: names.digest(template)}
     return {
         "apiVersion": "apps/v1",

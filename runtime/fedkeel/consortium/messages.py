@@ -114,6 +114,8 @@ class Directory(Record):
     desks: list[DeskKeys]
     """There is one for the current CA, and one for each earlier CA that a site may still trust."""
     members: dict[SiteName, Entry]
+    runs: list[str]
+    """The IDs of the runs that are offered."""
 
     @property
     def digest(self) -> str:

@@ -52,6 +52,7 @@ class Gateway:
         self._loopback = addresses.loopback()
         self._desk = Desk()
         self._desk_servers: dict[str, _DeskServer] = {}
+        self._runs: set[str] = set()
         self._taking = asyncio.Lock()
 
     async def serve(self, address: str, control_address: str) -> None:
@@ -77,9 +78,12 @@ class Gateway:
         if (desk := self._desk_servers.get(label)) and self._desk.has_directory:
             return self._loopback, desk.port
         run = label.removeprefix(names.RUN_PREFIX)
-        if run != label and re.fullmatch(names.ID_PATTERN, run):
-            return self._locate_run(run)
-        return None
+        if run == label or not re.fullmatch(names.ID_PATTERN, run):
+            return None
+        # Strangers must not keep the gateway busy with DNS. But runs go on while it has no directory.
+        if self._desk.has_directory and run not in self._runs:
+            return None
+        return self._locate_run(run)
 
     async def _take(self, directory: Directory, certificate: bytes) -> Attendance:
         _require_the_operator(certificate)
@@ -89,6 +93,7 @@ class Gateway:
                 await self._serve_desk(label, keys)
             # This comes last, because the operator does not send a directory again once the desk holds it.
             self._desk.take(directory)
+            self._runs = set(directory.runs)
             for label in self._desk_servers.keys() - wanted.keys():
                 await self._desk_servers.pop(label).server.stop(None)
         return self._desk.attendance()

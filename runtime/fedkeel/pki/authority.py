@@ -75,13 +75,17 @@ class Authority:
         names = x509.SubjectAlternativeName(map(_host, hosts))
         return self._issue("fedkeel:aggregator", now, lifetime, [usage, names])
 
-    def certify(self, identity: Identity, now: datetime) -> bytes:
-        """Return a client certificate, in PEM, for an identity whose holder keeps its own private key."""
+    def certify(
+        self, identity: Identity, now: datetime, invite_grace: timedelta = AUTHORITY_LIFETIME
+    ) -> bytes:
+        """Return a client certificate, in PEM, for an identity whose holder keeps its own private key.
+
+        An expired invite passes the TLS handshake for `invite_grace`, so that its holder can be told that it
+        has expired. Its real expiry is in its subject.
+        """
         until = identity.expires_at
         if identity.purpose is Purpose.INVITE:
-            # An expired invite has to pass the TLS handshake, or its holder could not be told that it has
-            # expired. Its real expiry is in its subject.
-            until = now + AUTHORITY_LIFETIME
+            until += invite_grace
         return self._sign(identity.subject(), identity.public_key, now, until, [_CLIENT_USAGE])
 
     def _issue(

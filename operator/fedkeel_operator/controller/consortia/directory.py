@@ -60,7 +60,7 @@ class DirectoryWriter:
                 mail = self._mail(holder, roster, authority, runs, now)
             keys = invite_keys.get(member, [])
             entries[member] = Entry(invite_keys=keys, public_key=seat.public_key, mail=mail)
-        return Directory(desks=roster.desks, members=entries)
+        return Directory(desks=roster.desks, members=entries, runs=[run.resolved.run for run in runs])
 
     def _mail(
         self, holder: _Holder, roster: Roster, authority: Authority, runs: Sequence[OfferedRun], now: datetime

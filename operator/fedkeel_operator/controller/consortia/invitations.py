@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _REFUSAL_KEPT = timedelta(minutes=10)
 """A refused Invitation is deleted at this age. Until then, whoever made it can read why."""
 _CLOCK_SKEW = timedelta(hours=1)
+_GRACE = timedelta(days=30)
+"""How long an invite's certificate outlasts it. That is short, because others may trust the user's CA."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Invitations:
             key = bytes.fromhex(spec.public_key)
             identity = Identity(spec.member, Purpose.INVITE, spec.generation, spec.expires_at, key)
             status = InvitationStatus(
-                certificate=authority.certify(identity, now).decode(),
+                certificate=authority.certify(identity, now, _GRACE).decode(),
                 authority=authority.certificate.decode(),
                 address=address,
                 consortium_key=roster.consortium_key,
@@ -129,7 +131,11 @@ async def _find(api: Api, namespace: str, consortium: str) -> list[Object]:
 
 
 async def _delete(api: Api, body: Object) -> None:
-    await api.delete(INVITATION, body["metadata"]["namespace"], body["metadata"]["name"])
+    try:
+        await api.delete(INVITATION, body["metadata"]["namespace"], body["metadata"]["name"])
+    except Refused as error:
+        # One Invitation must not keep the directory, with its revocations, from the gateway.
+        log.warning("Cannot delete a dead Invitation: %s", error)
 
 
 async def _write_status(api: Api, body: Object, status: InvitationStatus) -> None:
@@ -140,4 +146,4 @@ async def _write_status(api: Api, body: Object, status: InvitationStatus) -> Non
         await api.apply(change | {"status": json.loads(status.to_json())}, "status")
     except Refused as error:
         if error.code not in (404, 409):
-            raise
+            log.warning("Cannot answer an Invitation: %s", error)

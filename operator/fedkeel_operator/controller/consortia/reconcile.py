@@ -9,6 +9,7 @@ from fedkeel.pki.authority import Authority
 from fedkeel.spec.consortium import CONSORTIUM, Consortium
 from fedkeel.spec.loader import ManifestError, validated
 from fedkeel.spec.schema import KIND
+from fedkeel.status.live import FINAL_PHASES
 from fedkeel_operator.controller.api import Api, Refused
 from fedkeel_operator.controller.consortia import Attendances, Blocked, reporting
 from fedkeel_operator.controller.consortia.directory import DirectoryWriter
@@ -85,6 +86,11 @@ class ConsortiumReconciler:
         if after != before:
             await publish_change(self._api, body, after, reporting.events_for(before, after))
         attendance = self._surroundings.attendances.get((self._namespace, self._name), Attendance())
+        # A consortium gathers finished runs, and those depend only on its spec.
+        if after.observed_generation == before.observed_generation:
+            federations = [
+                one for one in federations if one.get("status", {}).get("phase") not in FINAL_PHASES
+            ]
         self._announce((after, attendance.members), federations)
         return RESYNC
 

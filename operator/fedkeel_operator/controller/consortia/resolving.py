@@ -19,6 +19,8 @@ from fedkeel_operator.manifests.status import INVALID_SPEC
 
 WAITING_FOR_CONSORTIUM = "WaitingForConsortium"
 NOT_A_MEMBER = "NotAMember"
+_CERTIFICATES_BYTES = 2000
+_MAX_OFFERS_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class ResolvedRun:
             for site in sites
         }
 
+    @cached_property
+    def offers_bytes(self) -> int:
+        """About how much the run adds to the directory."""
+        return sum(len(draft.to_json().encode()) + _CERTIFICATES_BYTES for draft in self.drafts.values())
+
 
 def resolve(
     federation: Federation, consortium: Consortium, roster: Roster, run: str, pinned: Sequence[str] | None
@@ -72,11 +79,18 @@ def resolve(
     host = names.server_name(names.run_label(run), address)
     spec["aggregator"] = spec.get("aggregator", {}) | {"externalAddress": f"{host}:{port}"}
     try:
-        return ResolvedRun(parse_federation(document), run, members)
+        resolved = ResolvedRun(parse_federation(document), run, members)
     except ManifestError as error:
         sites = [entry["name"] for entry in spec["collaborators"] if entry.get("external")]
         message = f"With the members {some(sites)} of Consortium {name}, the spec is invalid: {error}"
         raise Blocked(INVALID_SPEC, message) from None
+    if resolved.offers_bytes > _MAX_OFFERS_BYTES:
+        raise Blocked(
+            INVALID_SPEC,
+            f"The offers to all members take {resolved.offers_bytes:,} bytes, and the limit is "
+            f"{_MAX_OFFERS_BYTES:,}; put paths in config, not data",
+        )
+    return resolved
 
 
 def _seated(entries: list[Object], consortium: str, roster: Roster) -> list[Object]:

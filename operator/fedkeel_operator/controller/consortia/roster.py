@@ -3,7 +3,7 @@
 This module makes no API calls. `vault` keeps the roster in a Secret.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Self
 
@@ -89,6 +89,15 @@ class Roster(Record):
         for name in listed.keys() - seats.keys():
             asked = listed[name].credential_generation
             seats[name] = Seat(generation=asked, credential_generation=asked)
+        return self.model_copy(update={"seats": seats})
+
+    def no_older_than(self, generations: Mapping[str, int]) -> Self:
+        """Return the roster without the keys of earlier generations. One from a backup may have those."""
+        seats = dict(self.seats)
+        for name, generation in generations.items():
+            seat = seats.get(name, Seat(generation=1, credential_generation=1))
+            if seat.generation < generation:
+                seats[name] = Seat(generation=generation, credential_generation=seat.credential_generation)
         return self.model_copy(update={"seats": seats})
 
     def with_key(self, member: str, public_key: str) -> Self:

@@ -4,12 +4,14 @@ It reads them from the Federations' specs and statuses. So an operator that has 
 same runs as before, whether or not it has reconciled those Federations yet.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import accumulate
 
 from fedkeel import limits
-from fedkeel.consortium.messages import Attendance
+from fedkeel.consortium.messages import MAX_MESSAGE_BYTES, Attendance
 from fedkeel.pki.authority import Authority
 from fedkeel.spec.consortium import Consortium
 from fedkeel.spec.loader import ManifestError, parse_federation
@@ -64,7 +66,10 @@ class RunFinder:
         by_id: dict[str, OfferedRun] = {}
         for run in sorted(found, key=lambda run: (run.is_active, run.created_at)):
             by_id[run.resolved.run] = run
-        return sorted(by_id.values(), key=lambda run: run.rank)[: limits.MAX_OFFERS]
+        ranked = sorted(by_id.values(), key=lambda run: run.rank)[: limits.MAX_OFFERS]
+        # The directory is one message, and escaping may double the offers. Later runs wait for room in it.
+        totals = list(accumulate(run.resolved.offers_bytes for run in ranked))
+        return ranked[: bisect_right(totals, MAX_MESSAGE_BYTES // 3)]
 
     async def _offered(self, body: Object) -> OfferedRun | None:
         status = FederationStatus.model_validate(body.get("status", {}))

@@ -22,6 +22,7 @@ from fedkeel_operator.controller.api import Api
 from fedkeel_operator.controller.consortia import Blocked
 from fedkeel_operator.controller.consortia.roster import Roster
 from fedkeel_operator.manifests import gateway, names, secrets
+from fedkeel_operator.manifests.consortium_status import ConsortiumStatus
 from fedkeel_operator.manifests.names import Object
 
 ROSTER_UNUSABLE = "RosterUnusable"
@@ -45,17 +46,20 @@ class Vault:
             raise Blocked(
                 ROSTER_UNUSABLE,
                 f"The Secret {name} with the members' keys is gone; restore it. To have every member "
-                "enrol again instead, delete the Consortium and apply it anew",
+                "enrol again instead, delete the Consortium and apply it anew. Then give each of its "
+                "Federations a new runId before it goes on, or revoked keys are good for it again",
             )
         if secret is None:
             return None
         try:
-            return Roster.model_validate_json(_file_in(secret, _ROSTER_FILE))
+            stored = Roster.model_validate_json(_file_in(secret, _ROSTER_FILE))
         except (ValueError, TypeError, UnsupportedAlgorithm):
             # The error's own text is left out, because it may quote a key.
             raise Blocked(
                 ROSTER_UNUSABLE, f"The Secret {name} has no valid {_ROSTER_FILE}; restore it from a backup"
             ) from None
+        members = ConsortiumStatus.model_validate(self.consortium.status).members
+        return stored.no_older_than({member.name: member.generation for member in members})
 
     async def store(self, roster: Roster, stored: Roster | None) -> None:
         """Write the roster if it differs from the `stored` one."""
