@@ -30,6 +30,7 @@ def manifest(site: Site, invite: Invite, image: str, name: str | None, *, is_for
         "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
     }
     pod = site_pod(name, image, container, is_for_openshift=is_for_openshift)
+    pod["spec"]["restartPolicy"] = "Always"
     [serving] = pod["spec"]["containers"]
     # As variables, these also reach the commands that a person runs with `kubectl exec`.
     places = {"FEDKEEL_SITE": f"{FILES}/site.yaml", "FEDKEEL_STATE_DIR": STATE, "FEDKEEL_CODE": "."}
