@@ -142,7 +142,7 @@ def test_a_roster_from_a_backup_does_not_undo_a_revocation(world, host):
     assert host.member("a")["generation"] == 2
     with pytest.raises(Rejected, match="revoked or removed"):
         member.call()
-    assert host.admit("a").call() == {}
+    assert host.enrol(host.invite("a")).call() == {}
 
 
 def test_the_gateways_pod_is_restricted_follows_its_template_and_gets_no_lasting_key(world, host):
