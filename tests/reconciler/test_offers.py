@@ -45,6 +45,7 @@ def test_a_run_is_offered_and_its_status_follows_the_decisions(world, host):
     host.until(lambda: decisions(world) == {"a": "Approved", "b": "Declined"})
     assert reason(world) == "SiteDeclined"
     assert 'Site b has declined the run: "no ?[2Jtime"' in world.events("SiteDeclined")[0]
+    assert "To go on without it" in world.events("SiteDeclined")[0]
     assert "b       Declined" in world.plugin("status", "test")
     host.until(lambda: host.member("b")["decisions"] == {"test": "Declined"})
 
@@ -58,6 +59,16 @@ def test_a_run_is_offered_and_its_status_follows_the_decisions(world, host):
     a.decide("Approved")
     b.decide("Approved", is_running=True)
     host.until(lambda: world.status()["message"] == "Waiting for a (queued behind other runs)")
+
+
+def test_going_on_without_a_site_is_not_advised_if_too_few_would_be_left(world, host):
+    host.start("abc")
+    a = host.admit("a")
+    host.federate(secureAggregation={})
+    host.until(lambda: a.call().get("test"))
+    a.decide("Refused", reason="no such learner")
+    [message] = host.until(lambda: world.events("SiteDeclined"))
+    assert message.endswith("change the run and give it a new runId")
 
 
 def test_an_offer_is_withdrawn_when_the_run_ends_and_comes_back_when_it_goes_on(world, host):

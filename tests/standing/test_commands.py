@@ -3,9 +3,11 @@
 import asyncio
 import json
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import pexpect
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -109,12 +111,44 @@ def test_a_run_that_has_ended_can_be_declined_so_that_it_is_not_extended(coordin
     site(folder, "approve", "heart", *re.findall(r"approve heart (\w+)", site(folder, "list")))
     coordinator.withdraw("heart")
     fetch_mail(coordinator, folder)
-    assert "may go on until you decline them: heart" in site(folder, "list")
+    assert "Earlier runs: 1" in site(folder, "list")
+    assert "It stays approved by" in site(folder, "list", "--all")
     assert "no run named 'haert'" in site(folder, "decline", "haert", expect=2)
     site(folder, "decline", "heart")
     coordinator.start("heart", rounds=5)
     fetch_mail(coordinator, folder)
     assert "heart: declined by" in site(folder, "list")
+
+
+def test_check_builds_each_learner_and_reads_its_table(folder):
+    (folder.folder / "rows.csv").write_text("age,ill\n40,0\n50,1\n")
+    (folder.folder / "broken.py").write_text("def build(:")
+    table = {"entrypoint": "fedkeel.learning.table:build", "data": "patients"}
+    learners = [
+        table | {"name": "good", "config": {"file": "rows.csv"}},
+        table | {"name": "lost", "config": {"file": "rwos.csv"}},
+        {"name": "broken", "entrypoint": "broken:build", "data": "patients"},
+    ]
+    said = site(folder.write(learners=learners), "check", expect=1)
+    assert "ok      learner good: it can be built, and its table has 2 rows" in said
+    assert "FAILED  learner lost: BadTable: rwos.csv: it cannot be opened" in said
+    assert "FAILED  learner broken: SyntaxError" in said
+    assert folder.state.stat().st_mode & 0o077 == 0
+
+
+def test_an_approval_at_a_terminal_shows_the_run_and_asks(coordinator, folder):
+    site(folder.write(), "enrol", coordinator.invite("zurich").to_text())
+    coordinator.start("heart")
+    fetch_mail(coordinator, folder)
+    for answer, headline in (("n", "waits for your decision"), ("y", "approved by")):
+        terminal = pexpect.spawn(
+            sys.executable, ["-m", "fedkeel", "site", "approve", "heart"], cwd=folder.folder
+        )
+        terminal.expect_exact("What will leave this site")
+        terminal.expect_exact("Approve heart?")
+        terminal.sendline(answer)
+        terminal.expect(pexpect.EOF)
+        assert f"heart: {headline}" in site(folder, "list")
 
 
 def test_join_sends_a_consortiums_invite_to_the_right_command(coordinator, tmp_path):

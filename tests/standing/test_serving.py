@@ -59,9 +59,12 @@ def test_a_run_waits_for_approval_and_is_then_extended_with_nobody_at_the_site(c
     assert metrics["fedkeel_member_run_round", "heart"] == 3
     assert metrics["fedkeel_member_run_sent_bytes_total", "heart"] == 4 * 20
 
+    wait_until(lambda: "succeeded" in next(zurich.state.glob("runs/*/tally.json")).read_text())
     coordinator.withdraw("heart")
     wait_until(lambda: zurich.audit("withdrawn", "heart"))
     wait_until(lambda: not psutil.Process(zurich.process.pid).children())
+    assert scrape(port)["fedkeel_member_run_round", "heart"] == 3
+    assert "that it succeeded: " in zurich.run("list", "heart")
 
 
 def test_a_site_works_on_few_runs_at_once_and_stops_one_that_it_declines(coordinator, new_member, tmp_path):

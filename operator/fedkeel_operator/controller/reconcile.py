@@ -263,7 +263,7 @@ class Reconciler:
             self._wake()
 
         minor_findings = [*assessment.recent_losses, *self._workloads.findings]
-        job_findings = [*assessment.findings, *approvals.refusals(lineup.approvals or ())]
+        job_findings = [*assessment.findings, *approvals.refusals(lineup.approvals or (), federation.spec)]
         delay = approvals.delay(lineup.approvals or (), aggregator_status)
         new_status = reporting.next_status(
             previous_status,

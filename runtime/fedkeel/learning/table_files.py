@@ -63,6 +63,10 @@ def _read(setting: str, path: str, settings: Settings, scratch: Path) -> _Table:
             f"A relative path starts at {Path.cwd()}"
         ) from None
     with file, duckdb.connect(config=_DUCKDB_CONFIG) as database:
+        if not Path(f"/dev/fd/{file.fileno()}").exists():
+            raise BadTable(
+                "it is read by way of /dev/fd, which does not work here; mount this system's /proc"
+            )
         database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
         start = file.peek(4)
         for signature, kind in _OTHER_FORMATS.items():

@@ -18,7 +18,8 @@ _LEAST_SHARE = 2.0**-20
 """A site that pins refuses a smaller share. An invented member could otherwise claim such a weight that the
 lighter sites' updates are rounded to zero, which leaves the heaviest one's alone in the sum."""
 _ABOUT_PINS = (
-    "Have the sites compare their site.yaml with the fingerprints that `fedkeel join --check` prints, "
+    "Have the sites compare their site.yaml with the fingerprints that `fedkeel join --check` or "
+    "`fedkeel site check` prints, "
     "and correct or remove the peer there"
 )
 

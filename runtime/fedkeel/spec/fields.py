@@ -111,7 +111,7 @@ PATTERN_HINTS = {
     ADDRESS_PATTERN: (
         "a lower-case host name or IP address, and a port, such as fl.example.org:443 or [2001:db8::1]:443"
     ),
-    DIGEST_PATTERN: "sha256: and 64 hexadecimal digits, as `fedkeel join --check` prints them",
+    DIGEST_PATTERN: "sha256: and 64 hexadecimal digits, as `join --check` or `site check` prints them",
     BUCKET_PATTERN: "s3://, gs:// or az://, a bucket, and a prefix of letters, digits and -_.=/",
     LABEL_PATTERN: "lower-case letters, digits and '-', starting and ending with a letter or digit",
     SUBDOMAIN_PATTERN: "lower-case letters, digits, '-' and '.', starting and ending with a letter or digit",

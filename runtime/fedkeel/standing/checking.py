@@ -5,14 +5,17 @@ import click
 from fedkeel.external.preflight import Blocked, walk
 from fedkeel.external.signing_key import BadSigningKey
 from fedkeel.standing.budgets import accounts_in_use, spent_epsilon
+from fedkeel.standing.file import OfferedLearner
 from fedkeel.standing.keys import Keys, route_to_desk
 from fedkeel.standing.site import Site
+from fedkeel.standing.trial import try_learner
 
 
 def check(site: Site) -> bool:
     """Print a line for each step, and return whether all have passed. It may make the site's signing key."""
     click.echo("ok      site.yaml: it is valid")
-    results = [_check_code(site), _check_connection(site), _check_signing_key(site)]
+    results = [_check_learner(site, learner) for learner in site.file.learners]
+    results += [_check_connection(site), _check_signing_key(site)]
     return all(results)
 
 
@@ -27,23 +30,24 @@ def privacy_lines(site: Site) -> list[str]:
     return lines
 
 
-def _check_code(site: Site) -> bool:
-    has_passed = True
-    for learner in site.file.learners:
-        found = site.code_hash(learner)
-        problem = None
-        if learner.code_hash and learner.code_hash != found:
-            problem = f"its files have the hash {found or 'of nothing'}; read the change, and update codeHash"
-        if learner.entrypoint and not found:
-            problem = f"{learner.entrypoint} is neither in {site.code} nor among the installed packages"
-        if problem:
-            click.echo(f"FAILED  learner {learner.name}: {problem}")
-            has_passed = False
-        else:
-            click.echo(
-                f"ok      learner {learner.name}: codeHash: {found or 'none, as it has no files here'}"
-            )
-    return has_passed
+def _check_learner(site: Site, learner: OfferedLearner) -> bool:
+    step = f"learner {learner.name}"
+    found = site.code_hash(learner)
+    if learner.entrypoint and not found:
+        click.echo(f"FAILED  {step}: {learner.entrypoint} is neither in {site.code} nor among the packages")
+        return False
+    if learner.code_hash and learner.code_hash != found:
+        click.echo(f"FAILED  {step}: its files have the hash {found!r}; read the change, and update codeHash")
+        return False
+    works, finding = True, "it is a script, which only a run starts"
+    if learner.entrypoint:
+        works, finding = try_learner(site, learner)
+    click.echo(f"{'ok' if works else 'FAILED':8}{step}: {finding}")
+    if not works and learner.settable:
+        click.echo(f"        No run has set {', '.join(learner.settable)} here, so that needs a default.")
+    if found:
+        click.echo(f"        codeHash: {found}")
+    return works
 
 
 def _check_connection(site: Site) -> bool:
@@ -65,6 +69,7 @@ def _check_connection(site: Site) -> bool:
 def _check_signing_key(site: Site) -> bool:
     key = site.signing_key()
     try:
+        site.make_folders_private()
         fingerprint = key.fingerprint()
         for data in site.file.data:
             site.signing_key(data).pem_if_needed()

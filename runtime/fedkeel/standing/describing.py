@@ -16,9 +16,11 @@ from fedkeel.consortium.messages import Verdict
 from fedkeel.protocol.tasks import Kind
 from fedkeel.spec.site_settings import SiteSettings
 from fedkeel.standing.budgets import account_for, spent_epsilon
+from fedkeel.standing.choices import read_choice
 from fedkeel.standing.judging import Case
 from fedkeel.standing.proposals import Proposal
 from fedkeel.standing.run import Tally
+from fedkeel.standing.site import STUDY_CHARS, Site
 
 _WIDTH = 110
 _PURPOSES = {
@@ -55,6 +57,24 @@ def describe(case: Case) -> str:
     return "\n".join(lines)
 
 
+def describe_earlier(site: Site, federation: str) -> str:
+    """Say what has become of a run that is not offered now."""
+    facts = []
+    folders = site.state_dir.glob(f"runs/{federation}-{'?' * STUDY_CHARS}")
+    if folder := max(folders, key=lambda folder: folder.stat().st_mtime, default=None):
+        if ending := Tally.read(folder).ending:
+            facts.append(f"The aggregator has said that it {_shown(ending)[1:-1]}")
+        facts.append(f"Its files are in {folder}")
+    choice = read_choice(site, federation)
+    if choice and choice.verdict is Verdict.APPROVED:
+        facts.append(
+            f"It stays approved by {choice.by}, so it can be extended or repeated until you decline it."
+        )
+    elif choice:
+        facts.append(f"It stays declined by {choice.by}.")
+    return "\n".join([f"{federation}: no longer offered", *(_wrapped(fact, 2) for fact in facts)])
+
+
 def _headline(case: Case) -> str:
     if case.verdict is Verdict.PENDING:
         return "waits for your decision"
@@ -72,7 +92,7 @@ def _headline(case: Case) -> str:
 def _the_run(proposal: Proposal) -> Iterator[str]:
     terms = proposal.offer.terms
     learner = proposal.learner
-    yield f"{_PURPOSES[terms.workflow]} This site's tasks: {', '.join(terms.tasks)}."
+    yield _PURPOSES[terms.workflow]
     yield f"Learner: {learner.name}, which is {learner.entrypoint or shlex.join(learner.command or ())}"
     pinned = "pinned by codeHash" if learner.code_hash else "not pinned"
     yield f"Its code: {proposal.site.code_hash(learner) or 'not found'} ({pinned})"
@@ -133,6 +153,8 @@ def _figures(proposal: Proposal, settings: SiteSettings) -> Iterator[str]:
         occasions.append("scoring the other sites' models")
     if occasions and allowed != []:
         yield f"Metrics from {' and '.join(occasions)}: {metrics}. They have no mask and no noise."
+        if proposal.data.min_count is None or allowed is not None:
+            yield "A metric such as an AUROC leaves as counts of rows by score or class. A count may be 1."
     if not record or record.discloses("ExampleCount"):
         yield "A weight, which is usually the number of this site's examples."
     if record:
@@ -238,5 +260,10 @@ def _shown(value: object) -> str:
 def _wrapped(text: str, indent: int) -> str:
     margin = " " * indent
     return textwrap.fill(
-        text, _WIDTH, initial_indent=margin, subsequent_indent=f"{margin}  ", break_on_hyphens=False
+        text,
+        _WIDTH,
+        initial_indent=margin,
+        subsequent_indent=f"{margin}  ",
+        break_on_hyphens=False,
+        break_long_words=False,
     )

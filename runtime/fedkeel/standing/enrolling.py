@@ -48,6 +48,7 @@ async def enrol(site: Site, invite: Invite) -> Membership:
             "keys/member.json alone, so that the counts of privacy stay"
         )
     route = route_to_desk(invite.address, invite.token.authority, site.file.proxy)
+    site.make_folders_private()
     key = keys.key_for(invite.identity.generation)
     request = Enrolment(member=site.file.name, public_key=public_part(key).hex())
     card = (await _ask(route, invite, Signed.of(request, invite.token.key))).opened(

@@ -56,9 +56,10 @@ class _SiteCollector(Collector):
         restarts = CounterMetricFamily(f"{_PREFIX}run_restarts", "Failures of its process.", labels=by_run)
         active = processes.running()
         for case in self._server.view.cases:
-            name = case.offer.federation
-            tally = Tally.read(case.proposal.folder) if case.proposal else Tally()
-            decision.add_metric([name, case.offer.terms.learner, case.verdict], 1)
+            decision.add_metric([case.offer.federation, case.offer.terms.learner, case.verdict], 1)
+        # A run that has ended stays, or a short one could fall between two scrapes.
+        for name, folder in self._server.folders.items():
+            tally = Tally.read(folder)
             running.add_metric([name], name in active)
             round.add_metric([name], tally.round)
             reports.add_metric([name], tally.reports)

@@ -97,6 +97,8 @@ class Tally(Record):
     reports: int = 0
     bytes: int = 0
     round: int = 0
+    ending: str = ""
+    """How the run has ended, in the aggregator's words. It is empty while the run goes on."""
 
     @classmethod
     def read(cls, run_folder: Path) -> "Tally":
@@ -181,12 +183,15 @@ async def work(job: Job) -> int:
     host = LearnerHost([job.source.site], ends_orphans=True)
     policy = ApprovedRunPolicy(job)
     try:
-        await run_session(renewer, host, job.source, policy)
+        stop = await run_session(renewer, host, job.source, policy)
     except (Rejected, Incompatible) as error:
         log.error("The run's aggregator turned this site away: %s", error)
         return Exit.RETRY
     finally:
         await host.close()
+    folder = job.source.state_dir
+    ending = f"{'failed' if stop.failed else 'succeeded'}: {stop.message}"
+    Tally.read(folder).model_copy(update={"ending": ending}).write(folder)
     if policy.saved_models:
-        log.info("The run's models are in %s", job.source.state_dir)
+        log.info("The run's models are in %s", folder)
     return Exit.DONE

@@ -53,6 +53,8 @@ class Server:
         self.processes = Processes()
         self.view = View(site, self._keys.enrolled(site.file.name), [])
         self.problem = ""
+        self.folders: dict[str, Path] = {}
+        """By Federation, the state folder of each run that has been offered since this process started."""
 
     async def serve(self) -> None:
         """Serve until cancelled."""
@@ -81,7 +83,11 @@ class Server:
         if site.state_dir != self.view.site.state_dir:
             raise ValueError("stateDir has changed in site.yaml; move the folder, and start the site again")
         enrolled = self._keys.enrolled(site.file.name)
+        site.make_folders_private()
         cases = judge(site, [] if self.courier.is_revoked else enrolled.offers)
+        self.folders = self.folders | {
+            case.offer.federation: case.proposal.folder for case in cases if case.proposal
+        }
         self._journal.note(site.audit_log, cases)
         return View(site, enrolled, cases)
 

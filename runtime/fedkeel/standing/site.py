@@ -13,7 +13,7 @@ from fedkeel.standing.audit import AuditLog
 from fedkeel.standing.file import DataSet, MemberFile, OfferedLearner, load_member_file
 
 PRIVACY_FOLDER = "privacy"
-_STUDY_CHARS = 32
+STUDY_CHARS = 32
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,12 @@ class Site:
         )
         return SigningKey(file, self.folder, "fedkeel site check")
 
+    def make_folders_private(self) -> None:
+        """Make the folders that only the site's own user may enter. A run's state has unmasked updates."""
+        self.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # The state folder itself may be a volume that someone else has made.
+        (self.state_dir / "runs").mkdir(mode=0o700, exist_ok=True)
+
     def run_folder(self, offer: Offer) -> Path:
         """Return a run's state folder. It keeps its first name if another Federation continues the run."""
         study = study_of(offer)
@@ -88,4 +94,4 @@ def study_of(offer: Offer) -> str:
     """
     terms = offer.terms
     lasting = [offer.run, terms.learner, terms.workflow, terms.seed, terms.config, terms.settings]
-    return digest_of(lasting)[:_STUDY_CHARS]
+    return digest_of(lasting)[:STUDY_CHARS]

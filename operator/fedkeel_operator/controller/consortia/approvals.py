@@ -3,6 +3,8 @@
 from collections.abc import Sequence, Set
 
 from fedkeel.consortium.messages import Attendance, Verdict
+from fedkeel.spec.schema import FederationSpec
+from fedkeel.spec.secure_aggregation import FEWEST_MEMBERS
 from fedkeel.status.live import WAITING_FOR_SITES, RunStatus
 from fedkeel.text import printable, some
 from fedkeel_operator.controller.consortia.resolving import ResolvedRun
@@ -61,17 +63,22 @@ def can_go_ahead(approvals: Sequence[Approval]) -> bool:
     return all(a.decision == "Approved" and a.hindrance in (None, "Queued") for a in approvals)
 
 
-def refusals(approvals: Sequence[Approval]) -> list[Finding]:
+def refusals(approvals: Sequence[Approval], spec: FederationSpec) -> list[Finding]:
     """Report each site that has declined or refused the run."""
+    unwilling = [approval for approval in approvals if approval.decision in ("Declined", "Refused")]
+    advice = "Ask the site, or change the run and give it a new runId"
+    fewest = 1
+    if spec.secure_aggregation:
+        fewest = spec.secure_aggregation.min_sites or FEWEST_MEMBERS
+    if spec.site_count - len(unwilling) >= fewest:
+        advice += (
+            ". To go on without it, list the other sites under spec.collaborators, each with external: true"
+        )
     findings = []
-    for approval in approvals:
-        if approval.decision in ("Declined", "Refused"):
-            words = f'"{approval.reason}"' if approval.reason else "it gave no reason"
-            message = (
-                f"Site {approval.site} has {approval.decision.lower()} the run: {words}. To go on without "
-                "it, list the other sites under spec.collaborators, each with external: true"
-            )
-            findings.append(Finding(SITE_DECLINED, message))
+    for approval in unwilling:
+        words = f'"{approval.reason}"' if approval.reason else "it gave no reason"
+        message = f"Site {approval.site} has {approval.decision.lower()} the run: {words}. {advice}"
+        findings.append(Finding(SITE_DECLINED, message))
     return findings
 
 

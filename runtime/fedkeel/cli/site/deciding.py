@@ -19,34 +19,33 @@ _STALE_AFTER = timedelta(seconds=90)
 
 @click.command("list")
 @click.argument("federation", required=False)
+@click.option("--all", "with_earlier", is_flag=True, help="Also show the runs that are no longer offered.")
 @with_paths
-def list_runs(paths: "Paths", federation: str | None) -> None:
+def list_runs(paths: "Paths", federation: str | None, with_earlier: bool) -> None:
     """Show each run that is offered, or only that of FEDERATION.
 
     \b
     Example:
       fedkeel site list
     """
-    from fedkeel.consortium.messages import Verdict
     from fedkeel.standing.checking import privacy_lines
-    from fedkeel.standing.describing import describe
+    from fedkeel.standing.describing import describe_earlier
 
     with refusing_bad_input():
         site, cases = _cases(paths)
-        if federation:
-            cases = [_case_of(federation, cases)]
-        blocks = []
-        for case in cases:
-            name = case.offer.federation
-            lines = [describe(case)]
-            if case.proposal and case.verdict in (Verdict.PENDING, Verdict.DECLINED):
-                lines.append(f"  To approve: fedkeel site approve {name} {case.proposal.subject.code}")
-            if case.verdict in (Verdict.PENDING, Verdict.APPROVED):
-                lines.append(f"  To decline: fedkeel site decline {name} --reason TEXT")
-            blocks.append("\n".join(lines))
-        click.echo("\n\n".join(blocks) or "No run is offered.")
-        if not federation and (summary := [*_lasting_approvals(site, cases), *privacy_lines(site)]):
-            click.echo("\n".join(["", *summary]))
+        earlier = _no_longer_offered(site, cases)
+        if federation and federation in earlier:
+            blocks = [describe_earlier(site, federation)]
+        elif federation:
+            blocks = [_with_commands(_case_of(federation, cases))]
+        else:
+            blocks = [_with_commands(case) for case in cases] or ["No run is offered."]
+            if with_earlier:
+                blocks += [describe_earlier(site, name) for name in earlier]
+            elif earlier:
+                blocks.append(f"Earlier runs: {len(earlier)}. `fedkeel site list --all` shows them.")
+            blocks += privacy_lines(site)
+    click.echo("\n\n".join(blocks))
 
 
 @click.command()
@@ -98,7 +97,7 @@ def decline(paths: "Paths", federation: str, reason: str) -> None:
       fedkeel site decline heart --reason "Our ethics board has not met yet"
     """
     from fedkeel.consortium.messages import Verdict
-    from fedkeel.standing.choices import choose, earlier_runs
+    from fedkeel.standing.choices import choose
     from fedkeel.standing.judging import approving_rule
     from fedkeel.text import printable
 
@@ -108,7 +107,7 @@ def decline(paths: "Paths", federation: str, reason: str) -> None:
         site, cases = _cases(paths)
         offer = None
         proposal = None
-        if federation not in set(earlier_runs(site)) - {case.offer.federation for case in cases}:
+        if federation not in _no_longer_offered(site, cases):
             case = _case_of(federation, cases)
             offer = case.offer
             proposal = case.proposal
@@ -136,16 +135,24 @@ def _cases(paths: "Paths", afresh: str | None = None) -> "tuple[Site, list[Case]
     return site, judge(site, offers, afresh)
 
 
-def _lasting_approvals(site: "Site", cases: "list[Case]") -> list[str]:
+def _with_commands(case: "Case") -> str:
     from fedkeel.consortium.messages import Verdict
-    from fedkeel.standing.choices import earlier_runs, read_choice
+    from fedkeel.standing.describing import describe
+
+    name = case.offer.federation
+    lines = [describe(case)]
+    if case.proposal and case.verdict in (Verdict.PENDING, Verdict.DECLINED):
+        lines.append(f"  To approve: fedkeel site approve {name} {case.proposal.subject.code}")
+    if case.verdict in (Verdict.PENDING, Verdict.APPROVED):
+        lines.append(f"  To decline: fedkeel site decline {name} --reason TEXT")
+    return "\n".join(lines)
+
+
+def _no_longer_offered(site: "Site", cases: "list[Case]") -> list[str]:
+    from fedkeel.standing.choices import earlier_runs
 
     offered = {case.offer.federation for case in cases}
-    choices = {name: read_choice(site, name) for name in earlier_runs(site) if name not in offered}
-    approved = [name for name, choice in choices.items() if choice and choice.verdict is Verdict.APPROVED]
-    if not approved:
-        return []
-    return [f"These are not offered now, and may go on until you decline them: {', '.join(approved)}."]
+    return [name for name in earlier_runs(site) if name not in offered]
 
 
 def _case_of(federation: str, cases: "list[Case]") -> "Case":

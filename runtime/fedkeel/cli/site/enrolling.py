@@ -91,7 +91,7 @@ def _enrol(site: "Site", invite: "Invite") -> int:
 @click.command()
 @with_paths
 def check(paths: "Paths") -> None:
-    """Check site.yaml, the learners' code and the connection.
+    """Check site.yaml and the connection, build each learner, and read its table.
 
     It also prints each learner's codeHash, and the fingerprint by which other sites can pin this one.
 
