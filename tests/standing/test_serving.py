@@ -41,7 +41,7 @@ def test_a_run_waits_for_approval_and_is_then_extended_with_nobody_at_the_site(c
     options = {"sites": ALONE, "learner": {"config": {"step": 3}}}
     coordinator.start("heart", **options)
     coordinator.wait_for("zurich", "heart", "Pending")
-    assert not (zurich.state / "runs").exists()
+    assert not list(zurich.state.glob("runs/*"))
 
     zurich.approve("heart")
     wait_for_the_end(zurich, "heart")

@@ -37,7 +37,9 @@ def try_learner(site: Site, learner: OfferedLearner) -> tuple[bool, str]:
         config = site.file.data_of(learner).config | learner.config
         build = Build(source=source, index=0, count=1, seed=0, config=config, settings=SiteSettings())
         command = [sys.executable, "-P", "-m", __name__]
-        code = subprocess.run(command, input=_BUILD.dump_json(build), stdout=sys.__stderr__).returncode
+        code = subprocess.run(
+            command, input=_BUILD.dump_json(build, by_alias=True), stdout=sys.__stderr__
+        ).returncode
         finding = Path(folder, _FINDING)
         if not finding.exists():
             return False, f"its process {describe_exit(code)}"
