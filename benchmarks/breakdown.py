@@ -35,7 +35,7 @@ def fedkeel_ms(workload: Workload) -> dict[str, float]:
     port = systems.free_address(systems.LOOPBACK).rpartition(":")[2]
     with systems.new_folder() as folder, ExitStack() as stack:
         command = [sys.executable, "-m", "fedkeel", "run", systems.write_manifest(folder, workload)]
-        flags = ["--output", folder, "--metrics-port", port]
+        flags = ["--output", folder, "--metrics-port", port, f"--workers={workload.sites}"]
         launcher, marks = systems.start(stack, [*command, *flags], systems.LEARNER_PATH, folder / "log"), []
         for round in systems.steady_rounds(workload):
             systems.wait_for_round(launcher, folder, round)

@@ -25,7 +25,8 @@ def samples(workload: Workload) -> Counter:
     """By owner, over the rounds after the second, but for the last tenth."""
     with systems.new_folder() as folder, ExitStack() as stack:
         command = [sys.executable, "-m", "fedkeel", "run", systems.write_manifest(folder, workload)]
-        launcher = systems.start(stack, [*command, "--output", folder], systems.LEARNER_PATH, folder / "log")
+        flags = ["--output", folder, f"--workers={workload.sites}"]
+        launcher = systems.start(stack, [*command, *flags], systems.LEARNER_PATH, folder / "log")
         first, last = systems.steady_rounds(workload)
         systems.wait_for_round(launcher, folder, first)
         pids = ",".join(str(process.pid) for process in launcher.children(recursive=True))
