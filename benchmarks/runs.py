@@ -22,11 +22,12 @@ def example(name: str) -> dict:
 @contextmanager
 def run(manifest: dict, example: str, *flags: str) -> Iterator[Path]:
     """Yield the output folder. The learner may import from here and from the example."""
+    path = [HERE, EXAMPLES / example, HERE.parent / "runtime"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "f.json").write_text(json.dumps(manifest))
         subprocess.run(
             [sys.executable, "-m", "fedkeel", "run", f"{folder}/f.json", "--output", folder, *flags],
-            env=os.environ | {"PYTHONPATH": f"{HERE}{os.pathsep}{EXAMPLES / example}"},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))},
             stdout=subprocess.DEVNULL,
             check=True,
         )
