@@ -27,7 +27,6 @@ INPUTS = (
     "runtime/fedkeel/gateway/*.py",
     "runtime/fedkeel/standing/*.py",
 )
-ABRUPT = ("--force", "--grace-period=0")
 GATEWAY = "--selector=app.kubernetes.io/component=gateway"
 ROUNDS = 8
 SEEDS = {"first": 1, "second": 2}
@@ -84,6 +83,11 @@ def walled_member(name, folder, stack):
     site = yaml.safe_load((member.folder / "site.yaml").read_text())
     (member.folder / "site.yaml").write_text(yaml.safe_dump(site | fields))
     return member
+
+
+def kill_pod(namespace, selector):
+    said = namespace.kubectl("delete", "pods", selector, "--force", "--grace-period=0").stdout
+    assert "force deleted" in said
 
 
 def trained_round(member, run):
@@ -165,9 +169,9 @@ def test_two_sites_enrol_once_and_serve_run_after_run_through_one_port(namespace
     basel.kill()
     basel.serve()
     wait_for_both_runs(zurich, 3)
-    system.kubectl("delete", "pods", "--all", *ABRUPT)
+    kill_pod(system, "--all")
     wait_for_both_runs(zurich, 5)
-    namespace.kubectl("delete", "pods", GATEWAY, *ABRUPT)
+    kill_pod(namespace, GATEWAY)
     (tmp_path / "go").touch()
     assert_as_a_local_run(namespace, members, tmp_path, ROUNDS)
 

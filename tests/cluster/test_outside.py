@@ -86,8 +86,11 @@ def test_a_site_trains_from_its_printed_manifest(namespace, tmp_path, stack):
     namespace.wait_for("Complete")
     assert namespace.status()["metrics"]["evaluate"] == {"loss": 6}
 
-    *_, second = yaml.safe_load_all(printed_manifest(namespace, hospital))
-    assert "use-another-name-or-delete-this-job" in namespace.apply(second, check=False).stderr
+    mounted = next(volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume)
+    before = namespace.get("secret", mounted)["data"]
+    refusal = namespace.apply(printed_manifest(namespace, hospital), check=False).stderr
+    assert "use-another-name-or-delete-this-job" in refusal
+    assert namespace.get("secret", mounted)["data"] == before
 
 
 def test_a_site_runs_from_its_printed_manifest_outlives_the_federation_and_is_revoked(

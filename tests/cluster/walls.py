@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import warnings
 from contextlib import suppress
 
 from tests.builders import wait_until
@@ -24,6 +25,7 @@ def wall_in(stack, number=0):
     gate = f"10.201.{number}.1"
     link = f"fedkeel-gate{number}"
     if os.geteuid():
+        warnings.warn("Without root, a site has no network namespace of its own", stacklevel=2)
         return (), "127.0.0.1"
     holder = start(stack, "unshare", "--net", "sh", "-c", "echo && exec sleep infinity")
     holder.stdout.readline()

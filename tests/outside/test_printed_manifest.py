@@ -41,7 +41,9 @@ def printed(join, *flags):
 
 def test_another_run_gets_objects_of_its_own_by_name(join):
     objects = printed(join, "--name=second")
-    assert [found["metadata"]["name"] for found in objects] == ["second"] * 3
+    secret, *others = (found["metadata"]["name"] for found in objects)
+    assert secret.startswith("second-")
+    assert others == ["second", "second"]
     assert "fedkeel-zurich" not in str(objects)
 
 

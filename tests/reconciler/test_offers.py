@@ -68,7 +68,7 @@ def test_going_on_without_a_site_is_not_advised_if_too_few_would_be_left(world, 
     host.until(lambda: a.call().get("test"))
     a.decide("Refused", reason="no such learner")
     [message] = host.until(lambda: world.events("SiteDeclined"))
-    assert message.endswith("change the run and give it a new runId")
+    assert message.endswith("(a frozen field needs a new runId)")
 
 
 def test_an_offer_is_withdrawn_when_the_run_ends_and_comes_back_when_it_goes_on(world, host):
@@ -122,10 +122,28 @@ def test_restarts_neither_withdraw_nor_reorder_the_offers(world, host):
     assert decisions(world, "second") == {"a": "Approved", "b": "Approved"}
 
     host.ahead = timedelta(minutes=2)
+    waiting = "Waiting for a (queued behind other runs), b (offline)"
+    host.until(lambda: a.call() and world.status("second")["message"] == waiting)
+    assert list(a.call()) == ["second", "first"]
+
+
+def test_a_run_with_an_offline_site_makes_way_for_one_that_can_go_ahead(world, host):
+    host.start()
+    a = host.admit("a")
+    b = host.admit("b")
+    host.federate("first")
+    host.federate("second", sites=[member("a")])
+    host.until(lambda: len(a.call()) == 2 and b.call())
+    for site, run in ((b, "first"), (a, "first"), (a, "second")):
+        site.decide("Approved", run)
+    host.until(lambda: decisions(world, "second") == {"a": "Approved"})
     host.until(lambda: list(a.call()) == ["first", "second"])
-    host.until(
-        lambda: world.status("second")["message"] == "Waiting for a (queued behind other runs), b (offline)"
-    )
+    host.stop_gateway()
+    host.step()
+    host.start_gateway()
+    host.step()
+    host.ahead = timedelta(minutes=2)
+    host.until(lambda: list(a.call()) == ["second", "first"])
 
 
 def test_a_run_whose_offers_would_crowd_out_the_others_is_refused(world, host):

@@ -64,7 +64,7 @@ def test_a_run_waits_for_approval_and_is_then_extended_with_nobody_at_the_site(c
     wait_until(lambda: zurich.audit("withdrawn", "heart"))
     wait_until(lambda: not psutil.Process(zurich.process.pid).children())
     assert scrape(port)["fedkeel_member_run_round", "heart"] == 3
-    assert "that it succeeded: " in zurich.run("list", "heart")
+    assert "It has succeeded." in zurich.run("list", "heart")
 
 
 def test_a_site_works_on_few_runs_at_once_and_stops_one_that_it_declines(coordinator, new_member, tmp_path):
@@ -82,6 +82,25 @@ def test_a_site_works_on_few_runs_at_once_and_stops_one_that_it_declines(coordin
     assert coordinator.wait_for("zurich", "first", "Declined").reason == "Not this year"
     wait_for_the_end(zurich, "second")
     assert "train" not in [line["task"] for line in zurich.audit("sent", "first")]
+
+
+@pytest.mark.slow(*INPUTS)
+def test_a_site_with_one_place_makes_room_for_a_run_that_comes_first(coordinator, new_member, tmp_path):
+    learner = {"settable": ["holdAt"], "config": {"gate": str(tmp_path)}}
+    zurich = new_member(learner=learner, approve=ANY_RUN, maxRuns=1)
+    basel = new_member("basel", learner=learner, approve=ANY_RUN, maxRuns=2)
+    coordinator.start("slow", sites=["basel", "zurich"], learner={"config": {"holdAt": 2}})
+    coordinator.start("urgent", sites=["basel", "zurich"])
+    zurich.serve()
+    basel.serve()
+    wait_until((tmp_path / "held-zurich").exists)
+    coordinator.runs = dict(reversed(coordinator.runs.items()))
+    coordinator.publish()
+    wait_for_the_end(zurich, "urgent")
+    coordinator.withdraw("urgent")
+    (tmp_path / "go").touch()
+    wait_for_the_end(zurich, "slow")
+    assert zurich.model("slow")["w"].tolist() == [2, 2, 2]
 
 
 @pytest.mark.slow(*INPUTS)

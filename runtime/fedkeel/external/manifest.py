@@ -41,7 +41,9 @@ def manifest(
         "command": ["fedkeel", "join", f"{FILES}/invite"],
         "args": ["--site", f"{FILES}/site.yaml", "--state-dir", STATE, "--code", "."],
     }
-    pod = site_pod(name, image, container, is_for_openshift=is_for_openshift)
+    # That refusal comes after the Secret has been applied, so each invite needs a Secret of its own.
+    secret_name = f"{name}-{invite.fingerprint}"
+    pod = site_pod(secret_name, name, image, container, is_for_openshift=is_for_openshift)
     meta = {"name": name, "labels": {"app.kubernetes.io/name": "fedkeel-site", "fedkeel.io/site": file.name}}
     job = {
         "backoffLimit": 1_000_000,
@@ -55,7 +57,7 @@ def manifest(
         "template": {"metadata": {"labels": meta["labels"], "annotations": notes}, **pod},
     }
     objects = [
-        secret(meta, file, invite, signing_key),
+        secret(meta | {"name": secret_name}, file, invite, signing_key),
         claim(meta),
         {"apiVersion": "batch/v1", "kind": "Job", "metadata": meta, "spec": job},
     ]
@@ -78,13 +80,15 @@ def claim(meta: Object) -> Object:
     return {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": meta, "spec": spec}
 
 
-def site_pod(name: str, image: str, container: Object, *, is_for_openshift: bool) -> Object:
-    """Return a pod that mounts the Secret and the claim of this name."""
+def site_pod(
+    secret_name: str, claim_name: str, image: str, container: Object, *, is_for_openshift: bool
+) -> Object:
+    """Return a pod that mounts the site's Secret and its claim."""
     requests = {"cpu": "250m", "memory": "512Mi"}
     container = {"name": "site", "image": image, **container, "resources": {"requests": requests}}
     mounts = {
-        "site": (FILES, {"secret": {"secretName": name}}),
-        "state": (STATE, {"persistentVolumeClaim": {"claimName": name}}),
+        "site": (FILES, {"secret": {"secretName": secret_name}}),
+        "state": (STATE, {"persistentVolumeClaim": {"claimName": claim_name}}),
     }
     pod = restricted_pod(container, mounts)
     if is_for_openshift:

@@ -63,7 +63,7 @@ def describe_earlier(site: Site, federation: str) -> str:
     folders = site.state_dir.glob(f"runs/{federation}-{'?' * STUDY_CHARS}")
     if folder := max(folders, key=lambda folder: folder.stat().st_mtime, default=None):
         if ending := Tally.read(folder).ending:
-            facts.append(f"The aggregator has said that it {_shown(ending)[1:-1]}")
+            facts.append(f"It has {ending}.")
         facts.append(f"Its files are in {folder}")
     choice = read_choice(site, federation)
     if choice and choice.verdict is Verdict.APPROVED:

@@ -29,7 +29,7 @@ def manifest(site: Site, invite: Invite, image: str, name: str | None, *, is_for
         "command": ["fedkeel", "site", "serve", "--metrics-listen", f"0.0.0.0:{METRICS_PORT}"],
         "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
     }
-    pod = site_pod(name, image, container, is_for_openshift=is_for_openshift)
+    pod = site_pod(name, name, image, container, is_for_openshift=is_for_openshift)
     pod["spec"]["restartPolicy"] = "Always"
     [serving] = pod["spec"]["containers"]
     # As variables, these also reach the commands that a person runs with `kubectl exec`.

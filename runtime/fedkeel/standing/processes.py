@@ -88,7 +88,7 @@ class Processes:
             except OSError as error:
                 log.error("Cannot start the run %s: %s", name, error)
                 code = Exit.RETRY
-            if time.monotonic() - started_at > _LONGEST_PAUSE_SECONDS or code == Exit.DONE:
+            if time.monotonic() - started_at > _LONGEST_PAUSE_SECONDS:
                 pause = _FIRST_PAUSE_SECONDS
             if code != Exit.DONE and not place.is_dismissed.is_set():
                 log.warning(

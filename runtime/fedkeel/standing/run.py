@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -97,8 +97,8 @@ class Tally(Record):
     reports: int = 0
     bytes: int = 0
     round: int = 0
-    ending: str = ""
-    """How the run has ended, in the aggregator's words. It is empty while the run goes on."""
+    ending: Literal["succeeded", "failed"] | None = None
+    """How the run has ended, as the aggregator has said."""
 
     @classmethod
     def read(cls, run_folder: Path) -> "Tally":
@@ -190,7 +190,7 @@ async def work(job: Job) -> int:
     finally:
         await host.close()
     folder = job.source.state_dir
-    ending = f"{'failed' if stop.failed else 'succeeded'}: {stop.message}"
+    ending = "failed" if stop.failed else "succeeded"
     Tally.read(folder).model_copy(update={"ending": ending}).write(folder)
     if policy.saved_models:
         log.info("The run's models are in %s", folder)

@@ -66,7 +66,7 @@ def can_go_ahead(approvals: Sequence[Approval]) -> bool:
 def refusals(approvals: Sequence[Approval], spec: FederationSpec) -> list[Finding]:
     """Report each site that has declined or refused the run."""
     unwilling = [approval for approval in approvals if approval.decision in ("Declined", "Refused")]
-    advice = "Ask the site, or change the run and give it a new runId"
+    advice = "Ask the site, or change the run (a frozen field needs a new runId)"
     fewest = 1
     if spec.secure_aggregation:
         fewest = spec.secure_aggregation.min_sites or FEWEST_MEMBERS

@@ -43,10 +43,11 @@ class OfferedRun:
         return self.resolved.federation.metadata.name
 
     @property
-    def rank(self) -> tuple[bool, datetime, str]:
-        """Sorts the runs that can go ahead first, and then the older ones."""
+    def rank(self) -> tuple[bool, int, datetime, str]:
+        """Sorts the runs that can go ahead first, then those that lack fewer approvals, then by age."""
         goes_first = self.is_active and can_go_ahead(self.approvals)
-        return not goes_first, self.created_at, self.name
+        lacking = sum(approval.decision != "Approved" for approval in self.approvals)
+        return not goes_first, lacking, self.created_at, self.name
 
 
 @dataclass(frozen=True)
