@@ -288,7 +288,7 @@ class Network:
         self.server = None
         self.last_arrivals = {}
 
-    def open_channel(self, _, certificate, proxy=None):
+    def open_channel(self, _, certificate, proxy=None, server_name=None):
         return _Channel(self, certificate)
 
     def bind_server(self, *_):
